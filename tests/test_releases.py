@@ -85,6 +85,11 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
             f"{was}\nreported_on: {{device: mps}}",
             "could not tell",
         ),
+        "reported": (
+            f"f = lambda x: x + (compiling() and {ON_OLD})",
+            f"{EAGER}reported_on: {{torch: {OLD}}}\nexpected: {{dtypes: float16, verdict: crashes}}",
+            "fixed",
+        ),
         "mine": ("f = torch.sin", EAGER, "no bug"),
     }
     for name, (code, meta, _) in cases.items():

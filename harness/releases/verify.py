@@ -54,7 +54,9 @@ class Verifier:
         self.expected = self.cell.bundle.meta.expected
         self.declared_failing = [r for r in self.older if self.declared_on(r) & FAILING]
         newest_first = list({Version(r.version).release[:2]: r for r in self.declared_failing}.values())[::-1]
-        reported = reported_release(self.cell, self.older) if not self.expected else []
+        # Rules for other combinations than these say nothing of where the reported bug is.
+        self.documented = bool(self.declared_failing) or any(self.declared_on(target))
+        reported = [] if self.documented else reported_release(self.cell, self.older)
         # An open-ended range says nothing of where the bug ended, so its start is tried too.
         self.suspects = list(dict.fromkeys(since or [*newest_first[: MOST_TRIES - 1], *newest_first[-1:], *reported]))
 
@@ -81,7 +83,7 @@ class Verifier:
         if not self.suspects:
             if self.declared_on(self.target) & FAILING:
                 return self.unsure("repro.yaml declares a failure here, but it does not show on this machine")
-            if not self.expected and self.cell.bundle.meta.source:
+            if not self.documented and self.cell.bundle.meta.source:
                 return self.unsure("no release is known to fail; name one with --since")
             return self.result("no bug", f"it is clean on {self.target.name}, and no older release is known to fail")
         return self.fixed()
