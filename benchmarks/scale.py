@@ -10,7 +10,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from repromatrix.results.store import Store, read_record
+from repromatrix.cli import start_quickly
+from repromatrix.results.store import read_record
 from repromatrix.workflows.matrix import run_matrix
 from repromatrix.workflows.workspace import Options, open_workspace
 
@@ -26,6 +27,7 @@ def build():
 
 def many_cells(count: int) -> None:
     """Every cell gets a real record from results/reference, so that only the driver is timed."""
+    start_quickly()  # As the command does.
     sample = next(
         r
         for path in sorted(ROOT.glob("results/reference/mm_bias/cells/*"))
@@ -44,7 +46,7 @@ def many_cells(count: int) -> None:
             def settle(cell):  # type: ignore[no-untyped-def]
                 runner.stored(cell)
                 axes = {key: getattr(cell, key) for key in ("repro", "env", "torch", "dtype", "flags", "flag_set")}
-                return Store(Path("results")).save(replace(sample, **axes, bundle=cell.bundle.digest))
+                return workspace.store.save(replace(sample, **axes, bundle=cell.bundle.digest))
 
             runner.settle = settle  # type: ignore[method-assign]
             workspace.store.save_versions(sample, "collect_env")

@@ -4,7 +4,6 @@ import codecs
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+DIGESTED = json.JSONEncoder(sort_keys=True, default=str)
 
 
 def cache_folder() -> Path:
@@ -49,18 +49,25 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    folder = os.path.dirname(path) or "."  # pathlib would take as long as the writing.
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    partial = os.path.join(folder, f".{os.urandom(16).hex()}.tmp")
     try:
-        partial.write_bytes(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
-        partial.replace(path)
+        with open(partial, "wb") as file:
+            file.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
+        os.replace(partial, path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
         raise
 
 
+def to_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, allow_nan=False)
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, sort_keys=True, allow_nan=False) + "\n")
+    write_atomically(path, to_json(value) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -73,7 +80,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def digest_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+    return hashlib.sha256(DIGESTED.encode(parts).encode()).hexdigest()[:20]
+
+
+def checksum(text: str) -> str:
+    """What `digest_of` gives for the value that `to_json` made this text of."""
+    return hashlib.sha256(f"[{text}]".encode()).hexdigest()[:20]
 
 
 def file_digest(path: Path) -> str:

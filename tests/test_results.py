@@ -23,7 +23,7 @@ def stored(folder, *records, about=None):
     store.save_subject(about or subject())
     for one in records:
         store.save(one)
-    return store
+    return Store(Path(folder))  # One that has to read them.
 
 
 @given(st.dictionaries(labels, st.tuples(st.sampled_from(WORST_FIRST), st.floats(0, 1e9)), min_size=1, max_size=6))
@@ -44,6 +44,14 @@ def test_a_damaged_record_is_never_read_as_another(data):
         content[place:] = data.draw(st.sampled_from([b"", b"0" + content[place + 1 :], b"\xff" + content[place + 1 :]]))
         path.write_bytes(content)
         assert store.records(subject()) in ([], [original])
+
+
+def test_a_store_sees_what_another_process_wrote_since(tmp_path):
+    store = stored(tmp_path)
+    store.save(record("rounding", flag_set={"b": 1, "a": {"z": 1, "y": 2}}, evidence={"z": [{"b": 1, "a": 2}], "a": 1}))
+    assert repr(store.records(subject())) == repr(Store(tmp_path).records(subject()))
+    stored(tmp_path, record("diverges"))
+    assert [one.verdict for one in store.records(subject())] == ["diverges"]
 
 
 def test_the_frozen_sample_of_format_1_still_opens(project):

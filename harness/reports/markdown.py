@@ -1,5 +1,6 @@
 """Keeping users' text text on GitHub: no markup, no broken table or fence, no mention, no back-link."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -23,8 +24,11 @@ def one_line(value: Any) -> str:
 
 
 def text(value: Any, limit: int = 1200) -> Markdown:
-    if isinstance(value, Markdown):
-        return value
+    return value if isinstance(value, Markdown) else escape(str(value), limit)
+
+
+@functools.lru_cache(1024)  # A grid says the same few words in every cell.
+def escape(value: str, limit: int) -> Markdown:
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", shorten(one_line(value), limit))
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     escaped = re.sub(r"(?i)@|#|\bGH-|:(?=//|[\w+-]+:)|\bwww(?=\.)", lambda found: found[0] + JOINER, escaped)

@@ -16,6 +16,7 @@ GENERIC = {
     *("root", "user", "admin", "ubuntu", "debian", "runner", "localhost", "linux", "test", "main", "host", "docker"),
     *("torch", "python", "model", "default", "cuda", "build", "worker", "node", "compute", "eager", "input", "data"),
 }
+NO_TEXT = {int, float, bool, type(None)}
 NOT_IN_PATH = r"""\s"'`:,;()<>|"""
 
 
@@ -51,11 +52,13 @@ def scrub(text: str, code: bool = False) -> str:
 
 
 def scrub_values(value: Any, key: str = "") -> Any:
-    """Scrub the free text in stored data."""
+    """Scrub the free text in stored data, and put its keys in the order that they are stored in."""
     if isinstance(value, dict):
-        return {name: scrub_values(item, name) for name, item in value.items()}
+        return {
+            name: item if type(item) in NO_TEXT else scrub_values(item, name) for name, item in sorted(value.items())
+        }
     if isinstance(value, list):
-        return [scrub_values(item, key) for item in value]
+        return [item if type(item) in NO_TEXT else scrub_values(item, key) for item in value]
     if isinstance(value, str) and (
         "/" in value or key in ("message", "traceback", "log", "reason", "eager", "compiled")
     ):

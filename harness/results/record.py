@@ -1,5 +1,6 @@
 """What is stored about a cell and about a repro."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..config.schema import ReproFile
 from ..verdicts.verdict import Verdict
 
 FORMAT = 1
+parse_version = functools.cache(Version)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Record:
 
     @property
     def release_order(self) -> tuple[Version, bool, str]:
-        return Version(self.torch), not self.env.endswith("rc"), self.env
+        return parse_version(self.torch), not self.env.endswith("rc"), self.env
 
     @property
     def order(self) -> tuple[Any, ...]:

@@ -10,23 +10,25 @@ Every file is written beside its place and renamed, so readers, and other runs, 
 """
 
 import functools
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
 from pydantic import TypeAdapter
 
 from ..config import names
 from ..config.schema import ReproFile
 from ..errors import InputError
-from ..files import digest_of, read_json, write_atomically, write_json
+from ..files import checksum, digest_of, read_json, to_json, write_atomically, write_json
 from .privacy import scrub, scrub_values
-from .record import FORMAT, Record, Subject
+from .record import FORMAT, Record, Subject, parse_version
 
 FINDINGS = ("script", "bisect", "explain", "minimize")
+TABLES = ("machine", "flag_set", "settings", "environment")
+SEAL = ', "checksum": '
 
 
 @functools.cache
@@ -34,8 +36,7 @@ def record_reader() -> TypeAdapter[Record]:
     return TypeAdapter(Record)
 
 
-def read_versioned(path: Path) -> dict[str, Any] | None:
-    stored = read_json(path)
+def versioned(stored: dict[str, Any] | None, path: Path) -> dict[str, Any] | None:
     version = stored.get("format") if stored else None
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
@@ -45,24 +46,62 @@ def read_versioned(path: Path) -> dict[str, Any] | None:
     return stored if version == FORMAT else None
 
 
+def read_versioned(path: Path) -> dict[str, Any] | None:
+    return versioned(read_json(path), path)
+
+
+def write_sealed(path: Path, value: dict[str, Any]) -> None:
+    """With a checksum, which catches damage that leaves valid JSON."""
+    text = to_json(value)
+    write_atomically(path, f'{text[:-1]}{SEAL}"{checksum(text)}"}}\n')
+
+
+def read_sealed(path: Path) -> dict[str, Any] | None:
+    """A file laid out as `write_sealed` does is checked as text. Any other layout has to be serialised again."""
+    try:
+        text = path.read_bytes().decode()
+        stored = json.loads(text)
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(stored, dict) or versioned(stored, path) is None:
+        return None
+    seal = stored.pop("checksum", None)
+    body, _, end = text.rpartition(SEAL)
+    as_written = end == f'"{seal}"}}\n' and seal == checksum(body + "}")
+    return stored if as_written or seal == digest_of(stored) else None
+
+
 def read_record(path: Path) -> Record | None:
-    """None where the file is damaged. The checksum catches damage that leaves valid JSON."""
-    stored = read_versioned(path)
-    if stored is None or stored.pop("checksum", None) != digest_of(stored):
+    """None where the file is damaged."""
+    if (stored := read_sealed(path)) is None:
         return None
     try:
         record = record_reader().validate_python(stored)
         for name in (record.repro, record.env, record.flags, record.machine["id"]):
             names.label(name)
-        Version(record.torch)
+        parse_version(record.torch)
         return record if record.dtype in names.DTYPES and record.device in names.DEVICES else None
     except (ValueError, KeyError):
         return None
 
 
+def stamp(path: Path) -> object:
+    """Changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def in_stored_order(value: Any) -> Any:
+    return {key: in_stored_order(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
+
+
 class Store:
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.folder, self.warn = folder, warn
+        self.seen: dict[str, tuple[object, Record | None]] = {}  # So that reports need not read a run's records again.
 
     def open(self) -> None:
         try:
@@ -79,16 +118,25 @@ class Store:
     def path(self, cell_id: str, machine: str) -> Path:
         repro, _, rest = cell_id.partition("/")
         readable = re.sub(r"[^A-Za-z0-9.+-]+", "_", rest)[:80]
-        return self.of(repro) / "cells" / f"{readable}.{digest_of(rest, machine)[:8]}.json"
+        return self.folder / f"{names.label(repro)}/cells/{readable}.{digest_of(rest, machine)[:8]}.json"
 
     def save(self, record: Record) -> Record:
-        record = replace(record, reason=scrub(record.reason), evidence=scrub_values(record.evidence))
-        stored = record.to_json()
-        write_json(self.path(record.id, record.machine["id"]), {**stored, "checksum": digest_of(stored)})
+        tables = {name: in_stored_order(getattr(record, name)) for name in TABLES}
+        record = replace(record, reason=scrub(record.reason), evidence=scrub_values(record.evidence), **tables)
+        path = self.path(record.id, record.machine["id"])
+        write_sealed(path, record.to_json())
+        self.seen[str(path)] = stamp(path), record
         return record
 
+    def read(self, path: Path) -> Record | None:
+        if (now := stamp(path)) is None:
+            return None
+        if self.seen.get(str(path), [None])[0] != now:
+            self.seen[str(path)] = now, read_record(path)
+        return self.seen[str(path)][1]
+
     def find(self, cell_id: str, machine: str) -> Record | None:
-        record = read_record(self.path(cell_id, machine))
+        record = self.read(self.path(cell_id, machine))
         return record if record and record.id == cell_id else None
 
     def save_subject(self, subject: Subject) -> None:
@@ -115,7 +163,7 @@ class Store:
         """Those of the bundle as it now is, under each flag set as it was last defined."""
         records = []
         for path in (self.of(subject.name) / "cells").glob("*.json"):
-            record = read_record(path)
+            record = self.read(path)
             if record is None or record.repro != subject.name:
                 self.warn(f"{path} is damaged and was left out. Running its cell again replaces it.")
             elif record.bundle == subject.digest:
