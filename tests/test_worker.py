@@ -1,7 +1,7 @@
 """The worker's own functions, called inside a release's interpreter."""
 
 import pytest
-from helpers import OLD, with_torch, write_bundle
+from helpers import NEW, OLD, with_torch, write_bundle
 
 pytestmark = pytest.mark.torch
 
@@ -50,3 +50,23 @@ def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path):
     print(roundoff_of(tf32(x).fill_diagonal_(0), (x.double() @ x.double().T).fill_diagonal_(0)) == TF32)
     """
     assert with_torch(code, tmp_path).split() == ["1", "0", "1", "True"]
+
+
+@pytest.mark.parametrize("release", [OLD, NEW])
+def test_shortcuts_leave_the_vector_isa_and_the_cache_key_as_torch_has_them(tmp_path, release):
+    """The first process remembers the key, and the second is handed it."""
+    code = """
+    os.environ.update(REPROMATRIX_TOOLCHAIN=".", TORCHINDUCTOR_VEC_ISA_OK="1")
+    from torch._inductor import codecache, config, cpu_vec_isa
+    from harness.worker.internals import shortcuts
+    if {short}:
+        shortcuts.pay_once_a_build()
+    for width in (None, 256, 1, None):
+        config.cpp.simdlen = width
+        print(cpu_vec_isa.pick_vec_isa())
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+    print(cpu_vec_isa.pick_vec_isa(), codecache.torch_key().hex())
+    """
+    own, first, second = (with_torch(code.format(short=short), tmp_path, release) for short in (False, True, True))
+    assert own == first == second
+    assert list(tmp_path.glob("?" * 24))

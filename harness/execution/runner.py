@@ -34,7 +34,7 @@ OWN_FRAMES = re.compile(r'(?m)^(  File "[^"]*/(harness|repromatrix)/worker/.*|Ex
 def judging_code() -> str:
     """A change to how cells are run or judged makes every stored result stale."""
     root = Path(__file__).resolve().parent.parent
-    folders = ("worker", "worker/rounding", "verdicts")
+    folders = ("worker", "worker/internals", "worker/rounding", "verdicts")
     return digest_of([file_digest(path) for folder in folders for path in sorted((root / folder).glob("*.py"))])
 
 

@@ -16,9 +16,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import answer, generated, internals, settings
+from . import answer, internals, settings
 from .compare import LISTED, Comparison
 from .eager import EagerSide
+from .generated import GeneratedCode
+from .internals import shortcuts
 from .jobs import Job, Unavailable, describe_error
 from .observe import Observation, Run, fingerprint, root
 from .program import Program
@@ -28,6 +30,7 @@ from .trials import fresh_calls
 
 T = TypeVar("T")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+YOUNG_OBJECTS_WHILE_COMPILING = 50_000  # At Python's own threshold, a tenth of a compile is garbage collection.
 SHARED_LIMIT = 256 << 20
 BUILD_FAILURES = ("CppCompileError", "CalledProcessError", "ImportError", "cpp_builder")
 
@@ -67,10 +70,13 @@ class Cell:
         self.settings: dict[str, Any] = job["program"]["settings"]
         self.seconds: dict[str, float] = {}
         self.backends_own: set[str] = set()  # Globals in which a custom backend keeps its counts and graphs.
+        self.code = GeneratedCode(job.folder)
+        self.running: Run | None = None
         self.stage, self.since = "start", time.monotonic()
         self.enter("setup")
         internals.import_compiler()
-        internals.remember_toolchain_probes()
+        shortcuts.pay_once_a_build()
+        gc.freeze()  # No later collection need look through torch itself.
         internals.keep_graph_caches_in(job.folder)
         if job["program"]["device"] == "cuda" and not torch.cuda.is_available():
             raise Unavailable(f"torch {torch.__version__} finds no usable CUDA device")
@@ -123,6 +129,23 @@ class Cell:
         own = {"backend": backend} if callable(instance.namespace.get("BACKEND")) else {}
         return Run(self.program, instance, torch.compile(instance.entry, **{**own, **arguments}))
 
+    def keep_code(self, source: str) -> None:
+        if self.running:  # Not what the check of the toolchain compiles.
+            self.code.add(source, self.running.calls_done)
+
+    def observe(self, run: Run) -> Observation:
+        self.enter("compiled")
+        self.running = run
+        thresholds = gc.get_threshold()
+        gc.set_threshold(YOUNG_OBJECTS_WHILE_COMPILING)
+        try:
+            compiled = run.observe()
+        finally:
+            gc.set_threshold(*thresholds)
+            self.running = None
+        compiled.forget(self.backends_own)
+        return compiled
+
     def run(self) -> dict[str, Any]:
         eager = self.run_eager()
         self.side.release()
@@ -131,7 +154,7 @@ class Cell:
         self.enter("setup")
         arguments = settings.apply_compiler(self.settings, self.job.spec.get("mode_as_options", False))
         internals.reset_compiler()
-        sources = internals.collect_generated_code()
+        internals.report_generated_code(self.keep_code)
         run = self.compiled_run(arguments)
         evidence: dict[str, Any] = {
             "calls": len(self.program.calls),
@@ -143,13 +166,11 @@ class Cell:
             "eager_answer": shared(self.job["shared"], [self.eager_key, "answer"], lambda: answer.summarise(eager[0])),
             "seconds": self.seconds,
         }
-        self.enter("compiled")
         try:
-            compiled = run.observe()
-            compiled.forget(self.backends_own)
+            compiled = self.observe(run)
         except BaseException as error:
             evidence["failure"] = describe_error(error)
-        evidence["compilation"] = {**internals.compile_counters(), **generated.summarise(sources, self.job.folder)}
+        evidence["compilation"] = {**internals.compile_counters(), **self.code.summary()}
         if "failure" in evidence:
             if any(name in evidence["failure"]["traceback"] for name in BUILD_FAILURES):
                 evidence["toolchain_broken"] = not internals.can_build_a_kernel(self.job.folder / "health")
@@ -160,7 +181,7 @@ class Cell:
             gc.collect()  # If a kernel wrote out of bounds, freeing its memory should fail in this stage.
         self.enter("judge")
         keep_freed_memory()
-        if sources and self.program.device == "cpu":
+        if self.code.sources and self.program.device == "cpu":
             evidence["vector_isa"] = internals.vector_isa()
         precision = working_precision(self.program.device, bool(self.settings.get("freezing")))
         evidence["reduced_precision"] = {"matmul": precision.matmul, "conv": precision.conv}
@@ -215,10 +236,8 @@ class Cell:
                 run = self.compiled_run(arguments)
             run = Run(self.program, run.instance, run.function)
             counts["run"] += 1
-            self.enter("compiled")
             try:
-                compiled = run.observe()
-                compiled.forget(self.backends_own)
+                compiled = self.observe(run)
             except Exception as error:
                 counts["crashing"] += 1
                 failed({"failure": describe_error(error)})

@@ -17,14 +17,24 @@ def essence(source: str) -> str:
     return "\n".join(line for line in source.splitlines() if line.strip() and not re.match(r"\s*#( |$)", line))
 
 
-def summarise(sources: list[str], folder: Path) -> dict[str, Any]:
-    """Save the code in the job's folder and return what identifies it."""
-    text = "\n\n".join(sources)
-    if text:
-        (folder / "output_code.py").write_text(text[:LIMIT], encoding="utf-8")
-    code = "\n".join(map(essence, sources))
-    return {
-        "code_digest": hashlib.sha256(code.encode()).hexdigest()[:16] if sources else None,
-        "kernels": len(re.findall(r"= async_compile\.\w+\(", code)),
-        "library_calls": sorted(set(re.findall(r"(?:extern_kernels|torch\.ops\.aten)\.(\w+)[.(]", code)))[:20],
-    }
+class GeneratedCode:
+    """Each module is saved in the job's folder at once, so that a kernel which kills the process is not lost."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self.room = folder / "output_code.py", LIMIT
+        self.sources: list[str] = []
+
+    def add(self, source: str, call: int) -> None:
+        self.sources.append(source)
+        text = f"# Generated in call {call + 1}.\n{source}\n\n"[: self.room]
+        self.room -= len(text)
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(text)
+
+    def summary(self) -> dict[str, Any]:
+        code = "\n".join(map(essence, self.sources))
+        return {
+            "code_digest": hashlib.sha256(code.encode()).hexdigest()[:16] if self.sources else None,
+            "kernels": len(re.findall(r"= async_compile\.\w+\(", code)),
+            "library_calls": sorted(set(re.findall(r"(?:extern_kernels|torch\.ops\.aten)\.(\w+)[.(]", code)))[:20],
+        }

@@ -112,6 +112,7 @@ class Run:
     widened: bool = False  # The float64 run: inputs follow the instance, and autocast is off.
     step_of: Callable[[torch.Tensor], str | None] | None = None
     seen: Observation = field(default_factory=Observation)
+    calls_done: int = 0
 
     def observe(self) -> Observation:
         seed_everything(self.program.seed)
@@ -126,6 +127,7 @@ class Run:
                 convert_in_place(given + leaves, self.instance.device, torch.float64)
             self.prepare(call, changes)
             earlier = self.call(number, call, args, kwargs, initial, earlier, decode.leaves)
+            self.calls_done = number + 1
         return self.seen
 
     def state(self) -> list[Slot]:

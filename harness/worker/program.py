@@ -140,9 +140,9 @@ class Program:
         module.__file__ = str(self.folder / "model.py")
         vars(module)["__repro_module__"] = module
         sys.modules[MODEL_MODULE] = module
-        operators = internals.operator_count()
+        operators = internals.operator_count() if "library" in self.source else None
         exec(compile(self.source, module.__file__, "exec", dont_inherit=True), vars(module))
-        if "library" in self.source and internals.operator_count() != operators:
+        if operators is not None and internals.operator_count() != operators:
             self.module = module
         return module
 

@@ -98,11 +98,13 @@ class Server:
 
     def handle(self, request: dict[str, Any]) -> None:
         if request["do"] == "warm":
+            gc.disable()  # Nearly all that importing torch allocates lives on, so collections only cost time.
             from . import warmup
 
             warmup.warm_up(compile_once=request["compile"])
             gc.collect()
             gc.freeze()
+            gc.enable()
             self.reply(id=request["id"])
             return
         sys.stdout.flush()

@@ -7,12 +7,12 @@ import runpy
 import sys
 from typing import Any, NoReturn
 
-from . import internals
+from .internals import shortcuts
 from .jobs import Job
 
 
 def run_script(job: Job) -> NoReturn:
-    internals.remember_toolchain_probes()
+    shortcuts.pay_once_a_build()
     status: Any = 0
     sys.argv = [job["path"]]
     job.enter("script")

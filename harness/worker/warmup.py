@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 import traceback
@@ -10,13 +11,14 @@ from pathlib import Path
 import torch
 
 from . import cell, internals
+from .internals import shortcuts
 
 __all__ = ["cell", "warm_up"]
 
 
 def sample(image: torch.Tensor, kernel: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Touches enough of inductor to load its lazy imports and pattern tables, in a single kernel."""
-    return (torch.conv2d(image, kernel).flatten(1) @ weight).sin().sum(1)
+    return (torch.conv2d(image, kernel).flatten(1) @ weight).abs().sum(1)
 
 
 def compile_sample() -> None:
@@ -29,17 +31,16 @@ def compile_sample() -> None:
 
 
 def build_header_ahead() -> int | None:
-    """Fork a process that precompiles the header for the ISA that the probe will almost surely choose.
+    """Fork a process that precompiles the header while this one probes the ISA and loads the pattern tables.
 
     The two take about equally long. A wrong guess builds a header under another key, which nobody uses.
     """
-    if not internals.lacks_precompiled_header():
+    if not shortcuts.lacks_precompiled_header():
         return None
     pid = os.fork()
     if pid == 0:
         try:
-            internals.set_config("cpp.vec_isa_ok", True)
-            compile_sample()
+            shortcuts.precompile_header_unprobed()
         finally:
             os._exit(0)
     return pid
@@ -48,11 +49,13 @@ def build_header_ahead() -> int | None:
 def warm_up(compile_once: bool) -> None:
     # A parent that has used several threads, or run a backward pass, hangs or breaks its children.
     torch.set_num_threads(1)
+    helper = build_header_ahead() if compile_once else None
     internals.import_compiler()
-    internals.remember_toolchain_probes()
+    gc.freeze()
+    shortcuts.pay_once_a_build()
     if compile_once:
-        helper = build_header_ahead()
+        shortcuts.load_ahead()
         compile_sample()
         internals.reset_compiler()
-        if helper:
-            os.waitpid(helper, 0)
+    if helper:
+        os.waitpid(helper, 0)

@@ -11,7 +11,7 @@ import torch
 
 from . import internals
 from .codec import load_tensor_file
-from .jobs import Refusal
+from .jobs import Refusal, locked
 from .tensors import Converter, is_plain, replace_data
 from .walk import Slot
 
@@ -93,7 +93,7 @@ def share_seeded(slots: list[Slot], cache: Path) -> None:
     tensors = {slot.path: slot.value for slot in slots if is_plain(slot.value)}
     if not tensors:
         return
-    with internals.locked(cache.with_suffix(".lock")):
+    with locked(cache.with_suffix(".lock")):
         saved = None
         with contextlib.suppress(Refusal):
             saved = load_tensor_file(cache, mmap=True) if cache.exists() else None

@@ -1,14 +1,11 @@
-"""Every use of torch's private API, and every workaround for a particular release."""
+"""Every use of torch's private API, and every workaround for a particular release, is in this package."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import fcntl
 import functools
-import hashlib
 import importlib
-import json
 import os
 import re
 import warnings
@@ -238,75 +235,18 @@ def keep_graph_caches_in(folder: Path) -> None:
             cache._get_tmp_dir = staticmethod(functools.partial(str, folder / name))
 
 
-def collect_generated_code() -> list[str]:
-    """Return a list that receives the source of each module that inductor generates from now on."""
+def report_generated_code(receive: Callable[[str], None]) -> None:
+    """Pass on the source of each module that inductor generates from now on, before it runs."""
     lowering = importlib.import_module("torch._inductor.graph").GraphLowering
-    original, sources = lowering.compile_to_module, []
+    original = lowering.compile_to_module
 
     def compile_to_module(self: Any, *args: Any, **kwargs: Any) -> Any:
         module = original(self, *args, **kwargs)
         with contextlib.suppress(OSError, TypeError, AttributeError):
-            sources.append(Path(module.__file__).read_text(encoding="utf-8"))
+            receive(Path(module.__file__).read_text(encoding="utf-8"))
         return module
 
     lowering.compile_to_module = compile_to_module
-    return sources
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with path.open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def remembered(folder: Path, key: str, compute: Callable[[], Any], valid: Callable[[Any], bool]) -> Any:
-    path = folder / hashlib.sha256(key.encode()).hexdigest()[:24]
-    with locked(path.with_suffix(".lock")):
-        with contextlib.suppress(OSError, ValueError):
-            if valid(value := json.loads(path.read_text())):
-                return value
-        if valid(value := compute()):
-            path.write_text(json.dumps(value))
-        return value
-
-
-def remember_toolchain_probes() -> None:
-    """Pay for torch's vector-ISA probe and header hashing once a build, not once a process.
-
-    The folder is specific to the torch build, CPU, compiler and environment. Only successes are kept,
-    so a probe that a kill or a full disk spoiled cannot lower the ISA for good.
-    """
-    folder = Path(os.environ["REPROMATRIX_TOOLCHAIN"])
-    isa = optional("torch._inductor.cpu_vec_isa", "VecISA") or optional("torch._inductor.codecache", "VecISA")
-    if isa is None or hasattr(isa, "remembers"):
-        return
-    isa.remembers = True
-    name = "check_build" if hasattr(isa, "check_build") else "__bool__"
-    probe = getattr(isa, name)
-
-    def check(self: Any, *code: str) -> bool:
-        return bool(remembered(folder, f"{self}{self.build_arch_flags()}{code}", lambda: probe(self, *code), bool))
-
-    setattr(isa, name, check)
-    codecache: Any = importlib.import_module("torch._inductor.codecache")
-    precompile = getattr(codecache, "_precompile_header", None)
-    if precompile is None:
-        return
-
-    def header(name: str, command: str, **options: Any) -> Any:
-        def build() -> Any:
-            return precompile(name, command, **options)
-
-        return remembered(folder, name + command, build, lambda path: Path(f"{path}.gch").exists())
-
-    header.cache_clear = getattr(precompile, "cache_clear", lambda: None)  # type: ignore[attr-defined]
-    codecache._precompile_header = header
-
-
-def lacks_precompiled_header() -> bool:
-    uses_one = optional("torch._inductor.codecache", "_precompile_header") and has_config("cpp.vec_isa_ok")
-    return bool(uses_one) and not any(Path(os.environ["REPROMATRIX_TOOLCHAIN"]).glob("*/precompiled_headers/*.gch"))
 
 
 def can_build_a_kernel(folder: Path) -> bool:
