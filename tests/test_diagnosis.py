@@ -1,12 +1,14 @@
 """explain, minimize, triage and export, on torch's own planted miscompile."""
 
+import re
 import signal
 import subprocess
 
 import pytest
-from helpers import COMMAND, HEADER, NEW, cells, cli, cli_json, python, wait_for, write_bundle
+from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, python, wait_for, with_torch, write_bundle
 
 pytestmark = pytest.mark.torch
+RELU = "cpp.inject_relu_bug_TESTING_ONLY: accuracy"
 PLANTED = """
 torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
 torch._inductor.config.epilogue_fusion = False
@@ -46,6 +48,26 @@ def test_triage_goes_from_a_script_to_a_cause_a_minimal_script_and_an_issue(tmp_
     assert "epilogue_fusion" not in script
 
 
+@pytest.mark.parametrize(
+    ("program", "operations", "most_runs", "shape"),
+    [
+        # One run names the step, and the next two try it at its smallest, with and without the settings.
+        ("x.sin().mul(2).sub(0.5).relu().tanh().add(1).exp()", 7, 4, [2, 2]),
+        # Halves first. Only the last row is wrong, so the hoped-for smallest draft must not be taken.
+        ("torch.cat([x * 0 + 2**30, x[:1]])" + ".neg().neg()" * 8 + ".relu()", 21, 24, [65, 2]),
+    ],
+)
+def test_minimize_singles_out_the_faulty_operation(tmp_path, program, operations, most_runs, shape):
+    write_bundle(
+        tmp_path / "repros/bug", f"f = lambda x: {program}", f"settings: {{{RELU}}}\nexpected: {{verdict: diverges}}"
+    )
+    found = cli_json("minimize", "bug", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
+    assert (found["before"], found["after"]) == (operations, 1)
+    assert ".relu()" in found["code"]
+    assert int(re.search(r"in (\d+) runs, and confirmed", found["summary"])[1]) <= most_runs
+    assert with_torch("print(list(torch.load('small/input.pt')[0].shape))", tmp_path).strip() == str(shape)
+
+
 def test_a_failure_that_vanishes_under_tracing_is_explained_and_cut_as_source(tmp_path):
     bundle = write_bundle(
         tmp_path / "repros/odd",
@@ -69,6 +91,28 @@ def test_rounding_is_explained_too(tmp_path):
         "neither diverges nor crashes"
         in cli("minimize", "codes", "--torch", NEW, "--to", "x", cwd=tmp_path, status=3).stderr
     )
+
+
+def test_the_first_difference_is_not_taken_for_the_one_that_matters(tmp_path):
+    """The `exp` differs first, but only the `mul` before `ceil` flips any code."""
+    code = """
+    def f(x):
+        faint = x.sin().exp()
+        return faint.float() + x.mul(9.3).ceil().float()
+    """
+    write_bundle(tmp_path / "repros/codes", code, "matrix: {dtypes: bf16}")
+    found = cli_json("explain", "codes", "--torch", NEW, cwd=tmp_path, status=0)
+    assert "starts at exp" in found["where"]
+    assert "What decides the result is mul" in found["where"]
+
+
+def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp_path):
+    kernels = {
+        name: cli_json("explain", ROOT / "repros" / name, "--torch", OLD, cwd=tmp_path, status=0)["kernel"]
+        for name in ("intmin_sigfpe", "dynamic_flip_second_shape")
+    }
+    assert "floor_divide" in kernels["intmin_sigfpe"]
+    assert "int64_t ks0" in kernels["dynamic_flip_second_shape"]  # The first call's kernel has no dynamic size.
 
 
 def test_ctrl_c_keeps_the_best_so_far(tmp_path):

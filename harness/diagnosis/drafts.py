@@ -27,6 +27,14 @@ class Draft:
     outputs: tuple[str, ...] | None = None  # None: whatever the kept steps leave unused.
     sizes: dict[int, int] = field(default_factory=dict)
     simple: bool = False
+    apart: bool = False  # Every step takes recorded values, and none another's result.
+
+
+def set_apart(step: dict[str, Any]) -> dict[str, Any]:
+    """The step with new names for its results, so that no other step uses them."""
+    names = {name: f"{name}_apart" for name in step["defines"]}
+    statement = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), step["statement"])
+    return {**step, "statement": statement, "defines": list(names.values())}
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,8 @@ class Trace:
         return Draft({**settings, **autocast}, tuple(range(self.data["calls"])), tuple(range(len(self.steps))))
 
     def kept(self, draft: Draft) -> list[dict[str, Any]]:
-        return [self.data["steps"][index] for index in draft.steps]
+        steps = [self.data["steps"][index] for index in draft.steps]
+        return list(map(set_apart, steps)) if draft.apart else steps
 
     def given(self, draft: Draft) -> list[str]:
         """What the kept steps use and do not make. It is supplied with its recorded value."""

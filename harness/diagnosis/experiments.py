@@ -57,6 +57,7 @@ class Experiments:
         self.runner, self.lab, self.cell, self.record = runner, runner.lab, cell, record
         self.deadline = time.monotonic() + seconds if seconds else None
         self.known: dict[str, Record | None] = {}
+        self.isolated: set[str] = set()  # Candidates to be run in a new interpreter.
         self.count = 0
 
     def run(self, cell: Cell, **details: Any) -> Record:
@@ -66,11 +67,18 @@ class Experiments:
         self.count += 1
         return self.runner.measure(cell, timeout=left and min(left, self.lab.settings.timeout), **details)[0]
 
+    def look(self, cell: Cell, names: Sequence[str], calls: int) -> dict[str, dict[str, Any]]:
+        """Run a program that returns these names, and give the figures of each in its last call."""
+        record = self.run(cell, listed=2 * len(names) * calls)
+        paths = {f"out[{index}]" if len(names) > 1 else "out": name for index, name in enumerate(names)}
+        outputs = record.evidence.get("outputs", [])
+        return {paths[o["path"]]: o for o in outputs if o["path"] in paths and o["call"] == calls - 1}
+
     def outcome(self, candidate: T, make: Callable[[T], Cell]) -> Record | None:
         """None where the candidate cannot even be written."""
         if repr(candidate) not in self.known:
             try:
-                self.known[repr(candidate)] = self.run(make(candidate))
+                self.known[repr(candidate)] = self.run(make(candidate), isolate=repr(candidate) in self.isolated)
             except ReproMatrixError:
                 self.known[repr(candidate)] = None
         return self.known[repr(candidate)]

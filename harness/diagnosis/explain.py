@@ -11,7 +11,8 @@ from ..results.record import Record
 from ..verdicts import words
 from ..verdicts.verdict import CLEAN, FAILING
 from .experiments import Experiments, same_failure, with_settings
-from .locate import locate_failure, locate_rounding
+from .locate import locate_failure
+from .rounding import locate_rounding
 from .settings import SettingSearch, spelled
 
 LADDER = {

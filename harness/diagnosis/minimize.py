@@ -8,21 +8,28 @@ from typing import Any, TypeVar
 
 from ..cells.cell import Cell
 from ..errors import ReproMatrixError
+from ..execution.pool import work_through
+from ..results.record import Record
+from ..verdicts.judge import is_fault
 from . import edits
 from .drafts import Draft, Trace, materialise, trace
 from .experiments import Experiments, faults
-from .shrink import shrink
+from .shrink import halves, shrink
 
 T = TypeVar("T")
+FEW_STEPS = 16  # So few that compiling them all costs little more than compiling one.
 
 
 class Minimiser:
     """`history` holds every draft that showed the failure, the smallest last."""
 
     def __init__(
-        self, experiments: Experiments, improved: Callable[[Cell, str], None] = lambda cell, size: None
+        self,
+        experiments: Experiments,
+        improved: Callable[[Cell, str], None] = lambda cell, size: None,
+        steps_only: bool = False,
     ) -> None:
-        self.experiments, self.improved = experiments, improved
+        self.experiments, self.improved, self.steps_only = experiments, improved, steps_only
         self.runner, self.cell = experiments.runner, experiments.cell
         self.traced: Trace | None = None
         self.untraceable: str | None = None
@@ -74,6 +81,8 @@ class Minimiser:
             self.untraceable = str(error)
             return False
         whole = self.traced.whole(self.cell.settings)
+        if len(whole.steps) <= FEW_STEPS and self.single_out(whole):
+            return True
         middle = (len(whole.steps) + 1) // 2
         parts = (
             [replace(whole, steps=steps) for steps in (whole.steps[:middle], whole.steps[-middle:])]
@@ -84,7 +93,42 @@ class Minimiser:
             self.untraceable = "the failure vanishes once the program is traced to straight-line code"
         return self.untraceable is None
 
+    def suspects(self, draft: Draft) -> list[int]:
+        """The steps that go wrong by themselves. One run tells, in which each takes its recorded inputs."""
+        assert self.traced is not None
+        steps, found = self.traced.steps, faults(self.experiments.record)
+        pure = tuple(index for index in draft.steps if not steps[index]["mutates"])
+        if len(pure) < 3 or not found or found[0]["role"] != "output":
+            return []
+        apart = replace(draft, steps=pure, apart=True)
+        try:
+            seen = self.experiments.look(self.make(apart), self.traced.outputs(apart), len(apart.calls))
+        except ReproMatrixError:
+            return []
+        wrong = {name for name, output in seen.items() if is_fault(output)}
+        return [index for index, step in zip(pure, self.traced.kept(apart), strict=True) if wrong & {*step["defines"]}]
+
+    def single_out(self, draft: Draft) -> bool:
+        """Try one step alone. Where it goes wrong on the least of inputs too, that is likely the final answer."""
+        versions = [draft] if self.steps_only else [draft, self.least(draft)]
+        found = work_through(versions, self.suspects, self.runner.lab.jobs)
+        for index in found[0]:
+            alone = replace(draft, steps=(index,))
+            hoped = []
+            if not self.steps_only and index in found[1]:
+                hoped = [replace(self.least(alone), settings={})] * bool(draft.settings) + [self.least(alone)]
+                self.experiments.isolated.add(repr(hoped[-1]))  # Its trial can serve as its confirmation.
+            if self.first([*hoped, alone]):
+                return True
+        return False
+
     def shrink_steps(self) -> None:
+        assert self.traced is not None
+        while len(self.best.steps) > FEW_STEPS:
+            if not self.first([replace(self.best, steps=tuple(half)) for half in halves(list(self.best.steps))]):
+                break
+        if len(self.best.steps) <= FEW_STEPS < len(self.traced.steps):
+            self.single_out(self.best)
         self.shrink(self.best.steps, lambda base, steps: replace(base, steps=tuple(steps)))
 
     def shrink_source(self) -> None:
@@ -102,16 +146,23 @@ class Minimiser:
         numbers = range(len(edits.statements(ast.parse(code))))
         self.shrink(numbers, lambda base, kept: replace(base, source=edits.without(code, set(numbers) - set(kept))))
 
-    def shrink_sizes(self) -> None:
+    def smallest(self, draft: Draft) -> Draft:
         """Every dimension of one size is cut together, which keeps most programs valid."""
-        if self.traced is None or self.best.source is not None:
-            return
-        shapes = [self.traced.data["shapes"][name] for name in self.traced.given(self.best)]
+        assert self.traced is not None
+        shapes = [self.traced.data["shapes"][name] for name in self.traced.given(draft)]
         sizes = sorted({size for shape in shapes for size in shape if size > 2}, reverse=True)
-        smallest = replace(self.best, sizes=dict.fromkeys(sizes, 2))
-        if not sizes or self.first([replace(smallest, simple=True), smallest]):
+        return replace(draft, sizes=dict.fromkeys(sizes, 2))
+
+    def least(self, draft: Draft) -> Draft:
+        return replace(self.smallest(draft), simple=True)
+
+    def shrink_sizes(self) -> None:
+        if self.best.source is not None or self.best.sizes:
             return
-        for size in sizes:
+        smallest = self.smallest(self.best)
+        if not smallest.sizes or self.first([self.least(self.best), smallest]):
+            return
+        for size in smallest.sizes:
             # Just over a vector's width is where many code generation bugs live.
             options = [smaller for smaller in (2, 5, 17, 33, size // 4, size // 2) if 1 < smaller < size]
             self.first(
@@ -143,6 +194,11 @@ class Minimiser:
         self.shrink_sizes()
         if not self.best.simple:
             self.first([replace(self.best, simple=True)])
+
+    def confirmation(self, draft: Draft) -> Record:
+        """The draft's result in a new interpreter with an empty cache."""
+        known = self.experiments.known.get(repr(draft)) if repr(draft) in self.experiments.isolated else None
+        return known or self.runner.measure(self.make(draft), isolate=True)[0]
 
     def count_calls(self) -> int:
         """A cell that died left no count."""

@@ -78,7 +78,7 @@ def minimize(
         history = minimiser.history
         for draft in {repr(d): d for d in [*history[::-1][:FALLBACKS], *history[:1]]}.values():
             smaller = minimiser.make(draft)
-            seen = runner.measure(smaller, isolate=True)[0]
+            seen = minimiser.confirmation(draft)
             if same_failure(record, seen) and not (
                 clean and runner.measure(replace(smaller, release=clean))[0].verdict not in CLEAN
             ):

@@ -1,0 +1,32 @@
+"""Picking the kernel to show out of all the code that a cell generated."""
+
+import re
+from typing import Any
+
+CALL = re.compile(r"^# Generated in call (\d{1,9})\.\n", re.M)
+KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''.*?'''.*?\)$", re.M | re.S)
+KERNEL_LIMIT = 6_000
+
+
+def code_of_call(code: str, call: int | None) -> str:
+    """What the latest compilation up to this call generated. A recompile can go wrong where the first did not."""
+    _, *parts = CALL.split(code)
+    modules = [(int(number) - 1, text) for number, text in zip(parts[::2], parts[1::2], strict=True)]
+    latest = max((number for number, _ in modules if call is None or number <= call), default=None)
+    return "".join(text for number, text in modules if number == latest)
+
+
+def kernel_of(code: str | None, operators: list[str], fault: dict[str, Any] | None) -> str | None:
+    """The kernel that is named after most of the operators; with no kernel, the calls that run instead.
+
+    A crash has no fault. For it, and for a wrong gradient, the later of two such kernels is the likelier.
+    """
+    code = code_of_call(code or "", fault["call"] if fault else None)
+    order = 1 if fault and fault["role"] != "gradient" else -1
+    if kernels := list(KERNEL.finditer(code))[::order]:
+        text = max(kernels, key=lambda kernel: sum(name.strip("_") in kernel[1] for name in operators))[0]
+    else:
+        text = "".join(re.findall(r"^ *def call\(.*?^ *return [^\n]*", code, re.M | re.S)[::order][:1])
+    if len(text) > KERNEL_LIMIT:
+        return f"{text[:KERNEL_LIMIT].rpartition(chr(10))[0]}\n// [cut short]"
+    return text or None
