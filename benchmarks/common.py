@@ -30,18 +30,21 @@ def interpreter(*requirements: str) -> str:
     return timed([*COMMAND, "envs", "path", RELEASE, *extra], check=True)[1].strip()
 
 
+def with_bytecode() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
 def empty_cache(folder: Path) -> dict[str, str]:
     """Variables under which the product has its environments, and no compile cache."""
     folder.mkdir()
     (folder / "envs").symlink_to(Path(interpreter()).parents[2])
-    return {**os.environ, "REPROMATRIX_CACHE": str(folder)}
+    return {**with_bytecode(), "REPROMATRIX_CACHE": str(folder)}
 
 
 def plain_cache(folder: Path) -> dict[str, str]:
     """Variables under which torch by itself has no compile cache, and one thread as our cells do."""
     folder.mkdir()
-    kept = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return {**kept, "TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
+    return {**with_bytecode(), "TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
 
 
 def row(*cells: Any) -> None:

@@ -1,5 +1,7 @@
 """`minimize` on bugs buried in large models (`buried`), and beside torch's own minifier (`stock`). Default: both."""
 
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,11 +14,12 @@ import torch._inductor.config
 torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
 
 def program(x):
-    return (torch.relu(torch.cos(torch.sin(x)) - 0.8).tanh() * 2).exp()
+    return x.{steps}
 
 torch.manual_seed(0)
 torch.compile(program)(torch.randn(20, 20))
 """
+SOUND = ["sin()", "cos()", "sub(0.8)", "tanh()", "mul(2)", "exp()"]
 BURIED = """import torch
 import torch.nn.functional as F
 from torch import nn
@@ -55,23 +58,30 @@ def buried(folder: Path) -> None:
         row(name, release, f"{found['before']} to {found['after']} {found['unit']}s", f"{seconds:.0f} s")
 
 
-def stock(folder: Path) -> None:
+def beside_stock(folder: Path, place: int) -> tuple[float, float]:
     """Each first shows the failure once, from an empty cache, as a user would have; then the minimising is timed."""
-    (folder / "seven.py").write_text(SEVEN)
+    folder.mkdir()
+    (folder / "seven.py").write_text(SEVEN.format(steps=".".join([*SOUND[:place], "relu()", *SOUND[place:]])))
     options = {"cwd": folder, "env": empty_cache(folder / "cache")}
-    first = product("run", "seven.py", "--torch", RELEASE, "--no-script", **options)[0]
+    product("run", "seven.py", "--torch", RELEASE, "--no-script", **options)
     ours, found = product("minimize", "seven.py", "--torch", RELEASE, "--to", "seven", **options)
-    row("repromatrix", f"{first:.0f} s to show it", f"{ours:.1f} s to minimise", found["summary"])
+    assert found["after"] == 1 and "relu" in found["code"]
     variables = {**plain_cache(folder / "plain"), "TORCHDYNAMO_REPRO_AFTER": "aot", "TORCHDYNAMO_REPRO_LEVEL": "4"}
-    first = timed([interpreter(), "seven.py"], cwd=folder, env=variables)[0]
-    theirs = timed([interpreter(), next(folder.rglob("minifier_launcher.py"))], cwd=folder, env=variables)[0]
+    options = {"cwd": folder, "env": variables, "stderr": subprocess.STDOUT}
+    timed([interpreter(), "seven.py"], **options)
+    theirs, log = timed([interpreter(), next(folder.rglob("minifier_launcher.py"))], **options)
     assert "relu" in (folder / "repro.py").read_text()
-    row(
-        "torch's minifier",
-        f"{first:.0f} s to show it",
-        f"{theirs:.0f} s to minimise",
-        f"{theirs / ours:.1f} times as long",
-    )
+    queries = re.findall(r"Made (\d+) queries", log)[0]
+    row(f"relu as operation {place + 1}", f"{ours:.1f} s", f"{theirs:.0f} s", queries, f"{theirs / ours:.1f}")
+    return ours, theirs
+
+
+def stock(folder: Path) -> None:
+    """The stock minifier's time depends on where the bug lies, so it is put in each of the seven places."""
+    row("bug", "minimize", "torch's minifier", "its queries", "times as long")
+    pairs = [beside_stock(folder / str(place), place) for place in range(len(SOUND) + 1)]
+    ours, theirs = map(sum, zip(*pairs, strict=True))
+    row("all seven", f"{ours:.0f} s", f"{theirs:.0f} s", "", f"{theirs / ours:.1f}")
 
 
 if __name__ == "__main__":

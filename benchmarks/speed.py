@@ -8,8 +8,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from .common import COMMAND, PROGRAMS, RELEASE, ROOT, empty_cache, interpreter, plain_cache, product, row, timed
 
@@ -20,6 +22,7 @@ FLAGS = {
     "no-epilogue-fusion": {"epilogue_fusion": False},
     "no-pattern-matcher": {"pattern_matcher": False},
 }
+MATRIX = ["run", "--torch", RELEASE, "--device", "cpu", "--dtype", ",".join(DTYPES), "--flags", ",".join(FLAGS)]
 
 
 def baseline(folder: Path, at_once: int) -> float:
@@ -32,32 +35,43 @@ def baseline(folder: Path, at_once: int) -> float:
     return time.perf_counter() - started
 
 
+def from_empty_caches(folder: Path) -> tuple[float, dict[str, Any]]:
+    """Return the time, and the options under which the product finds this run's results."""
+    for name in BUNDLES:
+        shutil.copytree(ROOT / "repros" / name, folder / "repros" / name)
+    options = {"cwd": folder, "env": empty_cache(folder / "cache")}
+    seconds, found = product(*MATRIX, **options)
+    assert found["status"] == 0 and len(found["cells"]) == 30
+    stages: Counter[str] = Counter()
+    for cell in found["cells"]:
+        stages.update(cell["evidence"]["seconds"])
+    summed = ", ".join(f"{stage} {spent:.0f} s" for stage, spent in stages.items())
+    row("repromatrix, 30 cells", f"{seconds:.1f} s", f"summed over cells: {summed}")
+    return seconds, options
+
+
+def repeats(options: dict[str, Any]) -> None:
+    for label, command in (("the same run again", MATRIX), ("--list", [*MATRIX, "--list"]), ("--help", ["--help"])):
+        row(label, f"{statistics.median(timed([*COMMAND, *command], **options)[0] for _ in range(5)):.2f} s")
+    with (options["cwd"] / "repros" / "conv_linear" / "model.py").open("a") as file:
+        file.write("# edited\n")
+    seconds, found = product(*MATRIX, **options)
+    row("one bundle edited", f"{seconds:.1f} s, {sum(not cell['cached'] for cell in found['cells'])} cells run")
+
+
 def main() -> None:
+    """A shared machine's speed drifts, so each baseline is set against the mean of our runs before and after it."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for name in BUNDLES:
-            shutil.copytree(ROOT / "repros" / name, folder / "repros" / name)
-        options = {"cwd": folder, "env": empty_cache(folder / "cache")}
-        options["env"].pop("PYTHONDONTWRITEBYTECODE", None)  # type: ignore[attr-defined]
-        matrix = ["run", "--torch", RELEASE, "--device", "cpu", "--dtype", ",".join(DTYPES), "--flags", ",".join(FLAGS)]
-        ours, found = product(*matrix, **options)
-        cells = found["cells"]
-        assert found["status"] == 0 and len(cells) == 30
-        row("repromatrix, 30 cells", f"{ours:.1f} s")
-        stages = {
-            stage: sum(c["evidence"]["seconds"].get(stage, 0) for c in cells)
-            for stage in cells[0]["evidence"]["seconds"]
-        }
-        row("of which, summed over cells", ", ".join(f"{stage} {seconds:.0f} s" for stage, seconds in stages.items()))
-        for label, command in (("the same run again", matrix), ("--list", [*matrix, "--list"]), ("--help", ["--help"])):
-            row(label, f"{statistics.median(timed([*COMMAND, *command], **options)[0] for _ in range(5)):.2f} s")
-        with (folder / "repros" / "conv_linear" / "model.py").open("a") as file:
-            file.write("# edited\n")
-        seconds, found = product(*matrix, **options)
-        row("one bundle edited", f"{seconds:.1f} s, {sum(not cell['cached'] for cell in found['cells'])} cells run")
-        for at_once in () if "--ours" in sys.argv else (1, os.cpu_count() or 1):
-            seconds = baseline(folder, at_once)
-            row(f"a process a cell, {at_once} at once", f"{seconds:.0f} s, {seconds / ours:.1f} times as long")
+        # A new environment has yet to write its bytecode and fill the page cache, so the first run counts for nothing.
+        from_empty_caches(folder / "untimed")
+        before, options = from_empty_caches(folder / "first")
+        repeats(options)
+        for at_once in () if "--ours" in sys.argv else sorted({1, os.cpu_count() or 1}):
+            theirs, after = baseline(folder, at_once), from_empty_caches(folder / f"after{at_once}")[0]
+            ratio = theirs / statistics.mean([before, after])
+            row(f"a process a cell, {at_once} at once", f"{theirs:.0f} s, {ratio:.1f} times as long")
+            before = after
 
 
 if __name__ == "__main__":
