@@ -115,6 +115,38 @@ def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp
     assert "int64_t ks0" in kernels["dynamic_flip_second_shape"]  # The first call's kernel has no dynamic size.
 
 
+def test_the_kernel_shown_is_the_one_that_ran_even_if_an_earlier_call_compiled_it(tmp_path):
+    """Adding 1, as the planted bug does, changes nothing at 2**30. So only the third call is wrong."""
+    script = """
+torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
+@torch.compile
+def program(x, rectify):
+    return x.relu() if rectify else x.sin()
+program(torch.full((8, 8), 2.0**30), True)
+program(torch.randn(8, 8), False)
+program(torch.randn(8, 8), True)
+"""
+    (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{script}")
+    for release in (OLD, NEW):
+        kernel = cli_json("explain", "bug.py", "--torch", release, cwd=tmp_path, status=0)["kernel"]
+        assert kernel.startswith("cpp_fused_relu")
+
+
+def test_a_call_that_cannot_be_compiled_is_not_given_an_earlier_calls_kernel(tmp_path):
+    """The failure vanishes under tracing, so the kernel is sought in the whole program."""
+    script = """
+torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "compile_error"
+@torch.compile
+def program(x, rectify):
+    return x.relu() if rectify and compiling() else x.sin()
+program(torch.randn(8, 8), False)
+program(torch.randn(8, 8), True)
+"""
+    (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{script}")
+    found = cli_json("explain", "bug.py", "--torch", NEW, cwd=tmp_path, status=0)
+    assert (found["ops"], found["kernel"]) == ([], None)
+
+
 def test_ctrl_c_keeps_the_best_so_far(tmp_path):
     write_bundle(tmp_path / "repros/odd", UNTRACEABLE, "settings: {backend: eager}\nexpected: {verdict: diverges}")
     run = subprocess.Popen([*COMMAND, "minimize", "odd", "--torch", NEW, "--to", "small"], cwd=tmp_path)

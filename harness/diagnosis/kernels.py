@@ -3,17 +3,18 @@
 import re
 from typing import Any
 
-CALL = re.compile(r"^# Generated in call (\d{1,9})\.\n", re.M)
+MODULE = re.compile(r"^# Generated in call \d+\.\n", re.M)
+EVENT = re.compile(r"^# Call (\d{1,9}) (?:runs module (\d{1,9})|raises)\.$", re.M)
 KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''.*?'''.*?\)$", re.M | re.S)
 KERNEL_LIMIT = 6_000
 
 
 def code_of_call(code: str, call: int | None) -> str:
-    """What the latest compilation up to this call generated. A recompile can go wrong where the first did not."""
-    _, *parts = CALL.split(code)
-    modules = [(int(number) - 1, text) for number, text in zip(parts[::2], parts[1::2], strict=True)]
-    latest = max((number for number, _ in modules if call is None or number <= call), default=None)
-    return "".join(text for number, text in modules if number == latest)
+    """The modules that this call ran, whichever call compiled them; with no call given, the last one's."""
+    modules = dict(enumerate(MODULE.split(code)[1:], 1))
+    events = [(int(number) - 1, int(module or 0)) for number, module in EVENT.findall(code)]
+    latest = max((number for number, _ in events if call is None or number <= call), default=None)
+    return "".join(modules.get(module, "") for number, module in events if number == latest)
 
 
 def kernel_of(code: str | None, operators: list[str], fault: dict[str, Any] | None) -> str | None:

@@ -66,7 +66,7 @@ def locate_failure(experiments: Experiments) -> dict[str, Any]:
                 f"is {together}{', '.join(map(mention, steps[:8]))}."
             )
     operators = [step["operator"] for step in steps]
-    shown, code = runner.measure(cell)
+    shown, code = runner.measure(cell, watch_code=True)
     return {
         "ops": operators,
         "places": list(map(place, steps)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import hashlib
 import json
@@ -72,6 +73,7 @@ class Cell:
         self.backends_own: set[str] = set()  # Globals in which a custom backend keeps its counts and graphs.
         self.code = GeneratedCode(job.folder)
         self.running: Run | None = None
+        self.watched: bool = job.spec.get("watch_code", False)  # Never in a run whose verdict is kept.
         self.stage, self.since = "start", time.monotonic()
         self.enter("setup")
         internals.import_compiler()
@@ -129,9 +131,15 @@ class Cell:
         own = {"backend": backend} if callable(instance.namespace.get("BACKEND")) else {}
         return Run(self.program, instance, torch.compile(instance.entry, **{**own, **arguments}))
 
-    def keep_code(self, source: str) -> None:
-        if self.running:  # Not what the check of the toolchain compiles.
-            self.code.add(source, self.running.calls_done)
+    def keep_code(self, source: str) -> Callable[[], None] | None:
+        if not self.running:  # The check of the toolchain compiles too.
+            return None
+        self.code.add(source, self.running.calls_done)
+        return functools.partial(self.note, f"runs module {len(self.code.sources)}") if self.watched else None
+
+    def note(self, event: str) -> None:
+        if self.running and self.watched:
+            self.code.note(self.running.calls_done, event)
 
     def observe(self, run: Run) -> Observation:
         self.enter("compiled")
@@ -140,6 +148,9 @@ class Cell:
         gc.set_threshold(YOUNG_OBJECTS_WHILE_COMPILING)
         try:
             compiled = run.observe()
+        except BaseException:
+            self.note("raises")
+            raise
         finally:
             gc.set_threshold(*thresholds)
             self.running = None

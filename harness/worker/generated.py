@@ -23,11 +23,21 @@ class GeneratedCode:
     def __init__(self, folder: Path) -> None:
         self.path, self.room = folder / "output_code.py", LIMIT
         self.sources: list[str] = []
+        self.notes: set[str] = set()
 
     def add(self, source: str, call: int) -> None:
         self.sources.append(source)
         text = f"# Generated in call {call + 1}.\n{source}\n\n"[: self.room]
         self.room -= len(text)
+        self.append(text)
+
+    def note(self, call: int, event: str) -> None:
+        """On a line of its own, even after a module that was cut short."""
+        if (text := f"\n# Call {call + 1} {event}.\n") not in self.notes:
+            self.notes.add(text)
+            self.append(text)
+
+    def append(self, text: str) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(text)
 

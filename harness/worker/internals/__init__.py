@@ -235,15 +235,25 @@ def keep_graph_caches_in(folder: Path) -> None:
             cache._get_tmp_dir = staticmethod(functools.partial(str, folder / name))
 
 
-def report_generated_code(receive: Callable[[str], None]) -> None:
-    """Pass on the source of each module that inductor generates from now on, before it runs."""
+def report_generated_code(receive: Callable[[str], Callable[[], None] | None]) -> None:
+    """Pass on the source of each module that inductor generates from now on, before it runs.
+
+    If `receive` returns a function, that is called whenever the module is about to run.
+    """
     lowering = importlib.import_module("torch._inductor.graph").GraphLowering
     original = lowering.compile_to_module
 
     def compile_to_module(self: Any, *args: Any, **kwargs: Any) -> Any:
         module = original(self, *args, **kwargs)
         with contextlib.suppress(OSError, TypeError, AttributeError):
-            receive(Path(module.__file__).read_text(encoding="utf-8"))
+            if announce := receive(Path(module.__file__).read_text(encoding="utf-8")):
+                call = module.call
+
+                def announced(*inputs: Any) -> Any:
+                    announce()
+                    return call(*inputs)
+
+                module.call = announced
         return module
 
     lowering.compile_to_module = compile_to_module
