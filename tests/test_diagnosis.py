@@ -35,7 +35,7 @@ def test_triage_goes_from_a_script_to_a_cause_a_minimal_script_and_an_issue(tmp_
     (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{PLANTED}")
     cli("triage", "bug.py", "--torch", NEW, "--no-bisect", cwd=tmp_path, status=1)
     issue = (tmp_path / "results/bug/issue.md").read_text()
-    assert "Stage: **inductor**" in issue
+    assert "Stage: **inductor** (`eager` identical, `aot_eager` identical, `aot_eager_decomp_partition` " in issue
     assert "blames inductor / lowerings / relu" in issue
     assert "it needs cpp.inject_relu_bug_TESTING_ONLY=accuracy." in issue
     assert "first part at relu" in issue

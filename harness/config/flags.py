@@ -36,6 +36,13 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "aot-eager": {"backend": "aot_eager"},
     "eager": {"backend": "eager"},
 }
+# torch.compile's backends in order, each with the stage that it adds to the one before.
+LADDER = {
+    "eager": "dynamo",
+    "aot_eager": "aot_autograd",
+    "aot_eager_decomp_partition": "decomposition",
+    "inductor": "inductor",
+}
 # The harness sets these itself, and one that a bundle changed would mix caches or load other code.
 OWN_VARIABLES = re.compile(r"REPROMATRIX_.*|PYTHON.*|LD_.*|DYLD_.*|PATH|HOME|TMPDIR|.*_CACHE_DIR|CUDA_VISIBLE_DEVICES")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..config.flags import LADDER
 from ..errors import ReproMatrixError
 from ..execution.pool import work_through
 from ..releases.probing import really_compiled
@@ -14,13 +15,6 @@ from .experiments import Experiments, same_failure, with_settings
 from .locate import locate_failure
 from .rounding import locate_rounding
 from .settings import SettingSearch, spelled
-
-LADDER = {
-    "eager": "dynamo",
-    "aot_eager": "aot_autograd",
-    "aot_eager_decomp_partition": "decomposition",
-    "inductor": "inductor",
-}
 
 
 def climb(experiments: Experiments, shows: Callable[[Record], bool]) -> tuple[str, dict[str, str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config.flags import BUILT_IN, spell
+from ..config.flags import BUILT_IN, LADDER, spell
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
 from ..verdicts.verdict import CLEAN, FAILING
@@ -109,6 +109,9 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
     ):
         if finding := findings[kind]:
             finding[key] = whole(finding.get(key), limit, f"the {key} in {kind}.json")
+    if explained := findings["explain"]:  # It is stored with sorted keys.
+        ladder = explained["ladder"]
+        explained["ladder"] = {backend: ladder[backend] for backend in (*LADDER, *ladder) if backend in ladder}
     labels = machine_labels(records)
     machines = {record.machine["id"]: record.machine for record in records}
     flag_sets = {record.flags: record.settings for record in records}
