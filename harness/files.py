@@ -70,13 +70,18 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, to_json(value) + "\n")
 
 
+def read_json_with_bytes(path: Path) -> tuple[dict[str, Any] | None, bytes]:
+    try:
+        data = path.read_bytes()
+        value = json.loads(data)
+    except (OSError, ValueError, RecursionError):
+        return None, b""
+    return value if isinstance(value, dict) else None, data
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     """None where the file is absent or damaged."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+    return read_json_with_bytes(path)[0]
 
 
 def digest_of(*parts: Any) -> str:

@@ -10,7 +10,6 @@ Every file is written beside its place and renamed, so readers, and other runs, 
 """
 
 import functools
-import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +21,7 @@ from pydantic import TypeAdapter
 from ..config import names
 from ..config.schema import ReproFile
 from ..errors import InputError
-from ..files import checksum, digest_of, read_json, to_json, write_atomically, write_json
+from ..files import checksum, digest_of, read_json, read_json_with_bytes, to_json, write_atomically, write_json
 from .privacy import scrub, scrub_values
 from .record import FORMAT, Record, Subject, parse_version
 
@@ -58,15 +57,11 @@ def write_sealed(path: Path, value: dict[str, Any]) -> None:
 
 def read_sealed(path: Path) -> dict[str, Any] | None:
     """A file laid out as `write_sealed` does is checked as text. Any other layout has to be serialised again."""
-    try:
-        text = path.read_bytes().decode()
-        stored = json.loads(text)
-    except (OSError, ValueError, RecursionError):
-        return None
-    if not isinstance(stored, dict) or versioned(stored, path) is None:
+    parsed, data = read_json_with_bytes(path)
+    if (stored := versioned(parsed, path)) is None:
         return None
     seal = stored.pop("checksum", None)
-    body, _, end = text.rpartition(SEAL)
+    body, _, end = data.decode(errors="replace").rpartition(SEAL)
     as_written = end == f'"{seal}"}}\n' and seal == checksum(body + "}")
     return stored if as_written or seal == digest_of(stored) else None
 
