@@ -11,6 +11,7 @@ from ..execution.pool import work_through
 from ..execution.runner import Runner
 from ..results.record import Record
 from ..verdicts.judge import is_fault
+from .drafts import Draft, Trace, materialise
 
 T = TypeVar("T")
 FADING = 1e-3  # How much smaller, relative to its result, an error may become and still be the same one.
@@ -67,9 +68,10 @@ class Experiments:
         self.count += 1
         return self.runner.measure(cell, timeout=left and min(left, self.lab.settings.timeout), **details)[0]
 
-    def look(self, cell: Cell, names: Sequence[str], calls: int) -> dict[str, dict[str, Any]]:
-        """Run a program that returns these names, and give the figures of each in its last call."""
-        record = self.run(cell, listed=2 * len(names) * calls)
+    def look(self, traced: Trace, draft: Draft) -> dict[str, dict[str, Any]]:
+        """Run the draft, and give the figures of each of its outputs in the last call, by name."""
+        names, calls = traced.outputs(draft), len(draft.calls)
+        record = self.run(materialise(self.runner, self.cell, traced, draft), listed=2 * len(names) * calls)
         paths = {f"out[{index}]" if len(names) > 1 else "out": name for index, name in enumerate(names)}
         outputs = record.evidence.get("outputs", [])
         return {paths[o["path"]]: o for o in outputs if o["path"] in paths and o["call"] == calls - 1}

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import ReproMatrixError
 from ..verdicts.judge import is_fault
-from .drafts import Draft, Trace, materialise, trace
+from .drafts import Draft, Trace, trace
 from .experiments import Experiments, fault_kind, faults
 from .kernels import kernel_of
 from .minimize import Minimiser
@@ -22,8 +22,7 @@ def mention(step: dict[str, Any]) -> str:
 def look(experiments: Experiments, traced: Trace) -> dict[str, dict[str, Any]]:
     """Run the program with every intermediate as an output, and return the figures of each by name."""
     names = tuple(name for step in traced.steps for name in step["defines"])
-    draft = replace(traced.whole(experiments.cell.settings), outputs=names)
-    return experiments.look(materialise(experiments.runner, experiments.cell, traced, draft), names, len(draft.calls))
+    return experiments.look(traced, replace(traced.whole(experiments.cell.settings), outputs=names))
 
 
 def smallest_part(minimiser: Minimiser) -> Draft | None:

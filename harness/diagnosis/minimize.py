@@ -102,7 +102,7 @@ class Minimiser:
             return []
         apart = replace(draft, steps=pure, apart=True)
         try:
-            seen = self.experiments.look(self.make(apart), self.traced.outputs(apart), len(apart.calls))
+            seen = self.experiments.look(self.traced, apart)
         except ReproMatrixError:
             return []
         wrong = {name for name, output in seen.items() if is_fault(output)}

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import NoAnswer, ReproMatrixError
 from ..results.record import Record
 from ..verdicts import words
-from .drafts import Trace, materialise, trace
+from .drafts import Trace, trace
 from .experiments import Experiments
 from .locate import look, mention, place
 
@@ -58,10 +58,7 @@ def decider(experiments: Experiments, traced: Trace) -> Finding:
     whole, steps = traced.whole(experiments.cell.settings), traced.steps
 
     def tail(start: int, results: list[str]) -> Figures:
-        draft = replace(whole, steps=whole.steps[start:], outputs=tuple(results))
-        seen = experiments.look(
-            materialise(experiments.runner, experiments.cell, traced, draft), results, len(draft.calls)
-        )
+        seen = experiments.look(traced, replace(whole, steps=whole.steps[start:], outputs=tuple(results)))
         if seen.keys() != set(results):
             raise NoAnswer("a part of the program does not run alone")
         return seen
