@@ -43,18 +43,26 @@ def bisect(session: nox.Session) -> None:
 
 
 @nox.session
+def quick(session: nox.Session) -> None:
+    """The judge, the numerics and the driver's logic, in under a minute. It installs one torch release on first use."""
+    install(session, "test")
+    session.run("pytest", "-n", "2", "-m", "not workers and not slurm", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """The test suite. It installs two torch releases on first use."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2", "--dist", "loadfile"]))
+    session.run("pytest", *(session.posargs or ["-n", "2"]))
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and strict mypy on the source."""
+    """ruff on all code; the layers and strict mypy on the source."""
     install(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-logo", env={"PYTHONPATH": "."})
     session.run("mypy")
 
 

@@ -11,9 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from repromatrix.cli import start_quickly
+from repromatrix.hosts import HostOptions
+from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.results.store import read_record
 from repromatrix.workflows.matrix import run_matrix
-from repromatrix.workflows.workspace import Options, open_workspace
+from repromatrix.workflows.planning import Options, open_planner
 
 from .common import RELEASE, ROOT, interpreter, product, row
 
@@ -26,11 +28,11 @@ def build():
 
 
 def many_cells(count: int) -> None:
-    """Every cell gets a real record from results/reference, so that only the driver is timed."""
+    """Every cell gets a real record from the tests' data, so that only the driver is timed."""
     start_quickly()  # As the command does.
     sample = next(
         r
-        for path in sorted(ROOT.glob("results/reference/mm_bias/cells/*"))
+        for path in sorted(ROOT.glob("tests/data/format1/results/sample/cells/*"))
         if (r := read_record(path)) and r.verdict == "rounding"
     )
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,17 +42,17 @@ def many_cells(count: int) -> None:
         flags = "".join(f"  set{size}: {{max_fusion_size: {size + 1}}}\n" for size in range(25))
         Path("matrix.yaml").write_text(f"torch: [2.14.1, 2.16.0]\ndevices: cpu\ndtypes: [fp32, bf16]\nflags:\n{flags}")
         started = time.perf_counter()
-        with open_workspace(Options()) as workspace:
-            runner = workspace.runner
+        with open_planner(Options(), RunOptions()) as planner:
+            runner = planner.runner
 
             def settle(cell):  # type: ignore[no-untyped-def]
                 runner.stored(cell)
                 axes = {key: getattr(cell, key) for key in ("repro", "env", "torch", "dtype", "flags", "flag_set")}
-                return workspace.store.save(replace(sample, **axes, bundle=cell.bundle.digest))
+                return runner.store.save(replace(sample, **axes, bundle=cell.bundle.digest))
 
             runner.settle = settle  # type: ignore[method-assign]
-            workspace.store.save_versions(sample, "collect_env")
-            assert len(run_matrix(workspace, workspace.cells([])).records) == count
+            runner.store.save_versions(sample, "collect_env")
+            assert len(run_matrix(runner, planner.plan([]), HostOptions()).records) == count
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         row(f"planning, storing and reporting {count:,} cells", f"{time.perf_counter() - started:.1f} s, {peak:.0f} MB")
 

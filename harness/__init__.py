@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     if name == "capture":  # On demand, since it imports torch and the driver never does.
-        from .worker.recording.capture import capture
+        from .recording.capture import capture
 
         return capture
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,11 +1,19 @@
+import os
 import shutil
 
 import hypothesis
 import pytest
-from helpers import SAMPLE
+from helpers import CACHE, SAMPLE, warm_parents
 
+os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parents():
+    with warm_parents():
+        yield
 
 
 @pytest.fixture(autouse=True)

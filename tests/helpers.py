@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import io
 import json
 import os
 import shutil
@@ -12,25 +13,71 @@ import textwrap
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
+import pytest
+from repromatrix import processes
+from repromatrix.cli import execute
 from repromatrix.config.schema import ReproFile
+from repromatrix.console import Console
+from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
+from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
+from repromatrix.results import privacy
 from repromatrix.results.record import Record, Subject
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
+CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()  # Never the user's own.
 OLD, NEW = "2.12.1", "2.16.0"
 COMMAND = [sys.executable, "-m", "repromatrix"]
-MACHINE = {"id": "0a0a0a0a", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
+MACHINE = {"id": "0a0a0a0a", "system": "Linux", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
+COUNTED = (lambda one: one.differs, lambda one: one.is_fault, lambda one: one.differs and one.only_open)
 HEADER = (
     "import os, sys, time\nimport torch\nimport torch.nn.functional as F\n"
     "from torch import nn\ncompiling = torch.compiler.is_compiling\n"
 )
 
 
-def cli(*arguments, cwd=None, env=None, status=None):
-    command = [*COMMAND, *map(str, arguments)]
-    variables = {**os.environ, **(env or {})}
-    done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+@contextlib.contextmanager
+def warm_parents():
+    """Commands that run in this process share their worker parents, each of which takes seconds to start."""
+    kept, start = {}, WorkerPool.start_parent
+
+    def start_parent(pool, task, environment, empty_cache):
+        if empty_cache or pool.settings.sandbox or not environment.python.parent.resolve().is_relative_to(CACHE):
+            return start(pool, task, environment, empty_cache)
+        key = (environment.identity, *task.variables.items())
+        if key not in kept or not kept[key].alive:
+            with mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):
+                kept[key] = start(keeper, task, environment, False)
+            kept[key].close = lambda: None
+        return kept[key]
+
+    with open_pool(PoolSettings(), Console()) as keeper:
+        with mock.patch.object(WorkerPool, "start_parent", start_parent), mock.patch.object(processes, "end_all"):
+            yield
+        for key, parent in kept.items():
+            del parent.close
+            keeper.parents[key] = parent
+
+
+def cli(*arguments, cwd=None, env=None, status=None, process=False):
+    """In this process, unless what is tested needs one of its own."""
+    arguments = [*map(str, arguments)]
+    if process:
+        options = {"cwd": cwd, "env": {**os.environ, **(env or {})}, "stdin": subprocess.DEVNULL}
+        done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+    else:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(cwd or ".")
+            for name, value in (env or {}).items():
+                patch.setenv(name, value)
+            for name in ("stdin", "stdout", "stderr"):
+                patch.setattr(sys, name, io.StringIO())
+            privacy.rules.cache_clear()
+            done = subprocess.CompletedProcess(
+                arguments, execute(arguments), sys.stdout.getvalue(), sys.stderr.getvalue()
+            )
     assert status is None or done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
@@ -47,16 +94,25 @@ def cells(*arguments, by="repro", **options):
 
 @functools.cache
 def python(release=NEW):
-    return cli("envs", "path", release, status=0).stdout.strip()
+    return cli("envs", "path", release, env={"REPROMATRIX_CACHE": str(CACHE)}, status=0).stdout.strip()
 
 
 def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
-    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain")}
     command = [python(release), "-c", HEADER + textwrap.dedent(code)]
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def import_torch():
+    """Into this process, from the environment that the product builds with this same Python."""
+    release = NEW if sys.version_info >= (3, 11) else OLD
+    sys.path.append(str(next(Path(python(release)).parents[1].glob("lib/*/site-packages"))))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "plain")
+    with mock.patch.object(sys, "dont_write_bytecode", False):
+        __import__("repromatrix.worker.cell")
 
 
 def write_bundle(folder, body, meta=""):
@@ -81,11 +137,19 @@ def subject(name="bug", code="def build(): ...", **meta):
     return Subject(name, "digest", name, code, ["input.pt"], ReproFile.model_validate(meta))
 
 
+def evidence(*outputs, **fields):
+    """Of a cell that ran to its end, with these results."""
+    counts = [len(outputs), *(sum(map(test, outputs)) for test in COUNTED)]
+    eager = EagerRun(1, ["float32"], ["cpu"], False, False, None, Answer("d", "f", 1.0, [1.0]))
+    return Evidence(
+        **{"eager": eager, "proof": Proof(), "comparison": Comparison([*outputs], *counts, None, None), **fields}
+    )
+
+
 def record(verdict="identical", torch=NEW, **fields):
-    compilation = {"graphs": 1, "graph_breaks": 0, "kernels": 1, "library_calls": [], "recompile_limit": False}
     defaults = {
         **{"repro": "bug", "env": torch, "torch": torch, "device": "cpu", "dtype": "float32", "flags": "default"},
-        **{"reason": "because", "bundle": "digest", "machine": MACHINE, "evidence": {"compilation": compilation}},
+        **{"reason": "because", "bundle": "digest", "machine": MACHINE, "evidence": evidence()},
         "signature": "output values" if verdict in ("diverges", "crashes") else None,
     }
     return Record(verdict=verdict, **{**defaults, **fields})

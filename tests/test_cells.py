@@ -22,7 +22,7 @@ def some(*values):
 
 grids = st.builds(
     lambda count, releases, devices, dtypes, flags: [
-        plan.Grid(bundle, [Release.of(r) for r in releases], devices, dtypes, {name: {} for name in flags})
+        plan.BundleAxes(bundle, [Release.of(r) for r in releases], devices, dtypes, {name: {} for name in flags})
         for bundle in BUNDLES[:count]
     ],
     st.integers(1, 3),
@@ -51,7 +51,7 @@ def test_expansion_has_each_combination_once_and_each_id_selects_its_cell(grids)
 @given(grids)
 def test_exclusion_removes_exactly_what_it_names(grids):
     rule = Exclusion.model_validate({"devices": "cpu", "torch": "<2.10"})
-    kept = plan.expand([plan.Grid(**{**vars(grid), "exclude": [rule]}) for grid in grids])
+    kept = plan.expand([plan.BundleAxes(**{**vars(grid), "exclude": [rule]}) for grid in grids])
     assert [c.id for c in kept] == [c.id for c in plan.expand(grids) if (c.device, c.torch) != ("cpu", "2.9.1")]
 
 

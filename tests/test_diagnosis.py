@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, python, wait_for, with_torch, write_bundle
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.workers
 RELU = "cpp.inject_relu_bug_TESTING_ONLY: accuracy"
 PLANTED = """
 torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"

@@ -10,7 +10,7 @@ import pytest
 from helpers import COMMAND, cli, cli_json, serve
 from repromatrix.console import Console
 from repromatrix.environments.releases import Release
-from repromatrix.execution.lab import Lab, LabSettings
+from repromatrix.hosts.execution.pool import PoolSettings, open_pool
 from repromatrix.releases.bisect import anchors_of, releases_between
 
 NIGHTLIES = [f"2.17.0.dev202612{day:02}" for day in (1, 2, 3, 4)]
@@ -127,16 +127,16 @@ def test_the_least_recently_used_goes_first_with_its_downloads_but_not_one_in_us
     total = cli_json("envs", "list")["bytes"]
     assert cli("envs", "prune", "--disk-budget", f"{total / 1024 - 50}K", status=0).stdout == "Removed 2.15.1-cpu.\n"
     assert not list(Path("cache/uv").rglob("torch-2.15.1*"))
-    with Lab(LabSettings(), Console()) as lab:
-        lab.provider.get(Release.of("2.16.0"))
+    with open_pool(PoolSettings(), Console()) as pool:
+        pool.provider.get(Release.of("2.16.0"))
         assert "Kept 2.16.0-cpu, which is in use" in cli("envs", "prune", status=0).stdout
     assert list(installed()) == ["2.16.0-cpu"]
 
 
 def test_a_range_takes_in_nightlies_only_where_an_end_is_one(index):
-    with Lab(LabSettings(), Console()) as lab:
-        stable = releases_between(lab.indexes, Release.of("2.15.0"), Release.of("2.16.0"))
-        mixed = releases_between(lab.indexes, Release.of("2.15.0"), Release.of(NIGHTLIES[2]))
+    with open_pool(PoolSettings(), Console()) as pool:
+        stable = releases_between(pool.provider.indexes, Release.of("2.15.0"), Release.of("2.16.0"))
+        mixed = releases_between(pool.provider.indexes, Release.of("2.15.0"), Release.of(NIGHTLIES[2]))
     assert [release.name for release in stable] == ["2.15.0", "2.15.1", "2.16.0"]
     assert [release.name for release in mixed[3:]] == NIGHTLIES[:3]
     assert {release.name for release in anchors_of(mixed, fast=False)} == {"2.15.0", "2.15.1", "2.16.0", NIGHTLIES[2]}
@@ -150,8 +150,8 @@ def test_a_rebuilt_torch_is_another_environment(index):
         from repromatrix.environments.environment import identify
 
         identify.cache_clear()
-        with Lab(LabSettings(), Console()) as lab:
-            return lab.provider.get(release).identity
+        with open_pool(PoolSettings(), Console()) as pool:
+            return pool.provider.get(release).identity
 
     before = identity()
     assert identity() == before

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, NEW, cells, cli, python, wait_for, write_bundle
-from repromatrix.execution.caches import is_whole_library
+from helpers import CACHE, COMMAND, NEW, cells, cli, python, wait_for, write_bundle
+from repromatrix.hosts.execution.caches import is_whole_library
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.workers
 EAGER = "settings: {backend: eager}\n"
 ACT = """
 import ctypes, signal, subprocess
@@ -33,7 +33,7 @@ FAULTS = {
     "memory": ("hoard = [torch.ones(1 << 26) for _ in range(40)]", True, "error", "more memory"),
     "killed": ("os.kill(os.getpid(), signal.SIGKILL)", True, "error", "from outside"),
     "allocation": ("torch.ones(1 << 50)", True, "error", "out of memory"),
-    "flood": ("for _ in range(300): os.write(1, b'x' * (1 << 20))", True, "identical", ""),
+    "flood": ("for _ in range(300): os.write(1, b'x' * (1 << 20))", True, "identical", "bitwise equal"),
     "stdin": ("input()", False, "broken", "EOFError"),
     "exit": ("os._exit(0)", True, "crashes", "status 0"),
     "exit_in_eager": ("sys.exit(0)", False, "broken", "SystemExit"),
@@ -41,10 +41,15 @@ FAULTS = {
         "subprocess.Popen(['sleep', '98765'], start_new_session=True); subprocess.Popen(['sleep', '98765'])",
         True,
         "identical",
-        "",
+        "bitwise equal",
     ),
     "disk": ("with open('/dev/full', 'w') as file: file.write('x')", True, "error", "disk is full"),
-    "secrets": ("assert not {'GITHUB_TOKEN', 'TORCHDYNAMO_DISABLE'} & set(os.environ)", False, "identical", ""),
+    "secrets": (
+        "assert not {'GITHUB_TOKEN', 'TORCHDYNAMO_DISABLE'} & set(os.environ)",
+        False,
+        "identical",
+        "bitwise equal",
+    ),
 }
 
 
@@ -76,7 +81,17 @@ def faulty(tmp_path_factory):
         write_bundle(folder / "repros" / name, act(action, compiled), f"{EAGER}expected: {{verdict: {verdict}}}")
     variables = {"GITHUB_TOKEN": "secret", "TORCHDYNAMO_DISABLE": "1", "TZ": str(folder)}
     return folder, cells(
-        "--torch", NEW, "--timeout", 12, "--memory", "1.5G", "--no-script", cwd=folder, env=variables, status=3
+        "--torch",
+        NEW,
+        "--timeout",
+        12,
+        "--memory",
+        "1.5G",
+        "--no-script",
+        cwd=folder,
+        env=variables,
+        status=3,
+        process=True,
     )
 
 
@@ -99,7 +114,7 @@ def test_a_parent_that_dies_costs_only_the_cell_that_killed_it(tmp_path):
         tmp_path / "repros/a_killer", act("os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)", True), EAGER
     )
     write_bundle(tmp_path / "repros/bystander", act("time.sleep(1)", False), EAGER)
-    found = cells("--torch", NEW, cwd=tmp_path, env={"TZ": str(tmp_path)}, status=3)
+    found = cells("--torch", NEW, cwd=tmp_path, env={"TZ": str(tmp_path)}, status=3, process=True)
     assert [cell["verdict"] for cell in found.values()] == ["error", "identical"]
     wait_for(lambda: not survivors(str(tmp_path)), 10)
 
@@ -112,7 +127,7 @@ def test_a_failing_compiler_is_an_error_not_a_crash(tmp_path):
     )
     compiler.chmod(0o755)
     variables = {"CXX": str(compiler), "REPROMATRIX_CACHE": str(tmp_path / "cache")}
-    cell = cells("--python", python(), cwd=tmp_path, env=variables, status=3)["fine"]
+    cell = cells("--python", python(), cwd=tmp_path, env=variables, status=3, process=True)["fine"]
     assert cell["verdict"] == "error", cell["reason"]
     assert "C++ compiler" in cell["reason"]
 
@@ -121,11 +136,7 @@ def test_a_damaged_kernel_in_the_cache_is_not_a_compiler_crash(tmp_path):
     constant = random.Random(str(tmp_path)).randrange(10**6, 10**7)
     write_bundle(tmp_path / "repros/fine", f"f = lambda x: x * {constant}")
     cells("--torch", NEW, cwd=tmp_path, status=0)
-    sources = [
-        path
-        for path in Path(python()).parents[3].glob("compile/*/kernels/*/*.cpp")
-        if str(constant) in path.read_text()
-    ]
+    sources = [path for path in CACHE.glob("compile/*/kernels/*/*.cpp") if str(constant) in path.read_text()]
     library = next(library for source in sources for library in source.parent.glob(f"{source.name.split('.')[0]}*.so"))
     assert is_whole_library(library)
     library.write_bytes(b"")
@@ -217,7 +228,7 @@ if any(reached):
 """
         write_bundle(tmp_path / "repros/bundle", checks)
         (tmp_path / "script.py").write_text(f"{HEADER}{checks}torch.compile(f, backend='eager')(torch.ones(3))")
-        variables = {"HOME": str(tmp_path / "home"), "REPROMATRIX_CACHE": str(Path(python()).parents[3])}
+        variables = {"HOME": str(tmp_path / "home"), "REPROMATRIX_CACHE": str(CACHE)}
         found = cells("bundle", "script.py", "--torch", NEW, "--sandbox", cwd=tmp_path, env=variables, status=0)
         assert {cell["verdict"] for cell in found.values()} <= {"identical", "rounding"}
         assert not requests

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from helpers import NEW, OLD, ROOT, SAMPLE, cells, cli, cli_json, python, with_torch, write_bundle
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.workers
 EAGER = "settings: {backend: eager}\n"
 
 
@@ -98,13 +98,18 @@ def test_shards_merge_to_the_same_verdicts(folder):
     assert len(first_lines) == 1
 
 
-def test_a_new_failure_is_confirmed_and_one_that_does_not_repeat_is_flaky(tmp_path):
+def test_a_new_failure_is_confirmed_on_stock_torch_and_is_flaky_if_it_does_not_repeat(tmp_path):
+    """The bundle fails only where something of ours has been put into torch, so it must turn out flaky."""
+    code = """
+    from torch._inductor import codecache, cpu_vec_isa, graph
+    owners = (codecache, codecache.FxGraphCache, cpu_vec_isa, cpu_vec_isa.VecISA, graph.GraphLowering)
+    found = [getattr(owner, name, None) for owner in owners for name in list(vars(owner))]
+    PATCHED = any("repromatrix" in str(getattr(value, "__module__", "")) for value in found)
+    del owners, found
+    f = lambda x: x + (compiling() and PATCHED)
+    """
+    write_bundle(tmp_path / "repros/flaky", code, EAGER)
     write_bundle(tmp_path / "repros/steady", "f = lambda x: x + compiling()", EAGER)
-    write_bundle(
-        tmp_path / "repros/flaky",
-        "SHARED = '/runs/' not in os.environ['TORCHINDUCTOR_CACHE_DIR']\nf = lambda x: x + (compiling() and SHARED)",
-        EAGER,
-    )
     found = cells("--python", python(), "--no-script", "--git-bisect", cwd=tmp_path, status=1)
     assert (found["steady"]["confirmed"], found["flaky"]["confirmed"]) == (True, False)
     assert found["flaky"]["reason"].startswith("flaky, seen in 1 of 5 runs")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import NEW, OLD, ROOT, cli_json, python, serve, write_bundle
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.workers
 EAGER = "settings: {backend: eager}\n"
 UNAVAILABLE = "2.13.77"
 ON_OLD = f"torch.__version__.startswith({OLD!r})"

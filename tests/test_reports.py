@@ -8,9 +8,10 @@ from xml.etree import ElementTree
 import cmarkgfm
 import pytest
 from cmarkgfm.cmark import Options
-from helpers import MACHINE, cli, record, subject
+from helpers import MACHINE, cli, evidence, record, subject
 from hypothesis import example, given
 from hypothesis import strategies as st
+from repromatrix.core.evidence import Compilation, Evidence, Failure, Output
 from repromatrix.reports import markdown
 from repromatrix.reports.ci import add_step_summary
 from repromatrix.reports.conclusion import conclude
@@ -77,7 +78,7 @@ def test_names_and_errors_full_of_markup_stay_text(tmp_path):
     about = subject(
         name, f"'''{NASTY}\n````\n'''", title=NASTY, source=source, notes=NASTY, reported_on={"hardware": NASTY}
     )
-    failure = {"failure": {"traceback": f"{NASTY}\n```\n</details><b>"}}
+    failure = Evidence(failure=Failure("E", traceback=f"{NASTY}\n```\n</details><b>"))
     records = [
         record("crashes", repro=name, flags=name, env=name, reason=NASTY, evidence=failure, settings={"x": NASTY})
     ]
@@ -165,7 +166,7 @@ def test_the_conclusion_claims_only_what_ran(cells, device, sentence):
 
 def test_the_grid_marks_flags_without_effect_and_keeps_machines_apart():
     def cell(flags, digest, **more):
-        return record(flags=flags, evidence={"compilation": {"code_digest": digest}}, **more)
+        return record(flags=flags, evidence=Evidence(compilation=Compilation(digest)), **more)
 
     other = {**MACHINE, "id": "ffffffff"}
     records = [cell("default", "a"), cell("idle", "a"), cell("real", "b"), cell("idle", "a", machine=other)]
@@ -176,6 +177,11 @@ def test_the_grid_marks_flags_without_effect_and_keeps_machines_apart():
         ("cpu (M1)", "real", "identical"),
         ("cpu (M2)", "idle", "identical"),
     ]
+
+
+def test_a_flip_whose_values_were_not_compared_has_a_place_in_the_grid():
+    excused = Output(0, "out", "output", True, False, None, "its shape depends on rounding", "gt")
+    assert Page(build_grid([record("rounding", evidence=evidence(excused))], 9, 9).table).rows[1][3] == "rounding"
 
 
 def test_a_users_template_overrides_ours_file_by_file(project):

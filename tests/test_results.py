@@ -1,18 +1,21 @@
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import MACHINE, ROOT, SAMPLE, cli, cli_json, record, subject
+from helpers import MACHINE, ROOT, SAMPLE, cli, cli_json, evidence, record, subject
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.config.bundle import load_bundle
+from repromatrix.core.evidence import Answer
+from repromatrix.core.serial import to_json
+from repromatrix.core.verdict import WORST_FIRST
 from repromatrix.releases.diff import diff
 from repromatrix.releases.expect import record_expected
+from repromatrix.results.expectations import exit_status, git_bisect_status
 from repromatrix.results.store import Store
-from repromatrix.verdicts.expectations import exit_status, git_bisect_status
-from repromatrix.verdicts.verdict import WORST_FIRST
 
 FROZEN = ROOT / "tests" / "data" / "format1" / "results"
 labels = st.text("aZ09 é=*,_-+", min_size=1, max_size=80).map(str.strip).filter(bool)
@@ -48,7 +51,9 @@ def test_a_damaged_record_is_never_read_as_another(data):
 
 def test_a_store_sees_what_another_process_wrote_since(tmp_path):
     store = stored(tmp_path)
-    store.save(record("rounding", flag_set={"b": 1, "a": {"z": 1, "y": 2}}, evidence={"z": [{"b": 1, "a": 2}], "a": 1}))
+    store.save(
+        record("rounding", flag_set={"b": 1, "a": {"z": 1, "y": 2}}, evidence=evidence(seconds={"z": 1, "a": 2}))
+    )
     assert repr(store.records(subject())) == repr(Store(tmp_path).records(subject()))
     stored(tmp_path, record("diverges"))
     assert [one.verdict for one in store.records(subject())] == ["diverges"]
@@ -59,6 +64,25 @@ def test_the_frozen_sample_of_format_1_still_opens(project):
     assert cli("report", status=0).stderr == ""
     assert "Diverges on 2.16.0 in every dtype with flags planted" in Path("results/sample/issue.md").read_text()
     assert load_bundle(SAMPLE).meta.expected[0].verdict == "diverges"
+
+
+def keys_of(value, path=()):
+    parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else None
+    return {(path, value)} if parts is None else {found for key, part in parts for found in keys_of(part, (*path, key))}
+
+
+def test_format_1s_evidence_is_read_whole_and_written_under_the_same_keys():
+    store = Store(FROZEN)
+    for one in store.records(store.subject("sample")):
+        original = json.loads(store.path(one.id, one.machine["id"]).read_text())
+        assert keys_of(original["evidence"]) <= keys_of(to_json(one.evidence))
+
+
+def test_a_copy_of_format_1s_templates_still_renders(project):
+    shutil.copytree(FROZEN, "results")
+    shutil.copytree(FROZEN.parents[1] / "templates1", "templates")
+    cli("report", status=0)
+    assert "rounding explains at most" in Path("results/sample/issue.md").read_text()
 
 
 def test_a_newer_format_gets_a_clear_message_and_is_left_alone(project):
@@ -135,16 +159,43 @@ def test_expected_verdicts_are_recorded_and_the_rest_of_the_file_is_kept(project
     ]
     record_expected(load_bundle(path.parent), records)
     assert path.read_text() == (
-        '# mine\nexpected:\n  - {torch: "<2.6", verdict: crashes}\n'
+        "# mine\nexpected:\n  - {torch: '<2.6', verdict: crashes}\n"
         '  - {torch: ">=2.10.0,<2.16.0", dtypes: bfloat16, verdict: diverges}\ntitle: kept\n'
     )
     assert record_expected(load_bundle(path.parent), records) == ([], [])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "# only a note\n",
+        "Expected: {torch: 2.10, verdict: diverges}  # why\ntitle: 'a: b'\n",
+        "title: x\nexpected:\n- torch: '2.16'  # gone\n  verdict: crashes\n# about the seed\nseed: 3\n",
+        "{title: x, expected: [], settings: {freezing: on}}",
+        "settings:\n\tfreezing: yes\nexpected:\n",
+    ],
+)
+def test_expect_edits_any_layout_and_loses_no_comment(project, text):
+    path = Path("repros/sample/repro.yaml")
+    path.write_text(text)
+    before = load_bundle(path.parent)
+    record_expected(before, [record("diverges", flags="no"), record("identical")])
+    after = load_bundle(path.parent).meta
+    assert (after.expected[-1].torch, after.expected[-1].flags) == ([">=2.16.0"], ["no"])
+    assert after.model_dump(exclude={"expected"}) == before.meta.model_dump(exclude={"expected"})
+    assert all(line.partition("#")[2] in path.read_text() for line in text.splitlines())
+
+
 def test_diff_sorts_changes_and_notices_eager(project):
     def answering(value, torch, **more):
-        answer = {"digest": str(value), "form": "f", "norm": 1.0, "sketch": [value] * 8}
-        return record(torch=torch, evidence={"eager_answer": answer, "eager_error_norm": 1e-7}, **more)
+        ran = evidence()
+        eager = replace(ran.eager, eager_answer=Answer(str(value), "f", 1.0, [value] * 8))
+        return record(
+            torch=torch,
+            evidence=evidence(eager=eager, comparison=replace(ran.comparison, eager_error_norm=1e-7)),
+            **more,
+        )
 
     changes = [diff([answering(1.0, "2.12.1")], [answering(value, "2.16.0")])[0] for value in (1.0, 1.0000001, 1.01)]
     assert [change.eager for change in changes] == ["same", "rounding", "changed"]

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from helpers import HEADER, NEW, OLD, cells, cli, cli_json, serve, with_torch
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.workers
 
 SCRIPTS = {
     "closure": """

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
-from harness.worker.compare import Comparison
-from harness.worker.eager import EagerSide
-from harness.worker.observe import Run
-from harness.worker.program import Program
-from harness.worker.rounding.precision import Precision
+from harness.core.jobs import ProgramSpec
+from harness.numerics.compare import Comparer
+from harness.numerics.precision import Precision
+from harness.subjects.eager import EagerSide
+from harness.subjects.program import Program
+from harness.subjects.run import Run
 
 MODELS = {
     "pointwise": "lambda x: torch.sigmoid(x * 1.7 + 0.3) * x",
@@ -36,8 +37,7 @@ def planted(output: torch.Tensor, kind: str, size: float) -> torch.Tensor:
 def measure(name: str, dtype: str) -> None:
     Path("model.py").write_text(f"import torch\nfrom torch import nn\ndef build():\n    return {MODELS[name]}\n")
     torch.save(torch.randn(16, 2, 128, generator=torch.Generator().manual_seed(0)), "input.pt")
-    spec = {"folder": ".", "device": "cpu", "dtype": dtype, "seed": 0, "train": False, "grad": "none"}
-    program = Program({**spec, "settings": {}, "weights_cache": None})
+    program = Program(ProgramSpec(".", dtype=dtype))
     side, instance = EagerSide(program), program.instantiate()
     eager = side.twice()
     torch.compiler.reset()
@@ -46,8 +46,9 @@ def measure(name: str, dtype: str) -> None:
     def alarms(kind: str, size: float) -> list[bool]:
         faulty = copy.deepcopy(compiled)
         faulty.values[KEY] = planted(compiled.values[KEY], kind, size)
-        found = Comparison(side, eager, faulty, Precision()).run()
-        return [bool(found["faulty_outputs"]), not found["outputs"][0]["same"], not found["outputs"][0]["assert_close"]]
+        found = Comparer(side, eager, faulty, Precision()).run()
+        checks = found.outputs[0].checks
+        return [bool(found.faulty_outputs), not checks.same, not checks.assert_close]
 
     false_alarms = alarms("scale", 0)
     for kind in ("scale", "noise", "one element"):

@@ -1,41 +1,49 @@
 """Which axes apply to a bundle: the command line's, else its own, else matrix.yaml's, else the defaults."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..config import flags, names
 from ..config.bundle import Bundle
 from ..config.document import Document, Location
 from ..config.matrix import Matrix, Overrides
 from ..config.schema import Axes, ReleaseEntry
+from ..core.flags import Settings
 from ..environments.releases import Release
 from ..errors import InputError, suggest
-from .plan import Grid
+from .plan import BundleAxes
 
 Resolver = Callable[[ReleaseEntry, Path], list[Release]]
 
 
+@dataclass
 class AxisChooser:
     """Gathers problems as it goes; `check` raises them together."""
 
-    def __init__(
-        self, matrix: Matrix, overrides: Overrides, devices: Sequence[str], resolve: Resolver, problems: list[str]
-    ) -> None:
-        self.matrix, self.overrides, self.present, self.resolve = matrix, overrides, devices, resolve
-        self.problems = problems
-        self.common: list[Release] | None = None
+    matrix: Matrix
+    overrides: Overrides
+    present: Sequence[str]  # This machine's devices.
+    resolve: Resolver
+    problems: list[str]
+    common: list[Release] | None = None  # The releases of bundles that name none, once they are known.
 
     def check(self) -> None:
         if self.problems:
             raise InputError(*dict.fromkeys(self.problems))
 
-    def resolved(self, entries: Sequence[ReleaseEntry], written: Document | None, location: Location) -> list[Release]:
+    def resolved(
+        self, entries: Sequence[ReleaseEntry], written: Document | str, location: Location = ()
+    ) -> list[Release]:
+        """`written` is the file that they stand in, or the option that gave them."""
         found: dict[str, Release] = {}
         for index, entry in enumerate(entries):
-            where = written.where((*location, index)) if written else "--python" if entry.python else "--torch"
+            if isinstance(written, Document):
+                where, folder = written.where((*location, index)), Path(written.name).parent
+            else:
+                where, folder = "--python" if entry.python else written, Path()
             try:
-                for release in self.resolve(entry, Path(written.name).parent if written else Path()):
+                for release in self.resolve(entry, folder):
                     if found.setdefault(release.name, release) != release:
                         raise ValueError(
                             f'two environments are called "{release.name}". Name each in matrix.yaml, '
@@ -56,12 +64,12 @@ class AxisChooser:
             return self.resolved(own, bundle.document, ("matrix", "torch"))
         if self.common is None:
             if self.overrides.releases or not self.matrix.file.torch:
-                self.common = self.resolved(self.overrides.releases or [ReleaseEntry(version="latest")], None, ())
+                self.common = self.resolved(self.overrides.releases or [ReleaseEntry(version="latest")], "--torch")
             else:
                 self.common = self.resolved(self.matrix.file.torch, self.matrix.document, ("torch",))
         return self.common
 
-    def flag_sets(self, bundle: Bundle, others: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    def flag_sets(self, bundle: Bundle, others: dict[str, Settings]) -> dict[str, Settings]:
         own, shared = bundle.meta.matrix.flags, self.matrix.file.flags
         if not self.overrides.flags:
             return own or shared or {"default": {}}
@@ -90,7 +98,9 @@ class AxisChooser:
                 except ValueError as error:
                     self.problems.append(f"{written.where((*location, index, 'torch'))}: {error}")
 
-    def grids(self, bundles: Sequence[Bundle], neighbours: Callable[[], Sequence[Bundle]] = tuple) -> list[Grid]:
+    def of_bundles(
+        self, bundles: Sequence[Bundle], neighbours: Callable[[], Sequence[Bundle]] = tuple
+    ) -> list[BundleAxes]:
         """`neighbours` gives the bundles not selected, whose flag sets matrix.yaml may also exclude."""
         file = self.matrix.file
         others = {name: value for bundle in bundles for name, value in (bundle.meta.matrix.flags or {}).items()}
@@ -98,12 +108,14 @@ class AxisChooser:
         if any(name not in sets for rule in file.exclude for name in rule.flags or ()):
             sets |= {name for bundle in neighbours() for name in bundle.meta.matrix.flags or ()}
         self.check_exclusions(file, self.matrix.document, ("exclude",), sets)
-        grids = []
+        found = []
         for bundle in bundles:
             own = bundle.meta.matrix
             self.check_exclusions(own, bundle.document, ("matrix", "exclude"), sets)
             devices = self.overrides.devices or own.devices or file.devices or self.present
             dtypes = self.overrides.dtypes or own.dtypes or file.dtypes or ["native"]
             exclude = [*file.exclude, *own.exclude]
-            grids.append(Grid(bundle, self.releases(bundle), devices, dtypes, self.flag_sets(bundle, others), exclude))
-        return grids
+            found.append(
+                BundleAxes(bundle, self.releases(bundle), devices, dtypes, self.flag_sets(bundle, others), exclude)
+            )
+        return found

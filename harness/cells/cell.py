@@ -3,12 +3,13 @@
 import functools
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..config import names
 from ..config.bundle import Bundle
 from ..config.flags import overlay
 from ..config.schema import Filter
+from ..core.flags import Settings
 from ..environments.releases import Release
 
 
@@ -34,7 +35,7 @@ class Cell:
     device: str
     dtype: str
     flags: str
-    flag_set: dict[str, Any]
+    flag_set: Settings
 
     @property
     def repro(self) -> str:
@@ -53,14 +54,18 @@ class Cell:
         return f"{self.repro}/{self.env}/{self.device}/{self.dtype}/{self.flags}"
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def combination(self) -> tuple[str, str, str]:
+        return self.device, self.dtype, self.flags
+
+    @property
+    def settings(self) -> Settings:
         return overlay(self.bundle.meta.settings, self.flag_set)
 
     @property
     def requirements(self) -> tuple[str, ...]:
         return tuple(self.bundle.meta.requirements)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, str]:
         axes = {"torch": self.torch, "env": self.env, "device": self.device, "dtype": self.dtype, "flags": self.flags}
         return {"id": self.id, "repro": self.repro, "source": self.bundle.argument, **axes}
 

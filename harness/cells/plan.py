@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 from ..config.bundle import Bundle
 from ..config.schema import Exclusion
+from ..core.flags import Settings
 from ..environments.releases import Release
 from ..errors import InputError
 from .cell import Cell, matches
@@ -17,14 +17,14 @@ CELL_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
-class Grid:
+class BundleAxes:
     """The axes of one bundle."""
 
     bundle: Bundle
     releases: Sequence[Release]
     devices: Sequence[str]
     dtypes: Sequence[str]
-    flag_sets: dict[str, dict[str, Any]]
+    flag_sets: dict[str, Settings]
     exclude: Sequence[Exclusion] = ()
 
     @property
@@ -37,14 +37,14 @@ def check_size(count: int) -> None:
         raise InputError(f"the matrix has {count:,} cells, and the limit is {CELL_LIMIT:,}. Shorten an axis.")
 
 
-def expand(grids: Sequence[Grid]) -> list[Cell]:
-    check_size(sum(grid.size for grid in grids))
+def expand(every: Sequence[BundleAxes]) -> list[Cell]:
+    check_size(sum(own.size for own in every))
     cells = []
-    for grid in grids:
-        axes = itertools.product(dict.fromkeys(grid.releases), dict.fromkeys(grid.devices), dict.fromkeys(grid.dtypes))
-        for (release, device, dtype), (name, flag_set) in itertools.product(axes, grid.flag_sets.items()):
-            cell = Cell(grid.bundle, release, device, dtype, name, flag_set)
-            if not any(matches(rule, cell) for rule in grid.exclude):
+    for own in every:
+        axes = itertools.product(dict.fromkeys(own.releases), dict.fromkeys(own.devices), dict.fromkeys(own.dtypes))
+        for (release, device, dtype), (name, flag_set) in itertools.product(axes, own.flag_sets.items()):
+            cell = Cell(own.bundle, release, device, dtype, name, flag_set)
+            if not any(matches(rule, cell) for rule in own.exclude):
                 cells.append(cell)
     return cells
 

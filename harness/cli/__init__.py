@@ -9,13 +9,13 @@ from types import FrameType
 
 import click
 
-from .. import __version__, errors
+from .. import errors
 from ..console import printable
 from . import diagnosis, environments, releases, running, sharing, sources
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__)
+@click.version_option(package_name="repromatrix")
 def repromatrix() -> None:
     """Find out whether torch.compile differs from eager by a bug or by rounding, where, and since when.
 
@@ -33,13 +33,6 @@ def interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def failure_status(status: int) -> int:
-    # git bisect takes 2 and 3 for "bad". A mistake in the command must stop it, and a broken build be skipped.
-    if "--git-bisect" in sys.argv:
-        return 128 if status == errors.BAD_INPUT else 125
-    return status
-
-
 def start_quickly() -> None:
     """Imports are most of a short command's time, and the collector would walk what they make again and again."""
     gc.set_threshold(100_000)
@@ -53,24 +46,32 @@ def main() -> None:
         signal.signal(number, interrupt)
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: list[str]) -> int:
+    """Returns the exit status."""
     try:
-        status = repromatrix.main(prog_name="repromatrix", standalone_mode=False)
+        return int(repromatrix.main(arguments, "repromatrix", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
-        status = failure_status(errors.BAD_INPUT)
+        status = errors.BAD_INPUT
     except errors.ReproMatrixError as error:
         print(printable(str(error)), file=sys.stderr)
-        status = failure_status(error.status)
+        status = error.status
     except (KeyboardInterrupt, click.Abort):
         print("Interrupted. What had finished is kept, and the next run does the rest.", file=sys.stderr)
-        status = errors.INTERRUPTED
+        return errors.INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = errors.INCOMPLETE
+        return errors.INCOMPLETE
     except OSError as error:
         print(printable(f"{error.filename or 'repromatrix'}: {error.strerror or error}."), file=sys.stderr)
-        status = failure_status(errors.INCOMPLETE)
+        status = errors.INCOMPLETE
     except Exception:  # Our own bug. Python's status for it, 1, would read as a finding.
         sys.excepthook(*sys.exc_info())
-        status = failure_status(errors.INCOMPLETE)
-    sys.exit(status or 0)
+        status = errors.INCOMPLETE
+    # git bisect takes 2 and 3 for "bad". A mistake in the command must stop it, and a broken build be skipped.
+    if "--git-bisect" in arguments:
+        return 128 if status == errors.BAD_INPUT else 125
+    return status

@@ -1,5 +1,6 @@
 """Commands that find the cause."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,18 @@ budget = click.option(
 
 @click.command()
 @click.argument("repro")
-@options.workspace
+@options.everything
 @options.as_json
 def explain(repro: str, as_json: bool, **shared: Any) -> None:
     """Name the stage, the settings and the operation behind a failure, or behind a rounding difference."""
     from ..diagnosis.explain import to_text
     from ..reports.write import write_reports
     from ..workflows import choosing, diagnosis
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        found = diagnosis.explain(workspace, *choosing.telling_cell(workspace, choosing.one_repro(workspace, repro)))
-        write_reports(workspace.store, workspace.matrix.folder)
+    with options.planner(shared) as planner:
+        chosen = choosing.representative_cell(planner.runner, choosing.one_repro(planner, repro))
+        found = diagnosis.explain(planner.runner, *chosen)
+        write_reports(planner.runner.store, planner.matrix.folder)
     options.emit(as_json, lambda: found, lambda: to_text(found))
 
 
@@ -39,24 +40,22 @@ def explain(repro: str, as_json: bool, **shared: Any) -> None:
 @click.argument("repro")
 @click.option("--to", type=options.PATH, required=True, metavar="DIR", help="Where the smaller bundle goes.")
 @budget
-@options.workspace
+@options.everything
 @options.as_json
 def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: Any) -> None:
     """Write a smaller bundle with the same failure. Ctrl-C keeps the best so far."""
     from ..reports.write import write_reports
     from ..workflows import adding, choosing, diagnosis, scripts
-    from ..workflows.workspace import Options, open_workspace
 
     adding.check_free([to])
-    with open_workspace(Options(**shared)) as workspace:
-        cells = choosing.one_repro(workspace, repro)
-        if len({cell.release for cell in cells}) == 1:  # For the confirmation, while a core is idle anyway.
-            workspace.lab.spare_interpreter(workspace.runner.task(cells[0]))
-        cell, record = choosing.failing_cell(workspace, cells)
-        found = diagnosis.minimize(
-            workspace, cell, record, to.absolute(), budget, scripts.clean_release(workspace, cell, cells)
-        ).finding
-        write_reports(workspace.store, workspace.matrix.folder)
+    with options.planner(shared) as planner:
+        runner, plan = planner.runner, choosing.one_repro(planner, repro)
+        if len({cell.release for cell in plan.cells}) == 1:  # For the confirmation, while a core is idle anyway.
+            runner.pool.spare_interpreter(runner.cell_task(plan.cells[0]))
+        cell, record = choosing.failing_cell(runner, plan)
+        clean = scripts.clean_release(runner, cell, plan.cells)
+        found = diagnosis.minimize(runner, cell, record, to.absolute(), budget, clean).finding
+        write_reports(planner.runner.store, planner.matrix.folder)
     options.emit(
         as_json, lambda: {**found, "bundle": str(to)}, lambda: f"{found['code']}\n{found['summary']} Bundle: {to}"
     )
@@ -67,7 +66,7 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: Any) 
 @search_range
 @click.option("--no-bisect", is_flag=True, help="Do not look at other releases, each of which may need installing.")
 @budget
-@options.workspace
+@options.everything
 def triage(
     repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, budget: float, **shared: Any
 ) -> int:
@@ -76,15 +75,14 @@ def triage(
     Exits as `run` does.
     """
     from ..workflows import choosing, diagnosis, releases
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
+    with options.planner(shared) as planner:
         # --python promises that nothing is installed, unless a range is asked for as well.
         offline = no_bisect or (shared["python"] and not first and not last)
-        order = [] if offline else releases.bisect_range(workspace, first, last)
-        if last and not workspace.overrides.releases:
-            workspace.axes.common = order[-1:]
-        done, texts = diagnosis.triage(workspace, choosing.one_repro(workspace, repro), order, fast, budget)
+        order = [] if offline else releases.bisect_range(planner, first, last)
+        if last and not planner.overrides.releases:
+            planner = replace(planner, releases=order[-1:])
+        done, texts = diagnosis.triage(planner.runner, choosing.one_repro(planner, repro), order, fast, budget)
     click.echo(printable("\n".join(texts)))
     return done.status
 

@@ -19,20 +19,20 @@ def envs() -> None:
 @options.as_json
 def list_environments(as_json: bool) -> None:
     """Show those that are installed, least recently used first."""
-    from ..environments import shelf
+    from ..environments import env_cache
     from ..files import cache_folder
 
-    rows: list[dict[str, Any]] = [
+    rows: list[dict[str, object]] = [
         {
-            "name": place.name,
-            "ready": place.is_ready(),
-            "torch": environment.contents["torch"] if (environment := place.described()) else None,
-            "python": str(place.python),
-            "last_used": time.strftime("%Y-%m-%d", time.localtime(place.last_used())),
+            "name": cached.name,
+            "ready": cached.is_ready(),
+            "torch": environment.contents["torch"] if (environment := cached.described()) else None,
+            "python": str(cached.python),
+            "last_used": time.strftime("%Y-%m-%d", time.localtime(cached.last_used())),
         }
-        for place in shelf.places()
+        for cached in env_cache.installed()
     ]
-    total = shelf.total_usage()
+    total = env_cache.total_usage()
     lines = [
         f"{r['name']:<32} {r['torch']:<28} used {r['last_used']}" if r["ready"] else f"{r['name']:<32} unfinished"
         for r in rows
@@ -48,13 +48,11 @@ def list_environments(as_json: bool) -> None:
 @options.disk_budget
 def path(version: str, **shared: Any) -> None:
     """Print the interpreter of a release, building its environment if need be."""
-    from ..workflows.workspace import Options, open_workspace
-
-    with open_workspace(Options(torch=[version], **shared)) as workspace:
-        releases = workspace.axes.releases()
-        workspace.axes.check()
+    with options.planner({"torch": [version], **shared}) as planner:
+        releases = (axes := planner.axes()).releases()
+        axes.check()
         for release in releases:
-            click.echo(workspace.lab.provider.get(release, workspace.requirements).python)
+            click.echo(planner.runner.pool.provider.get(release, planner.requirements).python)
 
 
 @envs.command()
@@ -62,21 +60,23 @@ def path(version: str, **shared: Any) -> None:
 @options.disk_budget
 def prune(versions: tuple[str, ...], disk_budget: int | None) -> None:
     """Remove the named environments, or enough to meet --disk-budget, or else all. Any in use is kept."""
-    from ..environments import shelf
+    from ..environments import env_cache
     from ..files import cache_folder
 
-    places = shelf.places()
-    chosen = [] if versions or disk_budget is not None else places
+    installed = env_cache.installed()
+    chosen = [] if versions or disk_budget is not None else installed
     for version in versions:
-        found = [p for p in places if p.name == version or p.name.startswith((f"{version}-", f"{version}."))]
+        found = [p for p in installed if p.name == version or p.name.startswith((f"{version}-", f"{version}."))]
         if not found:
-            raise InputError(f"no environment is installed for {version}. {suggest(version, (p.name for p in places))}")
+            raise InputError(
+                f"no environment is installed for {version}. {suggest(version, (p.name for p in installed))}"
+            )
         chosen = [*chosen, *found]
-    for place in chosen:
-        click.echo(f"Removed {place.name}." if shelf.evict(place) else f"Kept {place.name}, which is in use.")
-    for place in shelf.shrink_to(disk_budget) if disk_budget is not None else ():
-        click.echo(f"Removed {place.name}.")
-    if chosen is places and not shelf.places():
+    for cached in chosen:
+        click.echo(f"Removed {cached.name}." if env_cache.evict(cached) else f"Kept {cached.name}, which is in use.")
+    for cached in env_cache.shrink_to(disk_budget) if disk_budget is not None else ():
+        click.echo(f"Removed {cached.name}.")
+    if chosen is installed and not env_cache.installed():
         for name in ("compile", "sandbox", "uv", "weights"):
             shutil.rmtree(cache_folder() / name, ignore_errors=True)
 

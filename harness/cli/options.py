@@ -2,13 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..console import printable
+
+if TYPE_CHECKING:
+    from ..workflows.planning import Planner
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -59,23 +63,35 @@ axes = combine(
     several("--dtype", "T", "native, float64, float32, bfloat16 or float16."),
     several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2."),
 )
-lab = combine(
+running = combine(
     config,
     click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cells at once. Default: one a core."),
     click.option(
         "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="S", help="For one cell. Default: 600."
     ),
     click.option("--memory", callback=size, metavar="SIZE", help="For one cell. Default: 90% of what is free."),
-    click.option("--isolate", is_flag=True, help="Give every cell a new interpreter and an empty cache."),
+    click.option("--isolate", is_flag=True, help="Give every cell a new interpreter, stock torch and an empty cache."),
     click.option("--sandbox", is_flag=True, help="Run the repro's code without network or home folder."),
     several("--with", "PACKAGE", "A package that a script needs.", "requirements"),
     click.option("-y", "--yes", is_flag=True, help="Agree to install requirements and to run code from a URL."),
     index,
     disk_budget,
 )
-workspace = combine(releases, axes, results, lab)
+everything = combine(releases, axes, results, running)
 
 
-def emit(as_json: bool, data: Callable[[], dict[str, Any]], text: Callable[[], str]) -> None:
+def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
+    """Takes the shared options from among a command's own."""
+    from ..core.evidence import Tolerance
+    from ..hosts.execution.runner import RunOptions
+    from ..workflows.planning import Options, open_planner
+
+    rtol, atol = given.get("rtol"), given.get("atol")
+    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    shared = Options(**{name: value for name, value in given.items() if name in Options.__dataclass_fields__})
+    return open_planner(shared, RunOptions(given.get("trials", 0), tolerance, given.get("force", False)))
+
+
+def emit(as_json: bool, data: Callable[[], Mapping[str, object]], text: Callable[[], str]) -> None:
     if output := json.dumps({"format": 1, **data()}) if as_json else printable(text()):
         click.echo(output)

@@ -1,6 +1,7 @@
 """Commands that look across releases."""
 
 import collections
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +23,21 @@ search_range = options.combine(
 @search_range
 @options.axes
 @options.results
-@options.lab
+@options.running
 @options.as_json
 def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json: bool, **shared: Any) -> int:
     """Find every release at which the verdict changes."""
     from ..releases.bisect import to_text
     from ..workflows import releases
     from ..workflows.choosing import one_repro
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        order = releases.bisect_range(workspace, first, last)
-        installed = [release for release in order if workspace.lab.provider.exists(release)]
-        workspace.axes.common = (installed or order)[-1:]  # A script is recorded on this one.
-        found = releases.bisect(workspace, one_repro(workspace, repro), order, fast)
+    with options.planner(shared) as planner:
+        order = releases.bisect_range(planner, first, last)
+        installed = [release for release in order if planner.runner.pool.provider.exists(release)]
+        plan = one_repro(
+            replace(planner, releases=(installed or order)[-1:]), repro
+        )  # A script is recorded on that one.
+        found = releases.bisect(planner.runner, plan, order, fast)
     options.emit(as_json, lambda: found, lambda: to_text(found))
     return 0 if found["answered"] else errors.INCOMPLETE
 
@@ -43,7 +45,7 @@ def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json:
 @click.command()
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
 @options.several("--since", "V", "An older release that shows the bug. Default: what repro.yaml says.")
-@options.workspace
+@options.everything
 @options.junit
 @options.as_json
 def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, as_json: bool, **shared: Any) -> int:
@@ -51,29 +53,20 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
 
     Exit status: 0 all fixed or as declared, 1 a bug is back or new, 3 it could not tell.
     """
-    from ..files import write_atomically
+    from ..core.files import write_atomically
     from ..reports.junit import render_verifications
     from ..workflows import releases
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        found = releases.verify(workspace, repros, since)
+    with options.planner(shared) as planner:
+        found, whole = releases.verify(planner, repros, since)
     if junit:
         write_atomically(junit, render_verifications(found))
-    rows = [
-        {
-            **{k: v for k, v in vars(one).items() if k != "records"},
-            "comment": str(workspace.store.of(one.repro) / "comment.md"),
-        }
-        for one in found
-    ]
-    lines = [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
-    options.emit(
-        as_json,
-        lambda: {"repros": rows},
-        lambda: "\n".join([*lines, f"Comments: {workspace.store.folder}/<repro>/comment.md"]),
-    )
-    statuses = {one.status for one in found} | ({errors.INCOMPLETE} if workspace.not_imported else set())
+    store, lines = planner.runner.store, [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
+    rows = [{**vars(one), "comment": str(store.of(one.repro) / "comment.md")} for one in found]
+    rows = [{key: value for key, value in row.items() if key != "records"} for row in rows]
+    lines.append(f"Comments: {store.folder}/<repro>/comment.md")
+    options.emit(as_json, lambda: {"repros": rows}, lambda: "\n".join(lines))
+    statuses = {one.status for one in found} | (set() if whole else {errors.INCOMPLETE})
     return errors.FINDING if errors.FINDING in statuses else max(statuses)
 
 
@@ -84,10 +77,9 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
 def expect(repros: tuple[str, ...], **shared: Any) -> None:
     """Record the stored results in each bundle's repro.yaml, as its expected verdicts. Runs nothing."""
     from ..workflows import releases
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        click.echo(printable("\n".join(releases.expect(workspace, repros))))
+    with options.planner(shared) as planner:
+        click.echo(printable("\n".join(releases.expect(planner, repros))))
 
 
 @click.command()
@@ -96,7 +88,7 @@ def expect(repros: tuple[str, ...], **shared: Any) -> None:
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
 @options.axes
 @options.results
-@options.lab
+@options.running
 @options.as_json
 def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shared: Any) -> int:
     """Compare two results folders or two releases, eager's own answers included.
@@ -105,10 +97,9 @@ def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shar
     """
     from ..releases.diff import exit_status
     from ..workflows import releases
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        changes = releases.diff(workspace, (before, after), repros)
+    with options.planner(shared) as planner:
+        changes = releases.diff(planner, (before, after), repros)
     lines = [change.to_text() for change in changes if change.change != "unchanged" or change.eager == "changed"]
     counts = ", ".join(f"{number} {name}" for name, number in collections.Counter(c.change for c in changes).items())
     moved = collections.Counter(change.eager for change in changes)

@@ -1,6 +1,7 @@
 """Commands that run the matrix and render its results."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def shard_number(context: click.Context, parameter: click.Parameter, value: str 
 
 @click.command()
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
-@options.workspace
+@options.everything
 @click.option("-k", "--select", multiple=True, metavar="GLOB", help="Only cells whose id matches.")
 @click.option("--list", "list_only", is_flag=True, help="Print the cells' ids; install and run nothing.")
 @click.option("--trials", type=click.IntRange(0), default=0, metavar="N", help="Repeat each cell on N fresh inputs.")
@@ -28,7 +29,8 @@ def shard_number(context: click.Context, parameter: click.Parameter, value: str 
 @click.option("--no-script", is_flag=True, help="Do not write and verify a standalone script for each failure.")
 @click.option("--git-bisect", is_flag=True, help="Exit as `git bisect run` expects: 0 good, 1 bad, 125 untestable.")
 @click.option("--shard", callback=shard_number, metavar="I/N", help="Run only this share of the matrix; see `merge`.")
-@click.option("--slurm", is_flag=True, help="Run the cells as Slurm job arrays; -j is then the cores of each job.")
+@click.option("--host", default="local", metavar="NAME", help="Where cells run: local, the default, or slurm.")
+@click.option("--slurm", is_flag=True, help="--host slurm: as job arrays, with -j the cores of each job.")
 @click.option("--partition", metavar="NAME", help="The Slurm partition.")
 @click.option("--gpu-partition", metavar="NAME", help="The one for CUDA cells, if it is another.")
 @click.option("--batch", type=click.IntRange(1), default=50, metavar="N", help="Cells in one Slurm job. Default: 50.")
@@ -41,43 +43,34 @@ def run(repros: tuple[str, ...], select: tuple[str, ...], list_only: bool, as_js
     Exit status: 0 nothing unexpected, 1 an unexpected divergence or crash, 2 bad input, 3 an incomplete answer.
     """
     from ..cells.plan import shard
-    from ..execution.runner import Measuring
-    from ..workflows.workspace import Options, open_workspace
+    from ..hosts import HostOptions
 
-    shared = Options(**{name: value for name, value in given.items() if name in Options.__dataclass_fields__})
-    tolerance = (
-        {name: given[name] or 0.0 for name in ("rtol", "atol")} if {given["rtol"], given["atol"]} != {None} else None
-    )
-    with open_workspace(shared, Measuring(given["trials"], tolerance, given["force"])) as workspace:
-        everything = workspace.cells(repros, select, run=not list_only)
-        cells = shard(everything, *given["shard"]) if given["shard"] else everything
-        if list_only or (everything and not cells):  # A shard may be empty, and still has a folder to merge.
+    name = "slurm" if given["slurm"] else given["host"]
+    host = HostOptions(name, given["partition"], given["gpu_partition"], given["batch"], given["sbatch"])
+    if name == "local" and (host.partition or host.gpu_partition or host.extra):
+        raise click.UsageError("--partition, --gpu-partition and --sbatch go with --slurm.")
+    with options.planner(given) as planner:
+        plan = planner.plan(repros, select, run=not list_only)
+        cells = shard(plan.cells, *given["shard"]) if given["shard"] else plan.cells
+        if list_only or (plan.cells and not cells):  # A shard may be empty, and still has a folder to merge.
             if not list_only:
-                workspace.store.open()
+                planner.runner.store.open()
             options.emit(
                 as_json, lambda: {"cells": [c.to_json() for c in cells]}, lambda: "\n".join(c.id for c in cells)
             )
-            return min((status for _, status in workspace.not_imported.values()), default=0)
+            return min((error.status for error in plan.not_imported.values()), default=0)
         from ..workflows.matrix import run_matrix
 
-        done = run_matrix(workspace, cells, not (given["no_script"] or given["git_bisect"]), cluster(given))
+        done = run_matrix(
+            planner.runner, replace(plan, cells=cells), host, not (given["no_script"] or given["git_bisect"])
+        )
     if given["junit"]:
-        from ..files import write_atomically
+        from ..core.files import write_atomically
         from ..reports.junit import render_junit
 
         write_atomically(given["junit"], render_junit(done.results))
     options.emit(as_json, done.to_json, done.to_text)
     return done.git_bisect_status if given["git_bisect"] else done.status
-
-
-def cluster(given: dict[str, Any]) -> Any:
-    if not given["slurm"]:
-        if given["partition"] or given["gpu_partition"] or given["sbatch"]:
-            raise click.UsageError("--partition, --gpu-partition and --sbatch go with --slurm.")
-        return None
-    from ..execution.slurm import Cluster
-
-    return Cluster(given["partition"], given["gpu_partition"], given["jobs"] or 2, given["batch"], given["sbatch"])
 
 
 @click.command()
@@ -90,14 +83,14 @@ def merge(folders: tuple[Path, ...], results: Path, junit: Path | None) -> int:
     Exits as `run` would have for all the cells together.
     """
     from ..console import Console
-    from ..files import write_atomically
+    from ..core.files import write_atomically
     from ..reports.ci import add_step_summary
     from ..reports.junit import render_junit
     from ..reports.summary import headline, render_summary
     from ..reports.write import write_reports
+    from ..results.expectations import exit_status
     from ..results.merge import merge as merge_into
     from ..results.store import Store
-    from ..verdicts.expectations import exit_status
 
     store = Store(results, Console().note)
     taken = merge_into(folders, store)

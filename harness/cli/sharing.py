@@ -14,14 +14,13 @@ from . import options
 @click.argument("repro")
 @click.option("-o", "--output", type=options.PATH, required=True, metavar="FILE.py")
 @click.option("--pytest", is_flag=True, help="Write it as a regression test.")
-@options.workspace
+@options.everything
 def export(repro: str, output: Path, pytest: bool, **shared: Any) -> int:
     """Write one script that needs only torch, and verify it in a new process."""
     from ..workflows import scripts
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        made = scripts.export(workspace, repro, output, pytest)
+    with options.planner(shared) as planner:
+        made = scripts.export(planner, repro, output, pytest)
     click.echo(printable(f"Wrote {output} ({made.script.count(chr(10))} lines). {made.status}"))
     return INCOMPLETE if made.problem else 0
 
@@ -29,14 +28,13 @@ def export(repro: str, output: Path, pytest: bool, **shared: Any) -> int:
 @click.command()
 @click.argument("repro")
 @click.option("-o", "--output", type=options.PATH, metavar="FILE.zip", help="Default: <repro>.zip.")
-@options.workspace
+@options.everything
 def pack(repro: str, output: Path | None, **shared: Any) -> None:
     """Zip the bundle, script, results, generated code and TORCH_TRACE log, for attaching to an issue."""
     from ..workflows import scripts
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        click.echo(scripts.pack(workspace, repro, output))
+    with options.planner(shared) as planner:
+        click.echo(scripts.pack(planner, repro, output))
 
 
 @click.command()

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..errors import INCOMPLETE
 from . import options
 
 
@@ -13,15 +14,15 @@ from . import options
 @click.option("--to", type=options.PATH, metavar="DIR", help="Default: repros/<stem>.")
 @click.option("--block", type=click.IntRange(1), metavar="N", help="Which script of an issue that has several.")
 @options.releases
-@options.lab
+@options.running
 def add(source: str, to: Path | None, block: int | None, **shared: Any) -> int:
     """Make a bundle of a script, a saved issue, a zip or a GitHub issue's URL. The script is run."""
     from ..workflows import adding
-    from ..workflows.workspace import Options, open_workspace
 
-    with open_workspace(Options(**shared)) as workspace:
-        click.echo("\n".join(map(str, adding.add(workspace, source, to, block))))
-    return 3 if workspace.not_imported else 0
+    with options.planner(shared) as planner:
+        folders, whole = adding.add(planner, source, to, block)
+    click.echo("\n".join(map(str, folders)))
+    return 0 if whole else INCOMPLETE
 
 
 @click.command()
@@ -31,7 +32,7 @@ def init(folder: Path) -> None:
     from ..config.flags import table
     from ..workflows import adding
 
-    written = adding.init(folder, table()["releases"][-2:])
+    written = adding.init(folder, table().releases[-2:])
     click.echo("\n".join(f"Wrote {path}." for path in written) or "Both files exist already.")
     click.echo("Next: repromatrix run")
 

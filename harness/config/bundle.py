@@ -1,14 +1,17 @@
 """A bundle on disk, checked as far as is possible without running any of it."""
 
 import ast
-import importlib.util
 import os
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
+
+from ..core.files import decode_python, write_atomically
 from ..errors import InputError
-from ..files import decode, digest_of, file_digest
+from ..files import digest_of, file_digest, read_bytes
 from . import document, names
 from .document import Document
 from .schema import ReproFile, validate
@@ -47,18 +50,9 @@ class Bundle:
 def read_python(path: Path) -> str:
     """Python source, in UTF-8, UTF-16 or the encoding that it declares."""
     try:
-        if path.stat().st_size > SOURCE_LIMIT:
-            raise InputError(f"{path}: larger than the limit of {SOURCE_LIMIT >> 20} MiB for source.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
-    try:
-        return decode(data, str(path))
-    except InputError as refusal:
-        try:
-            return importlib.util.decode_source(data)
-        except (SyntaxError, UnicodeDecodeError):
-            raise refusal from None
+        return decode_python(read_bytes(path, SOURCE_LIMIT))
+    except (SyntaxError, UnicodeError) as error:
+        raise InputError(f"{path}: this is not UTF-8 or UTF-16 text ({error}). Save the file as UTF-8.") from error
 
 
 def check_syntax(code: str, name: str) -> ast.Module:
@@ -93,6 +87,13 @@ def settings_file(folder: Path) -> Path | None:
     if len(found) > 1:
         raise InputError(f"{folder}: has both {found[0].name} and {found[1].name}. Keep one.")
     return found[0] if found else None
+
+
+def write_meta(folder: Path, meta: Mapping[str, object]) -> None:
+    """For a repro.yaml that is ours to lay out."""
+    given = {key: value for key, value in {"format": 1, **meta}.items() if value not in ({}, [], "")}
+    text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
+    write_atomically(settings_file(folder) or folder / "repro.yaml", text)
 
 
 def load_bundle(folder: Path, argument: str | None = None, name: str | None = None) -> Bundle:

@@ -72,9 +72,8 @@ class Document:
             self.problems.append(f"{self.at(node.start_mark)}: the tag {node.tag} is not allowed. Write a plain value.")
         exponent = tag == "str" and not node.style and EXPONENT.fullmatch(node.value)
         try:
-            value = (
-                float(node.value) if exponent else loader.construct_object(node) if tag in PLAIN_TAGS else node.value
-            )
+            value = loader.construct_object(node) if tag in PLAIN_TAGS else node.value
+            value = float(value) if exponent else value
         except (ValueError, KeyError):
             value = node.value
         if isinstance(value, float):

@@ -4,9 +4,13 @@ import functools
 import json
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.files import modules_in
+from ..core.flags import Settings
+from ..core.serial import from_json
 from ..errors import suggest
 from . import names
 from .document import Written, spelling
@@ -14,7 +18,7 @@ from .document import Written, spelling
 TABLE = Path(__file__).with_name("torch_table.json")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 OWN_KEYS = (
-    *("mode", "backend", "dynamic", "fullgraph", "tf32", "autocast", "threads", "env"),
+    *("mode", "backend", "dynamic", "fullgraph", "tf32", "autocast", "threads", "env", "candidate"),
     *("torch.default_dtype", "torch.float32_matmul_precision", "torch.deterministic_algorithms"),
 )
 PREFIXES = {
@@ -23,7 +27,7 @@ PREFIXES = {
     "torch._functorch.config.": "functorch.",
     "inductor.": "",
 }
-BUILT_IN: dict[str, dict[str, Any]] = {
+BUILT_IN: dict[str, Settings] = {
     "default": {},
     "no-epilogue-fusion": {"epilogue_fusion": False},
     "no-pattern-matcher": {"pattern_matcher": False},
@@ -53,16 +57,30 @@ class FlagProblems(ValueError):
         self.problems = problems
 
 
-@functools.cache
-def table() -> dict[str, Any]:
+@dataclass(frozen=True)
+class Flag:
+    first: str  # Minor releases.
+    last: str
+    types: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
     """Made by `nox -s table` from one installed release of each minor version."""
-    loaded: dict[str, Any] = json.loads(TABLE.read_text(encoding="utf-8"))
-    return loaded
+
+    releases: list[str]
+    backends: list[str]
+    flags: dict[str, Flag]
+
+
+@functools.cache
+def table() -> Table:
+    return from_json(Table, json.loads(TABLE.read_bytes()))
 
 
 def canonical_key(written: str) -> str:
     key = written.strip()
-    known = table()["flags"]
+    known = table().flags
     for prefix, ours in PREFIXES.items():
         if key.lower().startswith(prefix):
             key = ours + key[len(prefix) :]
@@ -113,17 +131,16 @@ def own_value(key: str, value: Any) -> Any:
     if key == "mode":
         return choice(key, value or "default", MODES)
     if key == "backend":
-        return choice(key, value, table()["backends"])
+        return choice(key, value, table().backends)
+    if key == "candidate":
+        return choice(key, value, modules_in("subjects/candidates"))
     if key == "threads":
         if isinstance(value, bool) or not spelling(value).isdigit() or not 1 <= int(value) <= 1024:
             raise ValueError(f'threads takes a whole number from 1 to 1024, not "{spelling(value)}".')
         return int(value)
     if key == "autocast":
-        return (
-            value or False
-            if isinstance(value, bool) or value is None
-            else choice(key, names.dtype(value), ("bfloat16", "float16"))
-        )
+        switch = isinstance(value, bool) or value is None
+        return bool(value) if switch else choice(key, names.dtype(value), ("bfloat16", "float16"))
     if key == "torch.default_dtype":
         return choice(key, names.dtype(value), names.DTYPES[1:])
     if key == "torch.float32_matmul_precision":
@@ -136,18 +153,14 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("a flag's value must be a finite number.")
-    return (
-        [plain(item) for item in value]
-        if isinstance(value, list)
-        else float(value)
-        if isinstance(value, Written)
-        else value
-    )
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return float(value) if isinstance(value, Written) else value
 
 
 def option_value(key: str, value: Any) -> Any:
     """Torch takes the text "false" for true, so a value of the wrong type is refused here."""
-    types = set(table()["flags"].get(key, {}).get("types", ["NoneType"]))
+    types = set(table().flags[key].types if key in table().flags else ["NoneType"])
     if value is None or (value == "None" and "str" not in types):
         return None
     if types == {"bool"}:
@@ -165,12 +178,12 @@ def option_value(key: str, value: Any) -> Any:
     return plain(value)
 
 
-def flag_set(written: Any) -> dict[str, Any]:
+def flag_set(written: Any) -> Settings:
     if written is None:
         return {}
     if not isinstance(written, dict):
         raise ValueError("a flag set maps flags to values, like {epilogue_fusion: false}.")
-    settings: dict[str, Any] = {}
+    settings: Settings = {}
     problems = []
     for name, value in written.items():
         try:
@@ -185,14 +198,14 @@ def flag_set(written: Any) -> dict[str, Any]:
     return settings
 
 
-def overlay(base: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+def overlay(base: Settings, flags: Settings) -> Settings:
     merged = {**base, **flags}
     if "env" in base and "env" in flags:
         merged["env"] = {**base["env"], **flags["env"]}
     return merged
 
 
-def spell(settings: dict[str, Any]) -> str:
+def spell(settings: Settings) -> str:
     return ", ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
     )

@@ -12,19 +12,20 @@ JSON_TYPES = {"bool": "boolean", "int": "number", "float": "number", "str": "str
 def flag_set_schema() -> dict[str, Any]:
     properties: dict[str, Any] = {
         "mode": {"enum": list(flags.MODES)},
-        "backend": {"enum": flags.table()["backends"]},
+        "backend": {"enum": flags.table().backends},
         "dynamic": {"type": ["boolean", "null"]},
         "autocast": {"enum": [True, False, "bfloat16", "float16"]},
+        "candidate": {"type": "string"},
         "threads": {"type": "integer", "minimum": 1},
         "env": {"type": "object"},
         "torch.default_dtype": {"enum": list(names.DTYPES[1:])},
         "torch.float32_matmul_precision": {"enum": ["highest", "high", "medium"]},
         **{key: {"type": "boolean"} for key in ("fullgraph", "tf32", "torch.deterministic_algorithms")},
     }
-    for name, entry in flags.table()["flags"].items():
-        known = set(entry["types"]) <= JSON_TYPES.keys()
-        types = {"type": [*sorted({JSON_TYPES[kind] for kind in entry["types"]}), "null"]} if known else {}
-        properties.setdefault(name, {**types, "description": f"torch {entry['first']} to {entry['last']}"})
+    for name, entry in flags.table().flags.items():
+        known = set(entry.types) <= JSON_TYPES.keys()
+        types = {"type": [*sorted({JSON_TYPES[kind] for kind in entry.types}), "null"]} if known else {}
+        properties.setdefault(name, {**types, "description": f"torch {entry.first} to {entry.last}"})
     return {
         "type": ["object", "null"],
         "properties": properties,
@@ -41,7 +42,7 @@ def loosen(node: Any) -> Any:
         return node
     node = {key: loosen(value) for key, value in node.items() if not (key == "title" and isinstance(value, str))}
     if node == {"$ref": "#/$defs/ReleaseEntry"}:
-        return {"anyOf": [node, {**SCALAR, "examples": [*names.CHANNELS, flags.table()["releases"][-1]]}]}
+        return {"anyOf": [node, {**SCALAR, "examples": [*names.CHANNELS, flags.table().releases[-1]]}]}
     if node.get("type") == "array":
         return {**{key: node[key] for key in node if key == "description"}, "anyOf": [node, node["items"]]}
     return {**node, **SCALAR} if node.get("type") == "string" and "enum" not in node else node

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..core.flags import Settings
 from ..errors import InputError
 from . import document, flags, names
 from .document import Document, fold
@@ -20,7 +21,7 @@ class Overrides:
     devices: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    inline: dict[str, dict[str, Any]] = field(default_factory=dict)  # Flag sets given as key=value.
+    inline: dict[str, Settings] = field(default_factory=dict)  # Flag sets given as key=value.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def load_matrix(path: Path | None, problems: list[str]) -> Matrix:
         return Matrix(salvage(written), written, folder)
 
 
-def inline_set(text: str) -> dict[str, Any]:
+def inline_set(text: str) -> Settings:
     written = document.parse("{" + re.sub(r"\s*=\s*", ": ", text) + "}", "--flags")
     return flags.flag_set(written.value)
 
@@ -74,8 +75,9 @@ def parse_overrides(
     devices: Sequence[str] = (),
     dtypes: Sequence[str] = (),
     flag_sets: Sequence[str] = (),
+    torch_option: str = "--torch",
 ) -> Overrides:
-    def each(option: str, values: Sequence[str], parse: Callable[[str], Any], whole: str = "") -> list[Any]:
+    def each(option: str, values: Sequence[str], parse: Callable[[str], str], whole: str = "") -> list[str]:
         parsed = []
         for value in values:
             for part in [value] if any(mark in value for mark in whole) else value.split(","):
@@ -85,7 +87,7 @@ def parse_overrides(
                     problems.append(f"{option}: {error}")
         return parsed
 
-    inline: dict[str, dict[str, Any]] = {}
+    inline: dict[str, Settings] = {}
 
     def flag_name(text: str) -> str:
         name = names.label(text)
@@ -93,7 +95,7 @@ def parse_overrides(
             inline[name] = inline_set(text)
         return name
 
-    entries = [ReleaseEntry(version=version) for version in each("--torch", releases, names.release, "<>!~")]
+    entries = [ReleaseEntry(version=version) for version in each(torch_option, releases, names.release, "<>!~")]
     return Overrides(
         (*entries, *(ReleaseEntry(python=python) for python in pythons)),
         tuple(dict.fromkeys(each("--device", devices, names.device))),

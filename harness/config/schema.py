@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ..core.flags import Settings
+from ..core.verdict import Verdict
 from ..errors import InputError, suggest
-from ..verdicts.verdict import Verdict
 from . import flags, names
 from .document import Document, fold, spelling
 
@@ -21,7 +22,9 @@ def listed(value: Any) -> Any:
 
 
 def optional_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def lowered(value: Any) -> str:
@@ -29,12 +32,18 @@ def lowered(value: Any) -> str:
 
 
 def grad_mode(value: Any) -> str:
-    return "none" if value is None or value is False else "enabled" if value is True else lowered(value)
+    if value is None or isinstance(value, bool):
+        return "enabled" if value else "none"
+    return lowered(value)
+
+
+class NewerFormat(ValueError):
+    """The file's other keys may then be right, though we do not know them."""
 
 
 def known_format(value: Any) -> Any:
     if isinstance(value, int | float) and value > FORMAT:
-        raise ValueError(f"this is format {spelling(value)}, and this repromatrix reads up to {FORMAT}. Upgrade it.")
+        raise NewerFormat(f"this is format {spelling(value)}, and this repromatrix reads up to {FORMAT}. Upgrade it.")
     return value
 
 
@@ -58,7 +67,7 @@ Text = Annotated[str, BeforeValidator(spelling)]
 Name = Annotated[str, BeforeValidator(names.label)]
 Device = Annotated[Literal["cpu", "cuda"], BeforeValidator(names.device)]
 Dtype = Annotated[Literal["native", "float64", "float32", "bfloat16", "float16"], BeforeValidator(names.dtype)]
-FlagSet = Annotated[dict[str, Any], BeforeValidator(flags.flag_set)]
+FlagSet = Annotated[Settings, BeforeValidator(flags.flag_set)]
 Format = Annotated[Literal[1], BeforeValidator(known_format)]
 
 
@@ -183,8 +192,7 @@ def validate(model: type[M], document: Document) -> M:
         parsed = model.model_validate(document.value)
     except ValidationError as failure:
         errors = failure.errors()
-        # The other keys of a newer format are not mistakes.
-        for error in [error for error in errors if "Upgrade it" in error["msg"]] or errors:
+        for error in [e for e in errors if isinstance(e.get("ctx", {}).get("error"), NewerFormat)] or errors:
             location, cause = error["loc"], error.get("ctx", {}).get("error")
             key = next((part for part in reversed(location) if isinstance(part, str)), "the file")
             if isinstance(cause, flags.FlagProblems):

@@ -1,129 +1,105 @@
 """The stage, the settings and the operation behind one cell's verdict."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 from ..config.flags import LADDER
+from ..core import words
+from ..core.jobs import RunBisector
+from ..core.verdict import CLEAN, FAILING
 from ..errors import ReproMatrixError
-from ..execution.pool import work_through
-from ..releases.probing import really_compiled
+from ..hosts.execution.scheduling import work_through
+from ..results.findings import Cause, Explanation, Location
 from ..results.record import Record
-from ..verdicts import words
-from ..verdicts.verdict import CLEAN, FAILING
 from .experiments import Experiments, same_failure, with_settings
-from .locate import locate_failure
+from .locate import locate_failure, location
 from .rounding import locate_rounding
 from .settings import SettingSearch, spelled
 
 
-def climb(experiments: Experiments, shows: Callable[[Record], bool]) -> tuple[str, dict[str, str]]:
+def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tuple[str, dict[str, str]]:
     """The first stage at which it shows, and each backend's verdict."""
     cell, own = experiments.cell, experiments.cell.settings.get("backend", "inductor")
     below = list(LADDER)[: list(LADDER).index(own)] if own in LADDER else list(LADDER)[:-1]
     tried = [with_settings(cell, {**cell.settings, "backend": backend}) for backend in below]
-    records = dict(zip(below, work_through(tried, experiments.run, experiments.lab.jobs), strict=True))
+    records = dict(zip(below, work_through(tried, experiments.run, experiments.pool.jobs), strict=True))
     first = next((backend for backend, record in records.items() if shows(record)), own)
-    return LADDER.get(first, "inductor"), {
-        **{backend: r.verdict for backend, r in records.items()},
-        own: experiments.record.verdict,
-    }
+    verdicts: dict[str, str] = {backend: record.verdict for backend, record in records.items()}
+    return LADDER.get(first, "inductor"), {**verdicts, own: experiments.record.verdict}
 
 
-def ask_bisector(experiments: Experiments) -> dict[str, Any]:
-    evidence, cell = experiments.record.evidence, experiments.cell
-    failure = {"status": evidence.get("status"), "exception": evidence.get("failure", {}).get("type")}
-    # It swaps the backend, and only inductor takes a mode.
-    task = experiments.runner.task(cell, "bisector", failure=failure, mode_as_options=True, trials=0)
+def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
+    runner, cell, evidence = experiments.runner, experiments.cell, experiments.record.evidence
+    status, exception = (
+        evidence.death.status if evidence.death else None,
+        evidence.failure.type if evidence.failure else None,
+    )
     try:
-        found = experiments.lab.perform(replace(task, isolate=False)).value("torch's bisector gave no answer")
+        task = runner.task(cell, RunBisector(runner.program(cell), status, exception))
+        found = runner.pool.perform(task).value("torch's bisector gave no answer")
     except ReproMatrixError as error:
         return {"text": f"{error}."}
-    blamed = " / ".join(
-        filter(None, (found["backend"], found["subsystem"], found["detail"] != found["subsystem"] and found["detail"]))
-    )
-    return {
-        **{key: found[key] for key in ("backend", "subsystem", "detail")},
-        "text": f"torch's CompilerBisector blames {blamed}.",
-    }
+    blamed = " / ".join(dict.fromkeys(filter(None, (found.backend, found.subsystem, found.detail))))
+    return {**vars(found), "text": f"torch's CompilerBisector blames {blamed}."}
 
 
-def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> dict[str, Any]:
+def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Cause:
     say("Trying each backend ...")
-    stage, ladder = climb(experiments, lambda record: same_failure(experiments.record, record))
-    search = SettingSearch(experiments)
+    stage, ladder = first_stage(experiments, lambda record: same_failure(experiments.record, record))
+    search, found = SettingSearch(experiments), nothing_found(stage, ladder)
+    located: list[Location] = []
 
-    def cured(record: Record) -> bool:
-        return record.verdict in CLEAN and really_compiled(record)
+    def bisect() -> None:
+        found["bisector"] = ask_bisector(experiments) if stage in ("decomposition", "inductor") else None
+
+    def search_settings() -> None:
+        cure = spelled(
+            search.cure(stage, lambda record: record.verdict in CLEAN and not record.evidence.partly_eager)[0]
+        )
+        needs = spelled(search.needed())
+        text = (
+            f"Workaround, run and found clean: {', '.join(cure)}." if cure else "None of the settings tried cures it."
+        )
+        text += f" Of its own settings it needs {', '.join(needs) or 'none'}." if experiments.cell.settings else ""
+        found.update({"cured_by": cure, "needs": needs, "settings": text})
+
+    def locate() -> None:
+        located.append(locate_failure(experiments))
 
     say("Searching settings and operations ...")
-    tasks: list[Callable[[], Any]] = [
-        lambda: ask_bisector(experiments) if stage in ("decomposition", "inductor") else None,
-        lambda: (search.cure(stage, cured)[0], search.needed()),
-        lambda: locate_failure(experiments),
-    ]
-    bisector, (cure, needed), located = work_through(tasks, lambda task: task(), experiments.lab.jobs)
-    texts = [
-        f"Workaround, run and found clean: {', '.join(spelled(cure))}."
-        if cure
-        else "None of the settings tried cures it."
-    ]
-    if experiments.cell.settings:
-        texts.append(f"Of its own settings it needs {', '.join(spelled(needed)) or 'none'}.")
-    return {
-        "stage": stage,
-        "ladder": ladder,
-        "bisector": bisector,
-        "cured_by": spelled(cure),
-        "needs": spelled(needed),
-        "settings": " ".join(texts),
-        **located,
-    }
+    work_through([bisect, search_settings, locate], lambda task: task(), experiments.pool.jobs)
+    return {**found, **located[0]}
 
 
-def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> dict[str, Any]:
+def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Cause:
     say("Trying each backend, then settings ...")
-    stage, ladder = climb(experiments, lambda record: record.verdict in ("rounding", *FAILING))
+    stage, ladder = first_stage(experiments, lambda record: record.verdict in ("rounding", *FAILING))
     cure, last = SettingSearch(experiments).cure(stage, lambda record: record.verdict == "identical")
+    text = "None of the settings tried restores bitwise equality."
     if cure:
         text = f"Bitwise equality is restored by {', '.join(spelled(cure))}."
-    else:
-        text = "None of the settings tried restores bitwise equality."
-        if last and last.verdict == "rounding":
-            left = words.most_telling(last.evidence["outputs"])
+    elif last and last.verdict == "rounding":
+        left = words.largest_difference(last.evidence.outputs)
+        if found := left.differences:
             text += (
-                f" With all of them, {left['differing']:,} of {left['elements']:,} "
-                f"elements of {left['path']} still differ." * ("differing" in left)
+                f" With all of them, {found.differing:,} of {found.elements:,} elements of {left.path} still differ."
             )
-    return {
-        "stage": stage,
-        "ladder": ladder,
-        "bisector": None,
-        "cured_by": spelled(cure),
-        "needs": [],
-        "settings": text,
-        **locate_rounding(experiments, experiments.record),
-    }
+    where = locate_rounding(experiments, experiments.record)
+    return {**nothing_found(stage, ladder), "cured_by": spelled(cure), "settings": text, **where}
 
 
-def explain(experiments: Experiments, say: Callable[[str], None]) -> dict[str, Any]:
-    record = experiments.record
-    found: dict[str, Any] = {
-        "stage": None,
-        "ladder": {},
-        "bisector": None,
-        "cured_by": [],
-        "needs": [],
-        "ops": [],
-        "places": [],
-    }
-    found.update(settings="", where="There is no difference to explain.", kernel=None)
+def nothing_found(stage: str | None, ladder: dict[str, str]) -> Cause:
+    where = location([], "There is no difference to explain.")
+    return {"stage": stage, "ladder": ladder, "bisector": None, "cured_by": [], "needs": [], "settings": "", **where}
+
+
+def explain(experiments: Experiments, say: Callable[[str], None]) -> Explanation:
+    record, found = experiments.record, nothing_found(None, {})
     if record.verdict in (*FAILING, "rounding"):
         found = (explain_failure if record.verdict in FAILING else explain_rounding)(experiments, say)
     return {"id": record.id, "verdict": record.verdict, "reason": record.reason, **found}
 
 
-def to_text(found: dict[str, Any]) -> str:
+def to_text(found: Explanation) -> str:
     ladder = ", ".join(f"{backend}: {verdict}" for backend, verdict in found["ladder"].items())
     lines = [
         f"{found['id']}: {found['verdict']}: {found['reason']}",

@@ -1,7 +1,8 @@
 """Picking the kernel to show out of all the code that a cell generated."""
 
 import re
-from typing import Any
+
+from ..core.evidence import Output
 
 MODULE = re.compile(r"^# Generated in call \d+\.\n", re.M)
 EVENT = re.compile(r"^# Call (\d{1,9}) (?:runs module (\d{1,9})|raises)\.$", re.M)
@@ -17,13 +18,13 @@ def code_of_call(code: str, call: int | None) -> str:
     return "".join(modules.get(module, "") for number, module in events if number == latest)
 
 
-def kernel_of(code: str | None, operators: list[str], fault: dict[str, Any] | None) -> str | None:
+def kernel_of(code: str | None, operators: list[str], fault: Output | None) -> str | None:
     """The kernel that is named after most of the operators; with no kernel, the calls that run instead.
 
     A crash has no fault. For it, and for a wrong gradient, the later of two such kernels is the likelier.
     """
-    code = code_of_call(code or "", fault["call"] if fault else None)
-    order = 1 if fault and fault["role"] != "gradient" else -1
+    code = code_of_call(code or "", fault.call if fault else None)
+    order = 1 if fault and fault.role != "gradient" else -1
     if kernels := list(KERNEL.finditer(code))[::order]:
         text = max(kernels, key=lambda kernel: sum(name.strip("_") in kernel[1] for name in operators))[0]
     else:

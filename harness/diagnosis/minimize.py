@@ -4,16 +4,17 @@ import ast
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..core.jobs import Inspect
+from ..core.words import count
 from ..errors import ReproMatrixError
-from ..execution.pool import work_through
+from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
-from ..verdicts.judge import is_fault
 from . import edits
-from .drafts import Draft, Trace, materialise, trace
-from .experiments import Experiments, faults
+from .experiments import Experiments
+from .reductions import Reduction, Trace, materialise, trace
 from .shrink import halves, shrink
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ FEW_STEPS = 16  # So few that compiling them all costs little more than compilin
 
 
 class Minimiser:
-    """`history` holds every draft that showed the failure, the smallest last."""
+    """`history` holds every reduction that showed the failure, the smallest last."""
 
     def __init__(
         self,
@@ -33,50 +34,47 @@ class Minimiser:
         self.runner, self.cell = experiments.runner, experiments.cell
         self.traced: Trace | None = None
         self.untraceable: str | None = None
-        self.history: list[Draft] = []
+        self.history: list[Reduction] = []
         self.cells: dict[str, Cell] = {}
 
     @property
-    def best(self) -> Draft:
+    def best(self) -> Reduction:
         return self.history[-1]
 
-    def make(self, draft: Draft) -> Cell:
-        if repr(draft) not in self.cells:
-            self.cells[repr(draft)] = materialise(self.runner, self.cell, self.traced, draft)
-        return self.cells[repr(draft)]
+    def make(self, reduction: Reduction) -> Cell:
+        if repr(reduction) not in self.cells:
+            self.cells[repr(reduction)] = materialise(self.runner, self.cell, self.traced, reduction)
+        return self.cells[repr(reduction)]
 
-    def size(self, draft: Draft) -> tuple[int, str]:
-        return (
-            (len(draft.steps), "operation")
-            if draft.source is None
-            else (edits.count_statements(draft.source), "statement")
-        )
+    def size(self, reduction: Reduction) -> tuple[int, str]:
+        if reduction.source is None:
+            return len(reduction.steps), "operation"
+        return edits.count_statements(reduction.source), "statement"
 
-    def first(self, drafts: Sequence[Draft]) -> Draft | None:
-        found = self.experiments.first(drafts, self.make)
+    def first(self, reductions: Sequence[Reduction]) -> Reduction | None:
+        found = self.experiments.first(reductions, self.make)
         if found is not None:
             self.history.append(found)
-            number, unit = self.size(found)
-            self.improved(
-                self.make(found), f"{number} {unit}{'s' * (number != 1)}, {self.make(found).bundle.size:,} bytes"
-            )
+            self.improved(self.make(found), f"{count(*self.size(found))}, {self.make(found).bundle.size:,} bytes")
         return found
 
-    def shrink(self, items: Sequence[T], draft_of: Callable[[Draft, list[T]], Draft], least: int = 1) -> None:
+    def shrink(
+        self, items: Sequence[T], reduction_of: Callable[[Reduction, list[T]], Reduction], least: int = 1
+    ) -> None:
         base = self.best
 
         def first(candidates: list[list[T]]) -> list[T] | None:
-            drafts = [draft_of(base, candidate) for candidate in candidates]
-            found = self.first(drafts)
-            return None if found is None else candidates[drafts.index(found)]
+            reductions = [reduction_of(base, candidate) for candidate in candidates]
+            found = self.first(reductions)
+            return None if found is None else candidates[reductions.index(found)]
 
         shrink(items, first, least)
 
     def start_from_trace(self) -> bool:
         """Whether the failure survives tracing. Halves are tried with the whole, since each proves that as well."""
-        found = faults(self.experiments.record)
+        found = self.experiments.record.evidence.faults
         try:
-            self.traced = trace(self.runner, self.cell, found[0]["call"] if found else None)
+            self.traced = trace(self.runner, self.cell, found[0].call if found else None)
         except ReproMatrixError as error:
             self.untraceable = str(error)
             return False
@@ -84,39 +82,35 @@ class Minimiser:
         if len(whole.steps) <= FEW_STEPS and self.single_out(whole):
             return True
         middle = (len(whole.steps) + 1) // 2
-        parts = (
-            [replace(whole, steps=steps) for steps in (whole.steps[:middle], whole.steps[-middle:])]
-            if middle > 1
-            else []
-        )
+        parts = [replace(whole, steps=steps) for steps in (whole.steps[:middle], whole.steps[-middle:]) if middle > 1]
         if not whole.steps or self.first([*parts, whole]) is None:
             self.untraceable = "the failure vanishes once the program is traced to straight-line code"
         return self.untraceable is None
 
-    def suspects(self, draft: Draft) -> list[int]:
+    def suspects(self, reduction: Reduction) -> list[int]:
         """The steps that go wrong by themselves. One run tells, in which each takes its recorded inputs."""
         assert self.traced is not None
-        steps, found = self.traced.steps, faults(self.experiments.record)
-        pure = tuple(index for index in draft.steps if not steps[index]["mutates"])
-        if len(pure) < 3 or not found or found[0]["role"] != "output":
+        steps, found = self.traced.steps, self.experiments.record.evidence.faults
+        pure = tuple(index for index in reduction.steps if not steps[index].mutates)
+        if len(pure) < 3 or not found or found[0].role != "output":
             return []
-        apart = replace(draft, steps=pure, apart=True)
+        apart = replace(reduction, steps=pure, apart=True)
         try:
-            seen = self.experiments.look(self.traced, apart)
+            seen = self.experiments.measure_outputs(self.traced, apart)
         except ReproMatrixError:
             return []
-        wrong = {name for name, output in seen.items() if is_fault(output)}
-        return [index for index, step in zip(pure, self.traced.kept(apart), strict=True) if wrong & {*step["defines"]}]
+        wrong = {name for name, output in seen.items() if output.is_fault}
+        return [index for index, step in zip(pure, self.traced.kept(apart), strict=True) if wrong & {*step.defines}]
 
-    def single_out(self, draft: Draft) -> bool:
+    def single_out(self, reduction: Reduction) -> bool:
         """Try one step alone. Where it goes wrong on the least of inputs too, that is likely the final answer."""
-        versions = [draft] if self.steps_only else [draft, self.least(draft)]
-        found = work_through(versions, self.suspects, self.runner.lab.jobs)
+        versions = [reduction] if self.steps_only else [reduction, self.least(reduction)]
+        found = work_through(versions, self.suspects, self.runner.pool.jobs)
         for index in found[0]:
-            alone = replace(draft, steps=(index,))
+            alone = replace(reduction, steps=(index,))
             hoped = []
             if not self.steps_only and index in found[1]:
-                hoped = [replace(self.least(alone), settings={})] * bool(draft.settings) + [self.least(alone)]
+                hoped = [replace(self.least(alone), settings={})] * bool(reduction.settings) + [self.least(alone)]
                 self.experiments.isolated.add(repr(hoped[-1]))  # Its trial can serve as its confirmation.
             if self.first([*hoped, alone]):
                 return True
@@ -146,15 +140,15 @@ class Minimiser:
         numbers = range(len(edits.statements(ast.parse(code))))
         self.shrink(numbers, lambda base, kept: replace(base, source=edits.without(code, set(numbers) - set(kept))))
 
-    def smallest(self, draft: Draft) -> Draft:
+    def smallest(self, reduction: Reduction) -> Reduction:
         """Every dimension of one size is cut together, which keeps most programs valid."""
         assert self.traced is not None
-        shapes = [self.traced.data["shapes"][name] for name in self.traced.given(draft)]
+        shapes = [self.traced.data.values[name].shape for name in self.traced.given(reduction)]
         sizes = sorted({size for shape in shapes for size in shape if size > 2}, reverse=True)
-        return replace(draft, sizes=dict.fromkeys(sizes, 2))
+        return replace(reduction, sizes=dict.fromkeys(sizes, 2))
 
-    def least(self, draft: Draft) -> Draft:
-        return replace(self.smallest(draft), simple=True)
+    def least(self, reduction: Reduction) -> Reduction:
+        return replace(self.smallest(reduction), simple=True)
 
     def shrink_sizes(self) -> None:
         if self.best.source is not None or self.best.sizes:
@@ -175,19 +169,13 @@ class Minimiser:
             assert self.traced is not None
             self.shrink(self.traced.outputs(self.best), lambda base, names: replace(base, outputs=tuple(names)))
         elif self.first(
-            [
-                Draft(
-                    self.cell.settings,
-                    tuple(range(self.experiments.record.evidence.get("calls") or self.count_calls())),
-                    source=self.cell.bundle.code,
-                )
-            ]
+            [Reduction(self.cell.settings, tuple(range(self.count_calls())), source=self.cell.bundle.code)]
         ):
             self.shrink_source()
         else:
             return
         self.shrink(self.best.calls, lambda base, calls: replace(base, calls=tuple(calls)))
-        settings: dict[str, Any] = self.best.settings
+        settings = self.best.settings
         self.shrink(
             list(settings), lambda base, keys: replace(base, settings={key: settings[key] for key in keys}), least=0
         )
@@ -195,15 +183,16 @@ class Minimiser:
         if not self.best.simple:
             self.first([replace(self.best, simple=True)])
 
-    def confirmation(self, draft: Draft) -> Record:
-        """The draft's result in a new interpreter with an empty cache."""
-        known = self.experiments.known.get(repr(draft)) if repr(draft) in self.experiments.isolated else None
-        return known or self.runner.measure(self.make(draft), isolate=True)[0]
+    def confirmation(self, reduction: Reduction) -> Record:
+        """The reduction's result in a new interpreter with an empty cache."""
+        cell = self.make(reduction)
+        known = self.experiments.known.get(repr(reduction)) if repr(reduction) in self.experiments.isolated else None
+        return known or self.runner.measure(cell, self.runner.cell_task(cell, isolate=True))[0]
 
     def count_calls(self) -> int:
-        """A cell that died left no count."""
-        with contextlib.suppress(ReproMatrixError):
-            return int(
-                self.runner.lab.perform(self.runner.task(self.cell, "inspect")).value("counting its calls")["calls"]
-            )
+        if eager := self.experiments.record.evidence.eager:
+            return eager.calls
+        with contextlib.suppress(ReproMatrixError):  # A cell that died left no count.
+            task = self.runner.task(self.cell, Inspect(self.runner.program(self.cell)))
+            return self.runner.pool.perform(task).value("counting its calls").calls
         return 1

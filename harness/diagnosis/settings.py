@@ -1,17 +1,18 @@
 """Which settings cure a difference, and which of the bundle's own it needs."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ..cells.cell import Cell
 from ..config.flags import spell
-from ..execution.task import Task
+from ..core.flags import Settings
+from ..core.jobs import ListFlags
+from ..hosts.execution.task import Task
 from ..results.record import Record
 from .experiments import Experiments, same_failure, with_settings
 from .shrink import shrink
 
 # Each turns off one optimisation, or asks for eager's arithmetic. The mildest come first and are preferred.
-REMEDIES: dict[str, Any] = {
+REMEDIES: Settings = {
     "pattern_matcher": False,
     "emulate_precision_casts": True,
     "eager_numerics.division_rounding": True,
@@ -38,7 +39,7 @@ REMEDIES: dict[str, Any] = {
 Holds = Callable[[Record], bool]
 
 
-def spelled(settings: dict[str, Any]) -> list[str]:
+def spelled(settings: Settings) -> list[str]:
     return [spell({key: value}) for key, value in settings.items()]
 
 
@@ -46,10 +47,10 @@ class SettingSearch:
     def __init__(self, experiments: Experiments) -> None:
         self.experiments, self.cell = experiments, experiments.cell
 
-    def make(self, settings: dict[str, Any]) -> Cell:
+    def make(self, settings: Settings) -> Cell:
         return with_settings(self.cell, settings)
 
-    def fewest(self, options: dict[str, Any], base: dict[str, Any], holds: Holds, least: int) -> dict[str, Any]:
+    def fewest(self, options: Settings, base: Settings, holds: Holds, least: int) -> Settings:
         def first(candidates: list[list[str]]) -> list[str] | None:
             tried = [{**base, **{key: options[key] for key in keys}} for keys in candidates]
             found = self.experiments.first(tried, self.make, holds)
@@ -57,15 +58,15 @@ class SettingSearch:
 
         return {key: options[key] for key in shrink(list(options), first, least)}
 
-    def remedies(self, stage: str) -> dict[str, Any]:
+    def remedies(self, stage: str) -> Settings:
         """Those that this release has, that would change something, and that act no later than the faulty stage."""
-        task = Task(self.cell.release, {"kind": "flags"}, self.cell.requirements, self.cell.settings.get("env", {}))
-        current = {**self.experiments.lab.perform(task).value("listing flags")["values"], **self.cell.settings}
+        task = Task(self.cell.release, ListFlags(), self.cell.requirements, self.cell.settings.get("env", {}))
+        current = {**self.experiments.pool.perform(task).value("listing flags").values, **self.cell.settings}
         early = {"dynamo": ("dynamo.",), "aot_autograd": ("dynamo.", "functorch.")}.get(stage, ("",))
         found = {k: v for k, v in REMEDIES.items() if k in current and current[k] != v and k.startswith(early)}
         return {key: value for key, value in found.items() if self.cell.device == "cpu" or not key.startswith("cpp.")}
 
-    def cure(self, stage: str, cured: Holds) -> tuple[dict[str, Any], Record | None]:
+    def cure(self, stage: str, cured: Holds) -> tuple[Settings, Record | None]:
         """The fewest remedies that cure it, and the cell that showed so; or none, and what all together gave."""
         options, base = self.remedies(stage), self.cell.settings
         if not options:
@@ -80,7 +81,7 @@ class SettingSearch:
             found = {key: value for key, value in (single or {}).items() if key not in base or base[key] != value}
         return found, self.experiments.outcome({**base, **found}, self.make) if found else together
 
-    def needed(self) -> dict[str, Any]:
+    def needed(self) -> Settings:
         return self.fewest(
             self.cell.settings, {}, lambda record: same_failure(self.experiments.record, record), least=0
         )

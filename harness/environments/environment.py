@@ -5,18 +5,43 @@ import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
+from ..core.files import PACKAGE
+from ..core.serial import from_json
 from ..errors import MachineError
 from ..files import digest_of
 
-BOOT = Path(__file__).resolve().parent.parent / "worker" / "boot.py"
+BOOT = PACKAGE / "worker" / "boot.py"
+
+
+class Build(TypedDict, total=False):
+    """What a result says that it ran on. Empty for a cell that never reached an interpreter."""
+
+    torch: str
+    commit: str | None
+    python: str
+    triton: str | None
+    numpy: str | None
+
+
+class Contents(TypedDict):
+    """As worker/identify.py prints it."""
+
+    torch: str
+    commit: str | None
+    cuda: str | None
+    python: str
+    packages: dict[str, str]
+    files: str
+    location: str
+    prefixes: list[str]
 
 
 @dataclass(frozen=True)
 class Environment:
     python: Path
-    contents: dict[str, Any]
+    contents: Contents
     managed: bool
 
     @functools.cached_property
@@ -26,7 +51,7 @@ class Environment:
         return digest_of({key: value for key, value in self.contents.items() if key not in volatile})
 
     @functools.cached_property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Build:
         packages = self.contents["packages"]
         return {
             "torch": self.contents["torch"],
@@ -37,7 +62,7 @@ class Environment:
         }
 
 
-def read_contents(python: str) -> dict[str, Any]:
+def read_contents(python: str) -> Contents:
     try:
         done = subprocess.run(
             [python, "-E", str(BOOT), "identify"], capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL
@@ -45,12 +70,12 @@ def read_contents(python: str) -> dict[str, Any]:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise MachineError(f"{python} cannot be started: {error}") from error
     try:
-        contents: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+        contents = json.loads(done.stdout.splitlines()[-1])
     except (ValueError, IndexError):
         contents = {"problem": (done.stderr.strip().splitlines() or ["it is not a Python interpreter"])[-1]}
     if "problem" in contents:
         raise MachineError(f"{python} cannot be used: {contents['problem']}.")
-    return contents
+    return from_json(Contents, contents)
 
 
 identify = functools.cache(read_contents)

@@ -10,6 +10,7 @@ import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
 from packaging.version import InvalidVersion, Version
 
@@ -38,14 +39,8 @@ def configured_index() -> str | None:
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     parser = configparser.ConfigParser(interpolation=None)
     with contextlib.suppress(configparser.Error, UnicodeDecodeError):
-        parser.read(
-            [
-                "/etc/pip.conf",
-                Path.home() / ".pip/pip.conf",
-                home / "pip/pip.conf",
-                os.environ.get("PIP_CONFIG_FILE", ""),
-            ]
-        )
+        usual = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", home / "pip/pip.conf"]
+        parser.read([*map(str, usual), os.environ.get("PIP_CONFIG_FILE", "")])
     return parser.get("install", "index-url", fallback=None) or parser.get("global", "index-url", fallback=None)
 
 
@@ -80,6 +75,11 @@ def fetch(index: str) -> list[Version] | None:
             return versions_in(response.read().decode("utf-8", "replace"))
     except (OSError, ValueError, KeyError, http.client.HTTPException):
         return None
+
+
+class Listing(TypedDict):
+    time: float
+    versions: list[str]
 
 
 @dataclass
@@ -139,7 +139,7 @@ class Indexes:
         """Oldest first. Without a network: the last list seen, else the releases that we shipped with."""
         urls = self.listing_urls(channel)
         memo = cache_folder() / "indexes" / f"{digest_of(urls)}.json"
-        known = read_json(memo)
+        known = read_json(memo, Listing)
         if fresh or not known or time.time() - known["time"] > FRESH_SECONDS:
             listed = next((found for url in urls if (found := self.live(url))), None)
             if listed:
@@ -148,5 +148,6 @@ class Indexes:
                     write_json(memo, known)
             elif known or channel == "stable":
                 self.note("No index can be reached, so the list of releases may be out of date.")
-        texts = known["versions"] if known else table()["releases"] if channel == "stable" else []
+        shipped = table().releases if channel == "stable" else []
+        texts = known["versions"] if known else shipped
         return [version for version in map(Version, texts) if channel != "stable" or not version.is_prerelease]

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import psutil
 
@@ -24,6 +24,17 @@ class Gpu:
     driver: str
 
 
+class Description(TypedDict):
+    """Names no host, user or card, so that machines which are alike count as one."""
+
+    id: str
+    system: str
+    cpu: str
+    vector: str | None
+    compiler: str | None
+    gpu: str | None
+
+
 @dataclass(frozen=True)
 class Machine:
     system: str
@@ -33,16 +44,11 @@ class Machine:
     gpus: tuple[Gpu, ...]
 
     @functools.cached_property
-    def description(self) -> dict[str, Any]:
-        """Names no host, user or card, so that machines which are alike count as one."""
-        described = {
-            "system": self.system,
-            "cpu": self.cpu,
-            "vector": next((name for name in ("avx512f", "avx2", "sve", "asimd") if name in self.features), None),
-            "compiler": self.compiler,
-            "gpu": ", ".join(sorted({f"{gpu.name} (driver {gpu.driver})" for gpu in self.gpus})) or None,
-        }
-        return {"id": digest_of(described, self.features)[:8], **described}
+    def description(self) -> Description:
+        vector = next((name for name in ("avx512f", "avx2", "sve", "asimd") if name in self.features), None)
+        gpus = ", ".join(sorted({f"{gpu.name} (driver {gpu.driver})" for gpu in self.gpus})) or None
+        found = Description(id="", system=self.system, cpu=self.cpu, vector=vector, compiler=self.compiler, gpu=gpus)
+        return {**found, "id": digest_of({k: v for k, v in found.items() if k != "id"}, self.features)[:8]}
 
 
 def output_of(*command: str) -> str | None:

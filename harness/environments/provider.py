@@ -16,18 +16,20 @@ from packaging.version import Version
 
 from ..errors import InputError, MachineError
 from ..files import cache_folder, digest_of, read_json, write_json
-from . import shelf, uv
+from . import env_cache, uv
+from .env_cache import READY, CachedEnvironment
 from .environment import Environment, identify, read_contents
 from .index import Indexes
 from .machine import free_disk
 from .releases import Release
-from .shelf import READY, Place
 
 GIB = 1 << 30
 DEFAULT_BUDGET = 80 * GIB
 SPACE_NEEDED = {"cpu": 2 * GIB, "other": 7 * GIB}
 # The Python minor versions under which each release can compile, by the first release that they apply to.
 PYTHONS = {(2, 4): (9, 12), (2, 6): (9, 13), (2, 9): (10, 13), (2, 10): (10, 14), (2, 15): (11, 14)}
+
+TIED_TO_TORCH = {"torchvision", "torchaudio"}
 
 Requirements = tuple[str, ...]
 
@@ -46,28 +48,28 @@ class Provider:
         self, indexes: Indexes, note: Callable[[str], None], consent: Callable[[str], bool], budget: int | None = None
     ) -> None:
         self.indexes, self.note, self.consent, self.budget = indexes, note, consent, budget
-        self.outcomes: dict[Place, Environment | MachineError] = {}
+        self.outcomes: dict[CachedEnvironment, Environment | MachineError] = {}
         self.known: dict[tuple[Release, Requirements], Environment | None] = {}
-        self.locks: dict[Place, threading.Lock] = defaultdict(threading.Lock)
-        self.holds: dict[Place, IO[str]] = {}
+        self.locks: dict[CachedEnvironment, threading.Lock] = defaultdict(threading.Lock)
+        self.holds: dict[CachedEnvironment, IO[str]] = {}
         self.allowed: set[Requirements] = {()}
         self.trusted: set[str] = set()
 
-    def place(self, release: Release, requirements: Requirements = ()) -> Place:
+    def cached(self, release: Release, requirements: Requirements = ()) -> CachedEnvironment:
         pinned = self.indexes.pinned if release.channel == "stable" and self.indexes.pinned != "default" else None
         extras = [release.triton, sorted(requirements), pinned]
         name = f"{Release.of(release.version, release.channel).name}-{self.indexes.flavour(release.tag)}"
-        return Place(f"{name}-{digest_of(extras)[:8]}" if any(extras) else name)
+        return CachedEnvironment(f"{name}-{digest_of(extras)[:8]}" if any(extras) else name)
 
     def described(self, release: Release, requirements: Requirements) -> Environment | None:
         """The environment as it was last built, without building it."""
         if (release, requirements) not in self.known:
-            found = self.get(release) if release.python else self.place(release, requirements).described()
+            found = self.get(release) if release.python else self.cached(release, requirements).described()
             self.known[release, requirements] = found
         return self.known[release, requirements]
 
     def exists(self, release: Release, requirements: Requirements = ()) -> bool:
-        return bool(release.python) or self.place(release, requirements).is_ready()
+        return bool(release.python) or self.cached(release, requirements).is_ready()
 
     def trust(self, requirements: Requirements) -> None:
         """The user named these packages personally."""
@@ -91,27 +93,29 @@ class Provider:
         """Raises MachineError, each time, for one that could not be built."""
         if release.python:
             return Environment(Path(release.python), identify(release.python), managed=False)
-        place = self.place(release, requirements)
-        with self.locks[place]:
-            if place not in self.outcomes:
+        cached = self.cached(release, requirements)
+        with self.locks[cached]:
+            if cached not in self.outcomes:
                 try:
-                    self.outcomes[place] = self.known[release, requirements] = self.obtain(place, release, requirements)
+                    self.outcomes[cached] = self.known[release, requirements] = self.obtain(
+                        cached, release, requirements
+                    )
                 except (MachineError, OSError) as error:
-                    self.outcomes[place] = MachineError(f"torch {release.name} could not be installed: {error}")
-        outcome = self.outcomes[place]
+                    self.outcomes[cached] = MachineError(f"torch {release.name} could not be installed: {error}")
+        outcome = self.outcomes[cached]
         if isinstance(outcome, MachineError):
             raise MachineError(*outcome.problems)
         return outcome
 
-    def obtain(self, place: Place, release: Release, requirements: Requirements) -> Environment:
-        self.holds[place] = place.hold()
-        with FileLock(place.beside("lock")):
-            if not place.is_ready():
+    def obtain(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> Environment:
+        self.holds[cached] = cached.hold()
+        with FileLock(cached.beside("lock")):
+            if not cached.is_ready():
                 if requirements not in self.allowed:
                     raise MachineError(f"installing {', '.join(requirements)} needs your consent; pass --yes")
-                self.build(place, release, requirements)
-            (place.folder / READY).touch()  # Last, so that an interrupted install is never taken for a whole one.
-        environment = place.described()
+                self.build(cached, release, requirements)
+            (cached.folder / READY).touch()  # Last, so that an interrupted install is never taken for a whole one.
+        environment = cached.described()
         assert environment is not None
         return environment
 
@@ -120,10 +124,10 @@ class Provider:
         # Adding up the files takes seconds, and a few environments cannot pass the default.
         if (
             self.budget is not None
-            or len(shelf.places()) * SPACE_NEEDED["other"] > budget
+            or len(env_cache.installed()) * SPACE_NEEDED["other"] > budget
             or free_disk(cache_folder()) < needed
         ):
-            for evicted in shelf.shrink_to(max(0, budget - needed), needed):
+            for evicted in env_cache.shrink_to(max(0, budget - needed), needed):
                 self.note(f"Removed the environment {evicted.name}, the least recently used, to make room.")
         if (free := free_disk(cache_folder())) < needed:
             raise MachineError(
@@ -131,40 +135,37 @@ class Provider:
                 "Run `repromatrix envs prune`, or point REPROMATRIX_CACHE at a larger disk."
             )
 
-    def build(self, place: Place, release: Release, requirements: Requirements) -> None:
+    def build(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
         version = Version(release.version)
         url = self.indexes.install_url(version, release.channel, release.tag)
         self.make_room(SPACE_NEEDED["cpu" if url and url.rstrip("/").endswith("/cpu") else "other"])
         self.note(f"Installing torch {release.name}{''.join(f', {name}' for name in requirements)} ...")
-        shutil.rmtree(place.folder, ignore_errors=True)
+        shutil.rmtree(cached.folder, ignore_errors=True)
         pins = cache_folder() / "pins" / f"{digest_of(sorted(requirements))}.json"
-        install = ["pip", "install", "--quiet", "--python", str(place.python)]
+        install = ["pip", "install", "--quiet", "--python", str(cached.python)]
         install += ["--index", url] if url else []
         install += ["--refresh-package", "torch"] if release.channel == "rc" else []
         # The compiler imports setuptools, and torch uses numpy, but not every release declares them.
         packages = [f"torch=={version}", "numpy", "setuptools", *requirements]
-        packages += [f"{name}=={number}" for name, number in (read_json(pins) or {}).items()]
+        packages += [f"{name}=={number}" for name, number in (read_json(pins, dict[str, str]) or {}).items()]
         try:
             with FileLock(cache_folder() / "uv.lock"):
-                uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(place.folder))
+                uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(cached.folder))
                 uv.run(*install, *(["--prerelease", "if-necessary"] if version.is_prerelease else []), "--", *packages)
                 if release.triton:
                     uv.run(*install, "--no-deps", f"triton=={release.triton}")
-            contents = read_contents(str(place.python))
+            contents = read_contents(str(cached.python))
         except MachineError:
-            shutil.rmtree(place.folder, ignore_errors=True)
+            shutil.rmtree(cached.folder, ignore_errors=True)
             raise
         if requirements and not pins.exists():  # Other releases get the same versions, save those tied to torch's.
-            wanted = {canonicalize_name(Requirement(text).name) for text in requirements} - {
-                "torchvision",
-                "torchaudio",
-            }
+            wanted = {canonicalize_name(Requirement(text).name) for text in requirements} - TIED_TO_TORCH
             write_json(pins, {name: number for name, number in contents["packages"].items() if name in wanted})
-        write_json(place.beside("json"), contents)
+        write_json(cached.beside("json"), contents)
 
     def let_go(self) -> None:
         """Allow every environment to be evicted again."""
         while self.holds:
-            place, hold = self.holds.popitem()
+            cached, hold = self.holds.popitem()
             hold.close()
-            self.outcomes.pop(place, None)
+            self.outcomes.pop(cached, None)

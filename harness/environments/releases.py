@@ -81,7 +81,7 @@ def resolve_version(text: str, indexes: Indexes) -> list[Release]:
         if not found:
             raise no_such(text, offered)
         return [Release.of(found[0], "rc", wanted.local)]
-    if len(wanted.release) > 2 and wanted.public in table()["releases"]:
+    if len(wanted.release) > 2 and wanted.public in table().releases:
         return [Release.of(public, tag=wanted.local)]
     for fresh in (False, True):
         offered = indexes.versions(fresh=fresh)

@@ -1,12 +1,10 @@
-"""What an exported script looks at, and the bound that it holds it to."""
+"""What an exported script looks at, and the bound that it holds it to. Both come from the evidence."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from ..results.record import Record
-from ..verdicts.judge import is_fault
 
-INDEX_STEPS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
 FORMS = {
     "shape": "tuple(result.shape)",
     "dtype": "result.dtype",
@@ -22,7 +20,7 @@ STATISTICS = {
 
 @dataclass(frozen=True)
 class Check:
-    kind: str  # exception, death, form, elements or aggregate
+    kind: Literal["exception", "death", "form", "elements", "aggregate"]
     calls: int | None = None  # How many calls it takes. None: all.
     path: str = "out"
     label: str = "out"
@@ -32,56 +30,36 @@ class Check:
     statistic: str = ""
     exception: str = ""
     centre: str = "eager"
+    exact: bool = False  # 64-bit integers, which a comparison in float64 would round.
+    may_be_absent: bool = False
 
 
 def rounded_up(bound: float) -> float:
     return float(f"{bound * 1.06:.2g}")
 
 
-def telling_fault(record: Record) -> dict[str, Any]:
-    """Maintainers do not accept a comparison of indices, so any other result goes first."""
-    faults: list[dict[str, Any]] = [output for output in record.evidence["outputs"] if is_fault(output)]
-    return min(faults, key=lambda output: output.get("step") in INDEX_STEPS and "int" in output.get("type", ""))
-
-
 def choose_check(record: Record) -> Check:
-    if record.verdict == "crashes":
-        failure = record.evidence.get("failure")
-        return (
-            Check("exception", exception=failure["type"])
-            if failure
-            else Check("death", exception=record.signature or "")
-        )
-    fault = telling_fault(record)
-    calls, path = fault["call"] + 1, fault["path"]
-    if mismatch := fault.get("mismatch"):
-        if mismatch["kind"] == "aliasing":
-            shares = f"result.untyped_storage().data_ptr() == {mismatch['other']}.untyped_storage().data_ptr()"
-            return Check("form", calls, path, f"{path} shares memory with {mismatch['other']}", shares)
-        return Check("form", calls, path, f"{mismatch['kind']} of {path}", FORMS[mismatch["kind"]])
-    if not fault["unexplained"]:
-        found = fault["aggregate"]
-        centre = "float64" if fault.get("eager_error") is not None else "eager"
-        return Check(
-            "aggregate",
-            calls,
-            path,
-            path,
-            bound=rounded_up(found["bound"]),
-            statistic=STATISTICS[found["test"]],
-            centre=centre,
-        )
-    worst = fault["worst"]
-    not_finite = fault["nan"][0] != fault["nan"][1] or fault["inf"][0] != fault["inf"][1]
-    if fault["bound"] is not None and not fault["open"] and (not_finite or fault["max_abs"] > 1.2 * fault["bound"]):
-        return Check(
-            "elements",
-            calls,
-            path,
-            path,
-            bound=rounded_up(fault["bound"]) if "int" not in fault["type"] else fault["bound"],
-        )
-    # The largest bound would cover the fault, so the script looks at the element where it is plainest.
-    return Check(
-        "elements", calls, path, path, bound=worst["bound"] or 0.0, index=str(worst["index"]) if worst["index"] else ""
-    )
+    if failure := record.evidence.failure:
+        return Check("exception", exception=failure.type)
+    if record.evidence.death:
+        return Check("death", exception=record.signature or "")
+    # Maintainers do not accept a comparison of indices, so any other result goes first.
+    fault = min(record.evidence.faults, key=lambda output: output.is_index)
+    calls, path, bounds, found = fault.call + 1, fault.path, fault.bounds, fault.differences
+    if (mismatch := fault.mismatch) and mismatch.other:
+        shares = f"result.untyped_storage().data_ptr() == {mismatch.other}.untyped_storage().data_ptr()"
+        return Check("form", calls, path, f"{path} shares memory with {mismatch.other}", shares)
+    if mismatch:
+        label = f"{mismatch.kind} of {path}"
+        return Check("form", calls, path, label, FORMS[mismatch.kind], may_be_absent=mismatch.kind == "value")
+    assert bounds and found
+    if (whole := bounds.aggregate) and not bounds.unexplained:
+        centre, bound = "eager" if found.eager_error is None else "float64", rounded_up(whole.bound)
+        return Check("aggregate", calls, path, path, bound=bound, statistic=STATISTICS[whole.test], centre=centre)
+    assert bounds.worst
+    plain = not found.alike_finite or (found.max_abs or 0) > 1.2 * (bounds.bound or 0)
+    if bounds.bound is not None and not bounds.open and plain:
+        bound, index = bounds.bound if "int" in fault.type else rounded_up(bounds.bound), ""
+    else:  # The largest bound would cover the fault, so the script looks at the element where it is plainest.
+        bound, index = bounds.worst.bound or 0.0, str(bounds.worst.index or "")
+    return Check("elements", calls, path, path, bound=bound, index=index, exact=not bound and "int64" in fault.type)

@@ -3,21 +3,22 @@
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 from ..cells.cell import Cell
 from ..config.bundle import load_bundle
+from ..core.jobs import Manner, RunScript, SpellTensors
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
-from ..execution.parent import tail
-from ..execution.pool import work_through
-from ..execution.runner import Runner
+from ..hosts.execution.parent import tail
+from ..hosts.execution.runner import Runner
+from ..hosts.execution.scheduling import work_through
+from ..results.findings import Script
 from ..results.record import Record
 from .check import choose_check
 from .script import helper_names, render_script
 
 WHOLE_LOG = 8 << 20
-MANNERS = ("seeded", "literal", "file")
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,23 @@ class Export:
             text += " Seeded tensors stand in for the original ones, so its figures are its own."
         return text + (f" It also needs {', '.join(self.requirements)}." if self.requirements else "")
 
-    def to_json(self) -> dict[str, Any]:
-        releases = {"failing": self.failing, "clean": self.clean}
-        return {
-            "script": self.script,
-            "status": self.status,
-            "verified": not self.problem,
-            "loads_file": bool(self.saved),
-            **releases,
-        }
+    def finding(self, key: str | None = None, minimised: bool = False) -> Script:
+        found = Script(script=self.script, status=self.status, verified=not self.problem, loads_file=bool(self.saved))
+        return {**found, "failing": self.failing, "clean": self.clean, "key": key, "minimised": minimised}
 
 
+@dataclass(frozen=True)
 class Exporter:
-    def __init__(
-        self, runner: Runner, project: Path, saved_name: str = "repro_tensors.pt", pytest: bool = False
-    ) -> None:
-        self.runner, self.lab, self.project, self.saved_name, self.pytest = (
-            runner,
-            runner.lab,
-            project,
-            saved_name,
-            pytest,
-        )
+    runner: Runner
+    project: Path
+    saved_name: str = "repro_tensors.pt"
+    pytest: bool = False
 
     def export(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         """Return the first manner of writing the tensors that is verified, or else the first that could be written."""
         attempts: list[Export] = []
         reason = "the failure did not show with the script's tensors"
-        for manner in MANNERS:
+        for manner in get_args(Manner):
             try:
                 attempt = self.attempt(cell, record, clean, manner)
             except InputError as refusal:
@@ -85,22 +75,19 @@ class Exporter:
             raise NoAnswer(f"{cell.id}: no script could be written: {reason}.")
         return attempts[0]
 
-    def attempt(self, cell: Cell, record: Record, clean: Release | None, manner: str) -> Export | None:
-        details: dict[str, Any] = {
-            "manner": manner,
-            "calls": choose_check(record).calls,
-            "put": helper_names(cell.bundle.code)["put"],
-        }
-        outcome = self.lab.perform(self.runner.task(cell, "literals", **details))
+    def attempt(self, cell: Cell, record: Record, clean: Release | None, manner: Manner) -> Export | None:
+        job = SpellTensors(
+            self.runner.program(cell), manner, choose_check(record).calls, helper_names(cell.bundle.code)["put"]
+        )
+        outcome = self.runner.pool.perform(self.runner.task(cell, job))
         spelled = outcome.value("writing its tensors")
-        assert outcome.folder is not None
-        if not spelled["exact"]:
+        if not spelled.exact:
             variant = replace(load_bundle(outcome.folder / "variant", name=cell.repro), meta=cell.bundle.meta)
             seen = self.runner.measure(replace(cell, bundle=variant))[0]
             if (seen.verdict, seen.signature) != (record.verdict, record.signature):
                 return None
             record = seen
-        saved = outcome.folder / "saved.pt" if spelled["saved"] else None
+        saved = outcome.folder / "saved.pt" if spelled.saved else None
         script = render_script(
             cell, record, choose_check(record), spelled, self.project, self.saved_name if saved else None, self.pytest
         )
@@ -109,29 +96,26 @@ class Exporter:
             runs, lambda run: self.verify(replace(cell, release=run[0]), record, script, saved, run[1]), 2
         )
         problem = next(filter(None, problems), None)
-        return Export(
-            script, saved, spelled["exact"], cell.env, clean.name if clean else None, problem, cell.requirements
-        )
+        return Export(script, saved, spelled.exact, cell.env, clean.name if clean else None, problem, cell.requirements)
 
     def verify(self, cell: Cell, record: Record, script: str, saved: Path | None, should_fail: bool) -> str | None:
-        """Run the script alone in a folder, in a new interpreter with an empty cache. Return what was amiss."""
-        folder = self.lab.new_folder("script")
+        """Run the script alone in a folder, on stock torch with an empty cache. Return what was amiss."""
+        folder = self.runner.pool.scratch.new_folder("script")
         (folder / "repro.py").write_text(script, encoding="utf-8")
         if saved:
             shutil.copyfile(saved, folder / self.saved_name)
-        outcome = self.lab.perform(self.runner.task(cell, "standalone", isolate=True, path=str(folder / "repro.py")))
+        outcome = self.runner.pool.perform(self.runner.task(cell, RunScript(str(folder / "repro.py")), isolate=True))
         # The whole log, since the stack of a dying process can push what we look for out of its tail.
-        log = tail(outcome.folder / "log", WHOLE_LOG) if outcome.folder else ""
+        log, ended = tail(outcome.folder / "log", WHOLE_LOG), outcome.exit
         if not should_fail:
-            right = outcome.status == 0 and "no failure on torch" in log
-        elif "status" in record.evidence:
-            right = outcome.status == record.evidence["status"] and "Eager ran." in log
+            right = ended.status == 0 and "no failure on torch" in log
+        elif record.evidence.death:
+            right = ended.status == record.evidence.death.status and "Eager ran." in log
         else:
-            right = outcome.status == 1 and "REPRODUCED" in log
-        if right and not outcome.killed_for:
+            right = ended.status == 1 and "REPRODUCED" in log
+        if right and not ended.killed_for:
             return None
-        last = outcome.trouble or "".join(outcome.log.splitlines()[-1:])[:200]
+        last = ended.trouble or "".join(ended.log.splitlines()[-1:])[:200]
         return (
-            f"on torch {cell.env} it {'does not reproduce' if should_fail else 'does not pass'} "
-            f"(status {outcome.status}: {last})"
+            f"on torch {cell.env} it does not {'reproduce' if should_fail else 'pass'} (status {ended.status}: {last})"
         )

@@ -3,13 +3,14 @@
 import io
 import zipfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.bundle import Bundle, own_files
+from ..core.files import decode
 from ..errors import InputError
-from ..execution.runner import Runner
-from ..files import decode
+from ..hosts.execution.runner import Runner
 from ..results.privacy import scrub
 
 ATTACHMENT_LIMIT = 25_000_000
@@ -22,10 +23,7 @@ def public(path: Path) -> bytes:
     data = path.read_bytes()
     if path.suffix not in TEXT:
         return data
-    try:
-        text = decode(data, str(path))
-    except InputError:
-        text = data.decode("latin-1")
+    text = decode(data, errors="backslashreplace")
     return data if scrub(text, code=True) == text else scrub(text, code=True).encode()
 
 
@@ -47,8 +45,8 @@ def bundle_entries(bundle: Bundle, warn: Callable[[str], None]) -> Entries:
 
 def trace_entries(runner: Runner, cell: Cell) -> Entries:
     """Run the cell once more, in a new interpreter with TORCH_TRACE set."""
-    folder = runner.lab.new_folder("trace")
-    _, code = runner.measure(cell, isolate=True, environ={"TORCH_TRACE": str(folder)})
+    folder = runner.pool.scratch.new_folder("trace")
+    _, code = runner.measure(cell, replace(runner.cell_task(cell, isolate=True), environ={"TORCH_TRACE": str(folder)}))
     log = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.log")) if not path.is_symlink())
     found = {"output_code.py": code, "torch_trace.log": log}
     return {name: scrub(text).encode() for name, text in found.items() if text}

@@ -2,10 +2,13 @@
 
 import ast
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..cells.cell import Cell
+from ..core import flags
+from ..core.jobs import Spelled, SpelledCall
+from ..core.serial import to_json
 from ..reports import templates
 from ..results.privacy import scrub
 from ..results.record import Record
@@ -13,15 +16,6 @@ from .check import Check
 
 HELPERS = ("put", "run", "main", "cotangent")
 GRAD_CONTEXTS = {"none": "torch.no_grad()", "inference": "torch.inference_mode()"}
-CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}
-SETTERS = {
-    "threads": "torch.set_num_threads({value})",
-    "tf32": "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {value}",
-    "torch.default_dtype": "torch.set_default_dtype(torch.{text})",
-    "torch.float32_matmul_precision": "torch.set_float32_matmul_precision({value})",
-    "torch.deterministic_algorithms": "torch.use_deterministic_algorithms({value}, warn_only=True)",
-}
-ELSEWHERE = ("env", "autocast", "mode", "backend", "dynamic", "fullgraph")
 
 
 def helper_names(code: str) -> dict[str, str]:
@@ -34,8 +28,16 @@ def is_import(node: ast.stmt) -> bool:
     return isinstance(node, ast.Import | ast.ImportFrom)
 
 
-def split_model(code: str) -> dict[str, Any]:
-    """model.py's imports, its body, and the statements that give its globals their first state again."""
+@dataclass(frozen=True)
+class ModelParts:
+    future: list[str]
+    imports: list[str]
+    body: str
+    resets: list[str]  # Statements that give its globals their first state again.
+    reset_names: list[str]
+
+
+def split_model(code: str) -> ModelParts:
     tree, lines = ast.parse(code), code.split("\n")
     dropped, imports, future, resets, names = set[int](), list[str](), list[str](), [], []
     rebound = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
@@ -60,52 +62,29 @@ def split_model(code: str) -> dict[str, Any]:
     body = re.sub(
         r"\n{4,}", "\n\n\n", "\n".join(line for number, line in enumerate(lines) if number not in dropped)
     ).strip("\n")
-    return {
-        "future": future,
-        "imports": imports,
-        "body": body,
-        "resets": resets,
-        "reset_names": list(dict.fromkeys(names)),
-    }
+    return ModelParts(future, imports, body, resets, list(dict.fromkeys(names)))
 
 
-def setting_lines(settings: dict[str, Any]) -> list[str]:
-    lines = []
-    for key, value in {"threads": 1, **settings}.items():
-        if key in SETTERS:
-            lines.append(SETTERS[key].format(value=repr(value), text=value))
-        elif key.startswith("torch."):
-            lines.append(f"{key}({value!r})" if ".enable_" in key else f"{key} = {value!r}")
-        elif key not in ELSEWHERE:
-            prefix = next(prefix for prefix in CONFIGS if key.startswith(prefix))
-            lines.append(f"{CONFIGS[prefix]}.{key.removeprefix(prefix)} = {value!r}")
-    return lines
-
-
-def call_lines(calls: list[dict[str, Any]], names: dict[str, str], is_module: bool, keeps_previous: bool) -> list[str]:
+def call_lines(calls: list[SpelledCall], names: dict[str, str], is_module: bool, keeps_previous: bool) -> list[str]:
     lines = []
     for number, call in enumerate(calls):
-        for path, (text, is_tensor) in call["state"].items():
-            in_place = is_tensor and not path.endswith(".grad") and ".state[" not in path
-            lines.append(
-                f"{path}.data = {text}"
-                if in_place
-                else f"globals()[{path!r}] = {text}"
-                if path.isidentifier()
-                else f"{path} = {text}"
-            )
-        if number and call["backward"] and is_module:
+        for path, (text, is_tensor) in call.state.items():
+            if is_tensor and not path.endswith(".grad") and ".state[" not in path:
+                lines.append(f"{path}.data = {text}")
+            else:
+                lines.append(f"globals()[{path!r}] = {text}" if path.isidentifier() else f"{path} = {text}")
+        if number and call.backward and is_module:
             lines.append("model.zero_grad()")
         if number and keeps_previous:
             lines.append("previous_out = out")
-        lines.append(f"args, kwargs = {call['args']}, {call['kwargs']}")
-        contexts = [GRAD_CONTEXTS[call["grad"]]] if call["grad"] in GRAD_CONTEXTS else []
-        contexts += [f"torch.autocast(DEVICE, {call['autocast']})"] if call["autocast"] else []
+        lines.append(f"args, kwargs = {call.args}, {call.kwargs}")
+        contexts = [GRAD_CONTEXTS[call.grad]] if call.grad in GRAD_CONTEXTS else []
+        contexts += [f"torch.autocast(DEVICE, {call.autocast})"] if call.autocast else []
         lines += [f"with {', '.join(contexts)}:"] if contexts else []
         lines.append(f"{'    ' if contexts else ''}out = fn(*args, **kwargs)")
-        if call["backward"]:
-            outputs = ", ".join(path for path, _ in call["backward"])
-            cotangents = ", ".join(f"{names['cotangent']}({path}, {seed})" for path, seed in call["backward"])
+        if call.backward:
+            outputs = ", ".join(path for path, _ in call.backward)
+            cotangents = ", ".join(f"{names['cotangent']}({path}, {seed})" for path, seed in call.backward)
             lines.append(f"torch.autograd.backward([{outputs}], [{cotangents}])")
     return lines
 
@@ -114,42 +93,44 @@ def render_script(
     cell: Cell,
     record: Record,
     check: Check,
-    spelled: dict[str, Any],
+    spelled: Spelled,
     project: Path,
     saved: str | None,
     pytest: bool = False,
 ) -> str:
     settings = dict(cell.settings)
-    if record.evidence.get("fallback_random"):
+    if record.evidence.eager and record.evidence.eager.fallback_random:
         settings["fallback_random"] = True
     names, meta = helper_names(cell.bundle.code), cell.bundle.meta
     model = split_model(cell.bundle.code)
-    lines = setting_lines(settings)
-    configs = [f"import {module}" for module in CONFIGS.values() if any(line.startswith(module) for line in lines)]
-    state = [*(["*model.parameters()", "*model.buffers()"] if spelled["has_state"] else []), *spelled["loose"]]
+    lines = flags.shared_statements(settings) + flags.compiler_statements(settings)
+    configs = [
+        f"import {module}" for module in flags.CONFIGS.values() if any(line.startswith(module) for line in lines)
+    ]
+    state = [*(["*model.parameters()", "*model.buffers()"] if spelled.has_state else []), *spelled.loose]
+    own_backend = re.search(r"\bBACKEND = ", cell.bundle.code) and "backend" not in settings
     text = templates.render(
         "script.py.j2",
         project,
-        **model,
+        **vars(model),
         names=names,
-        configs=[line for line in configs if line not in model["imports"]],
-        record=record,
+        configs=[line for line in configs if line not in model.imports],
+        record=templates.for_template(record),
         check=check,
-        spelled=spelled,
+        spelled=to_json(spelled),
         variables=settings.get("env"),
         device=cell.device,
         dtype=None if cell.dtype == "native" else f"torch.{cell.dtype}",
         settings=lines,
-        backend="BACKEND"
-        if re.search(r"\bBACKEND = ", cell.bundle.code) and "backend" not in settings
-        else repr(settings.get("backend", "inductor")),
+        backend="BACKEND" if own_backend else repr(settings.get("backend", "inductor")),
+        compile_call=flags.compile_call(settings),
         mode=settings.get("mode"),
-        arguments="".join(f", {key}={settings[key]!r}" for key in ("dynamic", "fullgraph") if key in settings),
+        arguments=flags.compile_arguments(settings),
         seed=meta.seed,
-        train=meta.train if spelled["is_module"] else None,
+        train=meta.train if spelled.is_module else None,
         state=state,
-        calls=call_lines(spelled["calls"][: check.calls], names, spelled["is_module"], "previous_out" in check.form),
-        backward=any(call["backward"] for call in spelled["calls"]),
+        calls=call_lines(spelled.calls[: check.calls], names, spelled.is_module, "previous_out" in check.form),
+        backward=any(call.backward for call in spelled.calls),
         saved=saved,
         pytest=pytest,
         test_name=re.sub(r"\W", "_", cell.repro.encode("ascii", "replace").decode()),

@@ -1,13 +1,13 @@
 """Every release at which a repro's verdict changes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from packaging.version import Version
 
 from ..environments.index import Indexes
 from ..environments.releases import Release
 from ..errors import InputError
+from ..results.findings import Bisection, ReleaseChange
 from . import search
 from .probing import Prober, why_untestable
 
@@ -39,35 +39,28 @@ def anchors_of(order: Sequence[Release], fast: bool) -> list[Release]:
     return [order[0], order[-1], *([] if fast else newest.values())]
 
 
-def describe(boundary: search.Boundary[Release], prober: Prober) -> dict[str, Any]:
+def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChange:
     ends = (boundary.before, boundary.after)
-    failing = [release for release in ends if prober.state(release) != search.CLEAN]
-    repeats = [prober.confirm(release) for release in failing]
-    commits = [prober.commit(release) for release in ends]
+    repeats = [prober.confirm(release) for release in ends if prober.state(release) != search.CLEAN]
+    commits, states = [prober.commit(release) for release in ends], [prober.state(release) for release in ends]
+    untested, before, after = [release.name for release in boundary.untested], ends[0].name, ends[1].name
+    text = f"{boundary.change.capitalize()} in {' or '.join([*untested, after])}: "
+    text += f"{states[0]} on {before}, {states[1]} on {after}"
+    text += "; the releases between them could not be tested" if untested else ""
     return {
-        "before": boundary.before.name,
-        "after": boundary.after.name,
+        "before": before,
+        "after": after,
         "change": boundary.change,
-        "untested": [release.name for release in boundary.untested],
-        "states": [prober.state(release) for release in ends],
+        "untested": untested,
+        "states": states,
         "flaky": not all(repeats),
         "commits": commits,
         "compare": COMPARE.format(*commits) if all(commits) else None,
+        "sentence": text + ("." if all(repeats) else "; the failure is flaky, so this is uncertain."),
     }
 
 
-def sentence(boundary: dict[str, Any]) -> str:
-    before, after = boundary["states"]
-    where = " or ".join([*boundary["untested"], boundary["after"]])
-    text = (
-        f"{boundary['change'].capitalize()} in {where}: "
-        f"{before} on {boundary['before']}, {after} on {boundary['after']}"
-    )
-    text += "; the releases between them could not be tested" if boundary["untested"] else ""
-    return text + ("; the failure is flaky, so this is uncertain." if boundary["flaky"] else ".")
-
-
-def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> dict[str, Any]:
+def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
     probed = search.search(order, anchors_of(order, fast), prober, prober.is_cheap)
     states = {release: prober.state(release) for release in probed}
     found = [describe(boundary, prober) for boundary in search.boundaries(order, states)]
@@ -86,7 +79,7 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> dict[str, An
         "fast": fast,
         "answered": len(tested) >= 2,
         "combinations": [f"{cell.device}/{cell.dtype}/{cell.flags}" for cell in prober.combinations],
-        "boundaries": [{**boundary, "sentence": sentence(boundary)} for boundary in found],
+        "boundaries": found,
         "summary": None if found else verdict + (" --fast cannot see a bug that came and went." if fast else ""),
         "states": {release.name: states[release] for release in tested},
         "untestable": {r.name: why_untestable(prober.records[r]) for r in order if r in states and states[r] is None},
@@ -94,7 +87,7 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> dict[str, An
     }
 
 
-def to_text(found: dict[str, Any]) -> str:
+def to_text(found: Bisection) -> str:
     lines = [found["summary"]] if found["summary"] else []
     for boundary in found["boundaries"]:
         lines += [boundary["sentence"], *([f"  {boundary['compare']}"] if boundary["compare"] else [])]

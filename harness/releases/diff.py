@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .. import errors
+from ..core.serial import Json
+from ..core.verdict import CLEAN, FAILING
+from ..core.words import number
 from ..results.record import Record
-from ..verdicts.verdict import CLEAN, FAILING
-from ..verdicts.words import number
+from .search import change_between
 
 MARGIN = 4.0  # Times eager's own error against float64. The distance is an estimate from eight projections.
 
@@ -21,7 +22,7 @@ class Change:
     eager: str | None = None  # same, rounding or changed
     detail: str = ""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         sides = {
             name: r and {"id": r.id, "verdict": r.verdict}
             for name, r in (("before", self.before), ("after", self.after))
@@ -35,25 +36,26 @@ class Change:
 
 
 def eager_change(before: Record, after: Record) -> tuple[str | None, str]:
-    old, new = (record.evidence.get("eager_answer") for record in (before, after))
-    if not old or not new:
+    if not before.evidence.eager or not after.evidence.eager:
         return None, ""
-    if old["digest"] == new["digest"]:
+    old, new = before.evidence.eager.eager_answer, after.evidence.eager.eager_answer
+    if old.digest == new.digest:
         return "same", ""
-    if old["form"] != new["form"]:
+    if old.form != new.form:
         return "changed", "eager's results differ in shape, dtype, NaN, Inf or a Python value"
     if any(record.verdict == "unstable" for record in (before, after)):
         return None, "eager's answer is partly left open, so it cannot be compared"
-    distance = math.dist(old["sketch"], new["sketch"]) / math.sqrt(len(old["sketch"]))
-    size = f"eager's answer moved by about {number(distance / (old['norm'] or 1))} of its size"
-    own: list[Any] = [record.evidence.get("eager_error_norm") for record in (before, after)]
-    if None in own:
+    distance = math.dist(old.sketch, new.sketch) / math.sqrt(len(old.sketch))
+    size = f"eager's answer moved by about {number(distance / (old.norm or 1))} of its size"
+    compared = (record.evidence.comparison for record in (before, after))
+    own = [found.eager_error_norm for found in compared if found and found.eager_error_norm is not None]
+    if len(own) < 2:
         return "changed", f"{size}; without a float64 run, rounding cannot be ruled out"
     # Where one side is far from float64, that is the change itself, and must not excuse it.
-    if distance <= MARGIN * 2 * max(min(own), 2.0**-52 * 16 * old["norm"]):
+    if distance <= MARGIN * 2 * max(min(own), 2.0**-52 * 16 * old.norm):
         return "rounding", f"{size}, within its own rounding"
     return "changed", f"{size}, beyond its own rounding" + (
-        " (it draws random numbers)" if before.evidence.get("random") else ""
+        " (it draws random numbers)" if before.evidence.eager.random else ""
     )
 
 
@@ -65,24 +67,14 @@ def compare(before: Record | None, after: Record | None) -> Change:
     if before.verdict in CLEAN | FAILING and after.verdict == "broken":
         return Change(before, after, "regressed", "changed", after.reason)
     if blocked := [record for record in (before, after) if record.verdict not in CLEAN | FAILING]:
-        both_skipped = before.verdict == after.verdict == "skipped"
-        return Change(
-            before,
-            after,
-            "unchanged" if both_skipped else "not comparable",
-            detail="" if both_skipped else blocked[0].reason,
-        )
+        if before.verdict == after.verdict == "skipped":
+            return Change(before, after, "unchanged")
+        return Change(before, after, "not comparable", detail=blocked[0].reason)
     eager, detail = eager_change(before, after)
     if before.signature == after.signature:
         return Change(before, after, "unchanged", eager, detail)
-    change = "regressed" if before.verdict in CLEAN else "fixed" if after.verdict in CLEAN else "changed"
-    return Change(
-        before,
-        after,
-        change,
-        eager,
-        "; ".join(filter(None, [after.reason if after.verdict in FAILING else "", detail])),
-    )
+    detail = "; ".join(filter(None, [after.reason if after.verdict in FAILING else "", detail]))
+    return Change(before, after, change_between(before.verdict in CLEAN, after.verdict in CLEAN), eager, detail)
 
 
 def diff(before: Sequence[Record], after: Sequence[Record]) -> list[Change]:

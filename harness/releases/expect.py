@@ -1,24 +1,29 @@
 """Recording what a run found as repro.yaml's `expected`."""
 
+import io
 import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
-import yaml
 from packaging.version import Version
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from ..cells.cell import matches
 from ..config import document
 from ..config.bundle import Bundle, settings_file
 from ..config.schema import Expectation, ReproFile, validate
+from ..core.files import write_atomically
+from ..core.verdict import CLEAN, FAILING
 from ..errors import InputError
-from ..files import read_text, write_atomically
+from ..files import read_text
 from ..results.record import Record
-from ..verdicts.verdict import CLEAN, FAILING
 
-Rule = dict[str, Any]
+COMMENT = re.compile(r"(?<!\S)#.*")
+Rule = dict[str, str | list[str]]
 
 
 def ranges(records: Sequence[Record]) -> list[Rule]:
@@ -27,15 +32,11 @@ def ranges(records: Sequence[Record]) -> list[Rule]:
     runs = [
         list(run) for _, run in itertools.groupby(by_release, lambda r: r.verdict if r.verdict in FAILING else None)
     ]
-    rules = []
+    rules: list[Rule] = []
     for run, following in itertools.zip_longest(runs, runs[1:]):
         if run[0].verdict in FAILING:
-            rules.append(
-                {
-                    "torch": f">={run[0].torch}" + (f",<{following[0].torch}" if following else ""),
-                    "verdict": run[0].verdict,
-                }
-            )
+            end = f",<{following[0].torch}" if following else ""
+            rules.append({"torch": f">={run[0].torch}{end}", "verdict": run[0].verdict})
     return rules
 
 
@@ -44,21 +45,16 @@ def rules_for(records: Sequence[Record]) -> list[Rule]:
     groups: dict[tuple[str, ...], list[Record]] = {}
     for record in records:
         if record.verdict in CLEAN | FAILING:
-            groups.setdefault((record.device, record.dtype, record.flags), []).append(record)
+            groups.setdefault(record.combination, []).append(record)
     found = {combination: ranges(group) for combination, group in groups.items()}
     choices = (kept for size in range(4) for kept in itertools.combinations(range(3), size))
-    kept = next(
-        k
-        for k in choices
-        if len({(tuple(c[i] for i in k), repr(r)) for c, r in found.items()})
-        == len({tuple(c[i] for i in k) for c in found})
-    )
-    axes = ("devices", "dtypes", "flags")
-    rules = [
-        {"torch": r["torch"], **{axes[i]: c[i] for i in kept}, "verdict": r["verdict"]}
-        for c, own in found.items()
-        for r in own
-    ]
+
+    def decides(axes: tuple[int, ...]) -> bool:
+        by_value = {tuple(combination[axis] for axis in axes): own for combination, own in found.items()}
+        return all(by_value[tuple(combination[axis] for axis in axes)] == own for combination, own in found.items())
+
+    kept, names = next(filter(decides, choices)), ("devices", "dtypes", "flags")
+    rules = [{"torch": r["torch"], **{names[i]: c[i] for i in kept}, **r} for c, own in found.items() for r in own]
     return list({repr(rule): rule for rule in rules}.values())
 
 
@@ -67,41 +63,56 @@ def contradicts(rule: Expectation, records: Sequence[Record]) -> bool:
     return any(r.verdict != rule.verdict and not {r.verdict, rule.verdict} <= CLEAN for r in ran)
 
 
-def flow(rule: Rule) -> str:
-    def spell(value: Any) -> str:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        return (
-            value
-            if isinstance(value, str) and re.fullmatch(r"[a-z]{4}[\w-]*", value) and yaml.safe_load(value) == value
-            else json.dumps(value)
-        )
+def as_line(rule: Rule) -> CommentedMap:
+    """Anything that YAML 1.1 could take for a number or a boolean is quoted."""
+    line = CommentedMap()
+    for key, value in rule.items():
+        texts = [value] if isinstance(value, str) else value
+        quoted = [text if key in ("devices", "dtypes", "verdict") else DoubleQuotedScalarString(text) for text in texts]
+        line[key] = quoted if len(quoted) > 1 else quoted[0]
+    line.fa.set_flow_style()
+    return line
 
-    return "{" + ", ".join(f"{key}: {spell(value)}" for key, value in rule.items()) + "}"
+
+def edited(text: str, dropped: list[int], added: list[Rule]) -> str:
+    """Only `expected` changes. Comments, quotes and the order of keys stay."""
+    editor, output = YAML(), io.StringIO()
+    editor.preserve_quotes, editor.width = True, 4096
+    editor.indent(sequence=4, offset=2)
+    file = editor.load(text) or editor.load(f"{text}\nformat: 1\n".lstrip())
+    key = next((key for key in file if document.fold(key) == "expected"), "expected")
+    if not isinstance(file.get(key), list):
+        file[key] = CommentedSeq([file[key]] if file.get(key) else [])
+    for index in reversed(dropped):
+        del file[key][index]
+    file[key].extend(map(as_line, added))
+    editor.dump(file, output)
+    # A comment belongs to the entry before it, and would go with that.
+    lost = [found[0] for found in COMMENT.finditer(text) if found[0] not in output.getvalue()]
+    return "\n".join([output.getvalue().rstrip("\n"), *lost, ""])
 
 
 def record_expected(bundle: Bundle, records: Sequence[Record]) -> tuple[list[str], list[str]]:
-    """Rewrite that key alone. Rules that the results do not contradict stay. Returns those added and removed."""
+    """Rules that the results do not contradict stay. Returns those added and removed."""
     old = bundle.meta.expected
     kept = [rule for rule in old if not contradicts(rule, records)]
     uncovered = any(r.verdict in FAILING and not any(matches(rule, r) for rule in kept) for r in records)
-    added = [flow(rule) for rule in rules_for(records)] if uncovered else []
-    removed = [flow(rule.model_dump(exclude_none=True)) for rule in old if rule not in kept]
-    if not added and not removed:
+    added = [rule for rule in rules_for(records) if uncovered and Expectation.model_validate(rule) not in kept]
+    if not added and kept == old:
         return [], []
     path = settings_file(bundle.folder) or bundle.folder / "repro.yaml"
-    text = read_text(path, document.SIZE_LIMIT) if path.exists() else "format: 1\n"
-    rules = list(dict.fromkeys([*(flow(rule.model_dump(exclude_none=True)) for rule in kept), *added]))
-    block = "expected:\n" + "".join(f"  - {rule}\n" for rule in rules) if rules else ""
-    existing = re.search(r"(?im)^expected\s*:.*\n?(?:(?:[ \t\-\]].*)?\n|[ \t\-\]].*)*", text)
-    comments = "".join(f"{note}\n" for note in re.findall(r"(?<!\S)#.*", existing[0])) if existing else ""
-    head, tail = (text[: existing.start()], text[existing.end() :]) if existing else (text.rstrip("\n") + "\n", "")
-    rewritten = head + comments + block + tail
+    text = document.without_tabs(read_text(path, document.SIZE_LIMIT), str(path)) if path.exists() else ""
+    wanted = bundle.meta.model_copy(update={"expected": [*kept, *map(Expectation.model_validate, added)]})
     try:
-        after = validate(ReproFile, document.parse(rewritten, str(path)))
-        intact = after.model_dump(exclude={"expected"}) == bundle.meta.model_dump(exclude={"expected"})
-    except InputError:
+        text = edited(text, [index for index, rule in enumerate(old) if rule not in kept], added)
+        intact = validate(ReproFile, document.parse(text, str(path))).model_dump() == wanted.model_dump()
+    except (InputError, YAMLError):
         intact = False
     if not intact:
-        raise InputError(f"{path}: its layout cannot be edited safely, so it was left alone. Put this in it:\n{block}")
-    write_atomically(path, rewritten)
-    return added, removed
+        rules = json.dumps(wanted.model_dump(exclude_none=True)["expected"])
+        raise InputError(
+            f"{path}: it cannot be edited safely, so it was left alone. Put this in it:\nexpected: {rules}"
+        )
+    write_atomically(path, text)
+    removed = (rule.model_dump(exclude_none=True) for rule in old if rule not in kept)
+    return list(map(json.dumps, added)), list(map(json.dumps, removed))

@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..cells.cell import Cell
+from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..environments.releases import Release
-from ..execution.runner import Runner
+from ..hosts.execution.runner import Runner
 from ..results.record import Record
-from ..verdicts.verdict import CLEAN, FAILING, INCOMPLETE
 from . import search
-
-
-def really_compiled(record: Record) -> bool:
-    compilation = record.evidence["compilation"]
-    return bool(compilation["graphs"] and not compilation["recompile_limit"])
 
 
 def state_of(records: Sequence[Record]) -> search.State:
@@ -21,7 +16,11 @@ def state_of(records: Sequence[Record]) -> search.State:
     if failures := sorted({f"{r.verdict} ({r.signature})" for r in records if r.verdict in FAILING}):
         return ", ".join(failures)
     passed = [record for record in records if record.verdict in CLEAN]
-    if not passed or any(record.verdict in INCOMPLETE for record in records) or not all(map(really_compiled, passed)):
+    if (
+        not passed
+        or any(record.verdict in INCOMPLETE for record in records)
+        or any(r.evidence.partly_eager for r in passed)
+    ):
         return None
     return search.CLEAN
 
@@ -34,8 +33,8 @@ def why_untestable(records: Sequence[Record]) -> str:
 class Prober:
     def __init__(self, runner: Runner, combinations: Sequence[Cell], hold: bool = False) -> None:
         """With `hold`, parents stay warm between probes, for the next repro."""
-        self.runner, self.lab, self.hold = runner, runner.lab, hold
-        self.combinations = list({(cell.device, cell.dtype, cell.flags): cell for cell in combinations}.values())
+        self.runner, self.pool, self.hold = runner, runner.pool, hold
+        self.combinations = list({cell.combination: cell for cell in combinations}.values())
         self.records: dict[Release, list[Record]] = {}
 
     def cells(self, release: Release) -> list[Cell]:
@@ -43,27 +42,25 @@ class Prober:
 
     def is_cheap(self, release: Release) -> bool:
         first = self.cells(release)[0]
-        return self.lab.provider.exists(release, first.requirements) or self.runner.stored(first) is not None
+        return self.pool.provider.exists(release, first.requirements) or self.runner.stored(first) is not None
 
     def __call__(self, releases: Sequence[Release]) -> list[search.State]:
         # Those that are installed go first, before making room for the others can evict them.
         pending = sorted((r for r in releases if r not in self.records), key=lambda release: not self.is_cheap(release))
-        for start in range(0, len(pending), min(self.lab.jobs, 4)):
-            batch = pending[start : start + min(self.lab.jobs, 4)]
+        for start in range(0, len(pending), min(self.pool.jobs, 4)):
+            batch = pending[start : start + min(self.pool.jobs, 4)]
             records = self.runner.run([cell for release in batch for cell in self.cells(release)])
             self.records.update({release: [r for r in records if r.env == release.name] for release in batch})
             if not self.hold:
-                self.lab.release_environments()
+                self.pool.release_environments()
         return [self.state(release) for release in releases]
 
     def state(self, release: Release) -> search.State:
         """A release that skips a combination which fails elsewhere cannot vouch for it."""
-        failing = {
-            (r.device, r.dtype, r.flags) for found in self.records.values() for r in found if r.verdict in FAILING
-        }
+        failing = {r.combination for found in self.records.values() for r in found if r.verdict in FAILING}
         records = self.records[release]
         state = state_of(records)
-        skipped = any(r.verdict == "skipped" and (r.device, r.dtype, r.flags) in failing for r in records)
+        skipped = any(r.verdict == "skipped" and r.combination in failing for r in records)
         return None if skipped and state == search.CLEAN else state
 
     def confirm(self, release: Release) -> bool:

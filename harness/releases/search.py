@@ -24,14 +24,20 @@ class Boundary(Generic[R]):
     untested: list[R]  # The change may lie at any of these as well.
 
 
+def change_between(was_clean: bool, is_clean: bool) -> str:
+    """For two states that differ. One failure turning into another is never the same bug."""
+    if was_clean:
+        return "regressed"
+    return "fixed" if is_clean else "changed"
+
+
 def boundaries(order: Sequence[R], states: Mapping[R, State]) -> list[Boundary[R]]:
-    """One failure turning into another is `changed`, never the same bug."""
     tested = [index for index, release in enumerate(order) if states.get(release) is not None]
     found = []
     for left, right in itertools.pairwise(tested):
         before, after = states[order[left]], states[order[right]]
         if before != after:
-            change = "regressed" if before == CLEAN else "fixed" if after == CLEAN else "changed"
+            change = change_between(before == CLEAN, after == CLEAN)
             found.append(Boundary(order[left], order[right], change, list(order[left + 1 : right])))
     return found
 

@@ -2,34 +2,19 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
 from .. import errors
 from ..cells.cell import Cell
+from ..core.verdict import CLEAN, FAILING
 from ..environments.releases import Release
-from ..results.record import Record
-from ..verdicts.expectations import declared
-from ..verdicts.verdict import CLEAN, FAILING
+from ..results.expectations import declared
+from ..results.findings import Status, Verification
 from . import search
 from .probing import Prober, why_untestable
 
-Finding = Literal["fixed", "still failing", "back again", "new failure", "could not tell", "no bug"]
 MOST_TRIES = 3  # Older releases on which to look for the bug.
-
-
-@dataclass(frozen=True)
-class Verification:
-    repro: str
-    torch: str
-    finding: Finding
-    reason: str
-    status: int = 0
-    last_failing: str | None = None
-    first_clean: str | None = None
-    records: list[Record] = field(default_factory=list)
 
 
 def reported_release(cell: Cell, older: Sequence[Release]) -> list[Release]:
@@ -63,9 +48,17 @@ class Verifier:
     def declared_on(self, release: Release) -> set[str | None]:
         return {declared(self.expected, cell) for cell in self.prober.cells(release)}
 
-    def result(self, finding: Finding, reason: str, status: int = 0, **more: str | None) -> Verification:
+    def result(
+        self,
+        finding: Status,
+        reason: str,
+        status: int = 0,
+        clean: Release | None = None,
+        failing: Release | None = None,
+    ) -> Verification:
         ran = sorted((r for found in self.prober.records.values() for r in found), key=lambda record: record.order)
-        return replace(Verification(self.cell.repro, self.target.name, finding, reason, status, records=ran), **more)  # type: ignore[arg-type]
+        ends = (release.name if release else None for release in (failing, clean))
+        return Verification(self.cell.repro, self.target.name, finding, reason, status, next(ends), next(ends), ran)
 
     def unsure(self, reason: str) -> Verification:
         return self.result("could not tell", reason, errors.INCOMPLETE)
@@ -106,7 +99,7 @@ class Verifier:
         last = search.boundaries(order, states)[-1]
         gap = f" ({', '.join(r.name for r in last.untested)} could not be tested)" if last.untested else ""
         reason = f"it last fails on {last.before.name}, and is first clean on {last.after.name}{gap}"
-        return self.result("fixed", reason, last_failing=last.before.name, first_clean=last.after.name)
+        return self.result("fixed", reason, failing=last.before, clean=last.after)
 
     def failing(self) -> Verification:
         repeats = self.prober.confirm(self.target)
@@ -116,22 +109,18 @@ class Verifier:
         what = (surprises or [failures[0][1]])[0]
         reason = f"it {what.verdict} on {self.target.name}{'' if repeats else ', though not every time'}"
         if not surprises:
-            return self.result("still failing", f"{reason}, as repro.yaml declares", last_failing=self.target.name)
+            return self.result("still failing", f"{reason}, as repro.yaml declares", failing=self.target)
         earlier = self.reproduced_on()
         same = earlier and any(r.signature == what.signature for r in self.prober.records[earlier])
         if earlier is None or not same:
             unlike = f", unlike the known failure on {earlier.name}" if earlier else ""
-            return self.result("new failure", reason + unlike, errors.FINDING, last_failing=self.target.name)
+            return self.result("new failure", reason + unlike, errors.FINDING, failing=self.target)
         between = [r for r in self.older if r.order > earlier.order and not self.declared_on(r) & FAILING]
         clean = next(
             (r for r in dict.fromkeys(between[:1] + between[-1:]) if self.prober([r])[0] == search.CLEAN), None
         )
         if clean is None:
-            return self.result(
-                "still failing",
-                f"{reason} as on {earlier.name}, which repro.yaml does not declare",
-                errors.FINDING,
-                last_failing=self.target.name,
-            )
+            reason += f" as on {earlier.name}, which repro.yaml does not declare"
+            return self.result("still failing", reason, errors.FINDING, failing=self.target)
         reason += f" as on {earlier.name}, although {clean.name} was clean"
-        return self.result("back again", reason, errors.FINDING, last_failing=self.target.name, first_clean=clean.name)
+        return self.result("back again", reason, errors.FINDING, failing=self.target, clean=clean)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from ..core.verdict import CLEAN, FAILING, INCOMPLETE
+from ..core.words import count
 from ..results.record import Record, Subject
-from ..verdicts.verdict import CLEAN, FAILING, INCOMPLETE
-from ..verdicts.words import count
 
 SHOWN = 4
 AS_CLOSE = 1.5  # Times eager's error against float64.
@@ -38,12 +38,12 @@ def failures(records: Sequence[Record], ran: list[Record]) -> str:
         if found := [record for record in failing if record.verdict == verdict]:
             clauses.append(f"{verdict} on {listing(record.env for record in found)}{scope(found, ran)}")
     # A release is clean only if every combination that fails elsewhere ran there and passed.
-    needed = {(r.device, r.dtype, r.flags, r.machine["id"]) for r in failing}
+    needed = {(*r.combination, r.machine["id"]) for r in failing}
     envs = list(dict.fromkeys(record.env for record in records))
     passed: dict[str, set[tuple[str, ...]]] = {env: set() for env in envs}
     for r in ran:
         if r.verdict in CLEAN:
-            passed[r.env].add((r.device, r.dtype, r.flags, r.machine["id"]))
+            passed[r.env].add((*r.combination, r.machine["id"]))
     clean = [env for env in envs if needed <= passed[env]]
     later = envs[envs.index(failing[-1].env) + 1 :]
     if later and all(env in clean for env in later):
@@ -59,12 +59,8 @@ def failures(records: Sequence[Record], ran: list[Record]) -> str:
 
 
 def as_close_as_eager(records: list[Record]) -> bool:
-    outputs = [output for record in records for output in record.evidence.get("outputs", []) if output.get("differs")]
-    return all(
-        output.get("eager_error") is not None
-        and (output.get("compiled_error") or 0) <= AS_CLOSE * output["eager_error"]
-        for output in outputs
-    )
+    figures = [output.differences for record in records for output in record.evidence.outputs if output.differs]
+    return all(f and f.eager_error is not None and (f.compiled_error or 0) <= AS_CLOSE * f.eager_error for f in figures)
 
 
 def no_failure(ran: list[Record]) -> str:
@@ -75,7 +71,7 @@ def no_failure(ran: list[Record]) -> str:
             "rounding only: compiled "
             f"{'is as close to float64 as eager' if close else 'stays within the rounding of the program itself'}"
         )
-    if any(record.evidence.get("unobserved") for record in ran):
+    if any(record.evidence.comparison and record.evidence.comparison.unobserved for record in ran):
         return "no difference in what could be observed, which was not everything"
     if "unstable" in verdicts:
         return "differs only where the program leaves the result open"
@@ -83,9 +79,10 @@ def no_failure(ran: list[Record]) -> str:
 
 
 def is_thorough(record: Record) -> bool:
-    evidence = record.evidence
-    weak = {"replays", "reference"} & evidence.get("problems", {}).keys() and evidence.get("differing_outputs")
-    return not (weak or evidence.get("unobserved") or evidence.get("compilation", {}).get("recompile_limit"))
+    if (found := record.evidence.comparison) is None:
+        return not record.evidence.partly_eager
+    weak = found.differing_outputs and (found.problems.replays or found.problems.reference)
+    return not (weak or found.unobserved or record.evidence.partly_eager)
 
 
 def conclude(subject: Subject, records: Sequence[Record]) -> str:

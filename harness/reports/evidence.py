@@ -3,11 +3,11 @@
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ..core import words
+from ..core.evidence import Output
+from ..core.verdict import CLEAN, FAILING
 from ..results.record import Record
-from ..verdicts import words
-from ..verdicts.verdict import CLEAN, FAILING
 from . import markdown
 from .markdown import Markdown
 
@@ -15,7 +15,7 @@ CHECK = {True: "passes", False: "fails", None: "n/a"}
 
 
 @dataclass(frozen=True)
-class Evidence:
+class CellSection:
     id: str
     verdict: str
     reason: str
@@ -23,72 +23,67 @@ class Evidence:
     facts: list[str]
 
 
-def output_row(output: dict[str, Any], calls: int, tolerance: bool) -> list[Any]:
-    def figure(key: str) -> str:
-        return words.number(output[key]) if key in output else "n/a"
-
-    differing = f"{output['differing']:,} of {output['elements']:,}" if "differing" in output else "n/a"
-    special = [
-        f"{name} {output[key][0]:,}/{output[key][1]:,}"
-        for name, key in (("NaN", "nan"), ("Inf", "inf"))
-        if any(output.get(key, ()))
-    ]
+def output_row(output: Output, calls: int, tolerance: bool) -> list[str]:
+    figures, found = ["n/a"] * 4, output.differences
+    if found:
+        counts = (("NaN", found.nan), ("Inf", found.inf))
+        special = [f"{name} {eager:,}/{compiled:,}" for name, (eager, compiled) in counts if eager or compiled]
+        errors = f"{words.number(found.eager_error)} / {words.number(found.compiled_error)}"
+        differing = ", ".join([f"{found.differing:,} of {found.elements:,}", *special])
+        figures = [
+            differing,
+            *map(words.number, (found.max_abs, found.max_rel)),
+            "n/a" if found.eager_error is None else errors,
+        ]
     return [
-        markdown.join([markdown.code(output["path"], 80), *([f"call {output['call'] + 1}"] if calls > 1 else [])]),
-        output["mismatch"]["kind"] if output.get("mismatch") else ", ".join([differing, *special]),
-        figure("max_abs"),
-        figure("max_rel"),
-        f"{figure('eager_error')} / {figure('compiled_error')}" if "eager_error" in output else "n/a",
-        CHECK[output.get("assert_close")],
-        CHECK[output.get("same")],
-        *([f"{output.get('outside_tolerance', 0):,} outside"] if tolerance else []),
+        markdown.join([markdown.code(output.path, 80), *([f"call {output.call + 1}"] if calls > 1 else [])]),
+        output.mismatch.kind if output.mismatch else figures[0],
+        *figures[1:],
+        *(CHECK[check] for check in (vars(output.checks).values() if output.checks else (None, None))),
+        *([f"{(found and found.outside_tolerance) or 0:,} outside"] if tolerance else []),
     ]
 
 
 def facts(record: Record) -> list[str]:
     evidence, found = record.evidence, []
-    if compilation := evidence.get("compilation"):
-        counts = [
-            words.count(compilation[key], noun)
-            for key, noun in (("graphs", "graph"), ("graph_breaks", "graph break"), ("kernels", "generated kernel"))
-        ]
-        calls = compilation["library_calls"]
-        found.append(f"Compiled: {', '.join(counts)}{'; library calls: ' + ', '.join(calls) if calls else ''}.")
-    if evidence.get("replays"):
-        found.append(f"Rounding measured with {words.count(evidence['replays'], 'replay')}.")
-    if evidence.get("eager_repeats") is False:
+    if made := evidence.compilation:
+        counts = ((made.graphs, "graph"), (made.graph_breaks, "graph break"), (made.kernels, "generated kernel"))
+        calls = f"; library calls: {', '.join(made.library_calls)}" if made.library_calls else ""
+        found.append(f"Compiled: {', '.join(words.count(*pair) for pair in counts)}{calls}.")
+    if evidence.comparison and evidence.comparison.replays:
+        found.append(f"Rounding measured with {words.count(evidence.comparison.replays, 'replay')}.")
+    if evidence.comparison and not evidence.comparison.eager_repeats:
         found.append("Eager differs from itself between runs.")
-    if evidence.get("fallback_random"):
+    if evidence.eager and evidence.eager.fallback_random:
         found.append("Run with fallback_random=True and equal random state.")
-    if tf32 := evidence.get("tf32"):
+    if evidence.eager and (tf32 := evidence.eager.tf32):
         found.append(f"TF32 on both sides: {', '.join(name + (' on' if on else ' off') for name, on in tf32.items())}.")
-    if trials := evidence.get("trials"):
-        outside = f", {trials['outside_tolerance']} are outside the tolerance" if evidence.get("tolerance") else ""
-        unusable = f" Eager refused {trials['unusable']} more." if trials["unusable"] else ""
-        found.append(
-            f"Of {trials['run']} trials on fresh inputs, {trials['differing']} differ{outside}, "
-            f"{trials['diverging']} diverge and {trials['crashing']} crash.{unusable}"
-            + " The first failing input is saved as trial_input.pt; make it the bundle's input.pt to work on it."
-            * ("failing_trial" in evidence)
-        )
+    if trials := evidence.trials:
+        outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
+        text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
+        text += f"{trials.diverging} diverge and {trials.crashing} crash."
+        text += f" Eager refused {trials.unusable} more." if trials.unusable else ""
+        saved = " The first failing input is saved as trial_input.pt; make it the bundle's input.pt to work on it."
+        found.append(text + saved if evidence.failing_trial else text)
     return found
 
 
-def describe(record: Record, most_outputs: int) -> Evidence:
-    outputs, tolerance = record.evidence.get("outputs", [])[:most_outputs], record.evidence.get("tolerance")
-    header: list[Any] = ["result", "differing", "max abs", "max rel", "RMS error against float64, eager / compiled"]
+def describe(record: Record, most_outputs: int) -> CellSection:
+    evidence, tolerance = record.evidence, record.evidence.tolerance
+    header = ["result", "differing", "max abs", "max rel", "RMS error against float64, eager / compiled"]
     header += [markdown.code("assert_close"), markdown.code("same")]
-    header += [f"rtol {words.number(tolerance['rtol'])}, atol {words.number(tolerance['atol'])}"] if tolerance else []
-    rows = [output_row(output, record.evidence["calls"], bool(tolerance)) for output in outputs]
-    more = max(record.evidence.get("observed", 0) - len(rows), 0)
+    header += [f"rtol {words.number(tolerance.rtol)}, atol {words.number(tolerance.atol)}"] if tolerance else []
+    calls = evidence.eager.calls if evidence.eager else 1
+    rows = [output_row(output, calls, bool(tolerance)) for output in evidence.outputs[:most_outputs]]
+    more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
     notes = [*facts(record), *([f"{words.count(more, 'further result')} compared."] if rows and more else [])]
-    return Evidence(record.id, record.verdict, record.reason, markdown.table(header, rows) if rows else None, notes)
+    return CellSection(record.id, record.verdict, record.reason, markdown.table(header, rows) if rows else None, notes)
 
 
 def representatives(records: Sequence[Record]) -> list[Record]:
     """One cell for each kind of failure; with none, one for each device and dtype. The newest release speaks."""
     newest_first = sorted(records, key=lambda record: record.release_order, reverse=True)
-    chosen: dict[Any, Record] = {}
+    chosen: dict[object, Record] = {}
     for record in sorted(newest_first, key=lambda record: not record.confirmed):
         if record.verdict in FAILING:
             chosen.setdefault(record.signature, record)
@@ -110,4 +105,6 @@ def not_run(records: Sequence[Record]) -> list[str]:
 
 
 def error_log(record: Record) -> str:
-    return str(record.evidence.get("failure", {}).get("traceback") or record.evidence.get("log") or "")
+    if record.evidence.failure:
+        return record.evidence.failure.traceback
+    return record.evidence.death.log if record.evidence.death else ""

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+from ..core import words
+from ..core.verdict import FAILING, WORST_FIRST
+from ..environments.machine import Description
 from ..results.record import Record
-from ..verdicts import words
-from ..verdicts.judge import is_fault
-from ..verdicts.verdict import FAILING, WORST_FIRST
 from . import markdown
 from .markdown import Markdown
 
 RUN_TIME_KEYS = ("tf32", "env", "torch.")  # These can change results without changing the code.
+K = TypeVar("K")
 SAME_CODE, CONFIRMED = "†", "✓"
 
 
@@ -22,8 +23,7 @@ def changed_code(records: Sequence[Record]) -> dict[tuple[str, str], bool]:
         return record.repro, record.env, record.device, record.dtype, record.machine["id"]
 
     def code(record: Record) -> str | None:
-        digest: str | None = record.evidence.get("compilation", {}).get("code_digest")
-        return digest
+        return record.evidence.compilation.code_digest if record.evidence.compilation else None
 
     defaults = {place(record): code(record) for record in records if record.flags == "default"}
     return {
@@ -34,29 +34,29 @@ def changed_code(records: Sequence[Record]) -> dict[tuple[str, str], bool]:
 
 
 def amount(record: Record) -> str:
-    outputs = [output for output in record.evidence.get("outputs", []) if output.get("differs")]
+    outputs = [output for output in record.evidence.outputs if output.differs]
     if record.verdict == "crashes":
         return (record.signature or "").split(" ")[-1]
     if record.verdict not in ("diverges", "rounding") or not outputs:
         return ""
-    output = outputs[0] if is_fault(outputs[0]) else words.most_telling(outputs)
-    if output.get("mismatch"):
-        return str(output["mismatch"]["kind"])
-    if output.get("step") and record.verdict == "rounding":
-        return words.count(output["differing"], "flip")
-    if "nan" in output and output["nan"][0] != output["nan"][1]:
+    output = outputs[0] if outputs[0].is_fault else words.largest_difference(outputs)
+    if (found := output.differences) is None:
+        return output.mismatch.kind if output.mismatch else ""
+    if output.step and record.verdict == "rounding":
+        return words.count(found.differing, "flip")
+    if found.nan[0] != found.nan[1]:
         return "NaN"
-    return words.number(output["max_abs"]) if output.get("max_abs") else ""
+    return words.number(found.max_abs) if found.max_abs else ""
 
 
 def entry(record: Record, same_code: bool = False) -> Markdown:
     verdict = Markdown(f"**{record.verdict}**") if record.verdict in FAILING else record.verdict
-    trials = record.evidence.get("trials")
+    trials = record.evidence.trials
     marks = [
         amount(record),
         CONFIRMED if record.confirmed else "",
         f"(flaky {record.repeats[0]}/{record.repeats[1]})" if record.confirmed is False and record.repeats else "",
-        f"({trials['diverging'] + trials['crashing']}/{trials['run']} trials fail)" if trials else "",
+        f"({trials.diverging + trials.crashing}/{trials.run} trials fail)" if trials else "",
         SAME_CODE if same_code else "",
     ]
     return markdown.join([verdict, *filter(None, marks)])
@@ -66,8 +66,8 @@ def worst(records: Sequence[Record]) -> Record:
     return min(records, key=lambda record: WORST_FIRST.index(record.verdict))
 
 
-def machine_name(machine: dict[str, Any]) -> str:
-    return ", ".join(str(machine[part]) for part in ("cpu", "gpu") if machine.get(part))
+def machine_name(machine: Description) -> str:
+    return ", ".join(filter(None, (machine["cpu"], machine["gpu"])))
 
 
 def machine_labels(records: Sequence[Record]) -> dict[str, str]:
@@ -75,7 +75,7 @@ def machine_labels(records: Sequence[Record]) -> dict[str, str]:
     return {machine: f"M{number}" for number, machine in enumerate(ids, 1)}
 
 
-def keep_worst(groups: dict[Any, list[Record]], limit: int) -> list[Any]:
+def keep_worst(groups: dict[K, list[Record]], limit: int) -> list[K]:
     """The keys in their own order, less the least alarming beyond the limit. Later ones win ties."""
     ranked = sorted(groups, key=lambda key: -WORST_FIRST.index(worst(groups[key]).verdict))[::-1]
     chosen = set(ranked[:limit])
@@ -96,11 +96,7 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
     for record in sorted(records, key=lambda record: record.order[2:]):
         where = f"{record.device} ({machines[record.machine['id']]})" if len(machines) > 1 else record.device
         rows.setdefault((where, record.dtype, record.flags), []).append(record)
-    rows = {
-        key: row
-        for key, row in rows.items()
-        if worst(row).verdict != "skipped" or any(r.verdict != "skipped" for r in row)
-    } or rows
+    rows = {key: row for key, row in rows.items() if any(record.verdict != "skipped" for record in row)} or rows
     columns: dict[str, list[Record]] = {}
     for record in records:
         columns.setdefault(record.env, []).append(record)

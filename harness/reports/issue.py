@@ -4,17 +4,19 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..config.flags import BUILT_IN, LADDER, spell
+from ..core.serial import Json, from_json
+from ..core.verdict import CLEAN, FAILING
+from ..core.words import count
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
-from ..verdicts.verdict import CLEAN, FAILING
-from ..verdicts.words import count
 from . import evidence, markdown, templates
 from .conclusion import conclude
 from .grid import build_grid, machine_labels, machine_name
 
+T = TypeVar("T")
 BODY_LIMIT = 65_536
 TITLE_LIMIT = 256
 OWN_WORDS = 2_500  # Left free for the reporter.
@@ -43,11 +45,7 @@ ALLOWANCES = (
 
 def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> str:
     ran = [record for record in records if record.verdict in CLEAN | FAILING] or records
-    command = [
-        "repromatrix",
-        "run",
-        subject.argument if not subject.argument.startswith("-") else f"./{subject.argument}",
-    ]
+    command = ["repromatrix", "run", f"./{subject.argument}" if subject.argument.startswith("-") else subject.argument]
     for option, axis in (("--torch", "torch"), ("--device", "device"), ("--dtype", "dtype")):
         command += [
             word for value in list(dict.fromkeys(getattr(r, axis) for r in ran))[:most] for word in (option, value)
@@ -59,10 +57,15 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     return shlex.join(command)[:4000]
 
 
+def gist(record: Record) -> str:
+    """The start of its reason, which says what went wrong."""
+    return record.reason.removeprefix("eager runs; ").partition(", rounding")[0]
+
+
 def title(subject: Subject, records: Sequence[Record]) -> str:
     failing = next((record for record in records if record.verdict in FAILING), None)
     what = "crashes" if failing and failing.verdict == "crashes" else "differs from eager"
-    detail = f" ({failing.reason.removeprefix('eager runs; ').partition(', rounding')[0][:100]})" if failing else ""
+    detail = f" ({gist(failing)[:100]})" if failing else ""
     return markdown.shorten(subject.meta.title or f"torch.compile {what} in {subject.name}{detail}", TITLE_LIMIT)
 
 
@@ -71,18 +74,15 @@ def reported(subject: Subject, records: Sequence[Record]) -> str:
     parts = [f"torch {on.torch}" if on.torch else "", on.device or "", on.hardware or ""]
     ran = {record.torch for record in records if record.verdict in CLEAN | FAILING}
     other = on.torch and on.torch.lstrip("v").partition("+")[0] not in ran
-    return (
-        f"Reported on {', '.join(filter(None, parts))}{'; that build was not run here' if other else ''}."
-        if any(parts)
-        else ""
-    )
+    text = f"Reported on {', '.join(filter(None, parts))}{'; that build was not run here' if other else ''}."
+    return text if any(parts) else ""
 
 
-def values(subject: Subject, records: Sequence[Record], store: Store, allowance: Allowance) -> dict[str, Any]:
+def values(subject: Subject, records: Sequence[Record], store: Store, allowance: Allowance) -> Json:
     grid = build_grid(records, allowance.rows, allowance.columns)
     left_out = list(grid.left_out)
 
-    def some(items: list[Any], limit: int, noun: str) -> list[Any]:
+    def some(items: list[T], limit: int, noun: str) -> list[T]:
         if len(items) > limit:
             left_out.append(count(len(items) - limit, noun))
         return items[:limit]
@@ -100,7 +100,9 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         return text
 
     chosen = evidence.representatives(records)
-    findings = {kind: store.finding(subject, kind) if allowance.cells else None for kind in FINDINGS}
+    findings: dict[str, Json | None] = {
+        kind: store.finding(subject, kind) if allowance.cells else None for kind in FINDINGS
+    }
     left_out += [f"what {kind} found" for kind in FINDINGS if not allowance.cells and store.finding(subject, kind)]
     for kind, key, limit in (
         ("script", "script", allowance.code),
@@ -108,9 +110,9 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         ("explain", "kernel", allowance.log),
     ):
         if finding := findings[kind]:
-            finding[key] = whole(finding.get(key), limit, f"the {key} in {kind}.json")
+            finding[key] = whole(str(finding.get(key) or "") or None, limit, f"the {key} in {kind}.json")
     if explained := findings["explain"]:  # It is stored with sorted keys.
-        ladder = explained["ladder"]
+        ladder = from_json(dict[str, str], explained["ladder"])
         explained["ladder"] = {backend: ladder[backend] for backend in (*LADDER, *ladder) if backend in ladder}
     labels = machine_labels(records)
     machines = {record.machine["id"]: record.machine for record in records}

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from ..core.verdict import CLEAN, INCOMPLETE
 from ..errors import FINDING
-from ..releases.verify import Verification
-from ..verdicts.expectations import declared, is_surprise
-from ..verdicts.verdict import CLEAN, INCOMPLETE
+from ..results.expectations import declared, is_surprise
+from ..results.findings import Verification
 from .evidence import error_log
 from .summary import Results
 

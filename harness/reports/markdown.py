@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from ..console import printable
 from ..results.privacy import scrub
@@ -19,11 +18,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-def one_line(value: Any) -> str:
+def one_line(value: object) -> str:
     return " ".join(printable(" ".join(scrub(str(value), code=True).split())).split())
 
 
-def text(value: Any, limit: int = 1200) -> Markdown:
+def text(value: object, limit: int = 1200) -> Markdown:
     return value if isinstance(value, Markdown) else escape(str(value), limit)
 
 
@@ -37,13 +36,13 @@ def escape(value: str, limit: int) -> Markdown:
     )
 
 
-def code(value: Any, limit: int = 300) -> Markdown:
+def code(value: object, limit: int = 300) -> Markdown:
     content = shorten(one_line(value), limit) or " "
     ticks = "`" * (1 + max(map(len, re.findall("`+", content)), default=0))
     return Markdown(f"{ticks} {content} {ticks}" if "`" in content else f"{ticks}{content}{ticks}")
 
 
-def fence(content: Any, language: str = "text") -> Markdown:
+def fence(content: object, language: str = "text") -> Markdown:
     body = printable(scrub(str(content), code=True)).strip("\n")
     ticks = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
     return Markdown(f"{ticks}{language}\n{body}\n{ticks}")
@@ -56,24 +55,21 @@ def link(url: str) -> Markdown:
     return Markdown(f"<{re.sub(r'(?i)^https?://(www[.])?github[.]com/', 'https://redirect.github.com/', url)}>")
 
 
-def join(parts: Iterable[Any], separator: str = " ") -> Markdown:
+def join(parts: Iterable[object], separator: str = " ") -> Markdown:
     return Markdown(separator.join(map(text, parts)))
 
 
-def row(cells: Iterable[Any]) -> Markdown:
+def row(cells: Iterable[object]) -> Markdown:
     """A pipe ends a cell even inside a code span, unless a backslash stands right before it."""
 
-    def safe(cell: Any) -> str:
+    def safe(cell: object) -> str:
         if not isinstance(cell, Markdown):
             return text(cell)
-        return (
-            re.sub(r"(`+)(.+?)\1(?!`)", lambda span: span[0].replace("|", "\\|"), cell)
-            if cell.startswith("`")
-            else cell
-        )
+        quoted = re.sub(r"(`+)(.+?)\1(?!`)", lambda span: span[0].replace("|", "\\|"), cell)
+        return quoted if cell.startswith("`") else cell
 
     return Markdown(f"| {' | '.join(map(safe, cells))} |")
 
 
-def table(header: list[Any], rows: Iterable[list[Any]]) -> Markdown:
+def table(header: Sequence[object], rows: Iterable[Iterable[object]]) -> Markdown:
     return Markdown("\n".join([row(header), "|" + "---|" * len(header), *map(row, rows)]))

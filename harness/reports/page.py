@@ -1,10 +1,10 @@
 """index.html: every cell and its evidence on one page that loads nothing else."""
 
 from pathlib import Path
-from typing import Any
 
+from ..core.serial import Json, to_json
+from ..core.verdict import WORST_FIRST
 from ..results.record import Record
-from ..verdicts.verdict import WORST_FIRST
 from . import evidence, templates
 from .conclusion import conclude
 from .grid import amount, changed_code, machine_name
@@ -14,13 +14,13 @@ FIGURES = ("path", "call", "elements", "differing", "max_abs", "eager_error", "c
 MOST_OUTPUTS = 8
 
 
-def cell_data(record: Record, changed: bool | None) -> dict[str, Any]:
+def cell_data(record: Record, changed: bool | None) -> Json:
     outputs = [
         {
             **{key: output.get(key) for key in FIGURES},
             "envelope": output.get("rms_bound") or output.get("typical_bound") or output.get("bound"),
         }
-        for output in record.evidence.get("outputs", [])[:MOST_OUTPUTS]
+        for output in to_json(record.evidence.outputs[:MOST_OUTPUTS])
     ]
     facts = [
         *evidence.facts(record),

@@ -5,10 +5,10 @@ import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.verdict import CLEAN, FAILING, INCOMPLETE, WORST_FIRST
+from ..core.words import count
+from ..results.expectations import is_surprise
 from ..results.record import Record, Subject
-from ..verdicts.expectations import is_surprise
-from ..verdicts.verdict import CLEAN, FAILING, INCOMPLETE, WORST_FIRST
-from ..verdicts.words import count
 from . import evidence, markdown, templates
 from .conclusion import conclude
 from .grid import keep_worst, machine_name, worst

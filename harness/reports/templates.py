@@ -1,17 +1,19 @@
 """Finding and filling templates. A user's templates/ overrides ours file by file."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
+from ..core.files import PACKAGE
+from ..core.serial import to_json
+from ..core.words import number
 from ..errors import InputError
-from ..verdicts.words import number
+from ..results.record import Record
 from . import markdown
 
-PACKAGE = Path(__file__).resolve().parent.parent
 # Beside the package in a checkout, inside it in a wheel.
 BUILT_IN = PACKAGE / "templates" if (PACKAGE / "templates").is_dir() else PACKAGE.parent / "templates"
 
@@ -31,7 +33,12 @@ def environment(own: Path, language: str) -> jinja2.Environment:
     return made
 
 
-def render(name: str, project: Path, **values: Any) -> str:
+def for_template(record: Record) -> Record:
+    """Templates are users' code. They read a cell's evidence by the keys of its JSON, which never change."""
+    return replace(record, evidence=to_json(record.evidence))
+
+
+def render(name: str, project: Path, **values: object) -> str:
     try:
         return environment(project.absolute() / "templates", name.split(".")[-2]).get_template(name).render(**values)
     except jinja2.TemplateSyntaxError as error:

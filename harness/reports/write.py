@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..core.files import write_atomically
 from ..errors import InputError
-from ..files import write_atomically
 from ..results.store import Store
 from .issue import render_issue
 from .page import render_page

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.verdict import CLEAN, FAILING
 from ..errors import InputError
-from ..verdicts.verdict import CLEAN, FAILING
 from .record import Record, Subject
 from .store import FINDINGS, Store
 
@@ -26,11 +26,8 @@ def merge(sources: Sequence[Path], target: Store) -> int:
     problems = []
     for store in (target, *(Store(folder, target.warn) for folder in sources)):
         subjects = store.subjects()
-        problems += (
-            [f"{store.folder}: there are no results here."]
-            if store is not target and not subjects and not (store.folder / ".repromatrix").is_dir()
-            else []
-        )
+        if store is not target and not subjects and not (store.folder / ".repromatrix").is_dir():
+            problems.append(f"{store.folder}: there are no results here.")
         found += [(store, subject, store.records(subject)) for subject in subjects]
     first: dict[tuple[str, ...], tuple[object, Path]] = {}
     for store, subject, records in found:

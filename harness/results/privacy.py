@@ -52,11 +52,9 @@ def scrub(text: str, code: bool = False) -> str:
 
 
 def scrub_values(value: Any, key: str = "") -> Any:
-    """Scrub the free text in stored data, and put its keys in the order that they are stored in."""
+    """Scrub the free text in stored data."""
     if isinstance(value, dict):
-        return {
-            name: item if type(item) in NO_TEXT else scrub_values(item, name) for name, item in sorted(value.items())
-        }
+        return {name: item if type(item) in NO_TEXT else scrub_values(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [item if type(item) in NO_TEXT else scrub_values(item, key) for item in value]
     if isinstance(value, str) and (

@@ -2,14 +2,18 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 from packaging.version import Version
 
 from ..config.bundle import Bundle
 from ..config.names import DTYPES
 from ..config.schema import ReproFile
-from ..verdicts.verdict import Verdict
+from ..core.evidence import Evidence
+from ..core.flags import Settings
+from ..core.serial import Json, to_json
+from ..core.verdict import Verdict
+from ..environments.environment import Build
+from ..environments.machine import Description
 
 FORMAT = 1
 parse_version = functools.cache(Version)
@@ -26,13 +30,13 @@ class Record:
     verdict: Verdict
     reason: str
     bundle: str  # The bundle's digest.
-    machine: dict[str, Any]
+    machine: Description
     key: str | None = None  # Of everything that can change the result. None: never reuse.
     signature: str | None = None
-    flag_set: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    environment: dict[str, Any] = field(default_factory=dict)
-    evidence: dict[str, Any] = field(default_factory=dict)
+    flag_set: Settings = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+    environment: Build = field(default_factory=Build)
+    evidence: Evidence = field(default_factory=Evidence)
     confirmed: bool | None = None
     repeats: list[int] | None = None  # How often the failure showed, and in how many runs.
     finished: float = 0.0
@@ -44,17 +48,21 @@ class Record:
         return f"{self.repro}/{self.env}/{self.device}/{self.dtype}/{self.flags}"
 
     @property
+    def combination(self) -> tuple[str, str, str]:
+        return self.device, self.dtype, self.flags
+
+    @property
     def release_order(self) -> tuple[Version, bool, str]:
         return parse_version(self.torch), not self.env.endswith("rc"), self.env
 
     @property
-    def order(self) -> tuple[Any, ...]:
+    def order(self) -> tuple[str, tuple[Version, bool, str], str, int, bool, str, str]:
         axes = (self.device, DTYPES.index(self.dtype), self.flags != "default", self.flags)
         return self.repro, self.release_order, *axes, self.machine["id"]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         fields = {name: value for name, value in vars(self).items() if name != "cached"}
-        return {"format": FORMAT, "id": self.id, **fields}
+        return {"format": FORMAT, "id": self.id, **fields, "evidence": to_json(self.evidence)}
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Subject:
         files = [name for name in ("input.pt", "sd.pt") if (bundle.folder / name).exists()]
         return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         # Without flag sets: one that a later table of flags rejects must not make old results unreadable.
         meta = self.meta.model_dump(mode="json", exclude_unset=True, exclude={"settings", "matrix"})
         return {"format": FORMAT, **vars(self), "meta": meta}

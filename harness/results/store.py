@@ -9,35 +9,28 @@
 Every file is written beside its place and renamed, so readers, and other runs, see whole files only.
 """
 
-import functools
+import json
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter
+from typing import get_args
 
 from ..config import names
 from ..config.schema import ReproFile
+from ..core.files import write_atomically
+from ..core.serial import Json, from_json
 from ..errors import InputError
-from ..files import checksum, digest_of, read_json, read_json_with_bytes, to_json, write_atomically, write_json
+from ..files import digest_of, read_json, write_json
+from .findings import Kind, Script
 from .privacy import scrub, scrub_values
 from .record import FORMAT, Record, Subject, parse_version
 
-FINDINGS = ("script", "bisect", "explain", "minimize")
-TABLES = ("machine", "flag_set", "settings", "environment")
-SEAL = ', "checksum": '
+FINDINGS: tuple[Kind, ...] = get_args(Kind)
 
 
-@functools.cache
-def record_reader() -> TypeAdapter[Record]:
-    return TypeAdapter(Record)
-
-
-def versioned(stored: dict[str, Any] | None, path: Path) -> dict[str, Any] | None:
-    version = stored.get("format") if stored else None
-    if isinstance(version, int) and version > FORMAT:
+def read_versioned(path: Path) -> Json | None:
+    stored: Json = read_json(path, dict) or {}
+    if isinstance(version := stored.get("format"), int) and version > FORMAT:
         raise InputError(
             f"{path}: written in format {version}, and this repromatrix reads up to {FORMAT}. "
             "Upgrade repromatrix, or choose another folder with --results."
@@ -45,38 +38,19 @@ def versioned(stored: dict[str, Any] | None, path: Path) -> dict[str, Any] | Non
     return stored if version == FORMAT else None
 
 
-def read_versioned(path: Path) -> dict[str, Any] | None:
-    return versioned(read_json(path), path)
-
-
-def write_sealed(path: Path, value: dict[str, Any]) -> None:
-    """With a checksum, which catches damage that leaves valid JSON."""
-    text = to_json(value)
-    write_atomically(path, f'{text[:-1]}{SEAL}"{checksum(text)}"}}\n')
-
-
-def read_sealed(path: Path) -> dict[str, Any] | None:
-    """A file laid out as `write_sealed` does is checked as text. Any other layout has to be serialised again."""
-    parsed, data = read_json_with_bytes(path)
-    if (stored := versioned(parsed, path)) is None:
-        return None
-    seal = stored.pop("checksum", None)
-    body, _, end = data.decode(errors="replace").rpartition(SEAL)
-    as_written = end == f'"{seal}"}}\n' and seal == checksum(body + "}")
-    return stored if as_written or seal == digest_of(stored) else None
-
-
 def read_record(path: Path) -> Record | None:
     """None where the file is damaged."""
-    if (stored := read_sealed(path)) is None:
+    stored = read_versioned(path)
+    # The checksum catches damage that leaves valid JSON.
+    if stored is None or stored.pop("checksum", None) != digest_of(stored):
         return None
     try:
-        record = record_reader().validate_python(stored)
+        record = from_json(Record, stored)
         for name in (record.repro, record.env, record.flags, record.machine["id"]):
             names.label(name)
         parse_version(record.torch)
         return record if record.dtype in names.DTYPES and record.device in names.DEVICES else None
-    except (ValueError, KeyError):
+    except ValueError:
         return None
 
 
@@ -87,10 +61,6 @@ def stamp(path: Path) -> object:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def in_stored_order(value: Any) -> Any:
-    return {key: in_stored_order(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
 
 
 class Store:
@@ -116,10 +86,10 @@ class Store:
         return self.folder / f"{names.label(repro)}/cells/{readable}.{digest_of(rest, machine)[:8]}.json"
 
     def save(self, record: Record) -> Record:
-        tables = {name: in_stored_order(getattr(record, name)) for name in TABLES}
-        record = replace(record, reason=scrub(record.reason), evidence=scrub_values(record.evidence), **tables)
-        path = self.path(record.id, record.machine["id"])
-        write_sealed(path, record.to_json())
+        path, stored = self.path(record.id, record.machine["id"]), record.to_json()
+        stored.update(reason=scrub(record.reason), evidence=scrub_values(stored["evidence"]))
+        write_json(path, {**stored, "checksum": digest_of(stored)})
+        record = from_json(Record, json.loads(json.dumps(stored, sort_keys=True)))  # As any other process will read it.
         self.seen[str(path)] = stamp(path), record
         return record
 
@@ -139,14 +109,12 @@ class Store:
         write_json(self.of(subject.name) / "repro.json", scrub_values(subject.to_json()))
 
     def subject(self, repro: str) -> Subject | None:
-        stored = read_versioned(self.of(repro) / "repro.json")
+        stored = read_versioned(self.of(repro) / "repro.json") or {}
         try:
-            assert stored is not None
-            texts = [str(stored[key]) for key in ("digest", "argument", "code")]
-            return Subject(
-                repro, texts[0], texts[1], texts[2], list(stored["files"]), ReproFile.model_validate(stored["meta"])
-            )
-        except (AssertionError, KeyError, TypeError, ValueError):
+            digest, argument, code = (from_json(str, stored.get(key)) for key in ("digest", "argument", "code"))
+            files = from_json(list[str], stored.get("files"))
+            return Subject(repro, digest, argument, code, files, ReproFile.model_validate(stored.get("meta")))
+        except ValueError:
             self.warn(f"{self.of(repro) / 'repro.json'} is damaged, so {repro} is left out. Run it again.")
             return None
 
@@ -178,13 +146,14 @@ class Store:
         if saved.is_file() and not saved.is_symlink():
             write_atomically(self.of(repro) / saved.name, saved.read_bytes())
 
-    def save_finding(self, subject: Subject, kind: str, finding: dict[str, Any]) -> None:
-        write_json(
-            self.of(subject.name) / f"{kind}.json",
-            {"format": FORMAT, "bundle": subject.digest, **scrub_values(finding)},
-        )
+    def save_finding(self, subject: Subject, kind: Kind, finding: Mapping[str, object]) -> None:
+        stored = {"format": FORMAT, "bundle": subject.digest, **scrub_values(finding)}
+        write_json(self.of(subject.name) / f"{kind}.json", stored)
 
-    def finding(self, subject: Subject, kind: str) -> dict[str, Any] | None:
+    def script(self, subject: Subject) -> Script:
+        return from_json(Script, self.finding(subject, "script") or {})
+
+    def finding(self, subject: Subject, kind: Kind) -> Json | None:
         stored = read_versioned(self.of(subject.name) / f"{kind}.json")
         return stored if stored and stored.get("bundle") == subject.digest else None
 

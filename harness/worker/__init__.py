@@ -1,5 +1,5 @@
-"""The side that imports torch.
+"""The fork server and its jobs.
 
-It runs inside each release's own interpreter, so it needs only the standard library and torch,
-imports nothing from the driver, and keeps to Python 3.9.
+This package and those below it (recording, subjects, numerics, torch_private, core) run inside each release's own
+interpreter. So they need only the standard library and torch, and keep to Python 3.9.
 """

@@ -12,10 +12,10 @@ def main() -> None:
     here = Path(__file__).resolve().parent
     # Our modules must not shadow those that a user's code imports.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    spec = importlib.util.spec_from_file_location(PACKAGE, here / "__init__.py", submodule_search_locations=[str(here)])
+    spec = importlib.util.spec_from_file_location(PACKAGE, here.parent / "__init__.py")
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{PACKAGE}.{sys.argv[1]}").main()
+    importlib.import_module(f"{PACKAGE}.worker.{sys.argv[1]}").main()
 
 
 if __name__ == "__main__":

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.utils import collect_env
 
-from . import internals
-from .jobs import Job
-from .program import Program
+from .. import torch_private
+from ..core.jobs import CollectEnv, Inspect, Inspection, KnownFlags, ListFlags
+from ..core.protocol import Context
+from ..subjects.program import Program
 
 
-def describe(job: Job) -> dict[str, Any]:
+def describe_environment(job: CollectEnv, context: Context) -> str:
     # collect_env asks pip, which environments built by uv do not have.
-    collect_env.get_pip_packages = lambda *args, **kwargs: ("pip", job["packages"])
+    collect_env.get_pip_packages = lambda *args, **kwargs: ("pip", job.packages)
     collect_env.get_conda_packages = lambda *args, **kwargs: None
-    return {"collect_env": collect_env.get_pretty_env_info()}
+    return str(collect_env.get_pretty_env_info())
 
 
-def inspect_bundle(job: Job) -> dict[str, Any]:
-    program = Program(job["program"])
-    return {"castable": program.instantiate().castable, "calls": len(program.calls)}
+def inspect_bundle(job: Inspect, context: Context) -> Inspection:
+    program = Program(job.program)
+    return Inspection(program.instantiate().castable, len(program.calls))
 
 
-def list_flags(job: Job) -> dict[str, Any]:
-    values = internals.config_values()
-    return {
-        "flags": {key: type(value).__name__ for key, value in values.items()},
-        "values": {key: value for key, value in values.items() if value is None or isinstance(value, int)},
-        "backends": internals.backends(),
-    }
+def list_flags(job: ListFlags, context: Context) -> KnownFlags:
+    values = torch_private.config_values()
+    plain = {key: value for key, value in values.items() if value is None or isinstance(value, int)}
+    return KnownFlags({key: type(value).__name__ for key, value in values.items()}, plain, torch_private.backends())

@@ -11,7 +11,6 @@ import platform
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
 
 
 def files_digest(root: Path) -> str:
@@ -29,7 +28,7 @@ def files_digest(root: Path) -> str:
     return digest.hexdigest()
 
 
-def identify() -> dict[str, Any]:
+def identify() -> dict[str, object]:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return {"problem": "torch is not installed there"}

@@ -93,7 +93,7 @@ class Server:
                     self.handle(json.loads(line))
             self.supervise()
 
-    def reply(self, **message: Any) -> None:
+    def reply(self, **message: object) -> None:
         os.write(self.replies, json.dumps(message).encode() + b"\n")
 
     def handle(self, request: dict[str, Any]) -> None:

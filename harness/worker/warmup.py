@@ -10,10 +10,12 @@ from pathlib import Path
 
 import torch
 
-from . import cell, internals
-from .internals import shortcuts
+from .. import torch_private
+from ..subjects.candidates import torch_compile
+from ..torch_private import shortcuts
+from . import cell
 
-__all__ = ["cell", "warm_up"]
+__all__ = ["cell", "torch_compile", "warm_up"]
 
 
 def sample(image: torch.Tensor, kernel: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -23,7 +25,7 @@ def sample(image: torch.Tensor, kernel: torch.Tensor, weight: torch.Tensor) -> t
 
 def compile_sample() -> None:
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder, torch.no_grad():
-        internals.keep_graph_caches_in(Path(folder))
+        shortcuts.keep_graph_caches_in(Path(folder))
         try:
             torch.compile(sample)(torch.ones(2, 1, 8, 8), torch.ones(1, 1, 1, 1), torch.ones(64, 32))
         except Exception:
@@ -50,12 +52,12 @@ def warm_up(compile_once: bool) -> None:
     # A parent that has used several threads, or run a backward pass, hangs or breaks its children.
     torch.set_num_threads(1)
     helper = build_header_ahead() if compile_once else None
-    internals.import_compiler()
+    torch_private.import_compiler()
     gc.freeze()
-    shortcuts.pay_once_a_build()
-    if compile_once:
+    if compile_once:  # Otherwise torch stays as it was installed, and each child chooses.
+        shortcuts.install()
         shortcuts.load_ahead()
         compile_sample()
-        internals.reset_compiler()
+        torch.compiler.reset()
     if helper:
         os.waitpid(helper, 0)

@@ -1,71 +1,58 @@
 """Choosing the one cell that a command about a failure works on."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ..cells.cell import Cell
+from ..core.verdict import CLEAN, FAILING, WORST_FIRST
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
+from ..hosts.execution.runner import Runner
+from ..results.expectations import declared
 from ..results.record import Record, Subject
-from ..verdicts.expectations import declared
-from ..verdicts.verdict import CLEAN, FAILING, WORST_FIRST
-from .workspace import Workspace
+from .planning import Plan, Planner, nothing_imported
 
 
-def one_repro(workspace: Workspace, argument: str) -> list[Cell]:
+def one_repro(planner: Planner, argument: str) -> Plan:
     """The cells of one repro. Of a script's several compiled objects, the first that fails is taken."""
-    cells = workspace.cells([argument])
-    if not cells:
-        status = min(status for _, status in workspace.not_imported.values())
-        raise (NoAnswer if status == NoAnswer.status else InputError)(f"{argument}: there is nothing to work on.")
+    plan, runner = planner.plan([argument]), planner.runner
+    if not (cells := plan.cells):
+        raise nothing_imported(plan.not_imported, f"{argument}: there is nothing to work on.")
     names = list(dict.fromkeys(cell.repro for cell in cells))
     if len({cell.bundle.argument for cell in cells}) > 1:
         raise InputError(f"{argument} names {len(names)} repros, and this command takes one, such as {names[0]}.")
     if len(names) > 1:
-        chosen = next((record.repro for record in workspace.runner.run(cells) if record.verdict in FAILING), names[0])
-        workspace.console.say(
-            f"{argument} compiles {len(names)} objects; taking {chosen}. A cell's id chooses another."
-        )
+        chosen = next((record.repro for record in runner.run(cells) if record.verdict in FAILING), names[0])
+        runner.console.say(f"{argument} compiles {len(names)} objects; taking {chosen}. A cell's id chooses another.")
         cells = [cell for cell in cells if cell.repro == chosen]
-    return cells
+    return replace(plan, cells=cells)
 
 
-def known_failures(workspace: Workspace, cells: Sequence[Cell]) -> list[Cell]:
+def known_failures(runner: Runner, plan: Plan) -> list[Cell]:
     """Where stored results, or else repro.yaml, place a failure. Axes from the command line are kept to."""
-    if workspace.overrides.releases or workspace.selected:
+    if plan.overrides.releases or plan.by_id:
         return []
-    first = cells[0]
-    combinations = {(cell.device, cell.dtype, cell.flags): cell for cell in cells}
-    stored = [r for r in workspace.store.records(Subject.of(first.bundle)) if r.verdict in FAILING and r.env == r.torch]
-    found = [
-        replace(combinations[key], release=Release.of(r.torch))
-        for r in stored
-        if (key := (r.device, r.dtype, r.flags)) in combinations
-    ]
+    first = plan.cells[0]
+    combinations = {cell.combination: cell for cell in plan.cells}
+    stored = [r for r in runner.store.records(Subject.of(first.bundle)) if r.verdict in FAILING and r.env == r.torch]
+    failed = [record for record in stored if record.combination in combinations]
+    found = [replace(combinations[record.combination], release=Release.of(record.torch)) for record in failed]
     if not found and first.bundle.meta.expected:
-        offered = [Release.of(version) for version in workspace.lab.indexes.versions()]
+        offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
         tried = (replace(cell, release=release) for release in offered for cell in combinations.values())
-        found = [
-            cell
-            for cell in tried
-            if declared(first.bundle.meta.expected, cell) in FAILING and not workspace.runner.obstacle(cell)
-        ]
+        found = [c for c in tried if declared(first.bundle.meta.expected, c) in FAILING and not runner.obstacle(c)]
     return sorted(found, key=lambda cell: cell.release.order, reverse=True)[:1]
 
 
-def telling_cell(workspace: Workspace, cells: Sequence[Cell]) -> tuple[Cell, Record]:
+def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     """A failing cell on the newest release that has one; else the one that differs most."""
-    runner, expected = workspace.runner, cells[0].bundle.meta.expected
+    cells, expected = plan.cells, plan.cells[0].bundle.meta.expected
     newest_first = sorted(cells, key=lambda cell: cell.release.order, reverse=True)
-    likely = [
-        c
-        for c in newest_first
-        if (r.verdict if (r := runner.stored(c)) else declared(expected, c)) in FAILING and not runner.obstacle(c)
-    ]
+    known = [(c, r.verdict if (r := runner.stored(c)) else declared(expected, c)) for c in newest_first]
+    likely = [cell for cell, verdict in known if verdict in FAILING and not runner.obstacle(cell)]
     seen: list[tuple[Cell, Record]] = []
     releases = dict.fromkeys(cell.release for cell in newest_first)
     rounds = [
-        likely[:1] or known_failures(workspace, cells),
+        likely[:1] or known_failures(runner, plan),
         *([c for c in cells if c.release == release] for release in releases),
     ]
     for batch in filter(None, rounds):
@@ -79,8 +66,8 @@ def telling_cell(workspace: Workspace, cells: Sequence[Cell]) -> tuple[Cell, Rec
     return min(ran, key=lambda pair: pair[1].verdict != "rounding")
 
 
-def failing_cell(workspace: Workspace, cells: Sequence[Cell]) -> tuple[Cell, Record]:
-    cell, record = telling_cell(workspace, cells)
+def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
+    cell, record = representative_cell(runner, plan)
     if record.verdict not in FAILING:
         raise NoAnswer(
             f"{cell.repro} neither diverges nor crashes here ({record.id}: {record.verdict}). "

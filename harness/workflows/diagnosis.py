@@ -5,39 +5,40 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..cells.cell import Cell
+from ..core.verdict import CLEAN, FAILING
+from ..core.words import count
 from ..diagnosis import explain as explaining
 from ..diagnosis.experiments import Experiments, OutOfTime, same_failure
 from ..diagnosis.minimize import Minimiser
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError
 from ..export.exporter import Exporter
+from ..hosts.execution.runner import Runner
 from ..reports.write import write_reports
+from ..results.findings import Explanation, Minimisation
 from ..results.record import Record, Subject
-from ..verdicts.verdict import CLEAN, FAILING
-from ..verdicts.words import count
 from . import releases
 from .adding import copy_bundle
-from .choosing import telling_cell
+from .choosing import representative_cell
 from .matrix import MatrixRun
+from .planning import Plan
 from .scripts import clean_release, export_failures, keep_script
-from .workspace import Workspace
 
-FALLBACKS = 3  # Earlier drafts tried if the smallest is not confirmed.
+FALLBACKS = 3  # Earlier reductions tried if the smallest is not confirmed.
 
 
 @dataclass(frozen=True)
 class Minimised:
     cell: Cell
     record: Record
-    finding: dict[str, Any]
+    finding: Minimisation
 
 
-def explain(workspace: Workspace, cell: Cell, record: Record) -> dict[str, Any]:
-    found = explaining.explain(Experiments(workspace.runner, cell, record), workspace.console.say)
-    workspace.store.save_finding(Subject.of(cell.bundle), "explain", found)
+def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
+    found = explaining.explain(Experiments(runner, cell, record), runner.console.say)
+    runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
     return found
 
 
@@ -56,14 +57,14 @@ def replace_bundle(cell: Cell, target: Path) -> None:
 
 
 def minimize(
-    workspace: Workspace, cell: Cell, record: Record, target: Path, seconds: float, clean: Release | None
+    runner: Runner, cell: Cell, record: Record, target: Path, seconds: float, clean: Release | None
 ) -> Minimised:
     """`target` always holds the best so far. Where a clean release is known, the result must pass on it too."""
     if target.resolve().is_relative_to(cell.bundle.folder.resolve()):
         raise InputError(
             f"{target} lies inside the bundle, which is to stay untouched. Choose another folder with --to."
         )
-    runner, say = workspace.runner, workspace.console.say
+    say = runner.console.say
 
     def improved(smaller: Cell, size: str) -> None:
         replace_bundle(smaller, target)
@@ -76,9 +77,9 @@ def minimize(
             minimiser.run()
             finished = True
         history = minimiser.history
-        for draft in {repr(d): d for d in [*history[::-1][:FALLBACKS], *history[:1]]}.values():
-            smaller = minimiser.make(draft)
-            seen = minimiser.confirmation(draft)
+        for reduction in {repr(d): d for d in [*history[::-1][:FALLBACKS], *history[:1]]}.values():
+            smaller = minimiser.make(reduction)
+            seen = minimiser.confirmation(reduction)
             if same_failure(record, seen) and not (
                 clean and runner.measure(replace(smaller, release=clean))[0].verdict not in CLEAN
             ):
@@ -86,29 +87,26 @@ def minimize(
         else:
             if history:
                 shutil.rmtree(target, ignore_errors=True)
-            why = (
-                "no smaller bundle was confirmed"
-                if history
-                else minimiser.untraceable
-                if finished
-                else "the time ran out; raise --budget"
-            )
+                raise NoAnswer(f"{cell.id} could not be minimised: no smaller bundle was confirmed.")
+            why = minimiser.untraceable if finished else "the time ran out; raise --budget"
             raise NoAnswer(f"{cell.id} could not be minimised: {why}.")
     except KeyboardInterrupt:
         if minimiser.history:
             say(f"The best so far is in {target}; it has not been confirmed in a new process.")
         raise
     replace_bundle(smaller, target)
-    size, unit = minimiser.size(draft)
-    before = len(minimiser.traced.steps) if draft.source is None and minimiser.traced else minimiser.size(history[0])[0]
+    size, unit = minimiser.size(reduction)
+    before = (
+        len(minimiser.traced.steps) if reduction.source is None and minimiser.traced else minimiser.size(history[0])[0]
+    )
     summary = (
         f"Minimised from {count(before, unit)} to {size} in "
         f"{count(minimiser.experiments.count, 'run')}, and confirmed in a new process"
     )
     summary += f" (it passes on {clean.name}, as the original does)." if clean else "."
-    summary += f" The source was cut, because {minimiser.untraceable}." if draft.source is not None else ""
+    summary += f" The source was cut, because {minimiser.untraceable}." if reduction.source is not None else ""
     summary += "" if finished else " The time budget ran out, so it may shrink further."
-    finding = {
+    finding: Minimisation = {
         "id": cell.id,
         "unit": unit,
         "before": before,
@@ -117,45 +115,43 @@ def minimize(
         "summary": summary,
         "code": smaller.bundle.code,
     }
-    workspace.store.save_finding(Subject.of(cell.bundle), "minimize", finding)
+    runner.store.save_finding(Subject.of(cell.bundle), "minimize", finding)
     return Minimised(smaller, seen, finding)
 
 
 def triage(
-    workspace: Workspace, cells: Sequence[Cell], order: Sequence[Release], fast: bool, seconds: float
+    runner: Runner, plan: Plan, order: Sequence[Release], fast: bool, seconds: float
 ) -> tuple[MatrixRun, list[str]]:
     """Return all that was run, and a paragraph for each step. A step that fails does not stop the next."""
-    runner, say, subject = workspace.runner, workspace.console.say, Subject.of(cells[0].bundle)
-    records = runner.confirm(cells, runner.run(cells))
+    cells, say, subject = plan.cells, runner.console.say, Subject.of(plan.cells[0].bundle)
+    records = runner.run_and_confirm(cells)
     if not any(record.verdict in CLEAN | FAILING for record in records):
-        telling_cell(workspace, cells)
+        representative_cell(runner, plan)
     texts = []
     if order:
         say("Looking for release boundaries ...")
-        found = releases.bisect(workspace, cells, order, fast)
-        texts += [boundary["sentence"] for boundary in found["boundaries"]] or [found["summary"]]
+        found = releases.bisect(runner, plan, order, fast)
+        texts += [boundary["sentence"] for boundary in found["boundaries"]] or [found["summary"] or ""]
         failing = [release for release in order if found["states"].get(release.name, "clean") != "clean"]
         if failing and not any(record.verdict in FAILING for record in records):
-            cells = [
-                *cells,
-                *(replace(cell, release=failing[-1]) for cell in releases.worth_searching(workspace, cells)[:8]),
-            ]
-            cells = list({cell.id: cell for cell in cells}.values())
-            records = runner.confirm(cells, runner.run(cells))
-    cell, record = telling_cell(workspace, cells)
-    texts.append(explaining.to_text(explain(workspace, cell, record)))
+            more = [replace(cell, release=failing[-1]) for cell in releases.worth_searching(runner, plan)[:8]]
+            cells = list({cell.id: cell for cell in (*cells, *more)}.values())
+            plan = replace(plan, cells=cells)
+            records = runner.run_and_confirm(cells)
+    cell, record = representative_cell(runner, plan)
+    texts.append(explaining.to_text(explain(runner, cell, record)))
     if record.verdict in FAILING:
-        clean, target = clean_release(workspace, cell, cells), workspace.store.of(cell.repro) / "minimal"
+        clean, target = clean_release(runner, cell, cells), runner.store.of(cell.repro) / "minimal"
         try:
-            smaller = minimize(workspace, cell, record, target, seconds, clean)
-            export = Exporter(runner, workspace.matrix.folder).export(smaller.cell, smaller.record, clean)
-            keep_script(workspace, subject, export, None, minimised=True)
+            smaller = minimize(runner, cell, record, target, seconds, clean)
+            export = Exporter(runner, plan.project).export(smaller.cell, smaller.record, clean)
+            keep_script(runner, subject, export, None, minimised=True)
             texts += [
                 f"{smaller.finding['summary']} Bundle: {target}",
                 f"Script: {target.with_name('repro.py')}. {export.status}",
             ]
         except ReproMatrixError as error:
             texts.append(str(error))
-            export_failures(workspace, [cell], [record])
-    write_reports(workspace.store, workspace.matrix.folder)
-    return MatrixRun(workspace, cells, records), [*texts, f"Report: {workspace.store.of(cell.repro) / 'issue.md'}"]
+            export_failures(runner, plan.project, [cell], [record])
+    write_reports(runner.store, plan.project)
+    return MatrixRun(plan, records, runner.store), [*texts, f"Report: {runner.store.of(cell.repro) / 'issue.md'}"]

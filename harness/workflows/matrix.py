@@ -4,39 +4,38 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from .. import errors
-from ..cells.cell import Cell
+from ..core.serial import Json
+from ..core.verdict import FAILING, INCOMPLETE
+from ..core.words import count
+from ..hosts import HostOptions, find_host
+from ..hosts.execution.runner import Runner
 from ..reports.ci import add_step_summary
 from ..reports.conclusion import conclude
 from ..reports.grid import changed_code
 from ..reports.summary import Results, render_summary, tally
 from ..reports.write import write_reports
+from ..results.expectations import declared, exit_status, git_bisect_status
 from ..results.record import FORMAT, Record, Subject
-from ..verdicts.expectations import declared, exit_status, git_bisect_status
-from ..verdicts.verdict import FAILING, INCOMPLETE
-from ..verdicts.words import count
+from ..results.store import Store
+from .planning import Plan
 from .scripts import export_failures
-from .workspace import Workspace
-
-if TYPE_CHECKING:
-    from ..execution.slurm import Cluster
 
 
 @dataclass(frozen=True)
 class MatrixRun:
-    workspace: Workspace
-    cells: Sequence[Cell]
+    plan: Plan
     records: Sequence[Record]
+    store: Store
 
     @property
     def status(self) -> int:
-        pairs = zip(self.records, (cell.bundle.meta.expected for cell in self.cells), strict=True)
-        status = exit_status(pairs, self.workspace.overrides.devices)
-        refusals = [code for _, code in self.workspace.not_imported.values()]
+        pairs = zip(self.records, (cell.bundle.meta.expected for cell in self.plan.cells), strict=True)
+        status = exit_status(pairs, self.plan.overrides.devices)
+        refusals = [error.status for error in self.plan.not_imported.values()]
         if refusals and status != errors.FINDING:
-            return errors.INCOMPLETE if self.cells else min(refusals)
+            return errors.INCOMPLETE if self.plan.cells else min(refusals)
         return status
 
     @property
@@ -49,9 +48,11 @@ class MatrixRun:
         grouped: dict[str, list[Record]] = {}
         for record in sorted(self.records, key=lambda record: record.order):
             grouped.setdefault(record.repro, []).append(record)
-        return [(Subject.of(bundle), grouped[name]) for name, bundle in {c.repro: c.bundle for c in self.cells}.items()]
+        return [
+            (Subject.of(bundle), grouped[name]) for name, bundle in {c.repro: c.bundle for c in self.plan.cells}.items()
+        ]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         changed = changed_code(self.records)
         cells = [
             {
@@ -62,22 +63,21 @@ class MatrixRun:
                 "expected": declared(cell.bundle.meta.expected, record),
                 "changed_code": changed.get((record.id, record.machine["id"])),
             }
-            for cell, record in zip(self.cells, self.records, strict=True)
+            for cell, record in zip(self.plan.cells, self.records, strict=True)
         ]
-        refused = [{"source": source, "reason": reason} for source, (reason, _) in self.workspace.not_imported.items()]
+        refused = [{"source": source, "reason": str(error)} for source, error in self.plan.not_imported.items()]
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}
 
     def to_text(self) -> str:
         lines = []
         for subject, records in self.results:
             lines.append(f"{subject.name}: {conclude(subject, records)}")
-            telling = [r for r in records if r.verdict in FAILING][-1:] or [
-                r for r in records if r.verdict == "rounding"
-            ][-1:]
-            for record in telling + [r for r in records if r.verdict in INCOMPLETE and len(records) > 1][:1]:
+            failing, rounding = ([r for r in records if r.verdict in kinds] for kinds in (FAILING, {"rounding"}))
+            shown = (failing or rounding)[-1:]
+            for record in shown + [r for r in records if r.verdict in INCOMPLETE and len(records) > 1][:1]:
                 lines.append(f"  {record.id}: {record.reason}")
         if self.records:
-            store, reused = self.workspace.store, sum(record.cached for record in self.records)
+            store, reused = self.store, sum(record.cached for record in self.records)
             page = (
                 store.of(self.records[0].repro) / "issue.md" if len(self.results) == 1 else store.folder / "summary.md"
             )
@@ -88,20 +88,12 @@ class MatrixRun:
         return "\n".join(lines)
 
 
-def run_matrix(
-    workspace: Workspace, cells: Sequence[Cell], scripts: bool = True, cluster: "Cluster | None" = None
-) -> MatrixRun:
-    if cluster:
-        from ..execution.slurm import Dispatcher
-
-        records = Dispatcher(workspace.runner, cluster).run(cells)
-    else:
-        records = workspace.runner.confirm(cells, workspace.runner.run(cells))
-    done = MatrixRun(workspace, cells, records)
-    if scripts and not cluster:
-        export_failures(workspace, cells, records)
-    if cells:
-        write_reports(workspace.store, workspace.matrix.folder)
+def run_matrix(runner: Runner, plan: Plan, host: HostOptions, scripts: bool = True) -> MatrixRun:
+    done = MatrixRun(plan, find_host(host.name)(runner, plan.cells, host), runner.store)
+    if scripts and host.name == "local":  # Verifying a script compiles, which a login node is not for.
+        export_failures(runner, plan.project, plan.cells, done.records)
+    if plan.cells:
+        write_reports(runner.store, plan.project)
         if "GITHUB_STEP_SUMMARY" in os.environ:
-            add_step_summary(render_summary(done.results, workspace.matrix.folder, links=False))
+            add_step_summary(render_summary(done.results, plan.project, links=False))
     return done

@@ -3,142 +3,132 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..cells.cell import Cell
 from ..config.matrix import parse_overrides
+from ..core.files import write_atomically
+from ..core.verdict import FAILING
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
-from ..files import write_atomically
+from ..hosts.execution.runner import Runner
 from ..releases import bisect as bisection
 from ..releases import diff as difference
 from ..releases.expect import record_expected
 from ..releases.probing import Prober
-from ..releases.verify import Verification, Verifier
+from ..releases.verify import Verifier
 from ..reports import markdown
 from ..reports.ci import add_step_summary
 from ..reports.comment import render_comment
 from ..reports.write import load_results, write_reports
+from ..results.expectations import declared
+from ..results.findings import Bisection, Verification
 from ..results.record import Record, Subject
 from ..results.store import Store
 from ..sources.arguments import read_arguments
-from ..verdicts.expectations import declared
-from ..verdicts.verdict import FAILING
-from .workspace import Workspace
+from .planning import Plan, Planner
 
 
-def named_releases(workspace: Workspace, option: str, texts: Sequence[str]) -> list[Release]:
+def named_releases(planner: Planner, option: str, texts: Sequence[str]) -> list[Release]:
     """Releases, or the names that matrix.yaml gives environments."""
-    entries = {entry.name: entry for entry in workspace.matrix.file.torch or ()}
+    entries, axes = {entry.name: entry for entry in planner.matrix.file.torch or ()}, planner.axes()
     found = []
     for text in texts:
-        chosen = [entries[text]] if text in entries else parse_overrides(workspace.problems, [text]).releases
-        found += workspace.axes.resolved(chosen, None, ())
-    workspace.problems[:] = [problem.replace("--torch", option, 1) for problem in workspace.problems]
-    workspace.axes.check()
+        given = () if text in entries else parse_overrides(axes.problems, [text], torch_option=option).releases
+        found += axes.resolved([entries[text]] if text in entries else given, option)
+    axes.check()
     return found
 
 
-def bisect_range(workspace: Workspace, first: str | None, last: str | None) -> list[Release]:
-    offered = workspace.lab.indexes.versions()
-    start = named_releases(workspace, "--from", [first])[0] if first else Release.of(offered[0])
-    return bisection.releases_between(
-        workspace.lab.indexes, start, named_releases(workspace, "--to", [last or "latest"])[-1]
-    )
+def bisect_range(planner: Planner, first: str | None, last: str | None) -> list[Release]:
+    indexes = planner.runner.pool.provider.indexes
+    start = named_releases(planner, "--from", [first])[0] if first else Release.of(indexes.versions()[0])
+    return bisection.releases_between(indexes, start, named_releases(planner, "--to", [last or "latest"])[-1])
 
 
-def worth_searching(workspace: Workspace, cells: Sequence[Cell]) -> list[Cell]:
+def worth_searching(runner: Runner, plan: Plan) -> list[Cell]:
     """One combination that is known to fail is enough, unless the user chose the axes."""
-    runnable = [cell for cell in cells if not workspace.runner.obstacle(cell)] or list(cells)
-    overrides = workspace.overrides
-    if overrides.devices or overrides.dtypes or overrides.flags:
+    runnable = [cell for cell in plan.cells if not runner.obstacle(cell)] or list(plan.cells)
+    if plan.overrides.devices or plan.overrides.dtypes or plan.overrides.flags:
         return runnable
-    failed = {
-        (r.device, r.dtype, r.flags)
-        for r in workspace.store.records(Subject.of(cells[0].bundle))
-        if r.verdict in FAILING
-    }
-    known = [
-        c for c in runnable if (c.device, c.dtype, c.flags) in failed or declared(c.bundle.meta.expected, c) in FAILING
-    ]
+    bundle = plan.cells[0].bundle
+    failed = {record.combination for record in runner.store.records(Subject.of(bundle)) if record.verdict in FAILING}
+    known = [c for c in runnable if c.combination in failed or declared(bundle.meta.expected, c) in FAILING]
     return known[:1] or runnable
 
 
-def bisect(workspace: Workspace, cells: Sequence[Cell], order: Sequence[Release], fast: bool) -> dict[str, Any]:
-    found = bisection.bisect(Prober(workspace.runner, worth_searching(workspace, cells)), order, fast)
-    workspace.store.save_finding(Subject.of(cells[0].bundle), "bisect", found)
-    write_reports(workspace.store, workspace.matrix.folder)
+def bisect(runner: Runner, plan: Plan, order: Sequence[Release], fast: bool) -> Bisection:
+    found = bisection.bisect(Prober(runner, worth_searching(runner, plan)), order, fast)
+    runner.store.save_finding(Subject.of(plan.cells[0].bundle), "bisect", found)
+    write_reports(runner.store, plan.project)
     return found
 
 
-def verify(workspace: Workspace, arguments: Sequence[str], since: Sequence[str]) -> list[Verification]:
-    if len(workspace.overrides.releases) != 1 or len(workspace.axes.releases()) > 1:
-        raise InputError(*workspace.problems, "verify takes one release to check: --torch V, or --python EXE.")
-    older = named_releases(workspace, "--since", since)
-    cells = workspace.cells(arguments)
-    if not cells:
+def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> tuple[list[Verification], bool]:
+    """Also returns whether every argument could be imported."""
+    if len(planner.overrides.releases) != 1 or len(planner.axes().releases()) > 1:
+        raise InputError(*planner.problems, "verify takes one release to check: --torch V, or --python EXE.")
+    older, plan, runner = named_releases(planner, "--since", since), planner.plan(arguments), planner.runner
+    if not (cells := plan.cells):
         raise NoAnswer("there is nothing to verify.")
     target = cells[0].release
-    offered = [Release.of(version) for version in workspace.lab.indexes.versions()]
-    records = workspace.runner.run(cells)  # All at once, so that they share the cores.
+    offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
+    records = runner.run(cells)  # All at once, so that they share the cores.
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(cell.repro, []).append(cell)
-    verifiers = [
-        Verifier(Prober(workspace.runner, group, hold=True), target, offered, older) for group in groups.values()
-    ]
+    verifiers = [Verifier(Prober(runner, group, hold=True), target, offered, older) for group in groups.values()]
     for verifier in verifiers:
         verifier.prober.records[target] = [record for record in records if record.repro == verifier.cell.repro]
     found = [verifier.verify() for verifier in verifiers]
-    write_reports(workspace.store, workspace.matrix.folder)
+    write_reports(runner.store, plan.project)
     for verifier, result in zip(verifiers, found, strict=True):
-        comment = render_comment(Subject.of(verifier.cell.bundle), result, workspace.store, workspace.matrix.folder)
-        write_atomically(workspace.store.of(result.repro) / "comment.md", comment)
+        comment = render_comment(Subject.of(verifier.cell.bundle), result, runner.store, plan.project)
+        write_atomically(runner.store.of(result.repro) / "comment.md", comment)
     add_step_summary(
         markdown.table(["repro", f"torch {target.name}", "why"], ([v.repro, v.finding, v.reason] for v in found))
     )
-    return found
+    return found, not plan.not_imported
 
 
-def diff(workspace: Workspace, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.Change]:
+def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.Change]:
     """Each side is a results folder, which is only read, or a release, which is run."""
-    names = [side for side in sides if not Path(side).is_dir()]
+    runner, names = planner.runner, [side for side in sides if not Path(side).is_dir()]
     if missing := [name for name in names if "/" in name]:
         raise InputError(f"{missing[0]}: there is no such results folder.")
-    releases = {name: named_releases(workspace, "neither a results folder nor a release", [name])[-1] for name in names}
+    releases = {name: named_releases(planner, "neither a results folder nor a release", [name])[-1] for name in names}
     ran: dict[str, list[Record]] = {}
     if releases:
-        workspace.axes.common = list(dict.fromkeys(releases.values()))
-        combinations = {(c.repro, c.device, c.dtype, c.flags): c for c in workspace.cells(arguments)}.values()
-        cells = [replace(cell, release=release) for release in workspace.axes.common for cell in combinations]
-        records = workspace.runner.confirm(cells, workspace.runner.run(cells))
+        chosen = list(dict.fromkeys(releases.values()))
+        plan = replace(planner, releases=chosen).plan(arguments)
+        combinations = {(cell.repro, cell.combination): cell for cell in plan.cells}.values()
+        cells = [replace(cell, release=release) for release in chosen for cell in combinations]
+        records = runner.run_and_confirm(cells)
         ran = {name: [record for record in records if record.env == release.name] for name, release in releases.items()}
-        write_reports(workspace.store, workspace.matrix.folder)
+        write_reports(runner.store, plan.project)
 
     def stored(side: str) -> list[Record]:
-        results = load_results(Store(Path(side), workspace.console.note))
-        return [
-            r
-            for subject, found in results
-            for r in found
-            if not arguments or {subject.name, subject.argument} & set(arguments)
-        ]
+        results = load_results(Store(Path(side), runner.console.note))
+        asked = (
+            found for subject, found in results if not arguments or {subject.name, subject.argument} & {*arguments}
+        )
+        return [record for found in asked for record in found]
 
     return difference.diff(*(ran[side] if side in ran else stored(side) for side in sides))
 
 
-def expect(workspace: Workspace, arguments: Sequence[str]) -> list[str]:
-    request = read_arguments(arguments, workspace.repros, workspace.remembered, workspace.problems)
+def expect(planner: Planner, arguments: Sequence[str]) -> list[str]:
+    axes, runner = planner.axes(), planner.runner
+    request = read_arguments(arguments, planner.repros, planner.remembered, axes.problems)
     if arguments and (request.scripts or request.zips):
         raise InputError(
             "a script or a zip has no repro.yaml to record in. Make a bundle of it with `repromatrix add`."
         )
     request.scripts.clear()
     stored = {
-        bundle.name: (bundle, workspace.store.records(Subject.of(bundle))) for bundle in workspace.bundles(request)
+        bundle.name: (bundle, runner.store.records(Subject.of(bundle))) for bundle in planner.bundles(axes, request)[0]
     }
     if not any(records for _, records in stored.values()):
-        raise InputError(f"{workspace.store.folder} has no results for these bundles as they are now. Run them first.")
+        raise InputError(f"{runner.store.folder} has no results for these bundles as they are now. Run them first.")
     lines = []
     for name, (bundle, records) in stored.items():
         added, removed = record_expected(bundle, records)

@@ -1,0 +1,270 @@
+"""All that is known of one cell's run. The worker measures it, the judge reads it, and results store it.
+
+Field names are the keys of `--json` and of stored results: add to them, and never rename one. A figure is None
+where it is not finite, which JSON cannot say.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal, Optional
+
+from .serial import FLAT
+
+Role = Literal["output", "gradient", "input", "state"]
+Limit = Literal["time", "memory"]
+AggregateTest = Literal["rms", "scale", "offset"]
+
+
+class Stage(enum.Enum):
+    """What a job is doing. It is noted beforehand, so it also tells where a dead process died."""
+
+    START, SETUP, LOAD = "start", "setup", "load"
+    EAGER, COMPILED, JUDGE, DONE = "eager", "compiled", "judge", "done"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, named by its innermost cause."""
+
+    type: str
+    message: str = ""
+    function: str = ""
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Death:
+    """How a process ended that left no answer."""
+
+    status: Optional[int]  # Negative for a signal.
+    log: str = ""
+    killed_for: Optional[Limit] = None
+    after: Optional[float] = None  # Seconds.
+    trouble: Optional[str] = None  # The machine's or our own failure, which kept the job from running.
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A difference in something other than numbers."""
+
+    kind: Literal["shape", "dtype", "value", "traits", "aliasing"]
+    eager: str
+    compiled: str
+    other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """A test of a result as a whole, which it failed."""
+
+    test: AggregateTest
+    value: float
+    bound: float
+
+
+@dataclass(frozen=True)
+class Element:
+    index: list[int]
+    eager: str
+    compiled: str
+    reference: Optional[str]
+    bound: Optional[float]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A result against its envelope."""
+
+    unexplained: int  # Elements beyond rounding.
+    open: int  # Differing elements that the program leaves undefined.
+    bound: Optional[float]  # The largest of any element.
+    typical_bound: Optional[float]
+    rms_bound: Optional[float]
+    aggregate: Optional[Aggregate]
+    worst: Optional[Element] = None
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Plain figures, for two results of one shape and dtype."""
+
+    elements: int
+    differing: int
+    max_abs: Optional[float]
+    max_rel: Optional[float]
+    magnitude: Optional[float]  # The RMS of eager's values.
+    spread: Optional[float]
+    rms_difference: Optional[float]
+    nan: tuple[int, int]  # In eager, and compiled.
+    inf: tuple[int, int]
+    eager_error: Optional[float] = None  # RMS, against float64.
+    compiled_error: Optional[float] = None
+    outside_tolerance: Optional[int] = None
+
+    @property
+    def alike_finite(self) -> bool:
+        return self.nan[0] == self.nan[1] and self.inf[0] == self.inf[1]
+
+
+@dataclass(frozen=True)
+class StockChecks:
+    """What the two checks that maintainers ask for say, at their defaults. They decide nothing here."""
+
+    assert_close: Optional[bool]
+    same: Optional[bool]
+
+
+@dataclass(frozen=True)
+class Output:
+    """One thing that a caller can see after one call."""
+
+    call: int
+    path: str
+    role: Role
+    differs: bool
+    only_open: bool
+    mismatch: Optional[Mismatch]
+    note: Optional[str]  # Why a difference was let pass without comparing values.
+    step: Optional[str]  # The discontinuous operator before it.
+    type: str = ""
+    is_index: bool = False
+    checks: Optional[StockChecks] = field(default=None, metadata=FLAT)
+    bounds: Optional[Bounds] = field(default=None, metadata=FLAT)
+    differences: Optional[Differences] = field(default=None, metadata=FLAT)
+
+    @property
+    def is_fault(self) -> bool:
+        return bool(self.mismatch or (self.bounds and (self.bounds.unexplained or self.bounds.aggregate)))
+
+    @property
+    def kind(self) -> str:
+        return self.mismatch.kind if self.mismatch else "values"
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Why a part of the check could not be made."""
+
+    replays: Optional[str] = None
+    reference: Optional[str] = None
+    failed_replays: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outputs: list[Output]  # Faults first, then other differences. A long list is cut; the counts are whole.
+    observed: int
+    differing_outputs: int
+    faulty_outputs: int
+    open_outputs: int
+    outside_tolerance: Optional[int]
+    eager_error_norm: Optional[float]
+    unobserved: list[str] = field(default_factory=list)
+    eager_repeats: bool = True
+    replays: int = 0
+    problems: Problems = Problems()
+    overflows: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Eager's results in brief, so that two releases can be compared without keeping their tensors."""
+
+    digest: str
+    form: str  # Covers all but finite numbers.
+    norm: float
+    sketch: list[float]  # Random projections. The RMS distance of two estimates that of the numbers.
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    calls: int
+    dtypes: list[str]
+    devices: list[str]
+    random: bool
+    fallback_random: bool
+    tf32: Optional[dict[str, bool]]
+    eager_answer: Answer
+
+
+@dataclass(frozen=True)
+class Proof:
+    """A candidate's word on whether it, and not eager, produced the other side."""
+
+    engaged: bool = True  # It handled the program at all, so a difference is its doing.
+    lacking: Optional[str] = None  # Why agreement would prove nothing.
+    caveat: Optional[str] = None
+    whole: bool = True  # False where some calls ran in eager.
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What torch.compile did, for reports. The judge reads only the Proof."""
+
+    code_digest: Optional[str]
+    graphs: int = 0
+    frames: int = 0
+    suppressed_errors: bool = False
+    graph_breaks: int = 0
+    fallback_frames: int = 0
+    recompile_limit: bool = False
+    break_reasons: list[str] = field(default_factory=list)
+    passes: dict[str, int] = field(default_factory=dict)
+    kernels: int = 0
+    library_calls: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Counts over fresh inputs."""
+
+    run: int = 0
+    differing: int = 0
+    diverging: int = 0
+    crashing: int = 0
+    unusable: int = 0
+    outside_tolerance: int = 0
+    new_graphs: int = 0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each part is None until the run gets that far."""
+
+    stage: Optional[Stage] = None
+    death: Optional[Death] = field(default=None, metadata=FLAT)
+    refused: Optional[str] = None
+    unavailable: Optional[str] = None
+    failure: Optional[Failure] = None
+    eager: Optional[EagerRun] = field(default=None, metadata=FLAT)
+    proof: Optional[Proof] = None
+    compilation: Optional[Compilation] = None
+    toolchain_broken: Optional[bool] = None
+    vector_isa: Optional[str] = None
+    reduced_precision: Optional[dict[str, float]] = None
+    comparison: Optional[Comparison] = field(default=None, metadata=FLAT)
+    trials: Optional[Trials] = None
+    failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
+    tolerance: Optional[Tolerance] = None
+    seconds: Optional[dict[str, float]] = None  # By stage.
+    peak_memory: Optional[int] = None
+    isolated: Optional[bool] = None
+
+    @property
+    def outputs(self) -> list[Output]:
+        return self.comparison.outputs if self.comparison else []
+
+    @property
+    def faults(self) -> list[Output]:
+        return [output for output in self.outputs if output.is_fault]
+
+    @property
+    def partly_eager(self) -> bool:
+        """Older results have no proof."""
+        return not self.proof.whole if self.proof else bool(self.compilation and self.compilation.recompile_limit)

@@ -1,0 +1,30 @@
+"""The ways in which a job ends without an answer."""
+
+import re
+import traceback
+
+from .evidence import Failure
+from .files import PACKAGE
+
+# Our own frames say nothing about a user's failure, and would put this machine's paths into reports.
+OWN_FRAMES = re.compile(rf'(?m)^(  File "{re.escape(str(PACKAGE))}/.*\n?(    .*\n)*|Extension modules: .*\n?)')
+
+
+class Refusal(Exception):
+    """The job's input cannot be used. The message names the cause and the way out."""
+
+
+class Unavailable(Exception):
+    """This release or machine lacks something that the job needs."""
+
+
+def describe_error(error: BaseException) -> Failure:
+    """Name the innermost cause, which identifies a failure better than the wrappers around it."""
+    inner = error
+    while isinstance(wrapped := getattr(inner, "inner_exception", None), BaseException):
+        inner = wrapped
+    frames = traceback.extract_tb(inner.__traceback__ or error.__traceback__)
+    theirs = [frame.name for frame in frames if not frame.filename.startswith(f"{PACKAGE}/")]
+    text = OWN_FRAMES.sub("", "".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
+    return Failure(type(inner).__name__, str(inner).strip()[:2000], theirs[-1] if theirs else "", text)

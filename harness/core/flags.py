@@ -1,0 +1,65 @@
+"""What a flag means, as Python source. Workers execute the very text that an exported script shows."""
+
+from typing import Any
+
+Settings = dict[str, Any]  # A flag set, with the user's own values.
+
+DEFAULT_CANDIDATE = "torch_compile"
+CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}
+SETTERS = {
+    "threads": "torch.set_num_threads({!r})",
+    "tf32": "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {!r}",
+    "torch.default_dtype": "torch.set_default_dtype(torch.{})",
+    "torch.float32_matmul_precision": "torch.set_float32_matmul_precision({!r})",
+    "torch.deterministic_algorithms": "torch.use_deterministic_algorithms({!r}, warn_only=True)",
+}
+ARGUMENTS = ("candidate", "backend", "dynamic", "fullgraph", "mode")
+
+
+def affects_eager(key: str) -> bool:
+    return key in ("threads", "tf32", "autocast", "env") or key.startswith("torch.")
+
+
+def compiler_options(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if not affects_eager(key) and key not in ARGUMENTS}
+
+
+def uses_inductor(settings: Settings) -> bool:
+    return bool(settings.get("backend", "inductor") == "inductor")
+
+
+def config_of(key: str) -> tuple[str, str]:
+    """The module that holds a compiler option, and the option's name there."""
+    prefix = next(prefix for prefix in CONFIGS if key.startswith(prefix))
+    return CONFIGS[prefix], key.removeprefix(prefix)
+
+
+def shared_statements(settings: Settings) -> list[str]:
+    """For both sides. `env` is set before torch is imported, and `autocast` around each call."""
+    lines = []
+    for key, value in {"threads": 1, **settings}.items():
+        if key in SETTERS:
+            lines.append(SETTERS[key].format(value))
+        elif key.startswith("torch."):
+            lines.append(f"{key}({value!r})" if key.startswith("torch.backends.cuda.enable_") else f"{key} = {value!r}")
+    return lines
+
+
+def compiler_statements(settings: Settings) -> list[str]:
+    return [f"{'.'.join(config_of(key))} = {value!r}" for key, value in compiler_options(settings).items()]
+
+
+def compile_arguments(settings: Settings) -> str:
+    return "".join(f", {key}={settings[key]!r}" for key in ("dynamic", "fullgraph") if key in settings)
+
+
+def compile_call(settings: Settings) -> str:
+    """An expression over `fn` and `backend`. Of the backends that have a name, only inductor takes a mode."""
+    call = f"torch.compile(fn, backend=backend{compile_arguments(settings)}"
+    if not (mode := settings.get("mode")):
+        return f"{call})"
+    argument = f"mode={mode!r}"
+    # A mode would override the flag set's own options, and torch refuses mode= together with options=.
+    if own := [key for key in compiler_options(settings) if config_of(key)[0] == CONFIGS[""]]:
+        argument = f"options={{k: v for k, v in torch._inductor.list_mode_options({mode!r}).items() if k not in {own}}}"
+    return f'{call}, {argument} if backend == "inductor" or callable(backend) else None)'

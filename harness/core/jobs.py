@@ -1,0 +1,208 @@
+"""What a worker can be asked, and what it answers. worker/jobs.py names the function that does each."""
+
+from dataclasses import dataclass, field
+from typing import Generic, Literal, Optional, TypeVar
+
+from .evidence import Evidence, Failure, Tolerance
+from .flags import Settings
+
+A = TypeVar("A")
+LISTED = 40  # Results of a cell that its evidence lists one by one.
+Manner = Literal["seeded", "literal", "file"]  # Of writing a tensor whose values follow no rule.
+Digests = list[dict[str, str]]  # Of each call's results, by path.
+
+
+@dataclass(frozen=True)
+class Job(Generic[A]):
+    """A is the type of its answer."""
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    """A bundle on a device, in a dtype, under a flag set."""
+
+    folder: str
+    device: str = "cpu"
+    dtype: str = "native"
+    settings: Settings = field(default_factory=dict)
+    train: Optional[bool] = False
+    grad: str = "none"
+    seed: int = 0
+    weights_cache: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class RunCell(Job[Evidence]):
+    program: ProgramSpec
+    trials: int = 0
+    tolerance: Optional[Tolerance] = None
+    listed: int = LISTED
+    watch_code: bool = False  # Note which generated module each call runs. Never in a run whose verdict is kept.
+
+
+@dataclass(frozen=True)
+class Blame:
+    backend: str
+    subsystem: Optional[str]
+    detail: Optional[str]
+
+
+@dataclass(frozen=True)
+class RunBisector(Job[Blame]):
+    program: ProgramSpec
+    status: Optional[int]  # Of the death, or
+    exception: Optional[str]  # the type of the exception, that is being looked for.
+
+
+@dataclass(frozen=True)
+class CollectEnv(Job[str]):
+    packages: str
+
+
+@dataclass(frozen=True)
+class Inspection:
+    castable: bool
+    calls: int
+
+
+@dataclass(frozen=True)
+class Inspect(Job[Inspection]):
+    program: ProgramSpec
+
+
+@dataclass(frozen=True)
+class KnownFlags:
+    types: dict[str, str]
+    values: dict[str, Optional[int]]
+    backends: list[str]
+
+
+@dataclass(frozen=True)
+class ListFlags(Job[KnownFlags]):
+    pass
+
+
+@dataclass(frozen=True)
+class RecordedRepro:
+    folder: Optional[int] = None  # Within the job's folder.
+    outputs: Digests = field(default_factory=list)
+    problem: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class RecordedScript:
+    repros: list[RecordedRepro]  # One for each compiled object that was called.
+    compiled: int
+    stopped: Optional[Failure]
+    reads: list[str]
+
+
+@dataclass(frozen=True)
+class RecordScript(Job[RecordedScript]):
+    path: str
+    text: str
+    pretend_gpu: bool
+
+
+@dataclass(frozen=True)
+class CheckRecording(Job[list[str]]):
+    """Answers with the results in which the bundle differs from the script."""
+
+    program: ProgramSpec
+    outputs: Digests
+
+
+@dataclass(frozen=True)
+class SpelledCall:
+    args: str
+    kwargs: str
+    state: dict[str, tuple[str, bool]]  # By path: the value, and whether it is a tensor.
+    grad: str
+    autocast: Optional[str]
+    backward: list[tuple[str, int]]  # The outputs that get a cotangent, with its seed.
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """A bundle's tensors and calls as source."""
+
+    weights: list[str]
+    tensors: list[str]
+    calls: list[SpelledCall]
+    is_module: bool
+    has_state: bool
+    loose: list[str]  # Tensors of the state that are neither parameters nor buffers.
+    entry: str
+    restores: bool  # Whether it rebuilds objects.
+    exact: bool
+    saved: bool  # Whether it needs the job's saved.pt.
+
+
+@dataclass(frozen=True)
+class SpellTensors(Job[Spelled]):
+    program: ProgramSpec
+    manner: Manner
+    calls: Optional[int]
+    put: str  # What the script calls its function that moves and casts.
+
+
+@dataclass(frozen=True)
+class Step:
+    operator: str
+    statement: str
+    defines: list[str]
+    uses: list[str]
+    mutates: list[str]
+    line: Optional[int]
+    source: str
+
+
+@dataclass(frozen=True)
+class TracedValue:
+    kind: Literal["parameter", "buffer", "input"]
+    shape: list[int]
+    dtype: str
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    steps: list[Step]
+    outputs: list[str]
+    values: dict[str, TracedValue]
+    calls: int  # How many calls take these very steps.
+    grad: str
+    autocast: Optional[str]
+
+
+@dataclass(frozen=True)
+class TraceCall(Job[TracedCall]):
+    program: ProgramSpec
+    call: Optional[int]  # None: the last.
+
+
+@dataclass(frozen=True)
+class TracedTensors:
+    file: str
+    state: list[str]
+    inputs: list[str]
+    mutated: list[str]
+
+
+@dataclass(frozen=True)
+class WriteVariant(Job[None]):
+    """The tensor files of a smaller bundle: from a trace's values, or else from the program's own."""
+
+    program: ProgramSpec
+    target: str
+    calls: list[int]
+    sizes: dict[int, int]
+    simple: bool
+    traced: Optional[TracedTensors]
+
+
+@dataclass(frozen=True)
+class RunScript(Job[None]):
+    """Becomes `python PATH`, so it never answers; its exit status and log do."""
+
+    path: str

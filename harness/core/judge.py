@@ -1,0 +1,126 @@
+"""The one function that turns evidence into a verdict. It is pure, and whatever did not run is never a pass."""
+
+import enum
+import re
+import signal
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from . import words
+from .evidence import Death, Evidence, Failure, Stage
+from .verdict import Verdict
+
+
+class Cause(enum.Enum):
+    """A fault of the machine, which must not be blamed on the compiler."""
+
+    DISK_FULL = "the disk is full"
+    DAMAGED_CACHE = "the compile cache is damaged"
+    NO_COMPILER = "there is no working C++ compiler"
+    COMPILER_MEMORY = "the C++ compiler ran out of memory"
+    NO_HEADERS = "Python's C headers are missing (install python3-dev)"
+    EXHAUSTED = "the machine ran out of processes or files"
+    NO_TRITON = "Triton cannot run here"
+
+
+# Torch, g++ and the loader report these only as text. This is the one place that reads it.
+SIGNS = {
+    Cause.DISK_FULL: "No space left on device|Disk quota exceeded|File too large",
+    Cause.DAMAGED_CACHE: "file too short|invalid ELF header|cannot read file data|ELF load command"
+    r"|kernels/\S+: cannot open shared",
+    Cause.NO_COMPILER: r"InvalidCxxCompiler|No working C\+\+ compiler",
+    Cause.COMPILER_MEMORY: "Killed signal terminated program|virtual memory exhausted",
+    Cause.NO_HEADERS: r"Python\.h: No such file",
+    Cause.EXHAUSTED: "Too many open files|Resource temporarily unavailable",
+    Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler",
+}
+OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|Cannot allocate memory|out of memory|bad_alloc", re.I)
+LACKS_DTYPE = re.compile(
+    r"not implemented for '|[Uu]nsupported (dtype|datatype|ScalarType)|(does not"
+    r"|doesn't) support \w*(Half|Float16)|Low precision dtypes not supported"
+)
+# No kernel raises these by itself; the OOM killer, a scheduler or a person does.
+FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
+REPROS_OWN = (Stage.LOAD, Stage.EAGER)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str
+    signature: Optional[str] = None  # Equal for failures of the same kind.
+    cause: Optional[Cause] = None
+
+
+def judge(evidence: Evidence, cast: bool = False) -> Judgement:
+    """`cast` says whether the dtype axis changed the repro."""
+    if evidence.death:
+        return judge_death(evidence.death, evidence.stage)
+    if evidence.unavailable is not None:
+        return Judgement("skipped", evidence.unavailable)
+    if evidence.refused is not None:
+        return Judgement("broken", evidence.refused)
+    found = judge_exception(evidence.failure, evidence, cast) if evidence.failure else judge_comparison(evidence)
+    return replace(found, reason=words.failing_trial(evidence) + found.reason)
+
+
+def machine_fault(text: str) -> Optional[Cause]:
+    return next((cause for cause, sign in SIGNS.items() if re.search(sign, text)), None)
+
+
+def judge_death(death: Death, stage: Optional[Stage]) -> Judgement:
+    where, ending, last_words = words.during(stage), words.ending(death.status), death.log[-1500:]
+    if death.trouble:
+        return Judgement("error", death.trouble)
+    if death.killed_for == "time":
+        return Judgement("timeout", f"still running after {death.after or 0:.0f} s, {where}; --timeout allows more")
+    if death.killed_for == "memory":
+        return Judgement("error", f"stopped {where} for using more memory than allowed; --memory allows more")
+    if death.status in FROM_OUTSIDE:
+        return Judgement("error", f"the process {ending} {where}, from outside: perhaps for lack of memory")
+    if OUT_OF_MEMORY.search(last_words):
+        return Judgement("error", f"the process ran out of memory {where}")
+    if cause := machine_fault(last_words):
+        return Judgement("error", f"{cause.value}; the process {ending} {where}", cause=cause)
+    if stage is Stage.COMPILED:
+        return Judgement("crashes", f"eager runs; compiled, the process {ending}", words.exit_of(death.status))
+    return Judgement("broken" if stage in REPROS_OWN else "error", f"the process {ending} {where}")
+
+
+def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:
+    summary, where = words.exception(failure), words.during(evidence.stage)
+    if OUT_OF_MEMORY.search(f"{failure.type} {failure.message}"):
+        return Judgement("error", f"out of memory {where}: {summary}")
+    if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
+        return Judgement("error", f"{cause.value}: {summary}", cause=cause)
+    if evidence.toolchain_broken:
+        return Judgement("error", f"the C++ compiler cannot build even a trivial kernel here: {summary}")
+    if evidence.stage is Stage.COMPILED:
+        return Judgement("crashes", f"eager runs; compiled raises {summary}", f"raises {failure.type}")
+    if evidence.stage not in REPROS_OWN:
+        return Judgement("error", f"repromatrix failed {where}: {summary}")
+    if failure.type == "ModuleNotFoundError":
+        return Judgement("error", f"{summary}; list the package under `requirements` in repro.yaml")
+    if cast and LACKS_DTYPE.search(failure.message):
+        return Judgement("skipped", f"this release lacks an operator in this dtype: {summary}")
+    return Judgement("broken", f"fails {where}: {summary}")
+
+
+def judge_comparison(evidence: Evidence) -> Judgement:
+    comparison, proof, faults = evidence.comparison, evidence.proof, evidence.faults
+    if comparison is None or proof is None or evidence.eager is None:
+        return Judgement("error", "repromatrix failed: the worker answered without comparing anything")
+    calls, caveats = evidence.eager.calls, words.caveats(comparison, proof)
+    # Dynamo can change a result even where it emits no graph, so a fault comes first.
+    if faults and proof.engaged:
+        reason = words.faults(faults[0], comparison.faulty_outputs, calls) + caveats
+        return Judgement("diverges", reason, f"{faults[0].role} {faults[0].kind}")
+    if proof.lacking or not proof.engaged:
+        return Judgement("uncompiled", proof.lacking or "the candidate never ran, so nothing was compared")
+    if not comparison.observed:
+        return Judgement("broken", f"the repro returns and changes nothing that can be compared{caveats}")
+    if not comparison.differing_outputs:
+        return Judgement("unstable" if comparison.unobserved else "identical", words.all_equal(comparison) + caveats)
+    if comparison.open_outputs == comparison.differing_outputs:
+        return Judgement("unstable", words.left_open(comparison.outputs[0], calls) + caveats)
+    return Judgement("rounding", words.rounding(comparison, calls) + caveats)

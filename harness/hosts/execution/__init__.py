@@ -1,0 +1,1 @@
+"""Running jobs in workers on one machine, which is what every host does in the end."""

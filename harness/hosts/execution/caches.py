@@ -1,0 +1,72 @@
+"""Compile caches: kept apart wherever torch's own keys would mix them up, and repaired after a kill."""
+
+import contextlib
+import fcntl
+import struct
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from ...environments.environment import Environment
+from ...environments.machine import Machine
+from ...files import digest_of
+from .variables import toolchain_variables
+
+
+def is_whole_library(path: Path) -> bool:
+    """An ELF file ends with its section table, whose place and size the header gives."""
+    with path.open("rb") as file:
+        header = file.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+        return sys.platform == "darwin" and len(header) == 64
+    table, entry_size, entries = struct.unpack_from("=Q10xHH", header, 40)
+    return bool(table and table + entry_size * entries <= path.stat().st_size)
+
+
+@dataclass(frozen=True)
+class CompileCache:
+    folder: Path
+
+    @classmethod
+    def of(cls, root: Path, environment: Environment, machine: Machine, variables: dict[str, str]) -> "CompileCache":
+        # A kernel built for one vector ISA gives wrong values under another, and nothing in torch's key says so.
+        where = digest_of(machine.description["id"], variables, toolchain_variables(), environment.python)
+        return cls(root / "compile" / f"{environment.identity}-{where[:10]}")
+
+    @property
+    def kernels(self) -> Path:
+        return self.folder / "kernels"
+
+    @property
+    def toolchain(self) -> Path:
+        return self.folder / "toolchain"
+
+    def enter(self) -> IO[str]:
+        """Use the cache until the returned file is closed. Whoever finds it unused repairs it first."""
+        for folder in (self.kernels, self.toolchain):
+            folder.mkdir(parents=True, exist_ok=True)
+        lock = (self.folder / "use").open("a")
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.repair()
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        return lock
+
+    def repair(self) -> None:
+        """A kill during linking leaves a short library, which later looks like a compiler crash.
+
+        Only safe while nobody compiles here: a library being linked is short too.
+        """
+        for library in self.kernels.glob("*/*.so"):
+            if not is_whole_library(library):
+                library.unlink(missing_ok=True)
+        vouched = "".join(path.read_text(errors="replace") for path in self.toolchain.glob("?" * 24) if path.is_file())
+        for header in self.toolchain.glob("*/precompiled_headers/*.gch"):
+            if header.stem not in vouched:  # Perhaps cut short; torch would never build it again.
+                header.unlink(missing_ok=True)
+
+    def discard(self, damaged: list[str]) -> None:
+        for name in damaged:
+            if Path(name).resolve().is_relative_to(self.kernels.resolve()):
+                Path(name).unlink(missing_ok=True)

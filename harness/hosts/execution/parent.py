@@ -1,0 +1,106 @@
+"""The driver's end of one worker parent."""
+
+import contextlib
+import json
+import subprocess
+import threading
+import time
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as Overdue
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.evidence import Limit
+from ...core.serial import Json, from_json
+from ...errors import MachineError
+from ...processes import Supervised
+
+WARM_UP_SECONDS = 1200
+LOG_TAIL = 6000
+
+
+def tail(path: Path, size: int = LOG_TAIL) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - size))
+            return log.read(size).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+class ParentLost(MachineError):
+    """It died or hangs, which need not be the fault of the job that noticed."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int
+    killed_for: Limit | None
+    peak_memory: int
+
+
+class Parent:
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
+        self.log = folder / "log"
+        with self.log.open("wb") as log:
+            self.process = Supervised(
+                command, grace=1, env=variables, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
+        self.waiting: dict[str, Future[Json]] = {}
+        self.lock, self.warming = threading.Lock(), threading.Lock()
+        self.alive, self.warmth, self.users, self.last_used = True, 0, 0, time.monotonic()
+        self.reader = threading.Thread(target=self.read_replies, daemon=True)
+        self.reader.start()
+
+    def read_replies(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as replies:
+            for line in replies:
+                # Something in the interpreter's start-up may print before the worker takes stdout over.
+                with contextlib.suppress(ValueError, KeyError, TypeError), self.lock:
+                    reply = json.loads(line)
+                    self.waiting.pop(reply["id"]).set_result(reply)
+        with self.lock:
+            self.alive = False
+            for future in self.waiting.values():
+                future.set_exception(self.death())
+            self.waiting.clear()
+
+    def death(self) -> ParentLost:
+        last = tail(self.log).splitlines()[-1:]
+        return ParentLost(f"the worker's parent process died{''.join(f' (last output: {line})' for line in last)}")
+
+    def ask(self, request: Json, patience: float) -> Json:
+        future: Future[Json] = Future()
+        assert self.process.stdin is not None
+        with self.lock:
+            if not self.alive:
+                raise self.death()
+            self.waiting[str(request["id"])] = future
+            with contextlib.suppress(OSError, ValueError):  # The reader notices the death.
+                self.process.stdin.write(json.dumps(request).encode() + b"\n")
+                self.process.stdin.flush()
+        try:
+            return future.result(patience)
+        except Overdue:
+            self.process.end()
+            raise ParentLost("the worker's parent process stopped answering") from None
+
+    def warm(self, warmth: int) -> None:
+        """1 imports the compiler; 2 also compiles once."""
+        with self.warming:
+            if self.warmth < warmth:
+                self.ask({"id": "warm", "do": "warm", "compile": warmth > 1}, WARM_UP_SECONDS)
+                self.warmth = warmth
+
+    def fork(self, folder: Path, timeout: float, memory: int) -> Ended:
+        request: Json = {"id": str(folder), "do": "fork", "timeout": timeout, "memory": memory}
+        return from_json(Ended, self.ask(request, timeout + WARM_UP_SECONDS))
+
+    def close(self) -> None:
+        assert self.process.stdin is not None
+        with contextlib.suppress(OSError):
+            self.process.stdin.close()
+        self.reader.join(1)
+        self.process.end()
+        self.reader.join(5)

@@ -1,0 +1,196 @@
+"""The worker parents of one command, and doing a task in a child of one."""
+
+import contextlib
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
+
+from ... import processes
+from ...console import Console
+from ...core import protocol
+from ...core.evidence import Death, Stage
+from ...core.jobs import A, RunCell
+from ...environments import machine
+from ...environments.environment import BOOT, Environment
+from ...environments.index import Indexes
+from ...environments.provider import Provider
+from ...errors import MachineError
+from ...files import cache_folder
+from . import sandbox
+from .caches import CompileCache
+from .parent import Parent, ParentLost, tail
+from .scheduling import Budget, Stopped
+from .scratch import Scratch
+from .task import GIB, Outcome, Task
+from .variables import worker_variables
+
+DEFAULT_TIMEOUT = 600.0
+IDLE_PARENTS = 4
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    jobs: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    memory: int | None = None
+    isolate: bool = False
+    sandbox: bool = False
+    index: str | None = None
+    disk_budget: int | None = None
+
+    @property
+    def root(self) -> Path:
+        """What sandboxed code can write must never be loaded by a run outside the sandbox."""
+        return cache_folder() / "sandbox" if self.sandbox else cache_folder()
+
+
+class WorkerPool:
+    def __init__(self, settings: PoolSettings, provider: Provider) -> None:
+        self.settings, self.provider, self.machine = settings, provider, provider.indexes.machine
+        self.jobs, memory = settings.jobs or machine.cores(), machine.usable_memory()
+        self.memory_limit = settings.memory or max(GIB, int(memory * 0.9))
+        self.budget = Budget(self.jobs, memory, [gpu.uuid for gpu in self.machine.gpus])
+        self.parents: dict[object, Parent] = {}
+        self.spares: dict[object, object] = {}
+        self.caches: dict[CompileCache, IO[str]] = {}
+        self.lock, self.cleanup = threading.RLock(), contextlib.ExitStack()
+        self.scratch = Scratch(self.cleanup, settings.sandbox)
+        self.stopped = False
+
+    def close(self) -> None:
+        with self.lock:
+            self.stopped = True
+            while self.parents:
+                self.parents.popitem()[1].close()
+            processes.end_all()
+            self.release_environments()
+            self.cleanup.close()
+
+    def cache_for(self, environment: Environment, variables: dict[str, str]) -> CompileCache:
+        cache = CompileCache.of(self.settings.root, environment, self.machine, variables)
+        with self.lock:
+            if cache not in self.caches:
+                self.caches[cache] = cache.enter()
+        return cache
+
+    def start_parent(self, task: Task[A], environment: Environment, empty_cache: bool) -> Parent:
+        cache, folder = self.cache_for(environment, task.variables), self.scratch.new_folder("parent")
+        kernels, weights = folder / "kernels" if empty_cache else cache.kernels, self.settings.root / "weights"
+        weights.mkdir(exist_ok=True)
+        command = [str(environment.python), str(BOOT), "server"]
+        if self.settings.sandbox:
+            writable = [self.scratch.folder, cache.kernels, cache.toolchain, weights]
+            command = sandbox.wrap(command, environment, writable, task.gpu)
+        return Parent(command, worker_variables(kernels, cache.toolchain, task.variables, task.gpu), folder)
+
+    @contextlib.contextmanager
+    def parent_for(self, task: Task[A], environment: Environment) -> Iterator[Parent]:
+        alone = task.isolate or self.settings.isolate
+        with self.lock:
+            if self.stopped:
+                raise Stopped
+            key = (self.spares.pop(task.family, None) or object()) if alone else task.family
+            if key not in self.parents or not self.parents[key].alive:
+                self.retire(keep=IDLE_PARENTS)
+                self.parents[key] = self.start_parent(task, environment, alone)
+            parent = self.parents[key]
+            parent.users += 1
+        try:
+            # CUDA cannot start in the child of a parent that touched it, and macOS forbids forking after torch loads.
+            if not (alone or task.gpu or sys.platform == "darwin"):
+                parent.warm(2 if task.compiles else 1)
+            yield parent
+        finally:
+            with self.lock:
+                parent.users, parent.last_used = parent.users - 1, time.monotonic()
+                if alone and not self.stopped:
+                    del self.parents[key]
+            if alone:
+                parent.close()
+                shutil.rmtree(parent.log.parent, ignore_errors=True)
+
+    def spare_interpreter(self, task: Task[A]) -> None:
+        """In the background, import torch in the interpreter that this family's next isolated task will get."""
+        if task.gpu or sys.platform == "darwin":
+            return
+        parent, key = self.start_parent(task, self.provider.get(task.release, task.requirements), True), object()
+
+        def warm() -> None:
+            with contextlib.suppress(MachineError):
+                parent.warm(1)
+
+        with self.lock:
+            self.parents[key], self.spares[task.family] = parent, key
+        threading.Thread(target=warm, daemon=True).start()
+
+    def retire(self, keep: int = 0) -> None:
+        """Close dead parents, and idle ones beyond `keep`, least recently used first."""
+        with self.lock:
+            idle = [key for key, parent in self.parents.items() if not parent.users]
+            idle.sort(key=lambda key: -self.parents[key].last_used)
+            for key in {*idle[keep:], *(key for key in idle if not self.parents[key].alive)}:
+                self.parents.pop(key).close()
+
+    def release_environments(self) -> None:
+        """Let go of everything in use, so that it can make room for other releases."""
+        with self.lock:
+            self.retire()
+            while self.caches:
+                self.caches.popitem()[1].close()
+            self.provider.let_go()
+
+    def prepare(self, task: Task[A]) -> None:
+        """Install and warm up ahead of a task. Any failure is met again, and reported, by the task itself."""
+        with contextlib.suppress(MachineError, OSError):
+            environment = self.provider.get(task.release, task.requirements)
+            if not (task.isolate or self.settings.isolate):
+                with self.parent_for(task, environment):
+                    pass
+
+    def perform(self, task: Task[A]) -> Outcome[A]:
+        """Never raises for a job's failure."""
+        try:
+            try:
+                outcome = self.attempt(task)
+            except ParentLost:  # A neighbour may have brought the parent down. Alone, this job can harm only itself.
+                outcome = self.attempt(replace(task, isolate=True))
+        except (MachineError, OSError) as error:
+            outcome = Outcome(None, Death(None, trouble=str(error)), cache_folder() / "runs" / "nothing")
+        if self.stopped:
+            raise Stopped
+        return outcome
+
+    def attempt(self, task: Task[A]) -> Outcome[A]:
+        environment, alone = self.provider.get(task.release, task.requirements), task.isolate or self.settings.isolate
+        shared = None if alone else str(self.scratch.folder / "shared")
+        stock = alone and not (isinstance(task.job, RunCell) and task.job.watch_code)
+        with (
+            self.parent_for(task, environment) as parent,
+            self.budget.claim(task.threads, task.memory, task.gpu) as card,
+        ):
+            folder = self.scratch.new_folder("job")
+            context = protocol.Context(str(folder), environment.identity, card, shared, stock, task.environ)
+            protocol.write_job(task.job, context)
+            started = time.monotonic()
+            ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
+        try:
+            reply, stage = protocol.read_reply(folder, task.job), Stage(tail(folder / "stage") or "start")
+        except ValueError as error:
+            raise MachineError(f"the worker's answer cannot be read: {error}") from error
+        exit = Death(ended.status, tail(folder / "log"), ended.killed_for, round(time.monotonic() - started, 2))
+        return Outcome(reply, exit, folder, stage, ended.peak_memory)
+
+
+@contextlib.contextmanager
+def open_pool(settings: PoolSettings, console: Console) -> Iterator[WorkerPool]:
+    if settings.sandbox:
+        sandbox.check()
+    indexes = Indexes(machine.detect(), settings.index, console.note)
+    provider = Provider(indexes, console.note, console.consent, settings.disk_budget)
+    with contextlib.closing(WorkerPool(settings, provider)) as pool:
+        yield pool

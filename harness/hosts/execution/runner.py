@@ -1,0 +1,231 @@
+"""Running cells: reuse what is stored, run the rest, judge each, and confirm what is new."""
+
+import contextlib
+import re
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...cells.cell import Cell
+from ...config.bundle import own_files
+from ...console import Console
+from ...core.evidence import Evidence, Tolerance
+from ...core.flags import uses_inductor
+from ...core.jobs import LISTED, A, Job, ProgramSpec, RunBisector, RunCell
+from ...core.judge import Cause, Judgement, judge
+from ...core.verdict import CLEAN, FAILING, TRANSIENT
+from ...environments.environment import Environment
+from ...errors import MachineError
+from ...files import digest_of, own_code
+from ...results.expectations import is_surprise
+from ...results.record import Record, Subject
+from ...results.store import Store
+from .pool import WorkerPool
+from .scheduling import work_through
+from .task import GIB, Task, evidence_of
+from .variables import ignored_variables, toolchain_variables
+from .versions import collect_versions
+
+FLAKY_RUNS = 4  # Further runs of a failure that did not repeat at once.
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    trials: int = 0
+    tolerance: Tolerance | None = None
+    force: bool = False
+
+
+class Runner:
+    def __init__(self, pool: WorkerPool, store: Store, console: Console, options: RunOptions) -> None:
+        self.pool, self.store, self.console, self.options = pool, store, console, options
+        self.machine = pool.machine.description
+        self.context = digest_of(
+            self.machine["id"], own_code(), options.trials, options.tolerance, toolchain_variables()
+        )
+
+    def key(self, cell: Cell, environment: Environment | None) -> str | None:
+        if environment is None:
+            return None
+        return digest_of(cell.bundle.digest, environment.identity, cell.device, cell.dtype, cell.settings, self.context)
+
+    def program(self, cell: Cell) -> ProgramSpec:
+        bundle, meta = cell.bundle, cell.bundle.meta
+        folder = self.pool.scratch.reachable(
+            bundle.folder, own_files(bundle.folder) if self.pool.settings.sandbox else []
+        )
+        seeded = digest_of(bundle.digest, cell.settings.get("torch.default_dtype"))
+        weights = str(self.pool.settings.root / "weights" / f"{seeded}.pt")
+        return ProgramSpec(
+            str(folder), cell.device, cell.dtype, cell.settings, meta.train, meta.grad, meta.seed, weights
+        )
+
+    def task(self, cell: Cell, job: Job[A], isolate: bool = False) -> Task[A]:
+        return Task(
+            cell.release,
+            job,
+            cell.requirements,
+            cell.settings.get("env", {}),
+            compiles=isinstance(job, RunCell | RunBisector) and uses_inductor(cell.settings),
+            gpu=cell.device == "cuda",
+            isolate=isolate,
+            threads=cell.settings.get("threads", 1),
+            memory=GIB + 6 * cell.bundle.size,
+        )
+
+    def cell_task(
+        self, cell: Cell, isolate: bool = False, trials: int = 0, listed: int = LISTED, watch: bool = False
+    ) -> Task[Evidence]:
+        return self.task(cell, RunCell(self.program(cell), trials, self.options.tolerance, listed, watch), isolate)
+
+    def record(self, cell: Cell, judgement: Judgement, environment: Environment | None = None) -> Record:
+        return Record(
+            *(cell.repro, cell.env, cell.torch, cell.device, cell.dtype, cell.flags),
+            *(judgement.verdict, judgement.reason, cell.bundle.digest, self.machine),
+            key=None if judgement.verdict in TRANSIENT else self.key(cell, environment),
+            signature=judgement.signature,
+            flag_set=cell.flag_set,
+            settings=cell.settings,
+            environment=environment.summary if environment else {},
+            finished=round(time.time(), 3),
+        )
+
+    def obstacle(self, cell: Cell) -> Judgement | None:
+        """What rules a cell out before anything is installed."""
+        if cell.device == "cuda" and not self.pool.machine.gpus:
+            return Judgement("skipped", "this machine has no CUDA GPU, and a CPU run says nothing about one")
+        if not self.pool.machine.compiler and uses_inductor(cell.settings):
+            return Judgement("error", "there is no C++ compiler, which inductor needs. Install g++, or set CXX")
+        return None
+
+    def measure(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
+        """Run one cell without storing it. Also returns the code that was generated."""
+        if obstacle := self.obstacle(cell):
+            return self.record(cell, obstacle), None
+        task = task or self.cell_task(cell, trials=self.options.trials)
+        outcome = self.pool.perform(task)
+        evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
+        judgement = judge(evidence, cast=cell.dtype != "native")
+        environment = self.pool.provider.described(cell.release, cell.requirements)
+        if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
+            damaged = re.findall(r"(/[^\n:'\"]+\.so)\b", evidence.failure.message if evidence.failure else "")
+            self.pool.cache_for(environment, task.variables).discard(damaged)
+            return self.measure(cell, replace(task, isolate=True))
+        code = outcome.folder / "output_code.py"
+        text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
+        if evidence.failing_trial:
+            self.store.save_trial_input(cell.repro, outcome.folder / "trial_input.pt")
+        shutil.rmtree(outcome.folder, ignore_errors=True)
+        return replace(
+            self.record(cell, judgement, environment), evidence=evidence, seconds=outcome.exit.after or 0
+        ), text
+
+    def stored(self, cell: Cell) -> Record | None:
+        key = self.key(cell, self.pool.provider.described(cell.release, cell.requirements))
+        record = self.store.find(cell.id, self.machine["id"])
+        if self.options.force or record is None or key is None or record.key != key:
+            return None
+        return None if self.pool.settings.isolate and not record.evidence.isolated else replace(record, cached=True)
+
+    def settle(self, cell: Cell) -> Record | None:
+        """The cell's record, if it can be had without running anything."""
+        if obstacle := self.obstacle(cell):
+            record, old = self.record(cell, obstacle), self.store.find(cell.id, self.machine["id"])
+            if old and replace(old, finished=record.finished) == record:
+                return replace(old, cached=old.verdict == "skipped")
+            return self.store.save(record)
+        return self.stored(cell)
+
+    def run_one(self, cell: Cell) -> Record:
+        record, code = self.measure(cell)
+        if code and record.verdict in FAILING:
+            self.store.save_code(record, code)
+        return self.store.save(record)
+
+    def run(self, cells: Sequence[Cell]) -> list[Record]:
+        for bundle in {cell.repro: cell.bundle for cell in cells}.values():
+            self.store.save_subject(Subject.of(bundle))
+        records = {cell.id: self.settle(cell) for cell in cells}
+        pending = [cell for cell in cells if records[cell.id] is None]
+        if pending:
+            if ignored := ignored_variables():
+                self.console.note(f"Not passed on to workers: {', '.join(ignored)}. A flag set's `env` sets variables.")
+            self.install_ahead(pending)
+            with self.console.progress(len(pending)) as advance:
+
+                def work(cell: Cell) -> None:
+                    record = records[cell.id] = self.run_one(cell)
+                    advance(f"{record.verdict:<10} {record.id}")
+
+                work_through(
+                    self.longest_first(pending),
+                    work,
+                    self.pool.jobs,
+                    family,
+                    lambda c: self.pool.prepare(self.cell_task(c)),
+                )
+        done = [record for cell in cells if (record := records[cell.id])]
+        collect_versions(self.pool, self.store, cells, done)
+        return done
+
+    def longest_first(self, cells: list[Cell]) -> list[Cell]:
+        """Each repro's first flag set goes before any second one, which can then reuse its eager side."""
+        seen: dict[tuple[object, ...], int] = {}
+        rank = {}
+        for cell in cells:
+            group = (cell.repro, cell.release, cell.device, cell.dtype)
+            rank[cell.id] = seen[group] = seen.get(group, -1) + 1
+        releases = list(dict.fromkeys(cell.release for cell in cells))
+        narrow = ("bfloat16", "float16")
+        return sorted(
+            cells, key=lambda c: (releases.index(c.release), rank[c.id], c.dtype not in narrow, -c.bundle.size)
+        )
+
+    def install_ahead(self, cells: Sequence[Cell]) -> None:
+        needed = {(cell.release, cell.requirements): cell.repro for cell in cells}
+        for (release, requirements), repro in needed.items():
+            self.pool.provider.approve(release, requirements, repro)
+
+        def install() -> None:
+            for release, requirements in needed:
+                with contextlib.suppress(MachineError):
+                    if not self.pool.stopped:
+                        self.pool.provider.get(release, requirements)
+
+        threading.Thread(target=install, daemon=True).start()
+
+    def run_and_confirm(self, cells: Sequence[Cell]) -> list[Record]:
+        return self.confirm(cells, self.run(cells))
+
+    def confirm(self, cells: Sequence[Cell], records: Sequence[Record]) -> list[Record]:
+        """Repeat one undeclared failure for each repro and release, on stock torch in a new interpreter."""
+        groups: dict[tuple[str, str], list[tuple[Cell, Record]]] = {}
+        for cell, record in zip(cells, records, strict=True):
+            if is_surprise(record, cell.bundle.meta.expected):
+                groups.setdefault((cell.repro, cell.env), []).append((cell, record))
+        doubtful = [group[0] for group in groups.values() if all(record.confirmed is None for _, record in group)]
+        if doubtful:
+            self.console.say(f"Confirming {len(doubtful)} in a new interpreter with an empty cache ...")
+        repeated = {
+            record.id: record for record in work_through(doubtful, lambda pair: self.repeat(*pair), self.pool.jobs)
+        }
+        return [repeated.get(record.id, record) for record in records]
+
+    def repeat(self, cell: Cell, record: Record) -> Record:
+        def shows() -> bool | None:
+            again = self.measure(cell, self.cell_task(cell, isolate=True, trials=record.evidence.failing_trial or 0))[0]
+            return again.verdict == record.verdict if again.verdict in CLEAN | FAILING else None
+
+        first = shows()
+        if first is None:
+            return record
+        runs = [True, first, *(() if first else (shows() for _ in range(FLAKY_RUNS - 1)))]
+        shown, total = runs.count(True), len(runs) - runs.count(None)
+        reason = record.reason if first else f"flaky, seen in {shown} of {total} runs: {record.reason}"
+        return self.store.save(replace(record, confirmed=first, repeats=[shown, total], reason=reason, cached=False))
+
+
+def family(cell: Cell) -> tuple[object, ...]:
+    return cell.release, cell.requirements, repr(cell.settings.get("env")), cell.device

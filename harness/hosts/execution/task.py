@@ -1,0 +1,64 @@
+"""A job with what it needs of the machine, and how it ended."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Generic
+
+from ...core import words
+from ...core.evidence import Death, Evidence, Stage
+from ...core.failures import OWN_FRAMES
+from ...core.jobs import A, Job
+from ...core.protocol import Reply
+from ...environments.releases import Release
+from ...errors import InputError, MachineError
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Task(Generic[A]):
+    release: Release
+    job: Job[A]
+    requirements: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)  # Set before the interpreter starts.
+    compiles: bool = False
+    gpu: bool = False
+    isolate: bool = False  # In a new interpreter, with an empty cache and stock torch.
+    threads: int = 1
+    memory: int = GIB  # An estimate, for scheduling.
+    timeout: float | None = None
+    environ: dict[str, str] = field(default_factory=dict)  # Set in the job's own process.
+
+    @property
+    def family(self) -> object:
+        """Tasks of one family can be forked from one parent. Variables are read at import, so they count."""
+        return self.release, self.requirements, tuple(sorted(self.variables.items())), self.gpu
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[A]):
+    reply: Reply[A] | None  # None: the process left none, and `exit` says why.
+    exit: Death
+    folder: Path  # What the job wrote. It lasts until it is discarded, or until the command ends.
+    stage: Stage = Stage.START
+    peak_memory: int = 0
+
+    def value(self, doing: str) -> A:
+        """The answer of a job that is not expected to fail."""
+        if self.reply is None:
+            ending = f"ran out of {self.exit.killed_for}" if self.exit.killed_for else words.ending(self.exit.status)
+            raise MachineError(f"{doing}: {self.exit.trouble or 'the process ' + ending}")
+        if reason := self.reply.refused or self.reply.unavailable:
+            raise InputError(f"{doing}: {reason}")
+        if failure := self.reply.failure:
+            raise MachineError(f"{doing}: {failure.type}: {failure.message}")
+        return self.reply.answer  # type: ignore[return-value]  # None only where that is the job's answer.
+
+
+def evidence_of(outcome: Outcome[Evidence]) -> Evidence:
+    """What the worker said of a cell, with what could only be seen from outside it."""
+    if (reply := outcome.reply) is None:
+        found = Evidence(death=replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log)))
+    else:
+        found = reply.answer or Evidence(refused=reply.refused, unavailable=reply.unavailable, failure=reply.failure)
+    return replace(found, stage=outcome.stage, peak_memory=outcome.peak_memory)

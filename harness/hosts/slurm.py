@@ -1,0 +1,168 @@
+"""Running cells on a Slurm cluster that shares a file system with this machine."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..cells.cell import Cell
+from ..console import Console
+from ..core.judge import Judgement
+from ..environments.provider import Provider
+from ..errors import InputError, MachineError, interrupted
+from ..results.record import Record, Subject
+from ..results.store import Store
+from . import HostOptions
+from .execution.pool import PoolSettings, open_pool
+from .execution.runner import Runner, RunOptions
+
+POLL_SECONDS = 2
+MINUTES = 60
+CORES = 2  # Of each job, unless -j says otherwise.
+MOST_SUBMISSIONS = 4
+MISSES = 3  # Polls for which a job may be out of the queue before its result appears on a shared disk.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one array task does. Finished cells are stored as it goes, so starting it again resumes it."""
+
+    cells: list[Cell]
+    settings: PoolSettings
+    options: RunOptions
+    results: Path
+
+    def __call__(self) -> list[Record]:
+        # submitit ignores SIGTERM, which would keep a cancelled job running. The workers end with this process.
+        signal.signal(signal.SIGTERM, lambda *details: os._exit(128 + signal.SIGTERM))
+        console = Console(yes=True)
+        with open_pool(self.settings, console) as pool:
+            return Runner(pool, Store(self.results), console, self.options).run_and_confirm(self.cells)
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def batches(cells: Sequence[Cell], size: int) -> list[list[Cell]]:
+    """One environment and device each, with a repro's cells together where they fit."""
+    groups: dict[object, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault((cell.release, cell.requirements, cell.device), []).append(cell)
+    return [group[start : start + size] for group in groups.values() for start in range(0, len(group), size)]
+
+
+def queued(jobs: Sequence[Any]) -> set[str] | None:
+    """Asks squeue, since sacct needs accounting. None where it does not answer."""
+    done = subprocess.run(
+        ["squeue", "--noheader", "--array", "--user", str(os.getuid()), "--format=%i"], capture_output=True, text=True
+    )
+    return {job.job_id for job in jobs} & set(done.stdout.split()) if done.returncode == 0 else None
+
+
+class Dispatcher:
+    def __init__(self, runner: Runner, cluster: HostOptions) -> None:
+        try:
+            import submitit
+        except ImportError:
+            raise InputError("--slurm needs submitit. Install repromatrix with its `slurm` extra.") from None
+        if not shutil.which("sbatch"):
+            raise InputError("--slurm needs sbatch, which is not on the PATH. Run this on a login node.")
+        if bad := [option for option in cluster.extra if "=" not in option]:
+            raise InputError(f'--sbatch takes KEY=VALUE, like account=research, not "{bad[0]}".')
+        self.submitit, self.runner, self.pool, self.cluster = submitit, runner, runner.pool, cluster
+        self.cores = self.pool.settings.jobs or CORES
+        self.active: dict[Any, tuple[Batch, int]] = {}
+
+    def install(self, cells: Sequence[Cell]) -> None:
+        """Here, since compute nodes often have no network."""
+        own, note = self.pool.provider, self.runner.console.note
+        for_gpus, for_cpus = (
+            Provider(replace(own.indexes, for_gpu=gpu), note, lambda question: True, own.budget)
+            for gpu in (True, False)
+        )
+        for cell in {(cell.release, cell.requirements, cell.device): cell for cell in cells}.values():
+            self.pool.provider.approve(cell.release, cell.requirements, cell.repro)
+            provider = for_gpus if cell.device == "cuda" else for_cpus
+            self.pool.cleanup.callback(provider.let_go)
+            provider.approve(cell.release, cell.requirements, cell.repro)
+            provider.get(cell.release, cell.requirements)
+
+    def submit(self, work: list[Batch], attempt: int) -> None:
+        extra = dict(option.lstrip("-").split("=", 1) for option in self.cluster.extra)
+        for gpu in (False, True):
+            if chosen := [batch for batch in work if (batch.cells[0].device == "cuda") == gpu]:
+                executor = self.submitit.SlurmExecutor(
+                    self.runner.store.folder.absolute() / ".repromatrix" / "slurm", max_num_timeout=MOST_SUBMISSIONS
+                )
+                partition = (self.cluster.gpu_partition if gpu else None) or self.cluster.partition
+                executor.update_parameters(
+                    job_name="repromatrix",
+                    time=MINUTES,
+                    cpus_per_task=self.cores,
+                    partition=partition,
+                    gres="gpu:1" if gpu else None,
+                    additional_parameters={"requeue": True, **extra},
+                )
+                try:
+                    jobs = executor.submit_array(chosen)
+                except self.submitit.core.utils.FailedJobError as error:
+                    hint = " Pass --device cpu if it has no GPUs." if gpu else ""
+                    raise MachineError(f"Slurm refused the jobs: {' '.join(str(error).split())}.{hint}") from error
+                self.active.update({job: (batch, attempt) for job, batch in zip(jobs, chosen, strict=True)})
+                self.runner.console.say(
+                    f"Submitted Slurm job {jobs[0].job_id.partition('_')[0]} with {len(jobs)} tasks."
+                )
+
+    def failed(self, batch: Batch, reason: str) -> list[Record]:
+        """Cells that the job did finish are in the results already; this run reports the whole batch as unanswered."""
+        return [self.runner.record(cell, Judgement("error", reason)) for cell in batch.cells]
+
+    def collect(self, job: Any, batch: Batch) -> list[Record]:
+        kind, value = self.submitit.core.utils.pickle_load(job.paths.result_pickle)
+        if kind == "success":
+            return list(value)
+        return self.failed(batch, f"Slurm job {job.job_id} failed: {str(value).strip().splitlines()[-1]}")
+
+    def run(self, cells: Sequence[Cell]) -> list[Record]:
+        for bundle in {cell.repro: cell.bundle for cell in cells}.values():
+            self.runner.store.save_subject(Subject.of(bundle))
+        self.install(cells)
+        settings, folder = replace(self.pool.settings, jobs=self.cores), self.runner.store.folder.absolute()
+        records: dict[str, Record] = {}
+        misses: dict[Any, int] = {}
+        try:
+            groups = batches(cells, self.cluster.batch)
+            self.submit([Batch(group, settings, self.runner.options, folder) for group in groups], 1)
+            with self.runner.console.progress(len(cells)) as advance:
+                while self.active:
+                    if interrupted.wait(POLL_SECONDS):
+                        raise KeyboardInterrupt
+                    present = queued(list(self.active))
+                    for job, (batch, attempt) in list(self.active.items()):
+                        gone = present is not None and job.job_id not in present
+                        misses[job] = misses.get(job, 0) + 1 if gone else 0
+                        finished = gone and job.paths.result_pickle.exists()
+                        if not finished and misses[job] < MISSES:
+                            continue
+                        del self.active[job]
+                        if not finished and attempt < MOST_SUBMISSIONS:  # Pre-empted without being requeued.
+                            self.submit([batch], attempt + 1)
+                            continue
+                        ended = f"Slurm ended its job {attempt} times; see {job.paths.stderr}"
+                        for record in self.collect(job, batch) if finished else self.failed(batch, ended):
+                            records[record.id] = record
+                            advance(f"{record.verdict:<10} {record.id}")
+        finally:
+            if self.active:
+                subprocess.run(["scancel", *(job.job_id for job in self.active)], check=False)
+        return [records[cell.id] for cell in cells]
+
+
+def run(runner: Runner, cells: Sequence[Cell], options: HostOptions) -> list[Record]:
+    return Dispatcher(runner, options).run(cells)

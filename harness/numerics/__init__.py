@@ -1,0 +1,1 @@
+"""Measuring whether rounding explains a difference: observations, replays, envelopes and the rules for operators."""

@@ -1,0 +1,325 @@
+"""Set compiled's observation against eager's, and measure whether rounding explains each difference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tolerance
+from ..core.jobs import LISTED
+from . import measure, rules
+from .envelope import WIDE_MARGIN, Assessment, Envelope, numbers, real_dtype, unequal
+from .facts import ProgramFacts
+from .noise import Noise, unit_roundoff
+from .observe import Key, Observation, equal, unsteady_keys
+from .precision import Precision
+from .replay import Replay
+from .rules.undefined import POISONS
+from .walk import Label
+
+# (replays, gain). Amplified replays find the discontinuities that natural ones reach only rarely.
+SCHEDULE = ((4, 1), (4, 1), (4, 4), (8, 1), (12, 4), (16, 4), (16, 4))
+PATIENCE = 32  # Replays after which many differences that do not get fewer are taken as they are.
+FEW = 8
+NOTHING = Label("nothing")
+
+
+class EagerRuns(Protocol):
+    """The program, run afresh. Each run keeps only the values that are wanted."""
+
+    def plain(self, wanted: Collection[Key]) -> Observation: ...
+    def initial(self, wanted: Collection[Key]) -> dict[Key, Any]: ...
+    def replay(self, wanted: Collection[Key], mode: Replay) -> Observation: ...
+    def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation: ...
+    def release(self) -> None: ...
+    def uses_numpy(self) -> bool: ...
+    def autocasts(self) -> list[torch.dtype]: ...
+
+
+def trouble(error: Exception) -> str:
+    if isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error):
+        raise error  # The machine's failure is no reason to judge by a weaker check.
+    return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200] if str(error).strip() else ''}"
+
+
+class Comparer:
+    def __init__(
+        self,
+        side: EagerRuns,
+        eager: tuple[Observation, Observation],
+        compiled: Observation,
+        precision: Precision,
+        tolerance: Tolerance | None = None,
+    ) -> None:
+        self.side, self.precision, self.tolerance = side, precision, tolerance
+        self.eager, self.compiled = eager[0], compiled
+        self.again = eager[1].values
+        self.unsteady = unsteady_keys(*eager)
+        self.roles = {**compiled.roles, **self.eager.roles}
+        self.expected, self.actual = self.aligned()
+        self.differing = [key for key in self.expected if not equal(self.expected[key], self.actual[key])]
+        self.reference: dict[Key, Any] = {}
+        self.facts: ProgramFacts | None = None
+        self.steps: dict[Key, str] = {}
+        self.mismatches: dict[Key, Mismatch] = {}
+        self.excused: dict[Key, str | None] = {}  # With why, unless eager's own form varies.
+        self.envelopes: dict[Key, Envelope] = {}
+        self.figures: dict[Key, Bounds] = {}
+        self.problems = Problems()
+        self.replays = 0
+
+    def aligned(self) -> tuple[dict[Key, Any], dict[Key, Any]]:
+        """Give both sides the same keys. State that a side left alone still has its earlier value."""
+        expected, actual = dict(self.eager.values), dict(self.compiled.values)
+        lopsided = {key for key in expected.keys() ^ actual.keys() if self.roles[key] in ("input", "state")}
+        untouched = {key for key in lopsided if key not in expected}
+        if untouched:
+            expected.update(self.side.plain(untouched).values)
+        if lopsided - untouched:
+            actual.update(self.side.initial(lopsided - untouched))
+        keys = list({**self.eager.roles, **self.compiled.roles})
+        # Dynamo leaves private notes on the objects that it traces.
+        keys = [key for key in keys if key in expected or self.roles[key] == "output" or "._" not in key[1]]
+        return {key: expected.get(key, NOTHING) for key in keys}, {key: actual.get(key, NOTHING) for key in keys}
+
+    def run(self, listed: int = LISTED) -> Comparison:
+        differing = set(self.differing)
+        steady = [key for key, value in self.expected.items() if key not in differing and numbers_in(value)]
+        wanted = differing | set(steady[:listed])
+        first = self.first_replay(wanted) if differing or self.eager.random else None
+        try:
+            self.reference = self.side.reference(wanted, self.facts).values if wanted else {}
+        except Exception as error:
+            self.problems = replace(self.problems, reference=trouble(error))
+        self.sort_differences(self.open_elements(first))
+        with_numpy = dict(self.envelopes) if self.side.uses_numpy() else {}
+        if first is not None:
+            self.explain(first)
+        for key, envelope in self.envelopes.items():
+            self.close(key, envelope.assess_without_replays(self.coarsest_unit()))
+        self.allow_for_numpy(with_numpy)
+        entries = [self.entry(key) for key in self.differing + steady[:listed]] + self.trait_entries()
+        entries.sort(key=lambda entry: (not entry.is_fault, not entry.differs))
+        outside = sum(entry.differences.outside_tolerance or 0 for entry in entries if entry.differences)
+        return Comparison(
+            outputs=entries[:listed],
+            observed=sum(not isinstance(value, Label) and value is not None for value in self.expected.values()),
+            differing_outputs=sum(entry.differs for entry in entries),
+            faulty_outputs=sum(entry.is_fault for entry in entries),
+            open_outputs=sum(entry.differs and entry.only_open for entry in entries),
+            outside_tolerance=outside if self.tolerance else None,
+            unobserved=[f"{path} ({text})" for (_, path), text in self.eager.unobserved.items()][:LISTED],
+            eager_error_norm=self.error_norm(entries),
+            eager_repeats=not self.unsteady,
+            replays=self.replays,
+            problems=self.problems,
+            overflows=bool(self.facts and self.facts.overflows),
+        )
+
+    def error_norm(self, entries: list[Output]) -> float | None:
+        """Eager's own distance from float64 over all results, scaled up where only some were measured."""
+        measured = [(d.eager_error, d.elements) for e in entries if (d := e.differences) and d.eager_error is not None]
+        counted = sum(elements for _, elements in measured)
+        total = sum(value.numel() for value in self.expected.values() if isinstance(value, torch.Tensor))
+        norm = math.hypot(*(error * math.sqrt(elements) for error, elements in measured))
+        return measure.figure(norm * math.sqrt(max(1, total / counted))) if counted else None
+
+    def replay(self, wanted: Collection[Key], seed: int = 0, gain: float = 1, variant: int = 0) -> dict[Key, Any]:
+        return self.side.replay(wanted, Replay(Noise(seed, gain), self.precision, None, variant)).values
+
+    def first_replay(self, wanted: set[Key]) -> Observation | None:
+        facts = ProgramFacts()
+        try:
+            replay = self.side.replay(wanted, Replay(Noise(0, 1), self.precision, facts))
+        except Exception as error:
+            self.problems = replace(self.problems, replays=trouble(error))
+            self.side.release()
+            return None
+        self.facts, self.steps = facts, replay.steps
+        return replay
+
+    def open_elements(self, first: Observation | None) -> dict[Key, Any]:
+        """What changes when only uninitialised memory, ties and the order of repeated indices change."""
+        if first is None:  # With no replays to measure its spread, where eager differs from itself is open.
+            variants, base = [self.again], self.expected
+        elif self.facts and self.facts.leaves_open and self.differing:
+            variants, base = [], first.values
+            for variant in range(1, len(POISONS)):
+                try:
+                    variants.append(self.replay(self.differing, variant=variant))
+                except Exception as error:  # A program may well refuse the poison.
+                    trouble(error)
+            if self.unsteady and not self.repeats(first):
+                variants = [{key: only_poisoned(base.get(key), v.get(key)) for key in self.differing} for v in variants]
+        else:
+            return {}
+        found: dict[Key, Any] = {}
+        for key in self.differing:
+            for values in variants:
+                if key in base and key in values and measure.mismatch_of(base[key], values[key]) is None:
+                    left, right = numbers(base[key]), numbers(values[key])
+                    if left is not None and right is not None:
+                        found[key] = found.get(key, False) | unequal(left, right)
+        return found
+
+    def repeats(self, first: Observation) -> bool:
+        return all(equal(first.values.get(key), value) for key, value in self.replay(self.differing).items())
+
+    def sort_differences(self, open_elements: dict[Key, Any]) -> None:
+        narrowest = unit_roundoff(self.facts.narrowest) if self.facts else 1.0
+        wide = max(narrowest, self.precision.matmul, self.precision.conv) <= unit_roundoff(torch.float32)
+        margin = WIDE_MARGIN if wide else 1.0
+        for key in self.differing:
+            eager, compiled = self.expected[key], self.actual[key]
+            absent = not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor)
+            if key[1].endswith(".grad") and absent and is_zero_gradient(eager) and is_zero_gradient(compiled):
+                self.excused[key] = "the gradient is None on one side and zero on the other"
+            elif mismatch := measure.mismatch_of(eager, compiled):
+                if key in self.unsteady and measure.mismatch_of(eager, self.again.get(key)):
+                    self.excused[key] = None
+                else:
+                    self.mismatches[key] = mismatch
+            else:
+                left, right = numbers(eager), numbers(compiled)
+                assert left is not None and right is not None
+                undefined = open_elements.get(key)
+                if undefined is None or undefined.shape != left.shape:
+                    undefined = torch.zeros_like(left, dtype=torch.bool)
+                reference = self.reference_numbers(key)
+                self.envelopes[key] = Envelope(left, right, reference, real_dtype(eager), undefined, margin)
+
+    def reference_numbers(self, key: Key) -> torch.Tensor | None:
+        eager, reference = self.expected[key], self.reference.get(key)
+        alike = getattr(eager, "shape", None) == getattr(reference, "shape", None)
+        return numbers(reference) if alike and (real_dtype(eager) is None) == (real_dtype(reference) is None) else None
+
+    def explain(self, first: Observation) -> None:
+        """Add replays while differences remain unexplained. Ends with the schedule at the latest."""
+        # Only a result whose form depends on the data can have it changed by rounding.
+        doubtful = {k for k, m in self.mismatches.items() if m.kind != "dtype" and self.facts and self.facts.decides}
+        overflow = unit_roundoff(self.facts.narrowest) if self.facts and self.facts.overflows else 0.0
+        remaining, failed = -1, 0
+        for batch, (count, gain) in enumerate(SCHEDULE):
+            if not self.envelopes and not doubtful:
+                return
+            if batch and all(envelope.dtype is None for envelope in self.envelopes.values()):
+                gain = SCHEDULE[-1][1]  # Integers have no spread to estimate, only flips to find.
+            for _ in range(count):
+                try:
+                    wanted = self.envelopes.keys() | doubtful
+                    self.absorb(
+                        self.replay(wanted, self.replays, gain) if self.replays else first.values, gain, doubtful
+                    )
+                except Exception as error:  # The program's own checks may reject a perturbed value.
+                    failed += 1
+                    self.problems = replace(self.problems, failed_replays=f"{failed}, such as {trouble(error)}")
+                    self.side.release()
+                self.replays += 1
+            if self.replays - failed < 3:
+                self.problems = Problems(self.problems.failed_replays, self.problems.reference)
+                return
+            before, remaining, pending = remaining, 0, {}
+            for key, envelope in list(self.envelopes.items()):
+                assessment = envelope.assess(overflow)
+                if assessment.settled:
+                    self.close(key, assessment)
+                    del self.envelopes[key]
+                else:
+                    remaining += int(assessment.unexplained.sum())
+                    pending[key] = measure.bounds(envelope, assessment, self.expected[key])
+            stuck = self.replays >= PATIENCE and remaining > FEW and remaining > before / 2
+            if stuck or batch == len(SCHEDULE) - 1:
+                self.figures.update(pending)
+                self.envelopes.clear()
+                return
+
+    def absorb(self, values: dict[Key, Any], gain: float, doubtful: set[Key]) -> None:
+        for key, envelope in self.envelopes.items():
+            if measure.mismatch_of(self.expected[key], values.get(key)) is None:
+                replay = numbers(values[key])
+                assert replay is not None
+                envelope.add(replay, gain)
+        for key in list(doubtful):
+            value = values.get(key, NOTHING)
+            tensors = isinstance(value, torch.Tensor) and isinstance(self.actual[key], torch.Tensor)
+            moved = measure.mismatch_of(self.expected[key], value) is not None
+            if moved and (
+                measure.mismatch_of(self.actual[key], value) is None
+                or (tensors and value.dim() == self.actual[key].dim())
+            ):
+                doubtful.remove(key)
+                self.excused[key] = (
+                    f"its {self.mismatches.pop(key).kind} depends on rounding, so its values were not compared"
+                )
+
+    def allow_for_numpy(self, wanted: dict[Key, Envelope]) -> None:
+        """Dynamo compiles NumPy calls too, but in eager they pass replays and the float64 run by."""
+        for key, envelope in wanted.items():
+            if self.figures[key].unexplained or self.figures[key].aggregate:
+                unit = min(self.coarsest_unit(), unit_roundoff(torch.float32))
+                blind = replace(envelope, reference=None).assess_without_replays(unit)
+                if blind.settled:
+                    self.figures[key] = measure.bounds(envelope, blind, self.expected[key])
+                    self.problems = Problems("it computes with NumPy", "it computes with NumPy")
+
+    def close(self, key: Key, assessment: Assessment) -> None:
+        self.figures[key] = measure.bounds(self.envelopes[key], assessment, self.expected[key])
+
+    def coarsest_unit(self) -> float:
+        dtypes = [*(getattr(torch, name) for name in self.eager.dtypes), *self.side.autocasts()]
+        units = [unit_roundoff(dtype) for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+        return max(*units, self.precision.matmul, self.precision.conv, 2.0**-53)
+
+    def entry(self, key: Key) -> Output:
+        eager, compiled, bounds, step = self.expected[key], self.actual[key], self.figures.get(key), self.steps.get(key)
+        left, right, found = numbers(eager), numbers(compiled), None
+        if left is not None and right is not None and measure.mismatch_of(eager, compiled) is None:
+            found = measure.differences(left, right, self.reference_numbers(key), self.tolerance)
+        rule = rules.named(step) if step else None
+        return Output(
+            *key,
+            role=self.roles[key],
+            differs=key in self.figures or key in self.mismatches or key in self.excused,
+            only_open=key in self.unsteady or bool(bounds and found and 0 < bounds.open == found.differing),
+            mismatch=self.mismatches.get(key),
+            note=self.excused.get(key),
+            step=step,
+            type=measure.describe(eager) if isinstance(eager, torch.Tensor) else type(eager).__name__,
+            is_index=bool(rule and rule.gives_indices and real_dtype(eager) is None),
+            checks=measure.stock_checks(eager, compiled, self.reference.get(key)),
+            bounds=bounds,
+            differences=found,
+        )
+
+    def trait_entries(self) -> list[Output]:
+        """Differences in aliasing, device, layout and requires_grad, none of which rounding can cause."""
+        found: list[tuple[Key, Mismatch]] = []
+        for key, traits in self.eager.traits.items():
+            if self.compiled.traits.get(key, traits) != traits:
+                found.append((key, Mismatch("traits", traits, self.compiled.traits[key])))
+        for call, path, other in sorted(self.eager.aliases.keys() ^ self.compiled.aliases.keys()):
+            gained = (call, path, other) in self.compiled.aliases
+            # Where eager only hands a tensor through (dropout in eval, a needless .to()), a copy is as good.
+            if (gained or not self.eager.aliases[call, path, other]) and (call, path) not in self.mismatches:
+                sides = ("independent", "shared") if gained else ("shared", "independent")
+                found.append(((call, path), Mismatch("aliasing", *sides, other)))
+        return [Output(*key, "output", True, False, mismatch, None, None) for key, mismatch in found]
+
+
+def numbers_in(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, float))
+
+
+def is_zero_gradient(value: Any) -> bool:
+    return value is None or value == NOTHING if not isinstance(value, torch.Tensor) else not bool(value.any())
+
+
+def only_poisoned(base: Any, poisoned: Any) -> Any:
+    """In a program that never repeats itself, count as open only what the poison turned into NaN."""
+    if isinstance(base, torch.Tensor) and measure.mismatch_of(base, poisoned) is None:
+        return torch.where(poisoned.isnan(), poisoned, base)
+    return base

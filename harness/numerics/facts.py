@@ -1,0 +1,49 @@
+"""What one replay learns about a program, for the float64 run and for the report."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import torch_private
+from .rules.base import Call, Kind
+from .tensors import is_inexact_type, tensors_in
+
+
+def constant_compared(call: Call) -> bool:
+    """Whether a comparison's second operand is rounded to the first one's type before it is compared."""
+    if not call.rule.compares:
+        return False
+    left, right, *_ = call.bound.values()
+    scalar = not isinstance(right, torch.Tensor) or (right.dim() == 0 and left.dim() > 0)
+    return bool(scalar and left.is_floating_point())
+
+
+@dataclass
+class ProgramFacts:
+    draws: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
+    compared_as: list[torch.dtype] = field(default_factory=list)
+    steps: Any = field(default_factory=WeakIdKeyDictionary)  # The discontinuous operator behind each tensor.
+    leaves_open: bool = False
+    overflows: bool = False
+    decides: bool = False  # Whether a float can decide a shape, a branch or a Python value.
+    narrowest: torch.dtype = torch.float64
+
+    def note(self, call: Call, result: Any) -> None:
+        results = tensors_in(result)
+        if call.kind is Kind.RANDOM:
+            self.draws[call.op.name].append(torch_private.tree_map(lambda value: value.clone(), result))
+        if constant_compared(call):
+            self.compared_as.append(call.tensors[0].dtype)
+        inherited = next((self.steps[tensor] for tensor in call.tensors if tensor in self.steps), None)
+        from_floats = any(tensor.is_floating_point() for tensor in call.tensors)
+        self.decides |= call.rule.decides or (from_floats and not (results and all(map(is_inexact_type, results))))
+        for tensor in results:
+            if tensor.is_floating_point() and torch.finfo(tensor.dtype).eps > torch.finfo(self.narrowest).eps:
+                self.narrowest = tensor.dtype
+            if step := inherited or (from_floats and call.rule.step(call, tensor)):
+                self.steps[tensor] = step

@@ -1,0 +1,87 @@
+"""Everything that a caller could see after a program's calls."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.evidence import Role
+from .tensors import bitwise_equal, checksum, digest, is_plain, overlap
+from .walk import Slot, tensor_slots
+
+Key = tuple[int, str]  # The number of the call, and a path.
+
+
+@dataclass
+class Observation:
+    """Results and gradients are always present; inputs and state only where they were changed."""
+
+    values: dict[Key, Any] = field(default_factory=dict)
+    roles: dict[Key, Role] = field(default_factory=dict)
+    traits: dict[Key, str] = field(default_factory=dict)
+    aliases: dict[tuple[int, str, str], bool] = field(default_factory=dict)  # True: merely handed through.
+    unobserved: dict[Key, str] = field(default_factory=dict)
+    differentiable: list[Key] = field(default_factory=list)
+    steps: dict[Key, str] = field(default_factory=dict)
+    dtypes: set[str] = field(default_factory=set)
+    devices: set[str] = field(default_factory=set)
+    random: bool = False
+
+    @property
+    def stateful(self) -> bool:
+        return "state" in self.roles.values()
+
+    def forget(self, names: set[str]) -> None:
+        """Drop all that was seen of these globals."""
+        for table in (self.values, self.roles, self.unobserved):
+            for key in [key for key in table if root(key[1]) in names]:
+                del table[key]
+        self.aliases = {key: passed for key, passed in self.aliases.items() if root(key[2]) not in names}
+
+    def digest(self) -> str:
+        total = hashlib.sha256(repr((sorted(self.traits.items()), sorted(self.aliases), self.unobserved)).encode())
+        for key, value in self.values.items():
+            total.update(f"{key}{digest(value) if isinstance(value, torch.Tensor) else repr(value)}".encode())
+        return total.hexdigest()
+
+
+def equal(left: Any, right: Any) -> bool:
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        return bitwise_equal(left, right)
+    return type(left) is type(right) and repr(left) == repr(right)
+
+
+def unsteady_keys(first: Observation, second: Observation) -> set[Key]:
+    keys = first.values.keys() | second.values.keys()
+    return {key for key in keys if not equal(first.values.get(key), second.values.get(key))}
+
+
+def fingerprint(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch_private.version_counter(value), checksum(value)
+    return repr(value)
+
+
+def find_aliases(slots: list[Slot], changed: set[str]) -> Iterator[tuple[str, str, bool]]:
+    """Yield the pairs, at least one of them a result, that share memory."""
+    by_storage: dict[int, list[Slot]] = {}
+    for slot in tensor_slots(slots):
+        if is_plain(slot.value) and slot.value.numel():
+            by_storage.setdefault(slot.value.untyped_storage().data_ptr(), []).append(slot)
+    for group in by_storage.values():
+        for left, right in itertools.combinations(group, 2):
+            if root(left.path) == "out" and overlap(left.value, right.value):
+                yield left.path, right.path, left.value is right.value and right.path not in changed
+
+
+def root(path: str) -> str:
+    for opener in ("getattr(", "list("):
+        while path.startswith(opener):
+            path = path[len(opener) :]
+    return "".join(itertools.takewhile(lambda letter: letter.isalnum() or letter == "_", path))

@@ -1,0 +1,55 @@
+"""The precision that float32 products really work at, which is not always their dtype's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+TF32 = 2.0**-11
+BFLOAT16 = 2.0**-8
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The unit roundoff to which operands are cut first, or 0."""
+
+    matmul: float = 0.0
+    conv: float = 0.0
+    folds_weights: bool = False  # Freezing multiplies constants into weights and rounds them again.
+
+
+def tf32_state() -> dict[str, bool]:
+    """Whether CUDA matmuls and convolutions may use TF32, whichever of torch's two APIs set it."""
+
+    def allowed(old: Any, new: Any) -> bool:
+        try:
+            return bool(old.allow_tf32)
+        except RuntimeError:
+            return bool(new().fp32_precision == "tf32")
+
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return {"matmul": allowed(cuda.matmul, lambda: cuda.matmul), "conv": allowed(cudnn, lambda: cudnn.conv)}
+
+
+def roundoff_of(result: torch.Tensor, exact: torch.Tensor) -> float:
+    error = float((result.double() - exact).norm() / exact.norm())
+    if error > BFLOAT16 / 4:
+        return BFLOAT16
+    return TF32 if error > TF32 / 8 else 0.0
+
+
+def working_precision(device: str, folds_weights: bool) -> Precision:
+    """Ask the switches on a GPU, where Triton may use TF32 though cuBLAS did not; measure on a CPU."""
+    if device == "cuda":
+        capable = torch.cuda.get_device_capability()[0] >= 8
+        allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
+        return Precision(allowed["matmul"], allowed["conv"], folds_weights)
+    values = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    image, kernel = values[0].view(2, 32, 16, 16), values[1, :72].view(32, 32, 3, 3)
+    return Precision(
+        roundoff_of(torch.mm(*values), torch.mm(*values.double())),
+        roundoff_of(torch.conv2d(image, kernel), torch.conv2d(image.double(), kernel.double())),
+        folds_weights,
+    )

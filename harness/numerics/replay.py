@@ -1,0 +1,228 @@
+"""Eager again, with every inexact operator making a fresh error of its natural size."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .. import torch_private
+from .facts import ProgramFacts
+from .noise import Noise, all_finite, unit_roundoff
+from .precision import Precision
+from .rules import classify
+from .rules.base import CUT_ERROR, Call, Kind, whole_numbers
+from .rules.pointwise import Arithmetic
+from .rules.random import Draw
+from .rules.undefined import Allocation, poison
+from .tensors import HALVES, is_inexact_type, is_plain, substitute, tensors_in
+
+SINGLE_WIDTH = 2.0  # float32 arithmetic also gets reassociated and contracted, so it is shaken harder.
+Wider = dict[torch.dtype, torch.dtype]  # The type in which each narrow one is computed.
+_result_types: dict[Any, list[torch.dtype]] = {}
+
+
+def signature(value: Any) -> Any:
+    """All about an argument that can decide the dtypes of the results."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.dim() == 0, value.device.type
+    if isinstance(value, (list, tuple)):
+        return tuple(map(signature, value))
+    return value if isinstance(value, (bool, torch.dtype, str)) else type(value)
+
+
+def result_types(call: Call) -> list[torch.dtype] | None:
+    """The dtypes that eager gives, learnt from one real call. None: that of the first operand."""
+    if call.rule.keeps_dtype(call):
+        return None
+    func = call.op.func
+    key = (func, torch.get_default_dtype(), tuple(call.bound), signature(list(call.bound.values())))
+    if key not in _result_types:
+        copies = {id(tensor): tensor.clone() for tensor in call.mutated}
+        with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in func.tags):
+            _result_types[key] = [tensor.dtype for tensor in tensors_in(func(**substitute(call.bound, copies)))]
+    return _result_types[key]
+
+
+def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: torch.Tensor | None) -> torch.Tensor:
+    """Absolute, for each element of a result computed in `result.dtype` and destined for `nominal`."""
+    unit, size = unit_roundoff(result.dtype), result.abs() if result.element_size() > 2 else result.abs().float()
+    if result.dtype in HALVES:  # It could not be widened, and is rounded already.
+        return size.mul_(unit * CUT_ERROR)
+    return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(unit * call.roundoffs), unit, nominal)
+
+
+class Replay(torch_private.DispatchMode):
+    """Narrow operators are computed one precision up and rounded at random, in place of eager's own
+    rounding and not on top of it. `variant` picks what goes where the program leaves a result open."""
+
+    def __init__(self, noise: Noise, precision: Precision, facts: ProgramFacts | None = None, variant: int = 0) -> None:
+        super().__init__()
+        self.noise, self.precision, self.facts, self.variant = noise, precision, facts, variant
+        self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        op = classify(func)
+        # A foreach operator is taken apart, so that each of its tensors gets its own error.
+        several = op.foreach and op.rule.kind is not Kind.EXACT and len(args[0]) > 1
+        if several and torch_private.schema(func).overload_name != "Tensor":
+            each = [[[a[i]] if isinstance(a, (list, tuple)) else a for a in args] for i in range(len(args[0]))]
+            results = [self.dispatch(func, one, kwargs) for one in each]
+            return None if results[0] is None else [result[0] for result in results]
+        call = Call(op, args, kwargs, self.precision)
+        result = self.compute(call, args, kwargs)
+        if self.facts is not None:
+            self.facts.note(call, result)
+        return result
+
+    def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule, func = call.rule, call.op.func
+        if isinstance(rule, Allocation):
+            had, result = rule.kept(call), func(*args, **kwargs)
+            if result.numel() > had and (not had or result.is_contiguous()):
+                poison(result.view(-1)[had:] if had else result, self.variant)
+                self.leaves_open()
+            return result
+        if (self.variant or self.facts is not None) and (choice := rule.other_result(call, self.variant)):
+            self.leaves_open()
+            if self.variant:
+                return choice()
+        if call.kind is Kind.EXACT or not all(map(is_plain, call.tensors)):
+            return func(*args, **kwargs)
+        if not isinstance(rule, Draw):
+            return self.inexact(call)
+        result = func(*args, **kwargs)
+        if rule.scales and (values := tensors_in(result)[0]).is_floating_point():
+            values.copy_(self.noise.shake(values, values.abs() * (unit_roundoff(values.dtype) * CUT_ERROR)))
+        return result
+
+    def leaves_open(self) -> None:
+        if self.facts is not None:
+            self.facts.leaves_open = True
+
+    def inexact(self, call: Call) -> Any:
+        wider: Wider = {} if call.rule.opaque else dict.fromkeys(HALVES, torch.float32)
+        types = result_types(call) if wider else []
+        involved = {*(types or []), *(tensor.dtype for tensor in call.tensors)}
+        if not call.rule.opaque and not any(dtype.is_floating_point or dtype.is_complex for dtype in involved):
+            return call.op.func(**call.bound)
+        if call.kind is Kind.ROUNDED:
+            if types and not (types[0].is_floating_point or types[0].is_complex):
+                return call.op.func(**call.bound)
+            # Only the exact result tells whether a float32 one fits, and so has no error.
+            if (types or [tensor.dtype for tensor in call.tensors])[0] == torch.float32:
+                wider = dict.fromkeys((*HALVES, torch.float32), torch.float64)
+        if involved & wider.keys():
+            with contextlib.suppress(RuntimeError):  # Some kernels exist only for narrow types.
+                return self.evaluate(call, wider, types)
+        return self.evaluate(call, {}, types)
+
+    def evaluate(self, call: Call, wider: Wider, types: list[torch.dtype] | None) -> Any:
+        rule, func, mutated = call.rule, call.op.func, call.mutated
+        exact = rule.is_exact(call)
+        working = {id(tensor): tensor.to(wider[tensor.dtype]) for tensor in call.tensors if tensor.dtype in wider}
+        unshaken = func(**self.arguments(call, working, wider, types)) if rule.saves_for_backward(call) else None
+        for tensor in [] if exact else rule.shaken_operands(call):
+            if not any(tensor is written for written in mutated):
+                values = working.get(id(tensor), tensor)
+                if coherent := rule.coherent_error(call, tensor):
+                    values = self.noise.shake(values, values.abs().mul_(coherent), by_value=True)
+                deviation = values.abs().mul_(rule.operand_error(call, tensor.dtype))
+                working[id(tensor)] = self.noise.shake(values, deviation, by_value=False)
+        first = call.operands[0] if call.operands and rule.cancels else None
+        first = first.clone() if first is not None and mutated else first
+        # What an accumulating operator leaves alone in a tensor that it writes to, such as index_add_, has no error.
+        before = {id(t): t.clone() for t in mutated if call.kind is Kind.COMPOUND and is_inexact_type(t)}
+        result = func(**self.arguments(call, working, wider, types))
+
+        finished = {id(result[1]): unshaken[1]} if unshaken else {}
+        for tensor in mutated:
+            values = working.get(id(tensor), tensor)
+            settled = self.finish(call, values, tensor.dtype, first, exact)
+            if id(tensor) in before and values.shape == before[id(tensor)].shape:
+                settled = torch.where(values == before[id(tensor)], before[id(tensor)], settled)
+            if settled is not tensor:
+                (tensor if tensor.shape == settled.shape else tensor.resize_(settled.shape)).copy_(settled)
+            finished[id(values)] = tensor
+        for index, values in enumerate(tensors_in(result)):
+            if id(values) not in finished:
+                dtype = self.nominal(call, types, index) if wider else values.dtype
+                finished[id(values)] = self.finish(call, values, dtype, first, exact)
+        return substitute(result, finished)
+
+    def nominal(self, call: Call, types: list[torch.dtype] | None, index: int) -> torch.dtype:
+        return call.operands[0].dtype if types is None else types[index]
+
+    def arguments(
+        self, call: Call, working: dict[int, torch.Tensor], wider: Wider, types: list[torch.dtype] | None
+    ) -> dict[str, Any]:
+        bound: dict[str, Any] = substitute(call.bound, working)
+        if not wider:
+            return bound
+        bound.update({name: wider.get(value, value) for name, value in bound.items() if isinstance(value, torch.dtype)})
+        if bound.get("half_to_float"):
+            bound["half_to_float"] = False
+        target = next(iter(types or [tensor.dtype for tensor in call.operands]), None)
+        if "dtype" in call.op.arguments and bound.get("dtype") is None and target in wider:
+            bound["dtype"] = wider[target]
+        if call.kind is Kind.ROUNDED and isinstance(bound.get("other"), float) and target in wider:
+            # Eager rounds a constant that it adds to the tensor's type, and one that it multiplies by to float32.
+            multiplies = isinstance(call.rule, Arithmetic) and call.rule.multiplies
+            bound["other"] = self.noise.round_number(bound["other"], torch.float32 if multiplies else target)
+        return bound
+
+    def finish(
+        self, call: Call, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
+    ) -> torch.Tensor:
+        if not is_inexact_type(values) or not is_plain(values) or values.element_size() == 1 or not values.numel():
+            return values.to(dtype)
+        arithmetic = isinstance(call.rule, Arithmetic)
+        if call.kind is Kind.ROUNDED:
+            # Without a wider type to ask, arithmetic counts as inexact unless it stays among whole numbers.
+            exact = values.dtype != dtype or not arithmetic or whole_numbers(values)
+        if not exact:
+            values = self.noise.shake(values, result_error(call, values, dtype, first))
+            if values.element_size() > 2 and (shared := call.rule.group_error(call, values)):
+                values = self.noise.shift(values, *shared)
+            if call.rule.at_most_one and not values.is_complex():
+                values = values.clamp_(-1, 1)
+        if values.dtype == dtype or values.is_complex() or dtype.is_complex:
+            return values.to(dtype)
+        # A compiler may round a value for one use and not for another, so `x - x.max()` need not reach 0.
+        subtracts = dtype in HALVES and first is not None and arithmetic
+        if subtracts and any(tensor.untyped_storage() in self.narrowed for tensor in call.operands):
+            assert first is not None
+            slip = torch.where(values == 0, first.abs().to(values.dtype) * (unit_roundoff(dtype) * CUT_ERROR), 0)
+            values = self.noise.shake(values, slip, by_value=False)
+        rounded = self.noise.round(values, dtype, SINGLE_WIDTH if dtype == torch.float32 else 1.0)
+        if dtype in HALVES and (not exact or not torch.equal(rounded.to(values.dtype), values)):
+            self.narrowed.add(rounded.untyped_storage())
+        if self.facts is not None and not all_finite(rounded):
+            self.facts.overflows |= bool((values.isfinite() & ~rounded.isfinite()).any())
+        return rounded
+
+
+@contextlib.contextmanager
+def rounded_bias_correction(noise: Noise) -> Iterator[None]:
+    """Eager optimizers work out `1 - beta ** step` in Python's doubles, compiled ones in float32.
+
+    No operator sees that arithmetic, so its error is put on the learning rate.
+    """
+    rates: list[tuple[dict[str, Any], float]] = []
+
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        for group in optimizer.param_groups:
+            if "betas" in group and isinstance(group["lr"], float):
+                rates.append((group, group["lr"]))
+                group["lr"] *= noise.factor(unit_roundoff(torch.float32) / 2 / (1 - max(map(float, group["betas"]))))
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        while rates:
+            group, group["lr"] = rates.pop()
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield

@@ -1,0 +1,217 @@
+"""OpRule, which holds all that we know of a family of operators, and its answers for one that we know nothing of.
+
+Errors are standard deviations. `u` is the unit roundoff: half the gap between 1 and the next number.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from ..noise import unit_roundoff
+from ..precision import Precision
+from ..tensors import HALVES, is_inexact_type, tensors_in
+
+# One rounding errs evenly within ±u at the foot of a binade, and ±u/2 at its head: 0.58u and 0.29u.
+CUT_ERROR = 0.5
+# Sleef, libm and CUDA promise 1 to 3.5 ulp for elementary functions. An even error of ±2 ulp has about 2u.
+FUNCTION_ERROR = 2.0
+# Adding n like terms in sequence rounds partial sums of k/n of the total, each by CUT_ERROR. Their squares add up
+# to (0.5u)² · n/3, which is 0.29u√n.
+GROWTH = 0.25
+LONGEST_GROWTH = 1 << 20  # Eager and inductor both split a longer sum into parts.
+LANES = 8  # The fewest float32 accumulators of a vectorised sum (AVX2).
+LONGEST_CHAIN = 4096  # Inductor's CPU sums start a new accumulator after so many terms. Drift beyond is a fault.
+SAMPLE = 64  # Elements looked at before a whole tensor is.
+UNPERTURBED = ("attn_mask", "attn_bias", "mask", "running_mean", "running_var")
+
+
+class Kind(enum.Enum):
+    EXACT = "moves, selects or compares values"
+    EMPTY = "allocates without writing"
+    RANDOM = "draws random numbers"
+    ROUNDED = "is one correctly rounded step, so it errs only where its result does not fit"
+    POINTWISE = "approximates a function of each element"
+    COMPOUND = "accumulates terms, by an algorithm that is taken to be backward stable"
+
+
+@dataclass(frozen=True)
+class Operator:
+    func: Any
+    name: str  # Without its namespace and its in-place or foreach marks.
+    rule: OpRule
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    foreach: bool
+
+
+class Call:
+    """One call of one operator."""
+
+    def __init__(self, op: Operator, args: Any, kwargs: dict[str, Any], precision: Precision) -> None:
+        self.op, self.rule, self.precision = op, op.rule, precision
+        self.bound: dict[str, Any] = {**dict(zip(op.arguments, args)), **kwargs}
+        self.tensors = tensors_in(list(self.bound.values()))
+        self.backward = "backward" in op.name
+        self.kind = op.rule.kind_of(self)
+
+    @functools.cached_property
+    def operands(self) -> list[torch.Tensor]:
+        """The floating tensors that arithmetic is done on."""
+        given = [value for name, value in self.bound.items() if name not in UNPERTURBED]
+        return [tensor for tensor in tensors_in(given) if is_inexact_type(tensor)]
+
+    @functools.cached_property
+    def mutated(self) -> list[torch.Tensor]:
+        return tensors_in([self.bound.get(name) for name in sorted(self.rule.written(self))])
+
+    @functools.cached_property
+    def length(self) -> int:
+        """About how many terms are accumulated into one result."""
+        first = next(filter(is_inexact_type, self.tensors), None) if self.kind is Kind.COMPOUND else None
+        return int(self.rule.terms(self, first)) if first is not None and first.numel() else 1
+
+    @property
+    def growth(self) -> float:
+        return 1 + GROWTH * math.sqrt(min(self.length, LONGEST_GROWTH))
+
+    @functools.cached_property
+    def roundoffs(self) -> float:
+        """The relative error of a result, in u."""
+        if self.length <= 1:
+            return 1.0 if self.kind is Kind.ROUNDED else FUNCTION_ERROR
+        # Equal terms round the same way again and again, so their error grows with the chain, not its root.
+        drifts = self.length > SAMPLE and all(map(repetitive, self.operands))
+        return self.growth + (min(self.length / LANES, LONGEST_CHAIN) / 16 if drifts else 0.0)
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    count = min(SAMPLE, tensor.numel())
+    return tensor.take(torch.arange(count, device=tensor.device) * (tensor.numel() // max(count, 1)))
+
+
+def whole_numbers(tensor: torch.Tensor) -> bool:
+    return not tensor.is_complex() and not sample(tensor).frac().any() and not tensor.frac().any()
+
+
+def repetitive(tensor: torch.Tensor) -> bool:
+    return not tensor.is_complex() and sample(tensor).unique().numel() <= SAMPLE // 8
+
+
+def has_runs(tensor: torch.Tensor) -> bool:
+    """Whether neighbours along some dimension are mostly equal, as in the gradient of a mean. Zeros add no error."""
+    for dim in (dim for dim, size in enumerate(tensor.shape) if size > 1 and not tensor.is_complex()):
+        left, right = sample(tensor.select(dim, 0)), sample(tensor.select(dim, 1))
+        both = (left != 0) & (right != 0)
+        if 2 * int((both & (left == right)).sum()) > int(both.sum()):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class OpRule:
+    """An entry gives the names and traits; a family that needs more overrides methods."""
+
+    names: str = ""  # Separated by spaces. * matches anything.
+    opaque: bool = False  # Not torch's own, so it is called only as the program calls it.
+    reduces: bool = False  # With no `dim`, over the whole operand.
+    additive: bool = False  # Free of error on whole numbers, in any order.
+    cancels: bool = False  # Its formula adds terms as large as its first operand, which may cancel.
+    exponential: bool = False  # It takes exp of a rounded value, whose error is magnified by that value.
+    at_most_one: bool = False  # No implementation leaves [-1, 1], and what follows may rely on that.
+    compares: bool = False  # It rounds a constant to the tensor's type first.
+    decides: bool = False  # Its result's shape depends on the values.
+    gives_indices: bool = False
+    kind: ClassVar[Kind] = Kind.COMPOUND
+
+    def kind_of(self, call: Call) -> Kind:
+        return self.kind
+
+    def written(self, call: Call) -> frozenset[str]:
+        return call.op.written
+
+    def step(self, call: Call, result: torch.Tensor) -> str | None:
+        """The name of the discontinuity that lies between floating operands and this result, if one does."""
+        return None
+
+    def other_result(self, call: Call, variant: int) -> Callable[[], Any] | None:
+        """Where torch leaves this call's result open, a function that gives another permitted one."""
+        return None
+
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        """Goes by the names that torch's schemas use for what is summed over."""
+        if "kernel_size" in call.bound:
+            return int(math.prod(call.bound["kernel_size"]))
+        for key in ("index", "indices"):
+            if indices := [index for index in tensors_in(call.bound.get(key)) if index.numel()]:
+                return int(indices[0].unique(return_counts=True)[1].max())
+        dims = [dim] if isinstance(dim := call.bound.get("dim"), int) else dim
+        if dims and first.dim():
+            return int(math.prod(first.shape[dim] for dim in dims))
+        whole = (
+            self.reduces or "dim" in call.op.arguments or call.bound.get("reduction", "reduction" in call.op.arguments)
+        )
+        return int(first.numel() if whole else max(first.shape, default=1))
+
+    def is_exact(self, call: Call) -> bool:
+        """Whether no partial sum can leave the whole numbers that the accumulator holds: 2^24, or 2^53."""
+        if not self.additive or not all(map(whole_numbers, call.operands)):
+            return False
+        if any(call.bound.get(name, 1) != 1 for name in ("alpha", "beta")):
+            return False
+        largest = math.prod(max(1.0, float(tensor.abs().max())) for tensor in call.operands if tensor.numel())
+        limit = 2**53 if all(tensor.dtype == torch.float64 for tensor in call.operands) else 2**24
+        # Operands cut to bfloat16 keep whole numbers up to 256.
+        return largest * call.length <= limit and (largest <= 256 or not self.cut(call, torch.float32))
+
+    def cut(self, call: Call, dtype: torch.dtype) -> float:
+        """The roundoff to which a precision setting lets operands be cut before they are used."""
+        return 0.0
+
+    def keeps_dtype(self, call: Call) -> bool:
+        """Whether the results are known to have the first operand's dtype, so that eager need not be asked."""
+        return False
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        """A backward stable algorithm gives the exact answer for operands that are slightly off."""
+        shaken = call.kind is Kind.COMPOUND and not self.opaque
+        return [tensor for tensor in call.operands if shaken and tensor.element_size() > 1]
+
+    def saves_for_backward(self, call: Call) -> bool:
+        """Whether the second result must come from the operands as they are, since a backward pass pairs them."""
+        return False
+
+    def operand_error(self, call: Call, dtype: torch.dtype) -> float:
+        """Relative. Sixteen-bit operators accumulate in float32."""
+        working = unit_roundoff(torch.float32 if dtype in HALVES else dtype)
+        return working * call.growth + CUT_ERROR * self.cut(call, dtype)
+
+    def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
+        """Relative, and the same for equal values: adding one term many times errs the same way each time."""
+        if not 2 * LANES <= call.length <= operand.numel() or operand.dtype in HALVES or not has_runs(operand):
+            return 0.0
+        return unit_roundoff(operand.dtype) * min(call.length, LONGEST_CHAIN) / LANES
+
+    def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
+        """An error that moves whole groups of elements one way: its sizes, and the groups' shape."""
+        return None
+
+    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+        """What each element's error is proportional to, given the result's size, which may be overwritten."""
+        if self.exponential:  # exp(x(1 + e)) errs by xe, and x is the result's logarithm.
+            size = size.mul_(size.clamp(min=1e-38).log_().abs_().mul_(CUT_ERROR / call.roundoffs).add_(1))
+        return size.add_(first.abs()) if first is not None and call.kind is not Kind.ROUNDED else size
+
+    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+        """Add what is not proportional to the result, which is computed at `unit` and destined for `nominal`."""
+        return error
+
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+        """`widened` gives the arguments with dtypes widened, and with tensors too if asked."""
+        return call.op.func(**widened(self.kind is not Kind.EXACT))

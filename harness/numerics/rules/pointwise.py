@@ -1,0 +1,88 @@
+"""Operators on each element alone: arithmetic, which is correctly rounded, and functions, which are approximated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..tensors import is_inexact_type
+from .base import Call, Kind, OpRule
+
+
+class Pointwise(OpRule):
+    kind = Kind.POINTWISE
+
+
+class Absolute(Pointwise):
+    """Accurate in absolute terms only: torch's vectorised erf, and formulas that add to a constant near 1."""
+
+    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+        return size.add_(1)
+
+
+class Linspace(Pointwise):
+    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+        return size.add_(size.max())  # Each value is an end plus a multiple of the step.
+
+
+class Arange(Pointwise):
+    def kind_of(self, call: Call) -> Kind:
+        whole = all(float(call.bound.get(key, 0)).is_integer() for key in ("start", "step"))
+        return Kind.ROUNDED if whole else Kind.POINTWISE
+
+
+class Division(Pointwise):
+    """It may become a multiplication by a rounded reciprocal, which only a power of two survives."""
+
+    def kind_of(self, call: Call) -> Kind:
+        if call.bound.get("rounding_mode"):
+            return Kind.EXACT
+        by_power = isinstance(divisor := call.bound.get("other"), (int, float)) and abs(math.frexp(divisor)[0]) == 0.5
+        return Kind.ROUNDED if by_power else Kind.POINTWISE
+
+
+class Rounded(OpRule):
+    kind = Kind.ROUNDED
+
+
+class Cast(Rounded):
+    def step(self, call: Call, result: torch.Tensor) -> str | None:
+        return None if is_inexact_type(result) else "integer cast"
+
+
+@dataclass(frozen=True)
+class Arithmetic(Rounded):
+    """One step, unless `alpha` or complex numbers make it several."""
+
+    multiplies: bool = False
+
+    def kind_of(self, call: Call) -> Kind:
+        if self.multiplies:
+            return Kind.POINTWISE if any(tensor.is_complex() for tensor in call.tensors) else Kind.ROUNDED
+        return Kind.ROUNDED if call.bound.get("alpha", 1) in (1, -1) else Kind.POINTWISE
+
+
+RULES = [
+    Arithmetic("add sub rsub", cancels=True),
+    Arithmetic("mul", multiplies=True),
+    Division("div"),
+    Cast("_to_copy"),
+    # These write a given constant, which a compiler may keep in higher precision than the tensor's.
+    Rounded("copy full full_like new_full fill scalar_tensor masked_fill index_fill where threshold constant_pad_nd"),
+    Rounded("clamp clamp_min clamp_max hardtanh"),
+    Arange("arange"),
+    Linspace("linspace"),
+    Absolute("erf hardsigmoid", at_most_one=True),
+    Absolute("logit"),
+    Pointwise("sin cos tanh", at_most_one=True),
+    Pointwise("sigmoid", exponential=True, at_most_one=True),
+    Pointwise("exp exp2 pow silu softplus mish sinh cosh erfc logspace", exponential=True),
+    Pointwise("gelu hardswish lerp addcmul addcdiv logaddexp logaddexp2 remainder softshrink", cancels=True),
+    Pointwise("gelu_backward silu_backward mish_backward hardswish_backward tanh_backward elu_backward", cancels=True),
+    Pointwise("sigmoid_backward softplus_backward log_sigmoid_backward", cancels=True),
+    # Torch does not tag these as pointwise in every release.
+    Pointwise("hardsigmoid_backward leaky_relu leaky_relu_backward elu celu log_sigmoid_forward _prelu_kernel"),
+    Pointwise("native_dropout_backward"),
+]

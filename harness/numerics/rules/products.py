@@ -1,0 +1,107 @@
+"""Sums of products, which are the operators that TF32 and the other precision settings govern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..noise import unit_roundoff
+from ..tensors import HALVES
+from .base import CUT_ERROR, Call, OpRule
+
+
+class Product(OpRule):
+    def reduced(self, call: Call) -> float:
+        return call.precision.matmul
+
+    def cut(self, call: Call, dtype: torch.dtype) -> float:
+        if dtype in HALVES:
+            return unit_roundoff(dtype) if call.precision.folds_weights else 0.0
+        # Both operands are cut, by truncation on some hardware, but only one is shaken.
+        return 2 * self.reduced(call) if dtype == torch.float32 else 0.0
+
+    def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
+        return 0.0  # Each term has two factors, so equal values in one do not make equal terms.
+
+
+@dataclass(frozen=True)
+class Matmul(Product):
+    additive: bool = True
+    adds_self: bool = False
+
+    def addend(self, call: Call) -> torch.Tensor | None:
+        return call.bound["self"] if self.adds_self and call.bound.get("beta", 1) else None
+
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        left = next(call.bound[key] for key in ("mat1", "batch1", "mat", "self", "input") if key in call.bound)
+        return int(left.shape[-1])
+
+    def keeps_dtype(self, call: Call) -> bool:
+        return "out_dtype" not in call.bound  # Asking would be slow: many CPUs emulate 16-bit products.
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        factors = [tensor for tensor in call.operands if tensor is not self.addend(call)] or call.operands
+        return [min(factors, key=torch.Tensor.numel)] if factors else []  # Either gives the same effect.
+
+    def broadcast(self, addend: torch.Tensor, dims: int) -> torch.Tensor:
+        return addend
+
+    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+        if (addend := self.addend(call)) is None or nominal not in HALVES:
+            return error
+        # The product may be rounded before the bias is added, and where the two cancel it is as large as the bias.
+        size = self.broadcast(addend, error.dim()).abs().to(error.dtype)
+        return error.add_(size, alpha=unit_roundoff(nominal) * CUT_ERROR)
+
+
+class Convolution(Matmul):
+    def reduced(self, call: Call) -> float:
+        return call.precision.conv
+
+    def addend(self, call: Call) -> torch.Tensor | None:
+        return call.bound.get("bias")
+
+    def broadcast(self, addend: torch.Tensor, dims: int) -> torch.Tensor:
+        return addend.view(-1, *[1] * (dims - 2))
+
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        weight = call.bound["weight"]
+        forward = weight.numel() // weight.shape[1 if call.bound.get("transposed") else 0]
+        # The weight's gradient sums over the batch and the image.
+        return int(max(forward, first.numel() // first.shape[1]) if call.backward else forward)
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        """Only the incoming gradient is a factor of all three results of the backward pass."""
+        return call.operands[:1] if call.backward else super().shaken_operands(call)
+
+
+class Attention(Product):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        return int(max(call.bound["key"].shape[-2:])) if "key" in call.bound else super().terms(call, first)
+
+    def cut(self, call: Call, dtype: torch.dtype) -> float:
+        """It keeps its scores and weights in the narrow type."""
+        return unit_roundoff(dtype) if dtype in HALVES else super().cut(call, dtype)
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        if not call.backward:
+            return super().shaken_operands(call)
+        # It works the scores out again, and they have to be those that the saved logsumexp came from.
+        scoring = [call.bound.get(name) for name in ("query", "key", "logsumexp")]
+        return [tensor for tensor in call.operands if not any(tensor is kept for kept in scoring)]
+
+
+class FusedAttention(Attention):
+    def saves_for_backward(self, call: Call) -> bool:
+        differentiated = any(tensor.requires_grad for tensor in call.operands)
+        return differentiated and not call.backward and not call.bound.get("dropout_p")
+
+
+RULES = [
+    Matmul("mm bmm mv dot vdot _scaled_mm linear matmul"),
+    Matmul("addmm baddbmm addbmm addmv _addmm_activation", adds_self=True),
+    Convolution("convolution _convolution convolution_backward"),
+    FusedAttention("_scaled_dot_product*"),
+    Attention("*attention*"),
+]

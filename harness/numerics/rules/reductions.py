@@ -1,0 +1,120 @@
+"""Sums and what is built on them: softmaxes, normalisations, pooling and resampling."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ..noise import unit_roundoff
+from .base import FUNCTION_ERROR, Call, OpRule
+
+
+class Softmax(OpRule):
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        return []  # Subtracting the maximum is exact where it matters, however large the operands are.
+
+
+class LogSoftmax(Softmax):
+    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+        """A sum's relative error is its logarithm's absolute one."""
+        return size.div_(call.roundoffs).mul_(FUNCTION_ERROR).add_(1)
+
+
+class RmsNorm(OpRule):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        width = math.prod(call.bound["normalized_shape"])
+        return int(max(width, first.numel() // width) if call.backward else width)  # The weight's gradient sums rows.
+
+
+class Centring(OpRule):
+    """A rounded mean shifts its whole group one way."""
+
+    def groups(self, call: Call, shape: list[int]) -> list[int]:
+        return shape[:2]
+
+    def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
+        return result.abs()
+
+    def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
+        if call.length == 1 or not call.operands or (first := call.operands[0]).shape != result.shape:
+            return None
+        groups = self.groups(call, list(first.shape))
+        error = (unit_roundoff(result.dtype) * call.growth + self.coherent_error(call, first)) / 2
+        return self.size(call, result).mul_(error), groups + [1] * (first.dim() - len(groups))
+
+
+class LayerNorm(Centring, RmsNorm):
+    def groups(self, call: Call, shape: list[int]) -> list[int]:
+        return shape[: len(shape) - len(call.bound["normalized_shape"])]
+
+
+class GroupNorm(Centring):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        return int(first.numel() // (1 if call.backward else call.bound["N"]) // call.bound["group"])
+
+
+class BatchNorm(Centring):
+    def written(self, call: Call) -> frozenset[str]:
+        updates = call.bound.get("training") and not call.backward  # Though the schema does not say so.
+        return call.op.written | ({"running_mean", "running_var"} if updates else set())
+
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        return int(first.numel() // first.shape[1]) if call.backward or call.bound.get("training") else 1
+
+    def groups(self, call: Call, shape: list[int]) -> list[int]:
+        return [1, shape[1]]
+
+    def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
+        bound, gradient = call.bound, call.operands[0]
+        if not call.backward or not bound.get("train") or bound.get("save_invstd") is None:
+            return result.abs()
+        # Where the gradient is nearly constant over a channel, the result is far smaller than its terms.
+        gain = bound["save_invstd"] * (1 if bound.get("weight") is None else bound["weight"])
+        return result.abs().add_((gradient * gain.view(-1, *[1] * (gradient.dim() - 2))).abs())
+
+
+class AdaptivePool(OpRule):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        if "output_size" not in call.bound:
+            return super().terms(call, first)
+        return int(math.prod(first.shape[2:]) // max(1, math.prod(call.bound["output_size"])) + 1)
+
+
+class Grid(OpRule):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        """Coordinates are rounded at the scale of the image, and errors grow with the root of this."""
+        return int(max(first.shape[2:], default=1) ** 2)
+
+
+class Resampling(Grid):
+    def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
+        return 0.0  # It sums only a few neighbours.
+
+    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+        if call.backward:
+            return error
+        # A rounded coordinate mixes in a neighbour, however small its weight or the result should be.
+        image = call.operands[0]
+        return error.add_(image.abs().mean().to(error.dtype), alpha=unit * max(image.shape[2:]) / 2)
+
+
+class NllLoss(OpRule):
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        return int(first.shape[0]) if first.dim() else 1
+
+
+RULES = [
+    OpRule("sum nansum cumsum index_add scatter_add trace", additive=True, reduces=True),
+    OpRule("mean prod", reduces=True),
+    Softmax("_softmax _safe_softmax", exponential=True, at_most_one=True),
+    LogSoftmax("_log_softmax logsumexp logcumsumexp"),
+    RmsNorm("*rms_norm*"),
+    LayerNorm("*layer_norm*"),
+    GroupNorm("*group_norm*"),
+    BatchNorm("*batch_norm*"),
+    AdaptivePool("*adaptive*"),
+    Grid("affine_grid*"),
+    Resampling("upsample* _upsample* grid_sampler*"),
+    NllLoss("nll_loss*"),
+]

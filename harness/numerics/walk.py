@@ -1,0 +1,223 @@
+"""Find everything that a caller can reach from a value. Each path is a Python expression for its part."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import decimal
+import enum
+import fractions
+import functools
+import keyword
+import logging
+import operator
+import pathlib
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import torch_private
+
+PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
+PRINTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, enum.Enum, range, slice, bytearray)
+PRINTABLE_TOO = (decimal.Decimal, fractions.Fraction, pathlib.PurePath, type(Ellipsis))
+MODEL_MODULE = "repro_model"
+RESERVED = ("model", "out", "args", "kwargs")
+MAX_DEPTH = 60
+
+Setter = Callable[[Any], None]
+Part = tuple[str, Any, "Setter | None"]
+
+
+@dataclass(frozen=True)
+class Label:
+    """Stands for a container's type, or for a value that is compared by its text."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Stands for a value whose inside cannot be read."""
+
+    text: str
+
+
+@dataclass
+class Slot:
+    path: str
+    value: Any
+    put: Setter | None
+    holder: Any = None
+
+
+def attribute(path: str, name: str) -> str:
+    return f"{path}.{name}" if name.isidentifier() and not keyword.iskeyword(name) else f"getattr({path}, {name!r})"
+
+
+def member(path: str, module: torch.nn.Module, name: str) -> str:
+    numbered = isinstance(module, (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList))
+    return f"{path}[{name}]" if numbered and name.isdigit() else attribute(path, name)
+
+
+def global_path(name: str) -> str:
+    return f"globals()[{name!r}]" if name in RESERVED else name
+
+
+def item_setter(container: Any, key: Any) -> Setter:
+    return functools.partial(operator.setitem, container, key)
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """An object's attributes, whether in its dict or its slots."""
+    found = dict(getattr(value, "__dict__", {}))
+    for cls in type(value).__mro__:
+        slots = vars(cls).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__") and hasattr(value, name):
+                found[name] = getattr(value, name)
+    return found
+
+
+def attribute_parts(value: Any, path: str) -> list[Part]:
+    return [
+        (attribute(path, name), part, functools.partial(object.__setattr__, value, name))
+        for name, part in fields(value).items()
+        if isinstance(name, str) and not torch_private.is_compiler_bookkeeping(name)
+    ]
+
+
+def optimizer_parts(optimizer: Any, path: str) -> Iterator[Part]:
+    for number, group in enumerate(optimizer.param_groups):
+        prefix = f"{path}.param_groups[{number}]"
+        for key, value in group.items():
+            if key not in ("params", "capturable", "foreach"):  # dynamo switches the last two itself.
+                yield f"{prefix}[{key!r}]", value, item_setter(group, key)
+        for index, parameter in enumerate(group["params"]):
+            for key, value in optimizer.state.get(parameter, {}).items():
+                name = f"{path}.state[{prefix}['params'][{index}]][{key!r}]"
+                yield name, value, item_setter(optimizer.state[parameter], key)
+
+
+def function_parts(function: types.FunctionType, path: str) -> Iterator[Part]:
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            put = functools.partial(setattr, cell, "cell_contents")
+            yield f"{path}.__closure__[{index}].cell_contents", cell.cell_contents, put
+    if function.__defaults__:
+        yield f"{path}.__defaults__", function.__defaults__, None
+    yield from attribute_parts(function, path)
+
+
+def parts(value: Any, path: str) -> list[Part] | None:
+    """The direct parts of a value, or None where it has no readable inside."""
+    if isinstance(value, torch.nn.Module):
+        return [
+            (member(path, value, name), part, item_setter(table, name))
+            for name, part, table in torch_private.module_members(value)
+            if not torch_private.is_compiler_bookkeeping(name)
+        ]
+    if isinstance(value, torch.optim.Optimizer):
+        return list(optimizer_parts(value, path))
+    if isinstance(value, Mapping):
+        keys = [repr(k) if isinstance(k, (*PRIMITIVES, tuple)) else None for k in value]
+        items: list[Part] = [
+            (f"{path}[{text}]" if text else f"list({path}.values())[{index}]", value[key], item_setter(value, key))
+            for index, (key, text) in enumerate(zip(value, keys))
+        ]
+        held = {id(part) for _, part, _ in items}
+        return items + [
+            part for part in attribute_parts(value, path) if id(part[1]) not in held and part[1] is not None
+        ]
+    if isinstance(value, (list, tuple, collections.deque)):
+        fixed = isinstance(value, tuple)
+        return [(f"{path}[{i}]", part, None if fixed else item_setter(value, i)) for i, part in enumerate(value)]
+    if isinstance(value, types.FunctionType):
+        return list(function_parts(value, path))
+    if isinstance(value, types.MethodType):
+        return [(f"{path}.__self__", value.__self__, None)]
+    if isinstance(value, functools.partial):
+        return [(f"{path}.{name}", getattr(value, name), None) for name in ("func", "args", "keywords")]
+    if isinstance(value, torch.Generator):
+        return [(f"{path}.get_state()", value.get_state(), value.set_state)]
+    if hasattr(value, "__tensor_flatten__"):
+        return [(attribute(path, name), getattr(value, name), None) for name in value.__tensor_flatten__()[0]]
+    if isinstance(value, (types.ModuleType, logging.Logger)):
+        return None
+    return attribute_parts(value, path) if hasattr(value, "__dict__") or fields(value) else None
+
+
+def simple(value: Any) -> Any:
+    """The value as one comparable thing, or NotImplemented where it has parts."""
+    if isinstance(value, (*PRINTABLE, *PRINTABLE_TOO)):
+        return Label(repr(value))
+    if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
+        try:
+            return torch.from_numpy(value.copy()) if type(value).__name__ == "ndarray" else value.item()
+        except TypeError:
+            return Label(repr(value.tolist()))
+    if isinstance(value, PRIMITIVES):
+        return value
+    if isinstance(value, type):
+        return Label(f"class {value.__qualname__}")
+    if isinstance(value, (set, frozenset)) and all(isinstance(item, (*PRIMITIVES, tuple)) for item in value):
+        return Label("{" + ", ".join(sorted(map(repr, value))) + "}")
+    if isinstance(value, torch.Tensor) and (value.is_nested or not hasattr(value, "__tensor_flatten__")):
+        unset = isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
+        return Opaque("a tensor without values") if unset or value.is_meta else value
+    return NotImplemented
+
+
+def walk(value: Any, path: str, seen: dict[int, Any] | None = None, put: Setter | None = None) -> Iterator[Slot]:
+    """Yield a slot for every tensor, plain value and container. With `seen`, shared objects are entered once."""
+
+    def visit(value: Any, path: str, put: Setter | None, holder: Any, above: tuple[int, ...]) -> Iterator[Slot]:
+        leaf = simple(value)
+        if leaf is not NotImplemented:
+            yield Slot(path, leaf, put, holder)
+            return
+        if id(value) in above or (seen is not None and id(value) in seen):
+            return
+        inside = parts(value, path) if len(above) < MAX_DEPTH else None
+        if seen is not None and inside:
+            seen[id(value)] = value  # Holding it keeps its id from being reused.
+        name = type(value).__name__
+        yield Slot(path, Opaque(name) if inside is None else Label(name), None, holder)
+        for part_path, part, part_put in inside or ():
+            yield from visit(part, part_path, part_put, value, (*above, id(value)))
+
+    return visit(value, path, put, None, ())
+
+
+def walk_state(model: Any, namespace: dict[str, Any]) -> Iterator[Slot]:
+    """Yield the state of a model: its own, then that of model.py's globals and classes."""
+    seen: dict[int, Any] = {}
+    yield from walk(model, "model", seen)
+    for name, value in list(namespace.items()):
+        if name.startswith("__") or isinstance(value, types.ModuleType):
+            continue
+        if isinstance(value, (type, types.FunctionType)) and value.__module__ != namespace.get("__name__"):
+            continue
+        if isinstance(value, type):
+            for key, part in list(vars(value).items()):
+                if not key.startswith("_") and isinstance(part, (torch.Tensor, int, float, list, dict)):
+                    yield from walk(part, attribute(name, key), seen, functools.partial(setattr, value, key))
+        else:
+            yield from walk(value, global_path(name), seen, item_setter(namespace, name))
+
+
+def tensor_slots(slots: Iterator[Slot] | list[Slot]) -> list[Slot]:
+    return [slot for slot in slots if isinstance(slot.value, torch.Tensor)]
+
+
+def gradient_slots(slots: list[Slot]) -> list[Slot]:
+    """A slot for the `.grad` of each leaf that can have one."""
+    found: dict[int, Slot] = {}
+    for slot in tensor_slots(slots):
+        tensor = slot.value
+        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in found:
+            found[id(tensor)] = Slot(f"{slot.path}.grad", tensor.grad, functools.partial(setattr, tensor, "grad"))
+    return list(found.values())

@@ -1,0 +1,42 @@
+"""Whether a recorded bundle gives, in eager, what the program itself got."""
+
+from __future__ import annotations
+
+from ..core.evidence import Stage
+from ..core.jobs import CheckRecording, Digests
+from ..core.protocol import Context
+from ..numerics.facts import ProgramFacts
+from ..numerics.noise import Noise
+from ..numerics.precision import Precision
+from ..numerics.replay import Replay
+from ..numerics.walk import Slot
+from ..subjects import settings
+from ..subjects.eager import EagerSide
+from ..subjects.program import Program
+from .bundle import output_digests
+
+
+def differing_outputs(program: Program, recorded: Digests) -> list[str]:
+    """Uninitialised memory aside."""
+    side = EagerSide(program)
+    seen = side.plain({(number, path) for number, outputs in enumerate(recorded) for path in outputs})
+    differing = []
+    for number, outputs in enumerate(recorded):
+        found = output_digests(
+            [Slot(path, value, None) for (call, path), value in seen.values.items() if call == number]
+        )
+        differing += [f"{path} of call {number + 1}" for path in outputs if found.get(path) != outputs[path]]
+    if differing and ("empty" in program.source or "Tensor(" in program.source):
+        facts = ProgramFacts()
+        side.replay((), Replay(Noise(0, 1), Precision(), facts))
+        return [] if facts.leaves_open else differing
+    return differing
+
+
+def check_recording(job: CheckRecording, context: Context) -> list[str]:
+    settings.apply_shared(job.program.settings)
+    program = Program(job.program)
+    if program.device != "cuda" and program.has_triton_kernels():
+        return []
+    context.enter(Stage.EAGER)
+    return differing_outputs(program, job.outputs)

@@ -1,0 +1,93 @@
+"""The global settings in force at a call, as a flag set."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.flags import Settings
+from ..numerics.precision import tf32_state
+from ..numerics.tensors import dtype_name
+from ..subjects.settings import backend_switch
+
+SWITCHES = (
+    *("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
+    *("cuda.matmul.allow_fp16_reduced_precision_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction"),
+    *("mkldnn.matmul.fp32_precision", "mkldnn.conv.fp32_precision"),
+)
+ATTENTION_KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+VARIABLES = re.compile(r"(TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|NVIDIA_TF32|CUBLAS_|PYTORCH_)\w*")
+# These only log, or say where and how fast to work.
+INCIDENTAL = re.compile(
+    r"(?i)compile_threads|^trace\.|_trace$|(^|[._])(debug|verbose|logs?|repro)([._]|$)|_dir$|worker_start"
+)
+DEFAULTS: Settings = {
+    "torch.default_dtype": "float32",
+    "torch.float32_matmul_precision": "highest",
+    "torch.deterministic_algorithms": False,
+    "torch.backends.cudnn.allow_tf32": True,
+}
+
+
+def runtime_settings() -> Settings:
+    tf32 = tf32_state()
+    found: Settings = {
+        "torch.default_dtype": dtype_name(torch.get_default_dtype()),
+        "torch.deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "torch.backends.cudnn.allow_tf32": tf32["conv"],
+        "torch.float32_matmul_precision": "high" if tf32["matmul"] else "highest",
+    }
+    with contextlib.suppress(RuntimeError):  # It refuses to answer once the newer API has been used.
+        found["torch.float32_matmul_precision"] = torch.get_float32_matmul_precision()
+    for name in SWITCHES:
+        with contextlib.suppress(Exception):
+            found[f"torch.backends.{name}"] = getattr(*backend_switch(f"torch.backends.{name}"))
+    for name in ATTENTION_KERNELS:
+        found[f"torch.backends.cuda.enable_{name}"] = getattr(torch.backends.cuda, f"{name}_enabled")()
+    return found
+
+
+def snapshot() -> Settings:
+    variables = {name: value for name, value in os.environ.items() if VARIABLES.fullmatch(name)}
+    return {**torch_private.config_values(), **runtime_settings(), "threads": torch.get_num_threads(), "env": variables}
+
+
+def defaults() -> Settings:
+    """What a program that has been running for a while would have started with."""
+    return {**snapshot(), **torch_private.config_defaults(), **DEFAULTS, "env": {}}
+
+
+def changed_since(before: Settings) -> Settings:
+    now = snapshot()
+    now["env"] = {k: v for k, v in now["env"].items() if before["env"].get(k) != v and not INCIDENTAL.search(k)}
+    changed = {key: value for key, value in now.items() if key in before and repr(value) != repr(before[key])}
+    if not now["env"]:
+        changed.pop("env", None)
+    if "torch.float32_matmul_precision" in changed:  # It sets these as well, and older releases lack them.
+        changed.pop("torch.backends.mkldnn.matmul.fp32_precision", None)
+    return {key: value for key, value in changed.items() if not INCIDENTAL.search(key)}
+
+
+def is_plain_data(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def grad_mode() -> str:
+    if torch.is_inference_mode_enabled():
+        return "inference"
+    return "enabled" if torch.is_grad_enabled() else "none"
+
+
+def autocast_dtype() -> str | None:
+    enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
+    return dtype_name(torch.get_autocast_dtype(enabled[0])) if enabled else None

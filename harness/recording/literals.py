@@ -1,0 +1,291 @@
+"""A bundle's tensors and calls as Python statements, for a script that loads no file.
+
+The same statements are evaluated here to make a variant of the bundle, so that what the script will
+compute can be judged first.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.failures import Refusal
+from ..core.jobs import Manner, Spelled, SpelledCall, SpellTensors
+from ..core.protocol import Context
+from ..numerics.tensors import bitwise_equal, is_plain
+from ..numerics.walk import MODEL_MODULE, member, tensor_slots, walk
+from ..subjects import settings, weights
+from ..subjects.codec import TAG
+from ..subjects.program import Program, is_step_count
+from ..subjects.run import Run
+
+ALWAYS_LITERAL = 16
+LONGEST_LITERAL = 3_000  # Elements, over the whole script.
+
+
+def number(value: Any, dtype: torch.dtype) -> str:
+    """The shortest spelling that gives the value back."""
+    if isinstance(value, list):
+        return f"[{', '.join(number(item, dtype) for item in value)}]"
+    if not isinstance(value, float):
+        return repr(value)
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    spellings = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    return repr(next((short for short in spellings if torch.tensor(short, dtype=dtype).item() == value), value))
+
+
+def typed(tensor: torch.Tensor) -> str:
+    return "" if tensor.dtype == torch.float32 == torch.get_default_dtype() else f", dtype={tensor.dtype}"
+
+
+def literal(tensor: torch.Tensor) -> str:
+    return f"torch.tensor({number(tensor.tolist(), tensor.dtype)}{typed(tensor)})"
+
+
+def pattern(tensor: torch.Tensor) -> str | None:
+    """An exact and short expression, where the values follow a rule."""
+    flat, shape = tensor.reshape(-1), tuple(tensor.shape)
+    if not flat.numel():
+        return f"torch.zeros({shape}{typed(tensor)})"
+    first, last = (number(flat[index].item(), tensor.dtype) for index in (0, -1))
+    view = f".view{shape}" if len(shape) > 1 else ""
+    options = [f"torch.full({shape}, {first}{typed(tensor)})"]
+    if flat.numel() > 4 and not tensor.is_complex() and tensor.dtype != torch.bool:
+        options.append(f"torch.arange({first}, {first} + {flat.numel()}{typed(tensor)}){view}")
+        options.append(f"torch.linspace({first}, {last}, {flat.numel()}{typed(tensor)}){view}")
+        if tensor.is_floating_point() and flat[0] > 0 and flat[-1] > 0 and flat.isfinite().all():
+            low, high = (round(math.log10(flat[index].item()), 3) for index in (0, -1))
+            options.append(f"torch.logspace({low}, {high}, {flat.numel()}{typed(tensor)}){view}")
+        for period in range(2, min(ALWAYS_LITERAL, flat.numel() // 2) + 1):
+            if flat.numel() % period == 0 and flat[period] == flat[0]:
+                options.append(f"{literal(flat[:period])}.repeat({flat.numel() // period}){view}")
+    for text in options:
+        try:
+            if bitwise_equal(eval(text, {"torch": torch}), tensor):
+                return text
+        except (RuntimeError, OverflowError):
+            continue
+    return None
+
+
+def seeded(tensor: torch.Tensor) -> str:
+    """Random values of like size. They are drawn in float32, where a seed means the same on every release."""
+    shape = f"{tuple(tensor.shape)}{'' if torch.get_default_dtype() == torch.float32 else ', dtype=torch.float32'}"
+    if tensor.dtype == torch.bool:
+        return f"torch.rand({shape}) < {tensor.float().mean():.2g}"
+    if tensor.is_complex():
+        return f"torch.randn({tuple(tensor.shape)}{typed(tensor)}) * {tensor.abs().mean():.2g}"
+    if not tensor.is_floating_point():
+        values = tensor.long()
+        return (
+            f"torch.randint({values.min()}, {min(int(values.max()), 2**62) + 1}, {tuple(tensor.shape)}{typed(tensor)})"
+        )
+    values = tensor.double().nan_to_num(0.0, 0.0, 0.0).clamp(-1e30, 1e30)
+    low, mean, deviation = float(values.min()), float(values.mean()), float(values.std())
+    if low >= 0:
+        draw, scale, shift = f"torch.rand({shape})", float(values.max()) - low, low
+    else:
+        draw, scale, shift = f"torch.randn({shape})", deviation, mean if abs(mean) > deviation / 4 else 0.0
+    text = draw + (f" * {scale:.2g}" if abs(scale - 1) > 0.15 else "") + (f" + {shift:.2g}" if shift else "")
+    return text if tensor.dtype == torch.float32 else f"{text if text == draw else f'({text})'}.to({tensor.dtype})"
+
+
+class Speller:
+    def __init__(self, program: Program, manner: Manner, put: str) -> None:
+        self.program, self.manner, self.put = program, manner, put
+        self.lines: list[str] = []
+        self.exact, self.elements = True, 0
+        self.saved: list[torch.Tensor] = []
+        self.done: dict[int, tuple[str, Any]] = {}
+        self.bases: dict[tuple[int, torch.dtype], tuple[str, torch.Tensor]] = {}
+        self.names = set(re.findall(r"\w+", program.source))
+        self.restores = False
+
+    def new_name(self, stem: str) -> str:
+        name = next(name for name in (f"{stem}{index}" for index in range(100_000)) if name not in self.names)
+        self.names.add(name)
+        return name
+
+    def values(self, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """An expression for contiguous values, and what it gives."""
+        tensor = tensor.detach().contiguous()
+        if text := pattern(tensor):
+            return text, tensor.clone()
+        if tensor.numel() <= ALWAYS_LITERAL or self.manner == "literal":
+            self.elements += tensor.numel()
+            if self.elements > LONGEST_LITERAL and self.manner == "literal":
+                raise Refusal("the tensors are too large to write out")
+            return literal(tensor), tensor.clone()
+        if self.manner == "file":
+            self.saved.append(tensor.clone())
+            return f"saved[{len(self.saved) - 1}]", self.saved[-1]
+        self.exact = False
+        text = seeded(tensor)
+        return text, eval(text, {"torch": torch})
+
+    def tensor(self, tensor: torch.Tensor, shared: set[int], wrap: bool = True) -> tuple[str, torch.Tensor]:
+        if not is_plain(tensor):
+            raise Refusal(f"a tensor with layout {tensor.layout} cannot be written as source")
+        address = tensor.untyped_storage().data_ptr()
+        if tensor.is_contiguous() and not tensor.storage_offset() and address not in shared:
+            text, made = self.values(tensor)
+            text = f"{self.put}({text})" if wrap else text
+        else:
+            if (address, tensor.dtype) not in self.bases:
+                base, whole = self.values(torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()))
+                self.bases[address, tensor.dtype] = (self.new_name("storage"), whole)
+                self.lines.append(f"{self.bases[address, tensor.dtype][0]} = {self.put}({base})")
+            geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+            base, whole = self.bases[address, tensor.dtype]
+            text, made = f"{base}.as_strided{geometry}", whole.as_strided(*geometry).detach()
+        name = self.new_name("x")
+        self.lines.append(f"{name} = {text}{'.requires_grad_()' if tensor.requires_grad else ''}")
+        return name, made.requires_grad_(tensor.requires_grad)
+
+    def spell(self, value: Any, shared: set[int]) -> tuple[str, Any]:
+        """An expression for a stored value, and the stored form of what it gives."""
+        if id(value) not in self.done or not isinstance(value, (torch.Tensor, dict)):
+            self.done[id(value)] = self.spell_anew(value, shared)
+        return self.done[id(value)]
+
+    def spell_anew(self, value: Any, shared: set[int]) -> tuple[str, Any]:
+        if isinstance(value, torch.Tensor):
+            return self.tensor(value, shared)
+        if isinstance(value, torch.Size) or not isinstance(value, (list, tuple, dict)):
+            return number(value, torch.float64), value
+        if isinstance(value, dict) and TAG in value:
+            return self.tagged(value, shared)
+        parts = [self.spell(item, shared) for item in (value.values() if isinstance(value, dict) else value)]
+        texts, made = [text for text, _ in parts], [item for _, item in parts]
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{key!r}: {text}" for key, text in zip(value, texts)) + "}", dict(zip(value, made))
+        text = ", ".join(texts)
+        return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(parts) == 1)})", type(value)(made)
+
+    def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, Any]:
+        kind = value[TAG]
+        if kind == "tensor":
+            name, data = self.tensor(value["data"], shared, wrap=not value.get("fixed"))
+            self.lines += [f"{name} = {name}.view(torch.{value['dtype']})"] if "dtype" in value else []
+            if value.get("parameter"):
+                self.lines.append(f"{name} = torch.nn.Parameter({name}.detach(), {data.requires_grad})")
+            self.lines += [f"{name} = {name}.clone()", f"{name}.retain_grad()"] if value.get("computed") else []
+            self.lines += [
+                f"torch._dynamo.{mark}({name}, {dim})" for mark, dims in value.get("marks", {}).items() for dim in dims
+            ]
+            return name, {**value, "data": data}
+        module, _, qualified = value.get("class", "").partition(":")
+        cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"
+        if kind == "object":
+            items, made_items = self.spell(value["items"], shared)
+            fields, made_fields = self.spell(value["fields"], shared)
+            name = self.new_name("thing")
+            self.lines.append(f"{name} = restore({cls}, {items}, {fields})")
+            self.restores = True
+            return name, {**value, "items": made_items, "fields": made_fields}
+        inner = self.spell(value.get("parts", value.get("items", value.get("value"))), shared)[0]
+        spellings = {
+            "state": value.get("path"),
+            "torch": f"torch.{value.get('name')}",
+            "device": "DEVICE" if value.get("text") else "torch.device(DEVICE)",
+            "enum": f"{cls}.{value.get('name')}",
+            "class": cls,
+            "numpy": f"__import__('numpy').array({inner}, {value.get('dtype')!r}){'[()]' * bool(value.get('scalar'))}",
+            "ellipsis": "...",
+            "Size": f"torch.Size({inner})",
+        }
+        return spellings.get(kind) or f"{kind}({'*' * ('parts' in value)}{inner})", value
+
+    def weights(self, folder: Path) -> list[str]:
+        """Statements that follow build(). What its own seeded initialisation can stand in for is left to it."""
+        model, _ = self.program.build()
+        if not (self.program.folder / "sd.pt").exists():
+            return []
+        own = model.state_dict(keep_vars=True)
+        built = {name: tensor.detach().clone() for name, tensor in own.items()}
+        weights.load_state_dict(model, self.program.folder / "sd.pt")
+        lines, state, seen = [], dict[str, torch.Tensor](), dict[int, str]()
+        for name, tensor in own.items():
+            path, owner = "model", model
+            *parents, last = name.split(".")
+            for part in parents:
+                path, owner = member(path, owner, part), getattr(owner, part)
+            ordinary = type(owner) is not torch.nn.Module and type(owner).__module__.startswith("torch.")
+            initialised = built[name].dtype == tensor.dtype and (ordinary or bool(built[name].any()))
+            if id(tensor) in seen:
+                state[name] = state[seen[id(tensor)]]
+            elif bitwise_equal(built[name], tensor) or (self.manner == "seeded" and initialised):
+                self.exact &= bitwise_equal(built[name], tensor)
+                state[name] = built[name]
+            else:
+                text, state[name] = self.values(tensor)
+                lines.append(f"{member(path, owner, last)}.data = {text}")
+            seen[id(tensor)] = name
+        torch.save(state, folder / "sd.pt")
+        return lines
+
+
+def differentiated_outputs(program: Program) -> list[list[tuple[str, int]]]:
+    """For each call, the outputs that get a cotangent, with its seed."""
+    seen = Run(program, program.instantiate()).observe()
+    found: list[list[tuple[str, int]]] = [[] for _ in program.calls]
+    for call, path in seen.differentiable:
+        if program.grad_mode(program.calls[call]) == "backward":
+            found[call].append((path, program.seed + zlib.crc32(path.encode())))
+    return found
+
+
+def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
+    settings.apply_shared(job.program.settings)
+    program = Program(job.program)
+    program.calls = program.calls[: job.calls]
+    folder = context.path("variant")
+    shutil.copytree(
+        program.folder, folder, ignore=shutil.ignore_patterns("input.pt", "sd.pt", "results", ".*", "__pycache__")
+    )
+    backward, instance = differentiated_outputs(program), program.instantiate()
+    model = instance.model
+    registered = (
+        {id(t) for t in (*model.parameters(), *model.buffers())} if isinstance(model, torch.nn.Module) else set()
+    )
+    loose = {
+        id(s.value): s.path
+        for s in tensor_slots(instance.state())
+        if id(s.value) not in registered and not is_step_count(s)
+    }
+
+    speller = Speller(program, job.manner, job.put)
+    weight_lines = speller.weights(folder)
+    stored = [
+        slot.value for call in program.calls for slot in tensor_slots(walk([call["args"], call["kwargs"]], "call"))
+    ]
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in {id(t): t for t in stored if is_plain(t)}.values()]
+    shared = {address for address in addresses if addresses.count(address) > 1}
+    torch.manual_seed(program.seed)
+    calls, variant = [], []
+    for call, outputs in zip(program.calls, backward):
+        spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
+        autocast = program.autocast(call)
+        speller.exact &= "rng" not in call
+        remade = {key: made for key, (_, made) in spelled.items() if made}
+        variant.append({**{key: value for key, value in call.items() if key != "rng"}, **remade})
+        changes = call.get("state", {}).items()
+        state = {path: (speller.spell(value, shared)[0], isinstance(value, torch.Tensor)) for path, value in changes}
+        modes = program.grad_mode(call), str(autocast) if autocast else None
+        calls.append(SpelledCall(spelled["args"][0], spelled["kwargs"][0], state, *modes, outputs))
+    torch.save({"__calls__": variant}, folder / "input.pt")
+    if speller.saved:
+        torch.save(speller.saved, context.path("saved.pt"))
+    held = "model.forward.__self__" if isinstance(instance.entry, torch.nn.Module) else "model.forward"
+    shape = isinstance(model, torch.nn.Module), bool(registered), list(loose.values())
+    entry = "model" if instance.entry is model else held
+    return Spelled(
+        weight_lines, speller.lines, calls, *shape, entry, speller.restores, speller.exact, bool(speller.saved)
+    )

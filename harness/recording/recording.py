@@ -1,0 +1,242 @@
+"""One compiled object, followed through its calls."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.failures import Refusal
+from ..core.flags import Settings
+from ..core.jobs import Digests
+from ..numerics.observe import fingerprint
+from ..numerics.tensors import Converter, bitwise_equal, digest
+from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
+from ..subjects.codec import TAG, Encoder, StoredCall, library_name, script_class_name
+from ..subjects.program import is_step_count, without_compilation
+from . import definitions, global_settings
+from .bundle import RecordedBundle, output_digests
+from .catalog import Catalog
+from .values import Writer
+
+MOST_CALLS = 200
+MOST_REPEATS = 3  # Of one call in a row. CUDA graphs replay only from the third.
+MOST_BYTES = 256 << 20  # Beyond the first call.
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Work on the side, without the program noticing and without its modes applying."""
+    python, devices = random.getstate(), [0] if torch.cuda.is_initialized() else []
+    with (
+        torch.random.fork_rng(devices),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        torch.manual_seed(0x5EED)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+
+
+class CallLog:
+    """What both ways of recording share: the calls, and the modes that each was made in."""
+
+    def __init__(self) -> None:
+        self.calls: list[StoredCall] = []
+        self.outputs: Digests = []
+        self.notes: list[str] = []
+        self.used_gpu = self.differentiable = False
+
+    def open_call(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
+        self.used_gpu |= any(slot.value.is_cuda for slot in tensor_slots(walk([args, kwargs], "call")))
+        return {
+            "grad": global_settings.grad_mode(),
+            "autocast": global_settings.autocast_dtype(),
+            "rng": torch.get_rng_state(),
+        }
+
+    def close_call(self, call: StoredCall, results: list[Slot]) -> None:
+        if torch.equal(call["rng"], torch.get_rng_state()):
+            del call["rng"]
+        for slot in tensor_slots(results):
+            if slot.value.requires_grad and not slot.value.is_leaf and call["grad"] == "enabled":
+                self.differentiable = True
+                slot.value.register_hook(lambda gradient: call.update(grad="backward"))
+        self.calls.append(call)
+        self.outputs.append(output_digests(results))
+
+
+class Recording(CallLog):
+    def __init__(self, catalog: Catalog, target: Any, settings: Settings) -> None:
+        super().__init__()
+        self.catalog, self.target = catalog, target
+        self.settings = {key: value for key, value in settings.items() if global_settings.is_plain_data(value)}
+        self.callbacks = {key: value for key, value in settings.items() if key not in self.settings}
+        self.writer = Writer(catalog)
+        self.entry = ""
+        self.left: dict[str, Any] = {}  # The state as the last recorded call left it.
+        self.recent: list[str] = []
+        self.bytes = 0
+
+    def start(self) -> None:
+        writer = self.writer
+        self.entry = writer.write(self.target, "net" if isinstance(self.target, torch.nn.Module) else "function")
+        for key, value in self.callbacks.items():
+            text = writer.write(value, key)
+            if key == "backend":
+                writer.source.statements.append(f"BACKEND = {text}")
+                writer.source.globals.append("BACKEND")
+            else:
+                module, name = torch_private.config_owner(key)
+                writer.source.statements.append(f"{writer.source.module(module)}.{name} = {text}")
+
+    def refer(self, value: Any) -> str | None:
+        """Models, optimizers and functions among the arguments become part of model.py."""
+        value = self.catalog.unwrap(value)
+        stateful = isinstance(value, (torch.nn.Module, torch.optim.Optimizer, torch.Generator))
+        if stateful or (callable(value) and not isinstance(value, (type, torch.Tensor))):
+            text = self.writer.write(value, "net" if isinstance(value, torch.nn.Module) else "argument")
+        elif isinstance(value, (torch.Tensor, list, dict)) or (
+            hasattr(value, "__dict__") and not isinstance(value, type)
+        ):
+            text = self.writer.expression_of(value) or ""
+        else:
+            text = ""
+        return self.from_outside(text) if text else None
+
+    def from_outside(self, expression: str) -> str:
+        """The expression as the worker can evaluate it: over model.py's globals."""
+        for name in re.findall(r"(?<![\w.'\"])[A-Za-z_]\w*", expression):
+            if name in self.writer.roots and not any(
+                line.startswith(f"{name} =") for line in self.writer.source.constants
+            ):
+                self.writer.source.globals.append(name)
+        return re.sub(r"(?<![\w.'\"])(model|out|args|kwargs)\b", lambda found: global_path(found[0]), expression)
+
+    def name_class(self, cls: type) -> str:
+        if self.catalog.find(cls) or cls.__module__ == "__main__":
+            return script_class_name(self.from_outside(self.writer.write(cls)))
+        self.writer.source.packages.add(cls.__module__.partition(".")[0])
+        return library_name(cls)
+
+    def state(self) -> list[Slot]:
+        seen: dict[int, Any] = {id(standin): standin for standin, _ in self.catalog.compiled.values()}
+        slots = [
+            slot for name, get in self.writer.roots.items() for slot in walk(self.catalog.unwrap(get()), name, seen)
+        ]
+        code = "".join(text for _, text in self.writer.source.definitions)
+        steps = any(isinstance(get(), torch.optim.Optimizer) for get in self.writer.roots.values())
+        slots += gradient_slots(slots) if steps or ".grad" in code else []
+        return [slot for slot in slots if not isinstance(slot.value, (Label, Opaque))]
+
+    def changes(self, encode: Encoder, new_roots: set[str]) -> dict[str, Any]:
+        """What the script did to the state since the last call; for new state, what build() cannot make."""
+        found = {}
+        for slot in self.state():
+            fresh = re.split(r"\W", slot.path.removeprefix("getattr("))[0] in new_roots
+            carried = slot.path.endswith((".grad", ".get_state()")) or (
+                isinstance(slot.holder, torch.optim.Optimizer) and ".state[" in slot.path
+            )
+            tensor = isinstance(slot.value, torch.Tensor)
+            if (carried and slot.value is not None) if fresh else self.left.get(slot.path) != self.mark(slot.value):
+                value = encode.tensor(slot.value.detach()) if tensor else encode(slot.value)
+                found[self.from_outside(slot.path)] = (
+                    {TAG: "tensor", "data": value, "fixed": True} if tensor and is_step_count(slot) else value
+                )
+        return found
+
+    def mark(self, value: Any) -> Any:
+        return fingerprint(value)[1] if isinstance(value, torch.Tensor) else repr(value)
+
+    def before(self, args: Any, kwargs: dict[str, Any]) -> StoredCall | None:
+        """Return the call to pass to `after`, or None if it is not to be kept."""
+        if len(self.calls) >= MOST_CALLS or self.bytes > MOST_BYTES:
+            self.notes = [f"Only the first {len(self.calls)} calls were kept."]
+            return None
+        call, had = self.open_call(args, kwargs), set(self.writer.roots)
+        with undisturbed(), without_compilation():
+            if not self.entry:
+                self.start()
+            encode = Encoder(self.refer, self.name_class)
+            call.update(args=encode(list(args)), kwargs=encode(dict(kwargs)))
+            if changes := self.changes(encode, set(self.writer.roots) - (had if self.calls else set())):
+                call["state"] = changes
+        slots = list(walk({key: value for key, value in call.items() if key != "rng"}, "call"))
+        texts = (digest(slot.value) if isinstance(slot.value, torch.Tensor) else repr(slot.value) for slot in slots)
+        summary = hashlib.sha256("".join(texts).encode()).hexdigest()
+        if self.recent[-MOST_REPEATS:] == [summary] * MOST_REPEATS:
+            return None
+        self.recent.append(summary)
+        if self.calls:
+            self.bytes += sum(s.value.untyped_storage().nbytes() for s in tensor_slots(slots) if not s.value.is_sparse)
+        return call
+
+    def after(self, call: StoredCall, result: Any) -> None:
+        self.close_call(call, [] if isinstance(result, types.GeneratorType) else list(walk(result, "out")))
+        self.left = {slot.path: self.mark(slot.value) for slot in self.state()}
+
+    def assemble(self) -> tuple[str, Any]:
+        """Return the expression that build() returns, and its value. State outside one model needs a holder."""
+        source, snapshots = self.writer.source, self.writer.snapshots
+        made = {name: source.scratch[name] for name in self.writer.roots if name in source.scratch}
+        target = source.evaluate(self.entry) if isinstance(self.target, torch.nn.Module) else None
+
+        def loose(model: Any) -> list[str]:
+            """Tensors that sd.pt would not reach, and that build() does not get right by itself."""
+            reached = (
+                {id(tensor) for tensor in model.state_dict(keep_vars=True).values()} if model is not None else set()
+            )
+            return [
+                path
+                for key, (rebuilt, saved, path) in snapshots.items()
+                if key not in reached and (path in made or not bitwise_equal(rebuilt, saved))
+            ]
+
+        inside = set(target.modules()) if target is not None else set()
+        models = [name for name, value in made.items() if isinstance(value, torch.nn.Module) and value not in inside]
+        if not models and not loose(target):
+            return self.entry, target
+        holder = source.new_name("holder", None)
+        source.run(f"{holder} = torch.nn.Module()  # Lets sd.pt, devices and dtypes reach what the code uses.")
+        model = source.scratch[holder]
+
+        def label(path: str) -> str:
+            name = re.sub(r"\W+", "_", path).strip("_")
+            while hasattr(model, name):
+                name += "_"
+            return name
+
+        for name, value in made.items():
+            if isinstance(value, torch.nn.Module) and value not in set(model.modules()):
+                source.run(f"{holder}.{label(name)} = {name}")
+        for path in loose(model):
+            is_parameter = isinstance(source.evaluate(path), torch.nn.Parameter)
+            source.run(f"{holder}.register_{'parameter' if is_parameter else 'buffer'}({label(path)!r}, {path})")
+        source.statements.append(f"{holder}.forward = {self.entry}{'.__call__' if target is not None else ''}")
+        return holder, model
+
+    def bundle(self, title: str) -> RecordedBundle:
+        if not self.calls:
+            raise Refusal("it was never called")
+        with undisturbed(), without_compilation():
+            definitions.add_companions(self.writer)
+            result, model = self.assemble()
+        own, copy = model.state_dict(keep_vars=True) if model is not None else {}, Converter("cpu")
+        snapshots = {key: saved for key, (_, saved, _) in self.writer.snapshots.items()}
+        saved = {key: snapshots.get(id(t), t) for key, t in own.items()}
+        saved.update({key: copy(t) for key, t in own.items() if isinstance(t, torch.Tensor) and id(t) not in snapshots})
+        children = [m for m in model.modules() if m is not model or result == self.entry] if model is not None else []
+        modes = {module.training for module in children} or {False}
+        meta = {"train": modes.pop() if len(modes) == 1 else None, "settings": self.settings, "notes": self.notes}
+        code = self.writer.source.render(title, result)
+        return RecordedBundle(code, self.calls, saved, meta, self.writer.source.packages, self.outputs)

@@ -1,0 +1,125 @@
+"""torch.compile, with any backend."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...core import flags, words
+from ...core.evidence import Compilation, Evidence, Failure, Proof
+from ...core.failures import Unavailable
+from ...core.jobs import RunCell
+from ...core.protocol import Context
+from ...numerics.observe import Observation, fingerprint, root
+from ...torch_private import shortcuts
+from ..generated import GeneratedCode
+from ..program import Instance
+from ..run import Run
+from ..settings import execute
+from . import Candidate
+
+YOUNG_OBJECTS_WHILE_COMPILING = 50_000  # At Python's own threshold, a tenth of a compile is garbage collection.
+BUILD_FAILURES = ("CppCompileError", "CalledProcessError", "ImportError", "cpp_builder")
+
+
+def proof_of(counted: Compilation) -> Proof:
+    lacking = caveat = None
+    if not counted.graphs:
+        reasons = "".join(f" ({reason})" for reason in counted.break_reasons[:1])
+        lacking = f"dynamo compiled no graph{reasons}, so nothing was compared"
+    elif counted.suppressed_errors:
+        lacking = "the compiler failed, and suppress_errors ran that code in eager"
+    if counted.recompile_limit:
+        caveat = "dynamo hit its recompile limit, so later calls ran in eager"
+    elif counted.fallback_frames > 0:
+        caveat = f"{words.count(counted.fallback_frames, 'frame')} fell back to eager"
+    return Proof(bool(counted.graphs or counted.frames), lacking, caveat, not counted.recompile_limit)
+
+
+class TorchCompile(Candidate):
+    def __init__(self, job: RunCell, context: Context) -> None:
+        super().__init__(job, context)
+        self.backends_own: set[str] = set()  # Globals in which a custom backend keeps its counts and graphs.
+        self.code = GeneratedCode(context.path("output_code.py"))
+        self.running: Run | None = None
+        if not context.stock:
+            shortcuts.install()
+            shortcuts.keep_graph_caches_in(context.path("graphs"))
+        settings = self.settings
+        lacking = [f"the flag {key}" for key in flags.compiler_options(settings) if not torch_private.has_config(key)]
+        if settings.get("backend", "inductor") not in torch_private.backends():
+            lacking.append(f"the backend {settings['backend']}")
+        if settings.get("mode") and torch_private.mode_options(settings["mode"]) is None:
+            lacking.append(f"the mode {settings['mode']}")
+        if lacking:
+            raise Unavailable(f"torch {torch.__version__} lacks {' and '.join(lacking)}")
+
+    def prepare(self, settings: flags.Settings) -> None:
+        super().prepare(settings)
+        execute(flags.compiler_statements(settings))
+        torch_private.clear_counters()
+        if not self.context.stock:
+            shortcuts.report_generated_code(self.keep_code)
+        elif flags.uses_inductor(settings):
+            torch_private.overhear_generated_code(self.keep_code)
+
+    def build(self, instance: Instance) -> Callable[..., Any]:
+        def marks() -> set[tuple[str, Any]]:
+            with torch_private.outside_modes():
+                return {(slot.path, fingerprint(slot.value)) for slot in instance.state()}
+
+        def own_backend(*args: Any, **kwargs: Any) -> Any:
+            before, compiled = marks(), instance.namespace["BACKEND"](*args, **kwargs)
+            self.backends_own |= {root(path) for path, _ in before ^ marks()} - {"model"}
+            return compiled
+
+        self.release()  # A new model is traced again; its kernels stay cached.
+        backend = self.settings.get(
+            "backend", own_backend if callable(instance.namespace.get("BACKEND")) else "inductor"
+        )
+        names = {"torch": torch, "fn": instance.entry, "backend": backend}
+        function: Callable[..., Any] = eval(flags.compile_call(self.settings), names)
+        return function
+
+    def keep_code(self, source: str) -> Callable[[], None] | None:
+        if not self.running:  # The check of the toolchain compiles too.
+            return None
+        self.code.add(source, self.running.calls_done)
+        return functools.partial(self.note, f"runs module {len(self.code.sources)}") if self.job.watch_code else None
+
+    def note(self, event: str) -> None:
+        if self.running and self.job.watch_code:
+            self.code.note(self.running.calls_done, event)
+
+    def observe(self, run: Run) -> Observation:
+        self.running, thresholds = run, gc.get_threshold()
+        gc.set_threshold(YOUNG_OBJECTS_WHILE_COMPILING)
+        try:
+            compiled = run.observe()
+        except BaseException:
+            self.note("raises")
+            raise
+        finally:
+            gc.set_threshold(*thresholds)
+            self.running = None
+        compiled.forget(self.backends_own)
+        return compiled
+
+    def evidence(self, failure: Failure | None) -> Evidence:
+        counted, broken, isa = self.code.summary(torch_private.compile_counters()), None, None
+        if failure and any(name in failure.traceback for name in BUILD_FAILURES):
+            broken = not torch_private.can_build_a_kernel(self.context.path("health"))
+        if not failure and self.code.sources and self.job.program.device == "cpu":
+            isa = torch_private.vector_isa()
+        return Evidence(proof=proof_of(counted), compilation=counted, toolchain_broken=broken, vector_isa=isa)
+
+    def release(self) -> None:
+        torch.compiler.reset()
+
+
+CANDIDATE = TorchCompile

@@ -1,0 +1,181 @@
+"""A bundle as something that can be built afresh, any number of times, with the same state."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import random
+import re
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from .. import torch_private
+from ..core.failures import Refusal
+from ..core.files import decode_python
+from ..core.jobs import ProgramSpec
+from ..numerics.tensors import Converter, convert_in_place, is_castable
+from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
+from . import weights
+from .codec import Decoder, StoredCall, calls_of, load_tensor_file
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def without_compilation() -> Iterator[None]:
+    """A torch.compile inside model.py would make the eager side compiled too, and hide every bug."""
+
+    real = torch.compile
+
+    def identity(model: Any = None, **arguments: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+            return real(model, **arguments)  # Eager torch.cond and flex_attention need the real one.
+        return identity if model is None else model
+
+    with mock.patch.object(torch, "compile", identity), mock.patch.object(torch.nn.Module, "compile", identity):
+        yield
+
+
+def is_step_count(slot: Slot) -> bool:
+    """Optimizers keep their step as a float32 tensor on the CPU, whatever the parameters are."""
+    return isinstance(slot.holder, torch.optim.Optimizer) and slot.path.endswith("['step']")
+
+
+@dataclass
+class Instance:
+    model: Any
+    namespace: dict[str, Any]
+    device: str
+    dtype: torch.dtype | None
+    castable: bool = False
+
+    @property
+    def entry(self) -> Any:
+        """What is called and compiled. A bare Module given a `forward` only holds that function's state."""
+        if type(self.model) is torch.nn.Module and "forward" in vars(self.model):
+            return torch_private.called_module(self.model.forward)
+        return self.model
+
+    def state(self) -> list[Slot]:
+        return list(walk_state(self.model, self.namespace))
+
+    def lookup(self, path: str) -> Any:
+        return eval(path, self.namespace, {"model": self.model})  # The bundle is code already.
+
+    def assign(self, path: str, value: Any) -> None:
+        """A tensor is changed in place where it can be, as the optimizer or `load_state_dict` did."""
+        if path.endswith(".get_state()"):
+            self.lookup(path.removesuffix(".get_state()")).set_state(value.cpu())
+            return
+        try:
+            old = self.lookup(path)
+        except (AttributeError, LookupError):
+            old = None
+        if (
+            isinstance(old, torch.Tensor)
+            and isinstance(value, torch.Tensor)
+            and (old.shape, old.dtype) == (value.shape, value.dtype)
+        ):
+            old.data.copy_(value)
+        elif path.isidentifier():
+            self.namespace[path] = value
+        else:
+            exec(f"{path} = __value__", self.namespace, {"model": self.model, "__value__": value})
+
+    def decoder(self) -> Decoder:
+        sys.modules[MODEL_MODULE] = self.namespace["__repro_module__"]
+        return Decoder(Converter(self.device, self.dtype, copy=True), self.lookup)
+
+
+class Program:
+    def __init__(self, spec: ProgramSpec) -> None:
+        self.spec = spec
+        self.folder = Path(spec.folder)
+        self.device = spec.device
+        self.dtype = None if spec.dtype == "native" else getattr(torch, spec.dtype)
+        self.seed = spec.seed
+        self.source = decode_python((self.folder / "model.py").read_bytes())
+        self.calls = calls_of(load_tensor_file(self.folder / "input.pt"))
+        self.module: types.ModuleType | None = None
+        sys.path[:0] = [str(self.folder / "original"), str(self.folder)]
+        sys.dont_write_bytecode = True
+
+    def grad_mode(self, call: StoredCall) -> str:
+        return str(call.get("grad", self.spec.grad))
+
+    def autocast(self, call: StoredCall) -> torch.dtype | None:
+        name = call.get("autocast", self.spec.settings.get("autocast"))
+        if name is True:
+            name = "float16" if self.device == "cuda" else "bfloat16"
+        return getattr(torch, name) if name else None
+
+    def has_triton_kernels(self) -> bool:
+        functions = (node for node in ast.walk(ast.parse(self.source, "model.py")) if isinstance(node, ast.FunctionDef))
+        marks = (ast.unparse(mark) for function in functions for mark in function.decorator_list)
+        return "triton" in self.source and any(mark.split("(")[0].split(".")[-1] == "jit" for mark in marks)
+
+    def uses_numpy(self) -> bool:
+        given = any(slot.value == "numpy" for slot in walk(self.calls, "calls") if isinstance(slot.value, str))
+        return given or bool(re.search(r"\b(np|numpy)\.(?!random\.)|\.numpy\(|from numpy\b", self.source))
+
+    def execute(self) -> types.ModuleType:
+        # Running the file again resets its globals. Operators, though, can be registered only once.
+        if self.module is not None:
+            return self.module
+        module = types.ModuleType(MODEL_MODULE)
+        module.__file__ = str(self.folder / "model.py")
+        vars(module)["__repro_module__"] = module
+        sys.modules[MODEL_MODULE] = module
+        operators = torch_private.operator_count() if "library" in self.source else None
+        exec(compile(self.source, module.__file__, "exec", dont_inherit=True), vars(module))
+        if operators is not None and torch_private.operator_count() != operators:
+            self.module = module
+        return module
+
+    def build(self) -> tuple[Any, dict[str, Any]]:
+        seed_everything(self.seed)
+        with without_compilation():
+            namespace = vars(self.execute())
+            if not callable(namespace.get("build")):
+                raise Refusal("model.py must define build(), which returns an nn.Module or another callable")
+            if "DEVICE" in namespace:
+                namespace["DEVICE"] = self.device
+            model = namespace["build"]()
+        if not callable(model):
+            raise Refusal(f"build() returned {type(model).__name__}; it must return an nn.Module or another callable")
+        return model, namespace
+
+    def instantiate(self) -> Instance:
+        """Build the model with its weights, on the cell's device and in its dtype."""
+        model, namespace = self.build()
+        instance = Instance(model, namespace, self.device, self.dtype)
+        if isinstance(model, torch.nn.Module) and self.spec.train is not None:
+            model.train(self.spec.train)
+        stored = self.folder / "sd.pt"
+        filled = weights.load_state_dict(model, stored) if stored.exists() else set()
+        slots = [slot for slot in tensor_slots(instance.state()) if not is_step_count(slot)]
+        if self.spec.weights_cache:
+            weights.share_seeded([s for s in slots if id(s.value) not in filled], Path(self.spec.weights_cache))
+        tensors = [slot.value for slot in slots]
+        inputs = [slot.value for slot in tensor_slots(walk(self.calls, "calls"))]
+        instance.castable = any(map(is_castable, tensors + inputs))
+        convert_instance(instance, self.dtype)
+        return instance
+
+
+def convert_instance(instance: Instance, dtype: torch.dtype | None) -> None:
+    tensors = [slot.value for slot in tensor_slots(instance.state()) if not is_step_count(slot)]
+    gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    convert_in_place(tensors + gradients, instance.device, dtype)

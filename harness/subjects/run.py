@@ -1,0 +1,187 @@
+"""Running a program's calls, and writing down what each leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import zlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..core.evidence import Role
+from ..core.failures import Refusal
+from ..numerics.observe import Key, Observation, find_aliases, fingerprint
+from ..numerics.tensors import convert_in_place, dense, dtype_name
+from ..numerics.walk import Label, Opaque, Slot, gradient_slots, tensor_slots, walk
+from .codec import Decoder, StoredCall
+from .program import Instance, Program, seed_everything, without_compilation
+
+
+def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
+    """Seeded by the output's name, and exact in every dtype, so that all runs get the same values."""
+    generator = torch.Generator().manual_seed(seed + zlib.crc32(path.encode()))
+    values = (torch.randn(tensor.shape, generator=generator, dtype=torch.float32) * 32).round() / 32
+    return values.to(tensor.device, tensor.dtype)
+
+
+def random_state(device: str) -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
+
+
+def grad_context(mode: str) -> Any:
+    return torch.inference_mode() if mode == "inference" else torch.set_grad_enabled(mode != "none")
+
+
+@dataclass
+class Run:
+    """One pass over all calls of a program, on one instance."""
+
+    program: Program
+    instance: Instance
+    function: Any = None
+    mode: Any = None  # Entered around each call and its backward pass.
+    wanted: Collection[Key] | None = None  # Where given, exactly these are kept, changed or not.
+    widened: bool = False  # The float64 run: inputs follow the instance, and autocast is off.
+    step_of: Callable[[torch.Tensor], str | None] | None = None
+    seen: Observation = field(default_factory=Observation)
+    calls_done: int = 0
+
+    def observe(self) -> Observation:
+        seed_everything(self.program.seed)
+        decode = self.instance.decoder()
+        initial = self.fingerprints(self.state())
+        earlier: list[Slot] = []
+        for number, call in enumerate(self.program.calls):
+            earlier = self.call(number, call, decode, initial, earlier)
+            self.calls_done = number + 1
+        return self.seen
+
+    def state(self) -> list[Slot]:
+        slots = self.instance.state()
+        return slots + gradient_slots(slots)
+
+    def fingerprints(self, slots: list[Slot]) -> dict[str, Any]:
+        return {} if self.wanted is not None else {slot.path: fingerprint(slot.value) for slot in slots}
+
+    def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[Any], dict[str, Any]]:
+        """Build the arguments, and repeat what the recorded script did between two calls."""
+        args, kwargs, changes = decode(call["args"]), decode(call["kwargs"]), decode(call.get("state", {}))
+        if self.widened:
+            given = [slot.value for slot in tensor_slots(walk([args, kwargs, changes], "call"))]
+            leaves = [decode.leaves[id(tensor)] for tensor in given if id(tensor) in decode.leaves]
+            convert_in_place(given + leaves, self.instance.device, torch.float64)
+        if "rng" in call:
+            torch.set_rng_state(call["rng"])
+        for path, value in changes.items():
+            self.instance.assign(path, value)
+        return args, kwargs
+
+    def call(
+        self, number: int, call: StoredCall, decode: Decoder, initial: dict[str, Any], earlier: list[Slot]
+    ) -> list[Slot]:
+        """`earlier` is what the call before returned, which this one must not write over. Returns the like."""
+        args, kwargs = self.prepare(call, decode)
+
+        def inputs() -> list[Slot]:
+            return [*walk(args, "args"), *walk(kwargs, "kwargs")]
+
+        given = inputs()
+        before = self.fingerprints(given)
+        backward = self.program.grad_mode(call) == "backward"
+        results = self.invoke(call, args, kwargs)
+        for slot in results:
+            self.keep(number, slot, "output")
+        sources = [Slot(slot.path, decode.leaves.get(id(slot.value), slot.value), None) for slot in given]
+        if backward:
+            self.backward(results)
+            for slot in gradient_slots(sources + self.instance.state()):
+                self.keep(number, slot, "gradient")
+                if slot.put:
+                    slot.put(None)
+        else:
+            for slot in gradient_slots(sources):
+                if slot.value is not None:
+                    self.keep(number, slot, "gradient")
+        after, state = inputs(), self.instance.state() if backward else self.state()
+        changed = self.keep_changed(number, after, before, "input") | self.keep_changed(number, state, initial, "state")
+        if self.wanted is None:
+            for slot in tensor_slots(given + state + results):
+                self.seen.dtypes.add(dtype_name(slot.value.dtype))
+                self.seen.devices.add(slot.value.device.type)
+            held = [slot for slot in state if not slot.path.endswith(".grad")]
+            for left, right, passed in find_aliases(results + after + held + earlier, changed):
+                self.seen.aliases[number, left, right] = passed
+        # CUDA graphs reuse their output buffers by design, so only elsewhere must results outlive a call.
+        kept = tensor_slots(results) if self.instance.device == "cpu" else []
+        return [
+            Slot(f"previous_{slot.path}" if slot.path.startswith("out") else "previous", slot.value, None)
+            for slot in kept
+        ]
+
+    def invoke(self, call: StoredCall, args: list[Any], kwargs: dict[str, Any]) -> list[Slot]:
+        device = self.instance.device
+        autocast = None if self.widened else self.program.autocast(call)
+        drawn = random_state(device)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(grad_context(self.program.grad_mode(call)))
+            if autocast:
+                stack.enter_context(torch.autocast(device, autocast))
+            if self.function is None:
+                stack.enter_context(without_compilation())
+            if self.mode is not None:
+                stack.enter_context(self.mode)
+            out = (self.instance.entry if self.function is None else self.function)(*args, **kwargs)
+            if isinstance(out, types.GeneratorType):
+                out = list(out)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        self.seen.random |= not all(map(torch.equal, drawn, random_state(device)))
+        return list(walk(out, "out"))
+
+    def backward(self, results: list[Slot]) -> None:
+        outputs = [slot for slot in tensor_slots(results) if slot.value.requires_grad]
+        if not outputs and self.function is None and len(self.program.calls) == 1:
+            raise Refusal(
+                "grad is `backward`, but no output requires a gradient; save an input with requires_grad=True"
+            )
+        cotangents = [cotangent(slot.value, slot.path, self.program.seed) for slot in outputs]
+        if outputs:
+            with self.mode if self.mode is not None else contextlib.nullcontext():
+                torch.autograd.backward([slot.value for slot in outputs], cotangents)
+
+    def keep_changed(self, number: int, slots: list[Slot], before: dict[str, Any], role: Role) -> set[str]:
+        changed, kept = set(), set()
+        for slot in slots:
+            if self.wanted is not None:
+                self.keep(number, slot, role)
+            elif fingerprint(slot.value) != before.get(slot.path):
+                changed.add(slot.path)
+                if role == "input" or not isinstance(slot.value, torch.Tensor) or id(slot.value) not in kept:
+                    self.keep(number, slot, role)
+                kept.add(id(slot.value))
+        if self.wanted is None:
+            present = {slot.path for slot in slots}
+            for path in before.keys() - present:
+                if not path.endswith(".grad"):
+                    self.keep(number, Slot(path, Label("nothing"), None), role)
+        return changed
+
+    def keep(self, number: int, slot: Slot, role: Role) -> None:
+        key, value = (number, slot.path), slot.value
+        if self.wanted is not None and key not in self.wanted:
+            return
+        if isinstance(value, Opaque):
+            self.seen.unobserved[key] = value.text
+            value = Label(value.text)
+        if isinstance(value, torch.Tensor):
+            if role == "output":
+                layout = "" if value.layout == torch.strided else f", {value.layout}"
+                self.seen.traits[key] = f"on {value.device.type}{layout}, requires_grad={value.requires_grad}"
+                self.seen.differentiable += [key] if value.requires_grad else []
+            if self.step_of and (step := self.step_of(value)):
+                self.seen.steps[key] = step
+            value = dense(value).clone()
+        self.seen.values[key], self.seen.roles[key] = value, role

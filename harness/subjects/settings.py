@@ -1,0 +1,31 @@
+"""Putting a flag set in force. core/flags.py says what each flag means."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..core import flags
+from ..core.failures import Unavailable
+
+
+def backend_switch(key: str) -> tuple[Any, str]:
+    *owners, name = key.split(".")[1:]
+    owner = functools.reduce(lambda parent, child: getattr(parent, child, None), owners, torch)
+    if not hasattr(owner, name):
+        raise Unavailable(f"torch {torch.__version__} lacks {key}")
+    return owner, name
+
+
+def execute(statements: list[str]) -> None:
+    exec("\n".join(statements), {"torch": torch})
+
+
+def apply_shared(settings: flags.Settings) -> None:
+    """Set what eager and compiled both see."""
+    for key in settings:
+        if key.startswith("torch.backends."):
+            backend_switch(key)  # Assigning to a name that this release lacks would silently do nothing.
+    execute(flags.shared_statements(settings))

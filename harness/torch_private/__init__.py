@@ -1,0 +1,257 @@
+"""Every call of torch's private API, and every workaround for a particular release, is in this package.
+
+This module only asks torch things. What patches torch to save time is in `shortcuts`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..core.evidence import Compilation
+from ..core.flags import CONFIGS, config_of
+
+__all__ = ["DispatchMode", "tree_leaves", "tree_map"]
+
+MARKS = {"_dynamo_dynamic_indices": "mark_dynamic", "_dynamo_weak_dynamic_indices": "maybe_mark_dynamic"}
+MARKS["_dynamo_static_indices"] = "mark_static"
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+Overload = Any
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operation below autograd and autocast."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under these modes, and the guard costs time on every operation.
+
+    def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, func: Overload, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def outside_modes() -> Any:
+    return _disable_current_modes()
+
+
+def schema(func: Overload) -> Any:
+    return func._schema
+
+
+def operator_count() -> int:
+    return len(torch._C._dispatch_get_all_op_names())
+
+
+def version_counter(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Yield a module's parameters, buffers, children and own attributes, each with the table holding it."""
+    for table in (module._parameters, module._buffers, module._modules):
+        for name, value in table.items():
+            yield name, value, table
+    for name, value in vars(module).items():
+        if name not in MODULE_BOOKKEEPING:
+            yield name, value, vars(module)
+
+
+def buffer_names(module: torch.nn.Module) -> set[str]:
+    return set(module._buffers)
+
+
+def module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, Any, bool]]:
+    """Yield the method that registers each hook, the hook, and whether it takes keyword arguments."""
+    for kind in ("forward_pre", "forward"):
+        for key, hook in getattr(module, f"_{kind}_hooks").items():
+            yield f"register_{kind}_hook", hook, key in getattr(module, f"_{kind}_hooks_with_kwargs")
+    for hook in module._backward_pre_hooks.values():
+        yield "register_full_backward_pre_hook", hook, False
+    for hook in module._backward_hooks.values():
+        yield "register_full_backward_hook" if module._is_full_backward_hook else "register_backward_hook", hook, False
+
+
+def called_module(target: Any) -> Any:
+    """The module behind `module.__call__` or what `module.compile()` passes on; otherwise the target."""
+    owner = getattr(target, "__self__", None)
+    if isinstance(owner, torch.nn.Module) and target.__name__ in ("_call_impl", "_wrapped_call_impl"):
+        return owner
+    return target
+
+
+def uncompiled(target: Any) -> Any:
+    """What was handed to torch.compile, if the target is its result."""
+    if isinstance(target, dynamo().eval_frame.OptimizedModule):
+        return target._orig_mod
+    while hasattr(target, "_torchdynamo_orig_callable") and not isinstance(target, torch.nn.Module):
+        target = target._torchdynamo_orig_callable
+    return target
+
+
+def is_compiler_bookkeeping(name: str) -> bool:
+    return name.startswith(("_dynamo", "_torchdynamo", "_is_torch_compile", "__"))
+
+
+def shape_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
+    return {mark: sorted(getattr(tensor, name)) for name, mark in MARKS.items() if getattr(tensor, name, None)}
+
+
+def apply_shape_marks(tensor: torch.Tensor, marks: dict[str, list[int]]) -> None:
+    for mark in MARKS.values():
+        for dim in marks.get(mark, []):
+            getattr(dynamo(), mark)(tensor, dim)
+
+
+def dynamo() -> Any:
+    return importlib.import_module("torch._dynamo")
+
+
+def optional(module: str, name: str) -> Any:
+    """A class or function that only some releases have."""
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+def import_compiler() -> None:
+    for module in ("_dynamo", "_inductor.compile_fx", "_inductor.codegen.cpp", "_functorch.aot_autograd"):
+        importlib.import_module(f"torch.{module}")
+
+
+def config_values() -> dict[str, Any]:
+    """All compiler options of this release, under the names that flag sets use."""
+    values = {}
+    for prefix, name in CONFIGS.items():
+        module = importlib.import_module(name)
+        for key in list(module._config):
+            with contextlib.suppress(Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Merely reading a deprecated option warns.
+                value = functools.reduce(getattr, key.split("."), module)
+                values[prefix + key] = copy.copy(value) if isinstance(value, (dict, list, set)) else value
+    return values
+
+
+def config_defaults() -> dict[str, Any]:
+    defaults = {}
+    for prefix, name in CONFIGS.items():
+        module = importlib.import_module(name)
+        for key, entry in module._config.items():
+            if not hasattr(entry, "default"):  # Before 2.6 the entries are bare values.
+                defaults[prefix + key] = module._default[key]
+            elif getattr(entry, "alias", None) is None and getattr(entry, "justknob", None) is None:
+                defaults[prefix + key] = entry.default
+    return defaults
+
+
+def config_owner(key: str) -> tuple[Any, str]:
+    module, name = config_of(key)
+    return importlib.import_module(module), name
+
+
+def has_config(key: str) -> bool:
+    module, name = config_owner(key)
+    return name in module._config
+
+
+def mode_options(mode: str) -> dict[str, Any] | None:
+    modes = importlib.import_module("torch._inductor").list_mode_options()
+    return dict(modes[mode]) if mode in modes else None
+
+
+def backends() -> list[str]:
+    return list(torch.compiler.list_backends(exclude_tags=()))
+
+
+def lookup_backend(name: str) -> Any:
+    return dynamo().lookup_backend(name)
+
+
+def replace_entry_points(optimize: Callable[..., Any], reset: Callable[[], None]) -> None:
+    """For recording, which runs a script with eager in the compiler's place."""
+    dynamo().optimize, dynamo().reset = optimize, reset
+
+
+def clear_counters() -> None:
+    dynamo().utils.counters.clear()
+
+
+def compile_counters() -> Compilation:
+    counters = dynamo().utils.counters
+    reasons, failed = (
+        [*counters["graph_break"], *counters["unimplemented"]],
+        counters["frames"]["total"] - counters["frames"]["ok"],
+    )
+    return Compilation(
+        code_digest=None,
+        graphs=counters["stats"]["unique_graphs"],
+        frames=counters["frames"]["total"],
+        suppressed_errors=bool(dynamo().config.suppress_errors and failed > 0),
+        graph_breaks=sum(counters["graph_break"].values()),
+        fallback_frames=failed,
+        recompile_limit=any(re.search(r"(recompile|cache_size)[ _]limit", reason, re.I) for reason in reasons),
+        break_reasons=list(dict.fromkeys(str(reason).strip().split("\n")[0][:200] for reason in reasons))[:5],
+        passes={name: int(count) for name, count in sorted(counters["inductor"].items()) if "cache" not in name},
+    )
+
+
+def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None) -> bool:
+    return bool(dynamo().utils.same(eager, compiled, fp64_ref=reference, log_error=lambda *args, **kwargs: None))
+
+
+def compiler_bisector() -> Any:
+    return optional("torch._inductor.compiler_bisector", "CompilerBisector")
+
+
+def overhear_generated_code(receive: Callable[[str], object]) -> None:
+    """Pass on the source of each module that inductor loads from now on. Python reports it, so torch is untouched."""
+    cache = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+
+    def hook(event: str, details: tuple[Any, ...]) -> None:
+        if event == "compile" and str(details[1]).startswith(cache) and b"def call(" in details[0]:
+            receive(details[0].decode())
+
+    sys.addaudithook(hook)
+
+
+def can_build_a_kernel(folder: Path) -> bool:
+    """Tell code that inductor generated wrongly from a C++ compiler that cannot build anything."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    unique = 2 + os.getpid()  # So that no library already loaded in this process can answer.
+    dynamo().reset()
+    try:
+        torch.compile(lambda x: x * unique)(torch.ones(64, dtype=torch.float32, device="cpu"))
+    except Exception:
+        return False
+    return True
+
+
+def vector_isa() -> str:
+    pick = optional("torch._inductor.cpu_vec_isa", "pick_vec_isa") or optional(
+        "torch._inductor.codecache", "pick_vec_isa"
+    )
+    return str(pick())

@@ -1,1 +1,0 @@
-"""From evidence to verdicts. Pure functions: the worker measures, and these decide and explain."""

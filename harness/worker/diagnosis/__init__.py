@@ -1,1 +1,0 @@
-"""The jobs behind `explain` and `minimize`."""

@@ -1,1 +1,0 @@
-"""Turning a running program into a bundle: what it hands to torch.compile, as source, and each call, as tensors."""

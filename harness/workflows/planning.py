@@ -1,0 +1,250 @@
+"""From a command line to the cells that it means."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ..cells.axes import AxisChooser
+from ..cells.cell import Cell
+from ..cells.plan import as_native, expand, selects
+from ..config import names
+from ..config.bundle import Bundle, load_bundle
+from ..config.document import Document
+from ..config.matrix import Matrix, Overrides, load_matrix, parse_overrides
+from ..config.schema import ReleaseEntry, ReproFile
+from ..console import Console
+from ..core.words import count
+from ..environments import releases
+from ..environments.releases import Release
+from ..errors import InputError, NoAnswer, ReproMatrixError, suggest
+from ..hosts.execution.inspection import uncastable
+from ..hosts.execution.pool import DEFAULT_TIMEOUT, PoolSettings, open_pool
+from ..hosts.execution.runner import Runner, RunOptions
+from ..hosts.execution.scheduling import work_through
+from ..results.store import Store
+from ..sources import archives
+from ..sources.arguments import Request, bundles_in, read_arguments
+from ..sources.scripts import read_script
+from .importing import Importer
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that those commands share."""
+
+    config: Path | None = None
+    results: Path = Path("results")
+    torch: Sequence[str] = ()
+    python: Sequence[str] = ()
+    device: Sequence[str] = ()
+    dtype: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    requirements: Sequence[str] = ()
+    jobs: int | None = None
+    timeout: float | None = None
+    memory: int | None = None
+    isolate: bool = False
+    sandbox: bool = False
+    index: str | None = None
+    disk_budget: int | None = None
+    yes: bool = False
+
+
+NotImported = dict[str, ReproMatrixError]  # By argument.
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: Sequence[Cell]
+    project: Path  # Where repros/ and templates/ are.
+    overrides: Overrides
+    not_imported: NotImported
+    by_id: bool  # Whether cells were named by their ids.
+
+
+def nothing_imported(not_imported: NotImported, message: str) -> ReproMatrixError:
+    bad_input = any(error.status == InputError.status for error in not_imported.values())
+    return InputError(message) if bad_input else NoAnswer(message)
+
+
+def load(axes: AxisChooser, folder: Path, argument: str, name: str | None = None) -> list[Bundle]:
+    try:
+        return [load_bundle(folder, argument, name)]
+    except InputError as error:
+        axes.problems += error.problems
+        return []
+
+
+def check_names(axes: AxisChooser, named: list[tuple[str, str]]) -> None:
+    seen: dict[str, str] = {}
+    for name, argument in named:
+        if name.casefold() in seen:
+            axes.problems.append(f'two repros are called "{name}": {seen[name.casefold()]} and {argument}. Rename one.')
+        seen[name.casefold()] = argument
+    axes.check()
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Mistakes are gathered in an AxisChooser, so that all of them are reported at once, before anything runs."""
+
+    runner: Runner
+    matrix: Matrix
+    overrides: Overrides
+    requirements: tuple[str, ...]
+    problems: tuple[str, ...]  # In the options and in matrix.yaml.
+    releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
+
+    @property
+    def repros(self) -> Path:
+        return self.matrix.folder / "repros"
+
+    def axes(self) -> AxisChooser:
+        def resolve(entry: ReleaseEntry, folder: Path) -> list[Release]:
+            return releases.resolve(entry, self.runner.pool.provider.indexes, folder)
+
+        present = ["cpu", "cuda"] if self.runner.pool.machine.gpus else ["cpu"]
+        return AxisChooser(self.matrix, self.overrides, present, resolve, list(self.problems), self.releases)
+
+    def neighbours(self) -> list[Bundle]:
+        return [bundle for folder in bundles_in(self.repros) for bundle in load(self.axes(), folder, str(folder))]
+
+    def remembered(self, name: str) -> str | None:
+        store = self.runner.store
+        with contextlib.suppress(ValueError):
+            if (store.of(name) / "repro.json").exists() and (subject := store.subject(name)):
+                return subject.argument
+        return None
+
+    def bundles(self, axes: AxisChooser, request: Request, run: bool = True) -> tuple[list[Bundle], NotImported]:
+        """Everything that can be checked without installing or running anything is checked first."""
+        folders = {folder.resolve(): (folder, argument) for folder, argument in request.folders.items()}
+        bundles = [bundle for folder, argument in folders.values() for bundle in load(axes, folder, argument)]
+        scripts = dict(request.scripts)
+        for path, argument in request.zips.items():
+            try:
+                packed, found = archives.contents(path)
+            except InputError as error:
+                axes.problems += error.problems
+                continue
+            bundles += [bundle for folder, name in packed.items() for bundle in load(axes, folder, argument, name)]
+            scripts.update(dict.fromkeys(found, argument))
+        axes.of_bundles(bundles, self.neighbours)
+        if scripts or axes.problems:
+            axes.releases()
+        check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
+        recorded, not_imported = self.import_scripts(axes, scripts, run) if scripts else ([], {})
+        check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
+        return bundles + recorded, not_imported
+
+    def import_scripts(
+        self, axes: AxisChooser, scripts: dict[Path, str], run: bool
+    ) -> tuple[list[Bundle], NotImported]:
+        """A script that cannot be imported is reported, and the others go on."""
+        importer, console = Importer(self.runner, axes.releases(), self.requirements), self.runner.console
+        not_imported: NotImported = {}
+
+        def refuse(argument: str, error: ReproMatrixError) -> None:
+            not_imported[argument] = error
+            console.say(str(error) if str(error).startswith(argument) else f"{argument}: cannot be imported: {error}")
+
+        texts = {}
+        for path, argument in scripts.items():
+            try:
+                texts[path] = read_script(path)
+            except InputError as error:
+                refuse(argument, error)
+        new = [path for path, text in texts.items() if importer.remembered(path, text) is None]
+        if new and run:
+            console.say(f"Recording {count(len(new), 'script')} ...")
+
+        def obtain(path: Path) -> list[Bundle]:
+            argument = scripts[path]
+            if path in new and not run:  # What it compiles is not known until it has run.
+                return [Bundle(path.stem, path.parent, argument, ReproFile(), "", "", 0, Document(argument))]
+            try:
+                imported = importer.obtain(path, texts[path])
+            except ReproMatrixError as error:
+                refuse(argument, error)
+                return []
+            for problem in imported.problems:
+                refuse(argument, InputError(problem))
+            named = {folder: path.stem if n == 1 else f"{path.stem}.{n}" for n, folder in imported.folders.items()}
+            return [bundle for folder, name in named.items() for bundle in load(axes, folder, argument, name)]
+
+        bundles = [bundle for found in work_through(list(texts), obtain, self.runner.pool.jobs) for bundle in found]
+        for bundle in bundles:
+            for note in bundle.meta.notes:
+                console.note(f"{bundle.name}: {note}")
+        return bundles, not_imported
+
+    def plan(self, arguments: Sequence[str], select: Sequence[str] = (), run: bool = True) -> Plan:
+        """With `run` false nothing is installed or executed."""
+        axes = self.axes()
+        request = read_arguments(arguments, self.repros, self.remembered, axes.problems)
+        bundles, not_imported = self.bundles(axes, request, run)
+        chosen = axes.of_bundles(bundles, self.neighbours)
+        axes.check()
+        cells = expand(chosen)
+        if bundles and not cells:
+            raise InputError("`exclude` leaves no cell to run.")
+        cells = as_native(cells, uncastable(self.runner, cells, ask=run))
+        if request.selectors:  # One among the REPROs narrows only the repros that it names.
+            heads = [pattern.partition("/")[0] for pattern in request.selectors]
+            named = {b.argument for b in bundles if any(b.name == head or fnmatchcase(b.name, head) for head in heads)}
+            others = [cell for cell in cells if cell.bundle.argument not in named]
+            cells = self.narrow(cells, bundles, request.selectors, bool(not_imported)) + others
+        cells = self.narrow(cells, bundles, select, bool(not_imported)) if select else cells
+        by_id = any("/" in selector for selector in request.selectors)
+        return Plan(cells, self.matrix.folder, self.overrides, not_imported, by_id)
+
+    def narrow(self, cells: list[Cell], bundles: list[Bundle], patterns: Sequence[str], lenient: bool) -> list[Cell]:
+        chosen: dict[str, Cell] = {}
+        axes = self.axes()
+        for pattern in patterns:
+            found = [cell for cell in cells if selects(pattern, cell.id)] or self.named_cell(axes, pattern, bundles)
+            if not found and not lenient:
+                hint = suggest(pattern, (cell.id for cell in cells[:500]), listing=False)
+                axes.problems.append(f"{pattern}: selects no cell. {hint}")
+            chosen.update({cell.id: cell for cell in found})
+        axes.check()
+        return list(chosen.values())
+
+    def named_cell(self, axes: AxisChooser, cell_id: str, bundles: list[Bundle]) -> list[Cell]:
+        """A whole id selects its cell even where the matrix no longer has it."""
+        parts = cell_id.split("/")
+        bundle = next((bundle for bundle in bundles if bundle.name == parts[0]), None)
+        if len(parts) != 5 or bundle is None or any(mark in cell_id for mark in "*?["):
+            return []
+        listed = [release for release in axes.releases(bundle) if release.name == parts[1]]
+        overrides = parse_overrides(axes.problems, [] if listed else parts[1:2], (), parts[2:3], parts[3:4], parts[4:])
+        (own,) = replace(axes, overrides=overrides, common=None).of_bundles([bundle], self.neighbours)
+        return [] if axes.problems else expand([replace(own, releases=listed or own.releases, exclude=())])
+
+
+@contextlib.contextmanager
+def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]:
+    problems: list[str] = []
+    matrix = load_matrix(options.config, problems)
+    overrides = parse_overrides(problems, options.torch, options.python, options.device, options.dtype, options.flags)
+    requirements = []
+    for text in options.requirements:
+        try:
+            requirements.append(names.requirement(text))
+        except ValueError as error:
+            problems.append(f"--with: {error}")
+    index = options.index or matrix.file.index
+    if index and index != "default" and not index.startswith(("https://", "http://", "file://")):
+        problems.append(f'the index "{index}" is neither a URL nor `default`.')
+        index = None
+    timeout = options.timeout or matrix.file.timeout or DEFAULT_TIMEOUT
+    settings = PoolSettings(
+        options.jobs, timeout, options.memory, options.isolate, options.sandbox, index, options.disk_budget
+    )
+    console = Console(options.yes)
+    with open_pool(settings, console) as pool:
+        pool.provider.trust(tuple(requirements))
+        runner = Runner(pool, Store(options.results, console.note), console, run_options)
+        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems))

@@ -1,0 +1,151 @@
+"""The judge is a pure function, so each of its branches is tested on evidence made by hand."""
+
+import json
+import signal
+from dataclasses import replace
+
+import pytest
+from helpers import evidence
+from hypothesis import given
+from hypothesis import strategies as st
+from repromatrix.core import protocol
+from repromatrix.core.evidence import (
+    Aggregate,
+    Bounds,
+    Death,
+    Differences,
+    Element,
+    Evidence,
+    Failure,
+    Mismatch,
+    Output,
+    Problems,
+    Proof,
+    Stage,
+    Trials,
+)
+from repromatrix.core.jobs import Inspect, Inspection, ProgramSpec
+from repromatrix.core.judge import Cause, judge
+from repromatrix.core.serial import from_json, to_json
+from repromatrix.core.verdict import CLEAN
+
+FIGURES = Differences(100, 3, 0.5, 0.1, 1.0, 1.0, 0.01, (0, 0), (0, 0), 1e-7, 1e-7)
+BOUNDS = Bounds(0, 0, 0.6, 0.1, None, None, Element([7], "1.0", "1.5", "1.0", 0.01))
+EQUAL = Output(0, "out", "output", False, False, None, None, None, differences=replace(FIGURES, differing=0))
+ROUNDED = replace(EQUAL, differs=True, bounds=BOUNDS, differences=FIGURES)
+WRONG = replace(ROUNDED, bounds=replace(BOUNDS, unexplained=3))
+SCALED = replace(ROUNDED, role="gradient", bounds=replace(BOUNDS, aggregate=Aggregate("scale", 0.02, 0.001)))
+RESHAPED = replace(EQUAL, differs=True, mismatch=Mismatch("shape", "[2]", "[3]"), differences=None)
+OPEN = replace(ROUNDED, only_open=True, bounds=replace(BOUNDS, open=3))
+NO_GRAPH = Proof(lacking="no graph")
+
+
+def died(stage, status, log="", **more):
+    return Evidence(stage, Death(status, log, **more))
+
+
+def raised(stage, message="no", kind="RuntimeError", **more):
+    return Evidence(stage, failure=Failure(kind, message), **more)
+
+
+def compared(*outputs, **changes):
+    return evidence(comparison=replace(evidence(*outputs).comparison, **changes))
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict", "words"),
+    [
+        (evidence(EQUAL), "identical", "the one observed result is bitwise equal"),
+        (evidence(ROUNDED, EQUAL), "rounding", "3 of 100 elements of out differ by at most 0.5"),
+        (evidence(WRONG), "diverges", "element [7] of out is 1.5, eager gives 1, rounding explains at most 0.01"),
+        (evidence(WRONG, SCALED, ROUNDED), "diverges", "1 more result also wrong"),
+        (evidence(SCALED), "diverges", "as a whole is off in scale by 0.02"),
+        (evidence(RESHAPED), "diverges", "out has shape [3], eager gives [2]"),
+        (evidence(OPEN), "unstable", "leaves the result open"),
+        (evidence(OPEN, ROUNDED), "rounding", "differ by at most"),
+        (evidence(WRONG, OPEN), "diverges", "beyond rounding"),
+        (compared(EQUAL, unobserved=["out[1] (lock)"]), "unstable", "not observed: out[1] (lock)"),
+        (compared(ROUNDED, problems=Problems(reference="bits")), "rounding", "no float64 run (bits)"),
+        (evidence(), "broken", "nothing that can be compared"),
+        (evidence(EQUAL, proof=NO_GRAPH), "uncompiled", "no graph"),
+        (evidence(WRONG, proof=NO_GRAPH), "diverges", "beyond rounding"),
+        (evidence(WRONG, proof=Proof(False, "no graph")), "uncompiled", "no graph"),
+        (evidence(EQUAL, proof=Proof(False)), "uncompiled", "never ran"),
+        (evidence(EQUAL, proof=Proof(caveat="2 frames fell back")), "identical", "; 2 frames fell back"),
+        (evidence(EQUAL, proof=None), "error", "without comparing"),
+        (evidence(WRONG, trials=Trials(9, diverging=2), failing_trial=4), "diverges", "but 2 of 9 fresh ones fail"),
+        (Evidence(), "error", "without comparing"),
+        (Evidence(unavailable="no flag"), "skipped", "no flag"),
+        (Evidence(refused="no build()"), "broken", "no build()"),
+        (raised(Stage.COMPILED), "crashes", "eager runs; compiled raises RuntimeError: no"),
+        (raised(Stage.COMPILED, "C++ failed\nk.cpp: error: oops"), "crashes", "C++ failed: oops"),
+        (raised(Stage.COMPILED, toolchain_broken=True), "error", "even a trivial kernel"),
+        (raised(Stage.COMPILED, "CUDA out of memory"), "error", "out of memory in the compiled run"),
+        (raised(Stage.COMPILED, "No space left on device"), "error", "the disk is full"),
+        (raised(Stage.EAGER), "broken", "fails in eager"),
+        (raised(Stage.LOAD), "broken", "fails while loading"),
+        (raised(Stage.LOAD, kind="ModuleNotFoundError"), "error", "`requirements`"),
+        (raised(Stage.EAGER, "not implemented for 'Half'"), "broken", "fails in eager"),
+        (raised(Stage.JUDGE), "error", "repromatrix failed while judging"),
+        (died(Stage.COMPILED, -signal.SIGSEGV), "crashes", "was killed by SIGSEGV"),
+        (died(Stage.COMPILED, 0), "crashes", "exited with status 0 before it had finished"),
+        (died(Stage.EAGER, -signal.SIGSEGV), "broken", "in eager"),
+        (died(Stage.JUDGE, -signal.SIGSEGV), "error", "while judging"),
+        (died(Stage.COMPILED, -signal.SIGKILL), "error", "from outside"),
+        (died(Stage.COMPILED, -signal.SIGKILL, killed_for="time", after=12.2), "timeout", "after 12 s"),
+        (died(Stage.COMPILED, -signal.SIGKILL, killed_for="memory"), "error", "--memory"),
+        (died(Stage.COMPILED, -signal.SIGABRT, "std::bad_alloc"), "error", "ran out of memory"),
+        (died(Stage.COMPILED, 1, "Too many open files"), "error", "ran out of processes or files"),
+        (died(Stage.COMPILED, None, trouble="no torch"), "error", "no torch"),
+    ],
+)
+def test_verdict(seen, verdict, words):
+    found = judge(seen)
+    assert (found.verdict, words in found.reason) == (verdict, True), found.reason
+    assert from_json(Evidence, json.loads(json.dumps(to_json(seen)))) == seen
+
+
+def test_only_a_cast_excuses_a_missing_dtype_and_only_in_eager():
+    verdicts = [
+        judge(raised(stage, "not implemented for 'Half'"), True).verdict for stage in (Stage.EAGER, Stage.COMPILED)
+    ]
+    assert verdicts == ["skipped", "crashes"]
+
+
+def test_failures_of_one_kind_share_a_signature_and_others_do_not():
+    failures = [*map(evidence, (WRONG, SCALED, RESHAPED)), raised(Stage.COMPILED), died(Stage.COMPILED, 3)]
+    signatures = ["output values", "gradient values", "output shape", "raises RuntimeError", "exited with status 3"]
+    assert [judge(failure).signature for failure in failures] == signatures
+
+
+def test_a_damaged_cache_is_a_cause_that_the_runner_can_act_on():
+    assert judge(raised(Stage.COMPILED, "k.so: file too short")).cause is Cause.DAMAGED_CACHE
+
+
+@given(
+    st.from_type(Death) | st.none(),
+    st.from_type(Failure) | st.none(),
+    st.from_type(Proof) | st.none(),
+    st.sampled_from(Stage),
+)
+def test_nothing_passes_that_died_raised_or_is_not_proven_to_have_run(death, failure, proof, stage):
+    found = judge(evidence(EQUAL, death=death, failure=failure, proof=proof, stage=stage))
+    assert (found.verdict in CLEAN) == bool(not death and not failure and proof and proof.engaged and not proof.lacking)
+
+
+@pytest.mark.parametrize("stored", [{"outputs": [{}]}, {"stage": "lunch"}, {"failure": "x"}, {"peak_memory": "1"}, []])
+def test_evidence_of_the_wrong_shape_is_refused(stored):
+    with pytest.raises(ValueError, match="not a valid"):
+        from_json(Evidence, stored)
+
+
+def test_jobs_and_answers_travel_typed_and_another_protocol_is_refused(tmp_path):
+    job, context = Inspect(ProgramSpec("here", settings={"a": [1]}, train=None)), protocol.Context(str(tmp_path))
+    protocol.write_job(job, context)
+    protocol.write_reply(tmp_path, protocol.Reply(Inspection(True, 2)))
+    assert protocol.read_job(tmp_path) == (job, context)
+    assert protocol.read_reply(tmp_path, job).answer == Inspection(True, 2)
+    for name, read in (("job", protocol.read_job), ("result", lambda folder: protocol.read_reply(folder, job))):
+        (tmp_path / f"{name}.json").write_text('{"protocol": 1}')
+        with pytest.raises(ValueError, match="protocol 1"):
+            read(tmp_path)

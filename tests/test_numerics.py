@@ -1,0 +1,113 @@
+"""The worker's side, in this process and on one torch release. Dynamo traces, and nothing is built."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
+from cases import CASES, IN_WORKERS
+from helpers import import_torch, write_bundle
+from repromatrix.config.bundle import load_bundle
+from repromatrix.core.jobs import ProgramSpec, RunCell
+from repromatrix.core.judge import judge
+from repromatrix.core.protocol import Context
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def torch():
+    import_torch()
+    return __import__("torch")
+
+
+@functools.cache
+def measured(code, meta=""):
+    from repromatrix.worker.cell import run_cell
+
+    with tempfile.TemporaryDirectory() as folder:
+        meta = load_bundle(write_bundle(Path(folder, "bundle"), code, meta)).meta
+        settings = {"backend": "eager", **meta.settings} if "BACKEND" not in code else {}
+        dtype = (meta.matrix.dtypes or ["native"])[0]
+        spec = ProgramSpec(f"{folder}/bundle", "cpu", dtype, settings, meta.train, meta.grad)
+        return run_cell(RunCell(spec), Context(folder))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in IN_WORKERS])
+def test_verdict(name):
+    code, meta, verdict, words = CASES[name]
+    found = judge(evidence := measured(code, meta))
+    assert found.verdict == verdict, found.reason
+    assert words and words in found.reason
+    assert any(vars(evidence.comparison.problems).values()) == (name in ("bit_cast", "numpy"))
+
+
+def test_the_stock_checks_stand_beside_ours():
+    output = measured(*CASES["scale_fp32"][:2]).outputs[0]
+    assert (output.checks.same, output.checks.assert_close) == (True, False)
+    assert output.differences.compiled_error > 100 * output.differences.eager_error > 0
+
+
+def test_casts_keep_layout_sharing_ties_and_masks(torch):
+    from repromatrix.numerics.tensors import Converter, convert_in_place
+
+    base, cast = torch.arange(24.0).view(4, 6), Converter("cpu", torch.bfloat16, copy=True)
+    gapped, wide = cast(base[1:, ::2]), cast(base[0].expand(3, 6))
+    assert (gapped.stride(), gapped.storage_offset(), wide.stride()) == ((6, 2), 6, (0, 1))
+    assert gapped.untyped_storage().data_ptr() == wide.data_ptr()
+    masks = torch.tensor([torch.finfo().min, -torch.inf, -1e9, 2.0])
+    assert Converter("cpu", torch.float16)(masks).tolist() == [-65504.0, -torch.inf, -65504.0, 2.0]
+    a, b = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    b.weight = a.weight
+    convert_in_place([*a.parameters(), *b.parameters()], "cpu", torch.float16)
+    assert (a.weight is b.weight, b.weight.dtype) == (True, torch.float16)
+
+
+def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path, torch):
+    """This CPU has no TF32, so its operands are cut by hand, as the hardware would."""
+    from repromatrix.numerics.compare import Comparer
+    from repromatrix.numerics.precision import TF32, Precision, roundoff_of
+    from repromatrix.subjects.eager import EagerSide
+    from repromatrix.subjects.program import Program
+    from repromatrix.subjects.run import Run
+
+    def tf32(x):
+        cut = ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+        return cut @ cut.T
+
+    def faults(function, precision):
+        compiled = Run(side.program, side.instance(), function).observe()
+        return Comparer(side, side.twice(), compiled, precision).run().faulty_outputs
+
+    side = EagerSide(Program(ProgramSpec(str(write_bundle(tmp_path, "f = lambda x: x @ x.T")))))
+    assert (faults(tf32, Precision()), faults(tf32, Precision(TF32))) == (1, 0)
+    assert faults(lambda x: tf32(x) * 1.02, Precision(TF32)) == 1
+    x = torch.randn(128, 128)
+    assert roundoff_of(tf32(x).fill_diagonal_(0), (x.double() @ x.double().T).fill_diagonal_(0)) == TF32
+
+
+def test_every_rule_names_an_operator_that_torch_has(torch):
+    from fnmatch import filter as matching
+
+    from repromatrix.numerics.rules import table
+
+    full = [name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()]
+    known = {name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_") for name in full}
+    assert [name for name in table() if not matching(known, name + "*" * name.endswith("::"))] == []
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, True), ({"max_autotune": False}, False)])
+def test_a_flag_sets_own_option_beats_its_mode(torch, own, expected):
+    from repromatrix.core import flags
+
+    settings = {"mode": "max-autotune", **own}
+    with torch._inductor.config.patch(max_autotune=False), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            torch,
+            "compile",
+            lambda fn, backend, mode=None, options=None: torch._TorchCompileInductorWrapper(mode, options, None).config,
+        )
+        exec("\n".join(flags.compiler_statements(settings)), {"torch": torch})
+        patches = eval(flags.compile_call(settings), {"torch": torch, "fn": None, "backend": "inductor"})
+        assert patches.get("max_autotune", torch._inductor.config.max_autotune) is expected
+        assert patches["coordinate_descent_tuning"]
