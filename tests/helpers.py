@@ -40,17 +40,21 @@ HEADER = (
 
 @contextlib.contextmanager
 def warm_parents():
-    """Commands that run in this process share their worker parents, each of which takes seconds to start."""
-    kept, start = {}, WorkerPool.start_parent
+    """Commands that run in this process share their worker parents, each of which takes seconds to start.
 
-    def start_parent(pool, task, environment, empty_cache):
-        if empty_cache or pool.settings.sandbox or not environment.python.parent.resolve().is_relative_to(CACHE):
-            return start(pool, task, environment, empty_cache)
-        key = (environment.identity, *task.variables.items())
-        if key not in kept or not kept[key].alive:
-            with mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):
+    Their isolated jobs are forked from one that has only imported torch. `process=True` gives the real thing.
+    """
+    kept, start, lock = {}, WorkerPool.start_parent, threading.Lock()
+
+    def start_parent(pool, task, environment, isolated):
+        if pool.settings.sandbox or task.environ or not environment.python.parent.resolve().is_relative_to(CACHE):
+            return start(pool, task, environment, isolated)
+        key = (environment.identity, isolated, *task.variables.items())
+        with lock, mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):
+            if key not in kept or not kept[key].alive:
                 kept[key] = start(keeper, task, environment, False)
-            kept[key].close = lambda: None
+                kept[key].close, kept[key].log = lambda: None, keeper.scratch.new_folder("unused") / "log"
+                kept[key].warm(1)
         return kept[key]
 
     with open_pool(PoolSettings(), Console()) as keeper:

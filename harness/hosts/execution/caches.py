@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from ...core.files import write_atomically
 from ...environments.environment import Environment
 from ...environments.machine import Machine
 from ...files import digest_of
@@ -22,6 +23,16 @@ def is_whole_library(path: Path) -> bool:
         return sys.platform == "darwin" and len(header) == 64
     table, entry_size, entries = struct.unpack_from("=Q10xHH", header, 40)
     return bool(table and table + entry_size * entries <= path.stat().st_size)
+
+
+def copy_isa_probes(source: Path, target: Path) -> None:
+    """In an empty cache torch first builds a test library for each vector ISA, which takes longer than most repros."""
+    for probe in source.glob("*/*.cpp"):
+        if not probe.is_symlink() and b"_chk_kernel" in probe.read_bytes():
+            for path in probe.parent.glob(f"{probe.name.partition('.')[0]}.*"):
+                copy = target / path.relative_to(source)
+                if not copy.exists() and not path.is_symlink() and (path.suffix != ".so" or is_whole_library(path)):
+                    write_atomically(copy, path.read_bytes())
 
 
 @dataclass(frozen=True)

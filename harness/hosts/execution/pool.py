@@ -22,7 +22,7 @@ from ...environments.provider import Provider
 from ...errors import MachineError
 from ...files import cache_folder
 from . import sandbox
-from .caches import CompileCache
+from .caches import CompileCache, copy_isa_probes
 from .parent import Parent, ParentLost, tail
 from .scheduling import Budget, Stopped
 from .scratch import Scratch
@@ -82,6 +82,8 @@ class WorkerPool:
         cache, folder = self.cache_for(environment, task.variables), self.scratch.new_folder("parent")
         kernels, weights = folder / "kernels" if empty_cache else cache.kernels, self.settings.root / "weights"
         weights.mkdir(exist_ok=True)
+        if empty_cache:
+            copy_isa_probes(cache.folder / "probes", kernels)
         command = [str(environment.python), str(BOOT), "server"]
         if self.settings.sandbox:
             writable = [self.scratch.folder, cache.kernels, cache.toolchain, weights]
@@ -112,6 +114,9 @@ class WorkerPool:
                     del self.parents[key]
             if alone:
                 parent.close()
+                copy_isa_probes(
+                    parent.log.parent / "kernels", self.cache_for(environment, task.variables).folder / "probes"
+                )
                 shutil.rmtree(parent.log.parent, ignore_errors=True)
 
     def spare_interpreter(self, task: Task[A]) -> None:
