@@ -34,9 +34,8 @@ def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json:
     with options.planner(shared) as planner:
         order = releases.bisect_range(planner, first, last)
         installed = [release for release in order if planner.runner.pool.provider.exists(release)]
-        plan = one_repro(
-            replace(planner, releases=(installed or order)[-1:]), repro
-        )  # A script is recorded on that one.
+        planner = replace(planner, releases=(installed or order)[-1:])  # A script is recorded on this one.
+        plan = one_repro(planner, repro)
         found = releases.bisect(planner.runner, plan, order, fast)
     options.emit(as_json, lambda: found, lambda: to_text(found))
     return 0 if found["answered"] else errors.INCOMPLETE

@@ -8,7 +8,7 @@ from ..core.jobs import RunBisector
 from ..core.verdict import CLEAN, FAILING
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
-from ..results.findings import Cause, Explanation, Location
+from ..results.findings import Diagnosis, Explanation, Location
 from ..results.record import Record
 from .experiments import Experiments, same_failure, with_settings
 from .locate import locate_failure, location
@@ -29,10 +29,8 @@ def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tu
 
 def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
     runner, cell, evidence = experiments.runner, experiments.cell, experiments.record.evidence
-    status, exception = (
-        evidence.death.status if evidence.death else None,
-        evidence.failure.type if evidence.failure else None,
-    )
+    status = evidence.death.status if evidence.death else None
+    exception = evidence.failure.type if evidence.failure else None
     try:
         task = runner.task(cell, RunBisector(runner.program(cell), status, exception))
         found = runner.pool.perform(task).value("torch's bisector gave no answer")
@@ -42,7 +40,7 @@ def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
     return {**vars(found), "text": f"torch's CompilerBisector blames {blamed}."}
 
 
-def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Cause:
+def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
     say("Trying each backend ...")
     stage, ladder = first_stage(experiments, lambda record: same_failure(experiments.record, record))
     search, found = SettingSearch(experiments), nothing_found(stage, ladder)
@@ -70,7 +68,7 @@ def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Cau
     return {**found, **located[0]}
 
 
-def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Cause:
+def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
     say("Trying each backend, then settings ...")
     stage, ladder = first_stage(experiments, lambda record: record.verdict in ("rounding", *FAILING))
     cure, last = SettingSearch(experiments).cure(stage, lambda record: record.verdict == "identical")
@@ -87,7 +85,7 @@ def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Ca
     return {**nothing_found(stage, ladder), "cured_by": spelled(cure), "settings": text, **where}
 
 
-def nothing_found(stage: str | None, ladder: dict[str, str]) -> Cause:
+def nothing_found(stage: str | None, ladder: dict[str, str]) -> Diagnosis:
     where = location([], "There is no difference to explain.")
     return {"stage": stage, "ladder": ladder, "bisector": None, "cured_by": [], "needs": [], "settings": "", **where}
 

@@ -90,13 +90,7 @@ def call_lines(calls: list[SpelledCall], names: dict[str, str], is_module: bool,
 
 
 def render_script(
-    cell: Cell,
-    record: Record,
-    check: Check,
-    spelled: Spelled,
-    project: Path,
-    saved: str | None,
-    pytest: bool = False,
+    cell: Cell, record: Record, check: Check, spelled: Spelled, project: Path, saved: str | None, pytest: bool
 ) -> str:
     settings = dict(cell.settings)
     if record.evidence.eager and record.evidence.eager.fallback_random:

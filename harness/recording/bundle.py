@@ -27,14 +27,9 @@ def output_digests(slots: list[Slot]) -> dict[str, str]:
 
 def is_installed(module: Any) -> bool:
     location = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", [])), None)
-    return (
-        location is None
-        or any(part in ("site-packages", "dist-packages") for part in Path(location).parts)
-        or (
-            Path(location).is_relative_to(sys.base_prefix)
-            and Path(location).is_relative_to(Path(json.__file__).parent.parent)
-        )
-    )
+    if location is None or {"site-packages", "dist-packages"} & set(Path(location).parts):
+        return True
+    return all(map(Path(location).is_relative_to, (Path(sys.base_prefix), Path(json.__file__).parent.parent)))
 
 
 def local_imports(packages: set[str]) -> set[str]:

@@ -59,11 +59,8 @@ class CallLog:
 
     def open_call(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
         self.used_gpu |= any(slot.value.is_cuda for slot in tensor_slots(walk([args, kwargs], "call")))
-        return {
-            "grad": global_settings.grad_mode(),
-            "autocast": global_settings.autocast_dtype(),
-            "rng": torch.get_rng_state(),
-        }
+        modes = {"grad": global_settings.grad_mode(), "autocast": global_settings.autocast_dtype()}
+        return {**modes, "rng": torch.get_rng_state()}
 
     def close_call(self, call: StoredCall, results: list[Slot]) -> None:
         if torch.equal(call["rng"], torch.get_rng_state()):

@@ -151,12 +151,8 @@ class Recorder:
     def key(self, target: Any, settings: Settings, args: Any, kwargs: dict[str, Any], compiled: int) -> Any:
         """Dynamo keeps its state with the code, so compiling a function again continues the same sequence of
         calls. Another dtype, though, makes another repro."""
-        identity = (
-            id(getattr(target, "__func__", target)),
-            id(getattr(target, "__self__", None)),
-            repr(settings),
-            self.resets,
-        )
+        code, owner = getattr(target, "__func__", target), getattr(target, "__self__", None)
+        identity = id(code), id(owner), repr(settings), self.resets
         dtypes = tuple(str(slot.value.dtype) for slot in tensor_slots(walk([args, kwargs], "call")))
         return identity, self.first_dtypes.setdefault((compiled, identity), dtypes)
 

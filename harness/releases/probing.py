@@ -16,11 +16,7 @@ def state_of(records: Sequence[Record]) -> search.State:
     if failures := sorted({f"{r.verdict} ({r.signature})" for r in records if r.verdict in FAILING}):
         return ", ".join(failures)
     passed = [record for record in records if record.verdict in CLEAN]
-    if (
-        not passed
-        or any(record.verdict in INCOMPLETE for record in records)
-        or any(r.evidence.partly_eager for r in passed)
-    ):
+    if not passed or any(record.verdict in INCOMPLETE or record.evidence.partly_eager for record in records):
         return None
     return search.CLEAN
 

@@ -30,11 +30,8 @@ def output_row(output: Output, calls: int, tolerance: bool) -> list[str]:
         special = [f"{name} {eager:,}/{compiled:,}" for name, (eager, compiled) in counts if eager or compiled]
         errors = f"{words.number(found.eager_error)} / {words.number(found.compiled_error)}"
         differing = ", ".join([f"{found.differing:,} of {found.elements:,}", *special])
-        figures = [
-            differing,
-            *map(words.number, (found.max_abs, found.max_rel)),
-            "n/a" if found.eager_error is None else errors,
-        ]
+        figures = [differing, words.number(found.max_abs), words.number(found.max_rel)]
+        figures.append("n/a" if found.eager_error is None else errors)
     return [
         markdown.join([markdown.code(output.path, 80), *([f"call {output.call + 1}"] if calls > 1 else [])]),
         output.mismatch.kind if output.mismatch else figures[0],

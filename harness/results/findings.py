@@ -60,7 +60,7 @@ class Location(TypedDict):
     kernel: str | None
 
 
-class Cause(Location):
+class Diagnosis(Location):
     stage: str | None
     ladder: dict[str, str]
     bisector: dict[str, str | None] | None
@@ -69,7 +69,7 @@ class Cause(Location):
     settings: str
 
 
-class Explanation(Cause):
+class Explanation(Diagnosis):
     id: str
     verdict: str
     reason: str

@@ -121,11 +121,8 @@ class Encoder:
                 "scalar": type(value).__name__ != "ndarray",
             }
         if isinstance(value, str):
-            return (
-                {TAG: "device", "text": True}
-                if hasattr(value, "stands_for_cuda")
-                else {TAG: "str", "value": str(value)}
-            )
+            is_device = hasattr(value, "stands_for_cuda")
+            return {TAG: "device", "text": True} if is_device else {TAG: "str", "value": str(value)}
         if isinstance(value, (slice, range)):
             return {TAG: type(value).__name__, "parts": self([value.start, value.stop, value.step])}
         if isinstance(value, complex):

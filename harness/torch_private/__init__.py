@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.evidence import Compilation
-from ..core.flags import CONFIGS, config_of
+from ..core.flags import CONFIGS, Settings, config_of
 
 __all__ = ["DispatchMode", "tree_leaves", "tree_map"]
 
@@ -143,7 +143,7 @@ def import_compiler() -> None:
         importlib.import_module(f"torch.{module}")
 
 
-def config_values() -> dict[str, Any]:
+def config_values() -> Settings:
     """All compiler options of this release, under the names that flag sets use."""
     values = {}
     for prefix, name in CONFIGS.items():
@@ -156,7 +156,7 @@ def config_values() -> dict[str, Any]:
     return values
 
 
-def config_defaults() -> dict[str, Any]:
+def config_defaults() -> Settings:
     defaults = {}
     for prefix, name in CONFIGS.items():
         module = importlib.import_module(name)
@@ -178,7 +178,7 @@ def has_config(key: str) -> bool:
     return name in module._config
 
 
-def mode_options(mode: str) -> dict[str, Any] | None:
+def mode_options(mode: str) -> Settings | None:
     modes = importlib.import_module("torch._inductor").list_mode_options()
     return dict(modes[mode]) if mode in modes else None
 
@@ -202,10 +202,8 @@ def clear_counters() -> None:
 
 def compile_counters() -> Compilation:
     counters = dynamo().utils.counters
-    reasons, failed = (
-        [*counters["graph_break"], *counters["unimplemented"]],
-        counters["frames"]["total"] - counters["frames"]["ok"],
-    )
+    reasons = [*counters["graph_break"], *counters["unimplemented"]]
+    failed = counters["frames"]["total"] - counters["frames"]["ok"]
     return Compilation(
         code_digest=None,
         graphs=counters["stats"]["unique_graphs"],

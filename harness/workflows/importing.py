@@ -75,10 +75,8 @@ class Importer:
         folder = path.absolute().parent
         nearby = folder.iterdir() if self.pool.settings.sandbox else ()
         beside = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in text and file.is_file()]
-        script, gpu = (
-            self.pool.scratch.reachable(folder, [path.absolute(), *beside]) / path.name,
-            bool(self.pool.machine.gpus),
-        )
+        script = self.pool.scratch.reachable(folder, [path.absolute(), *beside]) / path.name
+        gpu = bool(self.pool.machine.gpus)
         # A script may compile nothing unless it believes that there is a GPU.
         for pretend in (False, True) if "is_available" in text and not gpu else (False,):
             outcome = self.pool.perform(

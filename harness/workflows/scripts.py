@@ -84,10 +84,8 @@ def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], record
 def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Export:
     plan = one_repro(planner, argument)
     runner, cells = planner.runner, plan.cells
-    if output.is_dir() or output.resolve() in (
-        Path(argument).resolve(),
-        (cells[0].bundle.folder / "model.py").resolve(),
-    ):
+    own = (Path(argument), cells[0].bundle.folder / "model.py")
+    if output.is_dir() or output.resolve() in map(Path.resolve, own):
         raise InputError(f"{output} is the repro itself, or a folder. Choose another file with -o.")
     cell, record = failing_cell(runner, plan)
     saved = f"{output.stem}_tensors.pt"
@@ -117,11 +115,8 @@ def pack(planner: Planner, argument: str, output: Path | None) -> Path:
     stored = store.records(subject)
     script = store.script(subject)
     optional = {"repro.py": text.encode()} if (text := script.get("script")) else {}
-    files = [
-        folder / "issue.md",
-        *folder.glob("*.json"),
-        *[folder / "repro_tensors.pt"] * script.get("loads_file", False),
-    ]
+    files = [folder / "issue.md", *folder.glob("*.json")]
+    files += [folder / "repro_tensors.pt"] if script.get("loads_file") else []
     for record in stored:
         files += [store.path(record.id, record.machine["id"]), store.code_path(record), store.versions_path(record)]
     for path in filter(Path.is_file, files):

@@ -118,9 +118,8 @@ class Runner:
         if evidence.failing_trial:
             self.store.save_trial_input(cell.repro, outcome.folder / "trial_input.pt")
         shutil.rmtree(outcome.folder, ignore_errors=True)
-        return replace(
-            self.record(cell, judgement, environment), evidence=evidence, seconds=outcome.exit.after or 0
-        ), text
+        record = self.record(cell, judgement, environment)
+        return replace(record, evidence=evidence, seconds=outcome.exit.after or 0), text
 
     def stored(self, cell: Cell) -> Record | None:
         key = self.key(cell, self.pool.provider.described(cell.release, cell.requirements))
@@ -159,13 +158,10 @@ class Runner:
                     record = records[cell.id] = self.run_one(cell)
                     advance(f"{record.verdict:<10} {record.id}")
 
-                work_through(
-                    self.longest_first(pending),
-                    work,
-                    self.pool.jobs,
-                    family,
-                    lambda c: self.pool.prepare(self.cell_task(c)),
-                )
+                def prepare(cell: Cell) -> None:
+                    self.pool.prepare(self.cell_task(cell))
+
+                work_through(self.longest_first(pending), work, self.pool.jobs, family, prepare)
         done = [record for cell in cells if (record := records[cell.id])]
         collect_versions(self.pool, self.store, cells, done)
         return done

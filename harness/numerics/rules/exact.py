@@ -39,7 +39,7 @@ class View(Exact):
 
 
 @dataclass(frozen=True)
-class Step(Exact):
+class Discontinuous(Exact):
     """Exact, but rounding before it can flip its result."""
 
     in_floats: bool = False  # Its floating results jump as well; those of max and sort do not.
@@ -51,16 +51,16 @@ class Step(Exact):
         return call.op.name if self.in_floats or not is_inexact_type(result) else None
 
 
-class ExactIfReal(Step):
+class ExactIfReal(Discontinuous):
     def kind_of(self, call: Call) -> Kind:
         return Kind.POINTWISE if any(tensor.is_complex() for tensor in call.tensors) else Kind.EXACT
 
 
 RULES = [
-    Step("eq ne lt le gt ge", compares=True),
-    Step("ceil floor round trunc sign", in_floats=True),
-    Step("argmax argmin max min kthvalue median mode", gives_indices=True),
-    Step("signbit heaviside floor_divide bucketize searchsorted histc nonzero"),
+    Discontinuous("eq ne lt le gt ge", compares=True),
+    Discontinuous("ceil floor round trunc sign", in_floats=True),
+    Discontinuous("argmax argmin max min kthvalue median mode", gives_indices=True),
+    Discontinuous("signbit heaviside floor_divide bucketize searchsorted histc nonzero"),
     ExactIfReal("abs sgn"),
     Joining("cat stack"),
     Constant("lift_fresh"),

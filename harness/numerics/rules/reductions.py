@@ -81,13 +81,13 @@ class AdaptivePool(OpRule):
         return int(math.prod(first.shape[2:]) // max(1, math.prod(call.bound["output_size"])) + 1)
 
 
-class Grid(OpRule):
+class ImageGrid(OpRule):
     def terms(self, call: Call, first: torch.Tensor) -> int:
         """Coordinates are rounded at the scale of the image, and errors grow with the root of this."""
         return int(max(first.shape[2:], default=1) ** 2)
 
 
-class Resampling(Grid):
+class Resampling(ImageGrid):
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
         return 0.0  # It sums only a few neighbours.
 
@@ -114,7 +114,7 @@ RULES = [
     GroupNorm("*group_norm*"),
     BatchNorm("*batch_norm*"),
     AdaptivePool("*adaptive*"),
-    Grid("affine_grid*"),
+    ImageGrid("affine_grid*"),
     Resampling("upsample* _upsample* grid_sampler*"),
     NllLoss("nll_loss*"),
 ]

@@ -9,7 +9,7 @@ import torch
 
 from ..tensors import is_inexact_type, is_plain
 from .base import Call, Kind, OpRule
-from .exact import Exact, Step
+from .exact import Discontinuous, Exact
 
 POISONS = (0.0, float("nan"), 12345.0, -12345.0)  # By variant. What changes between them is open.
 Choice = Callable[[], Any]
@@ -44,7 +44,7 @@ class Resize(Allocation):
         return int(call.tensors[0].untyped_storage().nbytes() // call.tensors[0].element_size())
 
 
-class Sort(Step):
+class Sort(Discontinuous):
     def other_result(self, call: Call, variant: int) -> Choice | None:
         bound, values, dim = call.bound, call.tensors[0], call.bound.get("dim", -1)
         if bound.get("stable") or call.op.written or not has_repeats(values, dim):
