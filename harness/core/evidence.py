@@ -12,7 +12,7 @@ from .serial import FLAT
 
 Role = Literal["output", "gradient", "input", "state"]
 Limit = Literal["time", "memory"]
-AggregateTest = Literal["rms", "scale", "offset"]
+AggregateTest = Literal["rms", "scale", "offset", "spread"]
 
 
 class Stage(enum.Enum):
@@ -47,7 +47,7 @@ class Death:
 class Mismatch:
     """A difference in something other than numbers."""
 
-    kind: Literal["shape", "dtype", "value", "traits", "aliasing"]
+    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask"]
     eager: str
     compiled: str
     other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
@@ -82,6 +82,11 @@ class Bounds:
     rms_bound: Optional[float]
     aggregate: Optional[Aggregate]
     worst: Optional[Element] = None
+    size: Optional[float] = None  # Of the largest fault, against its element or the result's RMS, whichever is larger.
+    resolution: Optional[float] = None  # The smallest relative error of the whole result that would not have passed.
+    suspect: bool = False  # Further from both eager and float64 than last digits, and not sharply checked.
+    replayed: bool = True  # False: the bound is a rule of thumb.
+    undefined: Optional[str] = None  # Which operator leaves elements open, and why.
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,7 @@ class Output:
     step: Optional[str]  # The discontinuous operator before it.
     type: str = ""
     is_index: bool = False
+    uncompared: bool = False  # Its form differs as rounding can make it, so its values could not be set side by side.
     checks: Optional[StockChecks] = field(default=None, metadata=FLAT)
     bounds: Optional[Bounds] = field(default=None, metadata=FLAT)
     differences: Optional[Differences] = field(default=None, metadata=FLAT)
@@ -164,6 +170,8 @@ class Comparison:
     replays: int = 0
     problems: Problems = Problems()
     overflows: bool = False
+    coarsest: Optional[float] = None  # The largest resolution of any result.
+    largest_fault: Optional[float] = None  # The largest size.
 
 
 @dataclass(frozen=True)
@@ -185,6 +193,9 @@ class EagerRun:
     fallback_random: bool
     tf32: Optional[dict[str, bool]]
     eager_answer: Answer
+    is_training: bool = False
+    has_marks: bool = False  # Whether an input is marked dynamic or static.
+    ran_kernels: bool = False  # Whether inductor's code ran on this side too.
 
 
 @dataclass(frozen=True)
@@ -228,6 +239,43 @@ class Trials:
 
 
 @dataclass(frozen=True)
+class WideRun:
+    """Both sides again in float64, which a logic error survives and rounding does not."""
+
+    outcome: Literal["agrees", "differs", "unclear", "failed"]
+    detail: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class GeneratorTest:
+    """The candidate's own random numbers, which the main comparison replaces with eager's."""
+
+    runs: int
+    same_mask: Optional[bool]  # Whether forward and backward use one draw. None: it could not be tested.
+    problem: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A training run's loss at each step."""
+
+    path: str
+    free: bool  # Each side went on from its own state. Otherwise both had eager's at every step.
+    eager: list[Optional[float]]
+    compiled: list[Optional[float]]
+    band: list[Optional[float]]  # How far from eager rounding alone takes it.
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """One of `doctor`'s."""
+
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
 class Tolerance:
     rtol: float
     atol: float
@@ -249,6 +297,11 @@ class Evidence:
     vector_isa: Optional[str] = None
     reduced_precision: Optional[dict[str, float]] = None
     comparison: Optional[Comparison] = field(default=None, metadata=FLAT)
+    wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
+    generator: Optional[GeneratorTest] = None
+    losses: Optional[Losses] = None
+    undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
+    failed_checks: Optional[list[SelfCheck]] = None  # Those that a pass of this cell would rest on.
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
     tolerance: Optional[Tolerance] = None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from . import words
-from .evidence import Death, Evidence, Failure, Stage
-from .verdict import Verdict
+from .evidence import Comparison, Death, Evidence, Failure, Output, Stage
+from .verdict import CLEAN, Severity, Verdict
 
 
 class Cause(enum.Enum):
@@ -42,6 +42,15 @@ LACKS_DTYPE = re.compile(
 # No kernel raises these by itself; the OOM killer, a scheduler or a person does.
 FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
 REPROS_OWN = (Stage.LOAD, Stage.EAGER)
+SHARP = 0.05  # A check that a larger error of a whole result would have passed proves nothing by itself.
+BLUNT = 0.5  # Beyond this it would pass zeros or a wrong sign, and no run in another dtype makes up for that.
+NEGLIGIBLE, SMALL = 1e-6, 0.1  # Of a fault's size. The first is ten roundings of float32.
+
+
+class Doubt(enum.IntEnum):
+    """About a difference that is no fault. Any doubt is reason to look again in float64."""
+
+    NONE, SLIGHT, UNLESS_WIDE_AGREES, BEYOND_HELP = range(4)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Judgement:
     reason: str
     signature: Optional[str] = None  # Equal for failures of the same kind.
     cause: Optional[Cause] = None
+    resolution: Optional[float] = None
+    severity: Optional[Severity] = None
 
 
 def judge(evidence: Evidence, cast: bool = False) -> Judgement:
@@ -61,7 +72,32 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     if evidence.refused is not None:
         return Judgement("broken", evidence.refused)
     found = judge_exception(evidence.failure, evidence, cast) if evidence.failure else judge_comparison(evidence)
-    return replace(found, reason=words.failing_trial(evidence) + found.reason)
+    if found.verdict in CLEAN and (flaw := words.flaw_of_check(evidence)):
+        found = Judgement("inconclusive", f"{flaw}. As measured, {found.reason}")
+    resolution = evidence.comparison.coarsest if evidence.comparison else None
+    return replace(found, reason=words.failing_trial(evidence) + found.reason, resolution=resolution)
+
+
+def doubt(output: Output) -> Doubt:
+    bounds, found = output.bounds, output.differences
+    if output.uncompared:
+        return Doubt.UNLESS_WIDE_AGREES
+    if bounds is None or found is None or bounds.resolution is None:
+        return Doubt.NONE
+    # Without replays, all that speaks for a suspect result is being as near to float64 as eager is.
+    as_near = found.eager_error is not None and (found.compiled_error or 0) <= words.ALIKE * found.eager_error
+    if bounds.resolution > BLUNT or (not bounds.replayed and bounds.suspect and not as_near):
+        return Doubt.BEYOND_HELP
+    if bounds.resolution > SHARP or not bounds.replayed:
+        return Doubt.UNLESS_WIDE_AGREES
+    return Doubt.SLIGHT if bounds.suspect else Doubt.NONE
+
+
+def severity(comparison: Comparison) -> Severity:
+    size = 1.0 if comparison.largest_fault is None else comparison.largest_fault
+    if size < NEGLIGIBLE:
+        return "negligible"
+    return "small" if size < SMALL else "large"
 
 
 def machine_fault(text: str) -> Optional[Cause]:
@@ -93,6 +129,8 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
         return Judgement("error", f"out of memory {where}: {summary}")
     if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
         return Judgement("error", f"{cause.value}: {summary}", cause=cause)
+    if evidence.undefined_failure:
+        return Judgement("unstable", f"compiled raises where the result is undefined ({evidence.undefined_failure})")
     if evidence.toolchain_broken:
         return Judgement("error", f"the C++ compiler cannot build even a trivial kernel here: {summary}")
     if evidence.stage is Stage.COMPILED:
@@ -110,17 +148,24 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     comparison, proof, faults = evidence.comparison, evidence.proof, evidence.faults
     if comparison is None or proof is None or evidence.eager is None:
         return Judgement("error", "repromatrix failed: the worker answered without comparing anything")
-    calls, caveats = evidence.eager.calls, words.caveats(comparison, proof)
+    eager, caveats = evidence.eager, words.caveats(comparison, proof) + words.generator(evidence)
     # Dynamo can change a result even where it emits no graph, so a fault comes first.
     if faults and proof.engaged:
-        reason = words.faults(faults[0], comparison.faulty_outputs, calls) + caveats
-        return Judgement("diverges", reason, f"{faults[0].role} {faults[0].kind}")
+        grade = severity(comparison)
+        reason = words.faults(evidence, eager, comparison.faulty_outputs, grade) + caveats
+        return Judgement("diverges", reason, f"{faults[0].role} {faults[0].kind}", severity=grade)
     if proof.lacking or not proof.engaged:
         return Judgement("uncompiled", proof.lacking or "the candidate never ran, so nothing was compared")
     if not comparison.observed:
         return Judgement("broken", f"the repro returns and changes nothing that can be compared{caveats}")
     if not comparison.differing_outputs:
         return Judgement("unstable" if comparison.unobserved else "identical", words.all_equal(comparison) + caveats)
-    if comparison.open_outputs == comparison.differing_outputs:
-        return Judgement("unstable", words.left_open(comparison.outputs[0], calls) + caveats)
-    return Judgement("rounding", words.rounding(comparison, calls) + caveats)
+    weakest = max(comparison.outputs, key=doubt)
+    cleared = evidence.wide is not None and evidence.wide.outcome == "agrees"
+    if doubt(weakest) is Doubt.BEYOND_HELP or (doubt(weakest) is Doubt.UNLESS_WIDE_AGREES and not cleared):
+        return Judgement("inconclusive", words.unresolved(weakest, evidence, eager) + caveats)
+    caveats = words.cleared(weakest, eager) * (doubt(weakest) is Doubt.UNLESS_WIDE_AGREES) + caveats
+    undefined = [output for output in comparison.outputs if output.bounds and output.bounds.open]
+    if undefined or comparison.open_outputs == comparison.differing_outputs:
+        return Judgement("unstable", words.left_open((undefined or comparison.outputs)[0], comparison, eager) + caveats)
+    return Judgement("rounding", words.rounding(comparison, eager) + caveats)

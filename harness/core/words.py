@@ -4,7 +4,8 @@ import signal
 from collections.abc import Sequence
 from typing import Optional, Union
 
-from .evidence import Comparison, Differences, Evidence, Failure, Mismatch, Output, Proof, Stage
+from .evidence import Comparison, Differences, EagerRun, Evidence, Failure, Mismatch, Output, Proof, Stage
+from .verdict import Severity
 
 ALIKE = 1.3  # Errors against float64 within this factor count as equal.
 STAGES: dict[Optional[Stage], str] = {
@@ -13,7 +14,12 @@ STAGES: dict[Optional[Stage], str] = {
     Stage.COMPILED: "in the compiled run",
     Stage.JUDGE: "while judging",
 }
-AGGREGATES = {"rms": "has an RMS error of", "scale": "is off in scale by", "offset": "is shifted by"}
+AGGREGATES = {
+    "rms": "has an RMS error of",
+    "scale": "is off in scale by",
+    "offset": "is shifted by",
+    "spread": "is off in its spread by",
+}
 
 
 def number(value: Union[float, str, None], digits: int = 2) -> str:
@@ -25,6 +31,10 @@ def number(value: Union[float, str, None], digits: int = 2) -> str:
     if "e+" in text and abs(float(text)) < 1e5:
         return f"{float(text):.0f}"
     return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def share(fraction: float) -> str:
+    return f"{number(fraction * 100)}%" if fraction >= 1e-3 else number(fraction)
 
 
 def told_apart(left: str, right: str) -> tuple[str, str]:
@@ -59,8 +69,10 @@ def exception(failure: Failure) -> str:
     return f"{failure.type}: {': '.join([first, *filter(None, complaints[:1])])[:300]}"
 
 
-def name(output: Output, calls: int) -> str:
-    return f"{output.path} in call {output.call + 1}" if calls > 1 else output.path
+def name(output: Output, run: EagerRun) -> str:
+    if run.is_training:
+        return f"{output.path} at step {output.call}"
+    return f"{output.path} in call {output.call + 1}" if run.calls > 1 else output.path
 
 
 def closeness(found: Differences) -> str:
@@ -81,12 +93,19 @@ def mismatch(found: Mismatch, subject: str) -> str:
         if found.compiled == "shared":
             return f"compiled, {subject} shares memory with {other}; in eager it does not"
         return f"in eager, {subject} shares memory with {other}; compiled, it does not"
+    if found.kind == "distribution":
+        return f"with the compiler's own random numbers, {subject} has {found.compiled}; in eager, {found.eager}"
+    if found.kind == "mask":
+        text = "with the compiler's own random numbers, forward and backward do not use the same ones"
+        return (
+            f"{text}: the results change by {found.compiled} of what the gradients say, and in eager by {found.eager}"
+        )
     verb = f"has {found.kind}" if found.kind in ("shape", "dtype") else "is"
     return f"{subject} {verb} {found.compiled}, eager gives {found.eager}"
 
 
-def fault(output: Output, calls: int) -> str:
-    subject, bounds, found = name(output, calls), output.bounds, output.differences
+def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
+    subject, bounds, found = name(output, run), output.bounds, output.differences
     if output.mismatch:
         return mismatch(output.mismatch, subject)
     assert bounds and found
@@ -103,13 +122,23 @@ def fault(output: Output, calls: int) -> str:
         text += f" ({bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
     if found.nan[0] != found.nan[1]:
         text += f"; NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
-    if (found.compiled_error or 0) * ALIKE < (found.eager_error or 0):
-        text += "; float64 sides with compiled"
-    return text
+    if worst.reference is not None:
+        off = [abs(float(side) - float(worst.reference)) for side in (worst.compiled, worst.eager)]
+        text += "; float64 sides with compiled there" if off[0] * ALIKE < off[1] and sides_matter else ""
+    return text + (f"; this is beyond what is left open ({bounds.undefined})" if bounds.undefined else "")
 
 
-def faults(first: Output, total: int, calls: int) -> str:
-    return fault(first, calls) + (f"; {count(total - 1, 'more result')} also wrong" if total > 1 else "")
+def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> str:
+    first, *rest = evidence.faults
+    text = fault(first, run, sides_matter=grade != "negligible")
+    if grade == "negligible":
+        text = f"negligible beside the rest of the result, but not rounding: {text}"
+    if evidence.wide and evidence.wide.outcome == "differs":
+        text = f"rounding could hide the difference as the program stands, but it stays in float64, where {text}"
+    parameters = [other.path for other in rest if other.call == first.call and other.role in ("gradient", "state")]
+    if run.is_training and first.role == "output" and parameters:
+        text += f"; the first parameter to go wrong is {parameters[0]}"
+    return text + (f"; {count(total - 1, 'more result')} also wrong" if total > 1 else "")
 
 
 def all_equal(comparison: Comparison) -> str:
@@ -118,13 +147,65 @@ def all_equal(comparison: Comparison) -> str:
     return f"all {comparison.observed:,} observed results are bitwise equal"
 
 
-def left_open(output: Output, calls: int) -> str:
-    if output.bounds and output.bounds.open and output.differences:
-        return (
-            f"{output.bounds.open:,} of {output.differences.elements:,} elements of {name(output, calls)} differ, all "
-            "where the program leaves the result open (uninitialised memory, ties or repeated indices)"
-        )
-    return f"{name(output, calls)} differs no more than eager differs from itself"
+def left_open(output: Output, comparison: Comparison, run: EagerRun) -> str:
+    bounds, found = output.bounds, output.differences
+    if not bounds or not bounds.open or not found:
+        return f"{name(output, run)} differs no more than eager differs from itself"
+    text = f"{bounds.open:,} of {found.elements:,} elements of {name(output, run)} differ where the program leaves the "
+    text += f"result open ({bounds.undefined or 'eager differs from itself there'})"
+    return text + (
+        "; the other differences are rounding" if comparison.open_outputs < comparison.differing_outputs else ""
+    )
+
+
+def why_blunt(output: Output, run: EagerRun) -> str:
+    subject, bounds = name(output, run), output.bounds
+    if not bounds or bounds.resolution is None:
+        return f"{subject} differs, and {output.note}"
+    if not bounds.replayed:
+        return f"{subject} differs, and without replays nothing measures how much rounding explains"
+    return f"rounding grows so much in {subject} that an error of {share(bounds.resolution)} of it would pass too"
+
+
+def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
+    """Why, what the run in float64 showed, and what would decide it."""
+    wide = evidence.wide
+    shown = {
+        "agrees": "In float64 the two sides agree, which clears the logic but not this dtype's own kernels",
+        "failed": f"It could not be run in float64 ({wide and wide.detail})",
+    }.get(wide.outcome if wide else "", "float64 does not settle it either")
+    unreplayed = output.bounds and not output.bounds.replayed
+    remedy = (
+        "cut out the part that cannot be replayed"
+        if unreplayed
+        else "judge fewer steps, or return values from earlier on"
+    )
+    return f"{why_blunt(output, run)}. {shown}. To decide it, {remedy}"
+
+
+def cleared(output: Output, run: EagerRun) -> str:
+    text = f"; {why_blunt(output, run)}, but in float64 the two sides agree"
+    return f"{text}, which clears the logic and says nothing of this dtype's own kernels"
+
+
+def flaw_of_check(evidence: Evidence) -> str:
+    """What makes any pass worthless, if something does."""
+    for check in evidence.failed_checks or ():
+        return f"this build fails the {check.name} check of `repromatrix doctor` ({check.detail})"
+    if evidence.eager and evidence.eager.ran_kernels:
+        return "model.py calls inductor itself, so the eager side is compiled too; take that call out"
+    return ""
+
+
+def generator(evidence: Evidence) -> str:
+    if (test := evidence.generator) is None or evidence.faults:
+        return ""
+    if test.problem:
+        return f"; compared with eager's random numbers, and the compiler's own could not be tested ({test.problem})"
+    masks = ", and backward uses those of forward" if test.same_mask else ""
+    return (
+        f"; compared with eager's random numbers. The compiler's own are distributed alike over {test.runs} runs{masks}"
+    )
 
 
 def largest_difference(outputs: Sequence[Output]) -> Output:
@@ -137,11 +218,11 @@ def largest_difference(outputs: Sequence[Output]) -> Output:
     return max((output for output in outputs if output.differs), key=weight)
 
 
-def rounding(comparison: Comparison, calls: int) -> str:
+def rounding(comparison: Comparison, run: EagerRun) -> str:
     output = largest_difference(comparison.outputs)
-    subject, bounds, found = name(output, calls), output.bounds, output.differences
+    subject, bounds, found = name(output, run), output.bounds, output.differences
     if not bounds or not found:
-        return f"{subject}: {output.note}" if output.note else left_open(output, calls)
+        return f"{subject}: {output.note}" if output.note else left_open(output, comparison, run)
     if not found.differing:
         return f"{subject} differs only in the sign of zero"
     if comparison.overflows and (found.nan[0] > found.nan[1] or found.inf[0] > found.inf[1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,14 +12,15 @@ import torch
 
 from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tolerance
 from ..core.jobs import LISTED
+from ..core.judge import BLUNT, doubt
 from . import measure, rules
-from .envelope import WIDE_MARGIN, Assessment, Envelope, numbers, real_dtype, unequal
+from .envelope import FEWEST_FOR_SPREAD, WIDE_MARGIN, Assessment, Envelope, finite_rms, numbers, real_dtype, unequal
 from .facts import ProgramFacts
 from .noise import Noise, unit_roundoff
 from .observe import Key, Observation, equal, unsteady_keys
+from .openness import Openness, comparable
 from .precision import Precision
-from .replay import Replay
-from .rules.undefined import POISONS
+from .replay import Replay, Variant
 from .walk import Label
 
 # (replays, gain). Amplified replays find the discontinuities that natural ones reach only rarely.
@@ -60,6 +62,9 @@ class Comparer:
         self.again = eager[1].values
         self.unsteady = unsteady_keys(*eager)
         self.roles = {**compiled.roles, **self.eager.roles}
+        self.lopsided = {
+            k for k in self.eager.roles.keys() ^ compiled.roles.keys() if self.roles[k] in ("input", "state")
+        }
         self.expected, self.actual = self.aligned()
         self.differing = [key for key in self.expected if not equal(self.expected[key], self.actual[key])]
         self.reference: dict[Key, Any] = {}
@@ -71,11 +76,15 @@ class Comparer:
         self.figures: dict[Key, Bounds] = {}
         self.problems = Problems()
         self.replays = 0
+        self.uncompared: set[Key] = set()
+        self.shapes: dict[Key, list[torch.Size]] = {}  # Those that replays gave, where compiled's is not eager's.
+        self.undefined: dict[Key, str] = {}
+        self.scale = self.eager.scale
 
     def aligned(self) -> tuple[dict[Key, Any], dict[Key, Any]]:
         """Give both sides the same keys. State that a side left alone still has its earlier value."""
         expected, actual = dict(self.eager.values), dict(self.compiled.values)
-        lopsided = {key for key in expected.keys() ^ actual.keys() if self.roles[key] in ("input", "state")}
+        lopsided = self.lopsided
         untouched = {key for key in lopsided if key not in expected}
         if untouched:
             expected.update(self.side.plain(untouched).values)
@@ -95,15 +104,18 @@ class Comparer:
             self.reference = self.side.reference(wanted, self.facts).values if wanted else {}
         except Exception as error:
             self.problems = replace(self.problems, reference=trouble(error))
+        self.scale = max([self.scale, *map(finite_rms, self.reference.values())])
         self.sort_differences(self.open_elements(first))
-        with_numpy = dict(self.envelopes) if self.side.uses_numpy() else {}
+        envelopes = dict(self.envelopes)
         if first is not None:
             self.explain(first)
         for key, envelope in self.envelopes.items():
-            self.close(key, envelope.assess_without_replays(self.coarsest_unit()))
-        self.allow_for_numpy(with_numpy)
+            self.figures[key] = replace(self.bounds(key, envelope.assess_without_replays(self.unit)), replayed=False)
+        self.envelopes = envelopes
+        self.allow_for_numpy()
         entries = [self.entry(key) for key in self.differing + steady[:listed]] + self.trait_entries()
-        entries.sort(key=lambda entry: (not entry.is_fault, not entry.differs))
+        entries.sort(key=lambda entry: (not entry.is_fault, 0 if entry.is_fault else -doubt(entry), not entry.differs))
+        resolutions = [e.bounds.resolution for e in entries if e.bounds and e.bounds.resolution is not None]
         outside = sum(entry.differences.outside_tolerance or 0 for entry in entries if entry.differences)
         return Comparison(
             outputs=entries[:listed],
@@ -118,6 +130,8 @@ class Comparer:
             replays=self.replays,
             problems=self.problems,
             overflows=bool(self.facts and self.facts.overflows),
+            coarsest=max(resolutions, default=None),
+            largest_fault=max(((e.bounds and e.bounds.size) or 1.0 for e in entries if e.is_fault), default=None),
         )
 
     def error_norm(self, entries: list[Output]) -> float | None:
@@ -128,7 +142,9 @@ class Comparer:
         norm = math.hypot(*(error * math.sqrt(elements) for error, elements in measured))
         return measure.figure(norm * math.sqrt(max(1, total / counted))) if counted else None
 
-    def replay(self, wanted: Collection[Key], seed: int = 0, gain: float = 1, variant: int = 0) -> dict[Key, Any]:
+    def replay(
+        self, wanted: Collection[Key], seed: int = 0, gain: float = 1, variant: Variant | None = None
+    ) -> dict[Key, Any]:
         return self.side.replay(wanted, Replay(Noise(seed, gain), self.precision, None, variant)).values
 
     def first_replay(self, wanted: set[Key]) -> Observation | None:
@@ -142,29 +158,31 @@ class Comparer:
         self.facts, self.steps = facts, replay.steps
         return replay
 
-    def open_elements(self, first: Observation | None) -> dict[Key, Any]:
-        """What changes when only uninitialised memory, ties and the order of repeated indices change."""
+    def open_elements(self, first: Observation | None) -> dict[Key, torch.Tensor]:
+        """What changes when only the results that operators leave undefined change."""
         if first is None:  # With no replays to measure its spread, where eager differs from itself is open.
-            variants, base = [self.again], self.expected
-        elif self.facts and self.facts.leaves_open and self.differing:
-            variants, base = [], first.values
-            for variant in range(1, len(POISONS)):
-                try:
-                    variants.append(self.replay(self.differing, variant=variant))
-                except Exception as error:  # A program may well refuse the poison.
-                    trouble(error)
-            if self.unsteady and not self.repeats(first):
-                variants = [{key: only_poisoned(base.get(key), v.get(key)) for key in self.differing} for v in variants]
-        else:
+            pairs = {key: comparable(self.expected[key], self.again.get(key)) for key in self.differing}
+            return {key: unequal(*pair) for key, pair in pairs.items() if pair}
+        if not self.facts or not self.facts.undefined or not self.differing:
             return {}
-        found: dict[Key, Any] = {}
-        for key in self.differing:
-            for values in variants:
-                if key in base and key in values and measure.mismatch_of(base[key], values[key]) is None:
-                    left, right = numbers(base[key]), numbers(values[key])
-                    if left is not None and right is not None:
-                        found[key] = found.get(key, False) | unequal(left, right)
-        return found
+        erratic = bool(self.unsteady) and not self.repeats(first)
+
+        def run(variant: Variant) -> dict[Key, Any]:
+            try:
+                values = self.replay(self.differing, variant=variant)
+            except Exception as error:  # A program may well refuse the poison.
+                trouble(error)
+                self.side.release()
+                return {}
+            return {k: only_poisoned(first.values.get(k), v) for k, v in values.items()} if erratic else values
+
+        found = Openness(run, first.values, {key: self.actual[key] for key in self.differing}, self.unit)
+        found.explore(self.facts.undefined)
+        self.undefined = found.reasons
+        self.excused.update(
+            {key: None for key in found.forms if measure.mismatch_of(self.expected[key], self.actual[key])}
+        )
+        return found.open
 
     def repeats(self, first: Observation) -> bool:
         return all(equal(first.values.get(key), value) for key, value in self.replay(self.differing).items())
@@ -173,7 +191,8 @@ class Comparer:
         narrowest = unit_roundoff(self.facts.narrowest) if self.facts else 1.0
         wide = max(narrowest, self.precision.matmul, self.precision.conv) <= unit_roundoff(torch.float32)
         margin = WIDE_MARGIN if wide else 1.0
-        for key in self.differing:
+        overflow = narrowest if self.facts and self.facts.overflows else 0.0
+        for key in (key for key in self.differing if key not in self.excused):
             eager, compiled = self.expected[key], self.actual[key]
             absent = not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor)
             if key[1].endswith(".grad") and absent and is_zero_gradient(eager) and is_zero_gradient(compiled):
@@ -190,7 +209,7 @@ class Comparer:
                 if undefined is None or undefined.shape != left.shape:
                     undefined = torch.zeros_like(left, dtype=torch.bool)
                 reference = self.reference_numbers(key)
-                self.envelopes[key] = Envelope(left, right, reference, real_dtype(eager), undefined, margin)
+                self.envelopes[key] = Envelope(left, right, reference, real_dtype(eager), undefined, margin, overflow)
 
     def reference_numbers(self, key: Key) -> torch.Tensor | None:
         eager, reference = self.expected[key], self.reference.get(key)
@@ -201,7 +220,6 @@ class Comparer:
         """Add replays while differences remain unexplained. Ends with the schedule at the latest."""
         # Only a result whose form depends on the data can have it changed by rounding.
         doubtful = {k for k, m in self.mismatches.items() if m.kind != "dtype" and self.facts and self.facts.decides}
-        overflow = unit_roundoff(self.facts.narrowest) if self.facts and self.facts.overflows else 0.0
         remaining, failed = -1, 0
         for batch, (count, gain) in enumerate(SCHEDULE):
             if not self.envelopes and not doubtful:
@@ -219,18 +237,19 @@ class Comparer:
                     self.problems = replace(self.problems, failed_replays=f"{failed}, such as {trouble(error)}")
                     self.side.release()
                 self.replays += 1
-            if self.replays - failed < 3:
+            if self.replays - failed < 3 or failed > self.replays / 2:  # Those that survive are then a biased few.
                 self.problems = Problems(self.problems.failed_replays, self.problems.reference)
                 return
             before, remaining, pending = remaining, 0, {}
             for key, envelope in list(self.envelopes.items()):
-                assessment = envelope.assess(overflow)
-                if assessment.settled:
-                    self.close(key, assessment)
+                assessment = envelope.assess()
+                pending[key] = figures = self.bounds(key, assessment)
+                remaining += figures.unexplained
+                # Where rounding swamps a result, only its spread can still be tested, and that takes more replays.
+                swamped = (figures.resolution or 0) > BLUNT and envelope.eager.numel() >= FEWEST_FOR_SPREAD
+                if assessment.settled and not (swamped and envelope.dtype and envelope.count < FEWEST_FOR_SPREAD):
+                    self.figures[key] = pending.pop(key)
                     del self.envelopes[key]
-                else:
-                    remaining += int(assessment.unexplained.sum())
-                    pending[key] = measure.bounds(envelope, assessment, self.expected[key])
             stuck = self.replays >= PATIENCE and remaining > FEW and remaining > before / 2
             if stuck or batch == len(SCHEDULE) - 1:
                 self.figures.update(pending)
@@ -243,35 +262,50 @@ class Comparer:
                 replay = numbers(values[key])
                 assert replay is not None
                 envelope.add(replay, gain)
-        for key in list(doubtful):
-            value = values.get(key, NOTHING)
-            tensors = isinstance(value, torch.Tensor) and isinstance(self.actual[key], torch.Tensor)
-            moved = measure.mismatch_of(self.expected[key], value) is not None
-            if moved and (
-                measure.mismatch_of(self.actual[key], value) is None
-                or (tensors and value.dim() == self.actual[key].dim())
-            ):
-                doubtful.remove(key)
-                self.excused[key] = (
-                    f"its {self.mismatches.pop(key).kind} depends on rounding, so its values were not compared"
-                )
+        for key in [key for key in doubtful if self.could_take_its_form(key, values.get(key, NOTHING))]:
+            doubtful.remove(key)
+            self.uncompared.add(key)
+            self.excused[key] = (
+                f"its {self.mismatches.pop(key).kind} depends on rounding, so its values were not compared"
+            )
 
-    def allow_for_numpy(self, wanted: dict[Key, Envelope]) -> None:
+    def could_take_its_form(self, key: Key, replayed: Any) -> bool:
+        """Whether a replay has compiled's form, or replays' shapes vary enough to reach it."""
+        eager, compiled = self.expected[key], self.actual[key]
+        if measure.mismatch_of(compiled, replayed) is None:
+            return True
+        if not all(
+            isinstance(side, torch.Tensor) and side.dim() == compiled.dim() for side in (compiled, eager, replayed)
+        ):
+            return False
+        self.shapes.setdefault(key, [eager.shape]).append(replayed.shape)
+        ranges = ((min(sizes), max(sizes)) for sizes in zip(*self.shapes[key]))
+        return all(
+            low - (high - low) // 2 <= size <= high + (high - low) // 2
+            for size, (low, high) in zip(compiled.shape, ranges)
+        )
+
+    def allow_for_numpy(self) -> None:
         """Dynamo compiles NumPy calls too, but in eager they pass replays and the float64 run by."""
-        for key, envelope in wanted.items():
-            if self.figures[key].unexplained or self.figures[key].aggregate:
-                unit = min(self.coarsest_unit(), unit_roundoff(torch.float32))
-                blind = replace(envelope, reference=None).assess_without_replays(unit)
-                if blind.settled:
-                    self.figures[key] = measure.bounds(envelope, blind, self.expected[key])
-                    self.problems = Problems("it computes with NumPy", "it computes with NumPy")
+        unit = min(self.unit, unit_roundoff(torch.float32))
+        wrong = [key for key in self.envelopes if self.figures[key].size is not None]
+        blind = {key: replace(self.envelopes[key], reference=None).assess_without_replays(unit) for key in wrong}
+        if any(assessment.settled for assessment in blind.values()) and self.side.uses_numpy():
+            self.figures.update({key: self.bounds(key, found) for key, found in blind.items() if found.settled})
+            self.problems = Problems("it computes with NumPy", "it computes with NumPy")
 
-    def close(self, key: Key, assessment: Assessment) -> None:
-        self.figures[key] = measure.bounds(self.envelopes[key], assessment, self.expected[key])
+    def bounds(self, key: Key, assessment: Assessment) -> Bounds:
+        found = measure.bounds(self.envelopes[key], assessment, self.expected[key], self.unit, self.scale)
+        # A write that only one side makes is a wrong mutation, however little it changes.
+        size = 1.0 if key in self.lopsided and found.size is not None else found.size
+        return replace(found, size=size, undefined=self.undefined.get(key))
 
-    def coarsest_unit(self) -> float:
+    @functools.cached_property
+    def unit(self) -> float:
+        """The coarsest roundoff at which the program works."""
         dtypes = [*(getattr(torch, name) for name in self.eager.dtypes), *self.side.autocasts()]
-        units = [unit_roundoff(dtype) for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+        dtypes += [self.facts.narrowest] if self.facts else []
+        units = [unit_roundoff(d) for d in dtypes if (d.is_floating_point or d.is_complex) and d.itemsize > 1]
         return max(*units, self.precision.matmul, self.precision.conv, 2.0**-53)
 
     def entry(self, key: Key) -> Output:
@@ -290,6 +324,7 @@ class Comparer:
             step=step,
             type=measure.describe(eager) if isinstance(eager, torch.Tensor) else type(eager).__name__,
             is_index=bool(rule and rule.gives_indices and real_dtype(eager) is None),
+            uncompared=key in self.uncompared,
             checks=measure.stock_checks(eager, compiled, self.reference.get(key)),
             bounds=bounds,
             differences=found,

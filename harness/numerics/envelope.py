@@ -19,6 +19,8 @@ JUMP = 2.0  # An amplified replay this far beyond proportion has crossed a disco
 FEWEST_FOR_AGGREGATE = 64
 FEWEST_FOR_STRAYS = 8  # Replays after which a further one shows how far an innocent run leaves the envelope.
 STRAY_LIMIT = 1.5
+FEWEST_FOR_SPREAD = 16  # Elements, and replays.
+OVERFLOWED = 32  # Roundoffs between eager and float64 that mark an element as reached by an overflow.
 
 
 def numbers(value: Any) -> torch.Tensor | None:
@@ -59,6 +61,14 @@ def rms(values: torch.Tensor) -> float:
     return norm / math.sqrt(values.numel())
 
 
+def finite_rms(value: Any) -> float:
+    """Leaving out masks of finfo.min too. 0 for what is not a floating tensor."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return 0.0
+    wide = value.double()
+    return rms(wide[wide.abs() < min(torch.finfo(value.dtype).max, 1e30)])
+
+
 @dataclass(frozen=True)
 class Totals:
     """How one run differs as a whole."""
@@ -68,6 +78,7 @@ class Totals:
     from_reference: float
     scale: float  # The part of its error that is proportional to the result.
     offset: float
+    spread: float  # How far its standard deviation is from the reference's.
 
 
 @dataclass
@@ -77,6 +88,7 @@ class Assessment:
     distance: torch.Tensor
     aggregate: Aggregate | None = None
     rms_bound: float | None = None
+    scale_bound: float = math.inf  # The least scaling that the tests of the whole would catch.
 
     @property
     def settled(self) -> bool:
@@ -91,6 +103,7 @@ class Envelope:
     dtype: torch.dtype | None  # None for integers and booleans.
     open: torch.Tensor  # Elements that the program leaves undefined.
     margin: float = 1.0
+    overflow_unit: float = 0.0  # The narrowest type's roundoff where eager overflowed on the way, else 0.
     runs: list[Totals] = field(default_factory=list)
     count: int = 0
     most_strays: int = 0
@@ -108,6 +121,10 @@ class Envelope:
             extreme = self.eager.abs() == torch.finfo(self.dtype).max
             self.reference = torch.where(extreme, self.eager, self.reference)
             usable &= self.reference.isfinite() & ~extreme
+            if self.overflow_unit:  # Only the elements that it reached are left out of the tests of the whole.
+                usable &= (self.eager - self.reference).abs() <= OVERFLOWED * self.overflow_unit * (
+                    self.reference.abs() + self.reference.abs().nanmedian()
+                )
         self.usable = None if bool(usable.all()) else usable
 
     def usable_part(self, values: torch.Tensor) -> torch.Tensor:
@@ -119,7 +136,8 @@ class Envelope:
         energy = float(base @ base)
         scale = float(error @ base) / energy if 0 < energy < math.inf else 0.0
         offset = float(error.mean()) if error.numel() else 0.0
-        return Totals(gain, rms(self.usable_part(finite_gap(values, self.eager))), rms(error), scale, offset)
+        spread = abs(float((base + error).std() - base.std())) if error.numel() > 1 else 0.0
+        return Totals(gain, rms(self.usable_part(finite_gap(values, self.eager))), rms(error), scale, offset, spread)
 
     def add(self, replay: torch.Tensor, gain: float) -> None:
         # Amplified noise can leave a function's domain where rounding never would, so its NaNs excuse nothing.
@@ -152,8 +170,8 @@ class Envelope:
             self.most_strays = max(self.most_strays, strays.numel())
             self.farthest_stray = max(self.farthest_stray, float(strays.max()))
 
-    def assess(self, overflow_unit: float = 0.0) -> Assessment:
-        """`overflow_unit` is the narrowest type's roundoff where eager overflowed on the way, else 0."""
+    def assess(self) -> Assessment:
+        overflow_unit = self.overflow_unit
         differs = unequal(self.compiled, self.eager) & ~self.open & ~self.matched
         inside = (self.low <= self.compiled) & (self.compiled <= self.high)
         distance = (self.compiled.double() - self.eager.double()).abs()
@@ -183,8 +201,14 @@ class Envelope:
         strays, farthest = result.unexplained, STRAY_LIMIT * self.farthest_stray
         if 0 < int(strays.sum()) <= self.most_strays and bool((distance[strays] <= farthest).all()):
             result = Assessment(torch.zeros_like(strays), result.bound.masked_fill(strays, farthest), distance)
-        if self.runs and not overflow_unit and self.usable_part(self.eager).numel() >= FEWEST_FOR_AGGREGATE:
+        elements = self.usable_part(self.eager).numel()
+        if self.runs and elements >= FEWEST_FOR_AGGREGATE:
             result.aggregate, result.rms_bound = self.aggregate(spread)
+            eager, size = self.totals(self.eager, 1), rms(self.usable_part(self.eager))
+            if size:  # What is no worse than eager is not tested further.
+                result.scale_bound = max(self.bound_on("scale", 1.0) + abs(eager.scale), eager.from_reference / size)
+        if min(elements, self.count) >= FEWEST_FOR_SPREAD:
+            result.aggregate = result.aggregate or self.other_spread()
         return result
 
     def natural(self, measure: str) -> list[float]:
@@ -194,6 +218,19 @@ class Envelope:
             abs(getattr(run, measure)) / (1 if run.from_eager > JUMP * run.gain * typical else run.gain)
             for run in self.runs
         ]
+
+    def bound_on(self, measure: AggregateTest, size: float) -> float:
+        assert self.dtype is not None
+        # Rounding to nearest is not quite unbiased, and a kernel's constants are rounded too.
+        floor = unit_roundoff(self.dtype) * (1 if torch.finfo(self.dtype).bits <= 16 else 4) * size
+        return LIMIT * self.margin * math.sqrt(statistics.fmean(one * one for one in self.natural(measure))) + floor
+
+    def other_spread(self) -> Aggregate | None:
+        """However chaotic a program is, its results keep their range. Zeros, a constant or another range do not."""
+        runs = [self.totals(self.eager, 1), *(run for run in self.runs if run.gain == 1)]
+        bound = max(3 * max(run.spread for run in runs), float(self.usable_part(self.eager).std()) / 2)
+        value = self.totals(self.compiled, 1).spread
+        return Aggregate("spread", value, bound) if value > bound > 0 else None
 
     def aggregate(self, spread: float) -> tuple[Aggregate | None, float]:
         """Catch an error that is within bounds everywhere, but too large or too one-sided as a whole."""
@@ -208,20 +245,16 @@ class Envelope:
         apart = RMS_LIMIT * self.margin * max(*self.natural("from_eager"), 2 * spread)
         if compiled.from_eager > apart and eager.from_reference > LIMIT * spread:
             return Aggregate("rms", compiled.from_eager, apart), limit
-        # Rounding to nearest is not quite unbiased, and a kernel's constants are rounded too.
-        floor = unit_roundoff(self.dtype) * (1 if torch.finfo(self.dtype).bits <= 16 else 4)
-        size = float(self.usable_part(self.eager).abs().mean())
-        floors: dict[AggregateTest, float] = {"scale": floor, "offset": floor * size}
-        for measure, least in floors.items():
-            samples = self.natural(measure)
-            bound = LIMIT * self.margin * math.sqrt(statistics.fmean(sample * sample for sample in samples)) + least
+        sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": float(self.usable_part(self.eager).abs().mean())}
+        for measure, size in sizes.items():
+            samples, bound = self.natural(measure), self.bound_on(measure, size)
             value = getattr(compiled, measure)
             if min(abs(value), abs(value - getattr(eager, measure))) > max(bound, *samples):
                 return Aggregate(measure, value, bound), limit
         return None, limit
 
     def assess_without_replays(self, unit: float) -> Assessment:
-        """The weaker check: eager's own error against float64 if that ran, else a multiple of the roundoff."""
+        """A rule of thumb: eager's own error against float64 if that ran, else a multiple of the roundoff."""
         differs = unequal(self.compiled, self.eager) & ~self.open
         distance = (self.compiled.double() - self.eager.double()).abs()
         if self.dtype is None:
@@ -233,4 +266,10 @@ class Envelope:
         else:
             error = finite_gap(self.eager, self.reference).abs()
             bound = 2 * error + 2 * LIMIT * (rms(error) + unit * size)
-        return Assessment(differs & ~(distance <= bound), bound, distance)
+        result = Assessment(differs & ~(distance <= bound), bound, distance)
+        if self.reference is not None and unit > 1e-5 and self.usable_part(size).numel() >= FEWEST_FOR_AGGREGATE:
+            # In 16 bits, both sides' errors come from rounding the same intermediates.
+            own = max(self.totals(self.eager, 1).from_reference, unit * rms(self.usable_part(size)) / 2)
+            value = self.totals(self.compiled, 1).from_reference
+            result.aggregate = Aggregate("rms", value, LIMIT * own) if value > LIMIT * own else None
+        return result

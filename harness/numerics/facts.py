@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
-from .rules.base import Call, Kind
+from .rules.base import Call, Kind, Undefined
 from .tensors import is_inexact_type, tensors_in
 
 
@@ -28,7 +28,7 @@ class ProgramFacts:
     draws: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     compared_as: list[torch.dtype] = field(default_factory=list)
     steps: Any = field(default_factory=WeakIdKeyDictionary)  # The discontinuous operator behind each tensor.
-    leaves_open: bool = False
+    undefined: dict[str, Undefined] = field(default_factory=dict)  # By operator and reason.
     overflows: bool = False
     decides: bool = False  # Whether a float can decide a shape, a branch or a Python value.
     narrowest: torch.dtype = torch.float64

@@ -11,6 +11,7 @@ import torch
 from .. import torch_private
 from ..core.evidence import Bounds, Differences, Element, Mismatch, StockChecks, Tolerance
 from .envelope import Assessment, Envelope, finite_gap, numbers, rms, unequal
+from .resolution import fault_size, resolution
 from .tensors import dtype_name
 from .walk import Label
 
@@ -98,10 +99,11 @@ def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tenso
     return Element(index[::-1], *sides, reference, figure(assessment.bound[flat]))
 
 
-def bounds(envelope: Envelope, assessment: Assessment, original: Any) -> Bounds:
+def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: float, scale: float) -> Bounds:
     unexplained, bound = assessment.unexplained, assessment.bound
     differs = unequal(envelope.compiled, envelope.eager)
     among = unexplained if bool(unexplained.any()) else differs & ~envelope.open
+    sharpness, suspect = resolution(envelope, assessment, unit, scale)
     return Bounds(
         unexplained=int(unexplained.sum()),
         open=int((differs & envelope.open).sum()),
@@ -110,4 +112,7 @@ def bounds(envelope: Envelope, assessment: Assessment, original: Any) -> Bounds:
         rms_bound=assessment.rms_bound and min(assessment.rms_bound, float(bound.max())),
         aggregate=assessment.aggregate,
         worst=worst_element(envelope, assessment, among, list(getattr(original, "shape", ()))) if among.any() else None,
+        size=None if assessment.settled else fault_size(envelope, assessment),
+        resolution=sharpness,
+        suspect=suspect,
     )

@@ -32,6 +32,10 @@ class Observation:
     dtypes: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     random: bool = False
+    scale: float = 0.0  # The largest RMS of a floating input.
+    trains: bool = False  # Whether a call itself changes a parameter.
+    has_marks: bool = False
+    ran_kernels: bool = False
 
     @property
     def stateful(self) -> bool:

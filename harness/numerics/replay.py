@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -18,7 +18,7 @@ from .rules import classify
 from .rules.base import CUT_ERROR, Call, Kind, whole_numbers
 from .rules.pointwise import Arithmetic
 from .rules.random import Draw
-from .rules.undefined import Allocation, poison
+from .rules.undefined import Allocation
 from .tensors import HALVES, is_inexact_type, is_plain, substitute, tensors_in
 
 SINGLE_WIDTH = 2.0  # float32 arithmetic also gets reassociated and contracted, so it is shaken harder.
@@ -56,11 +56,20 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
     return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(unit * call.roundoffs), unit, nominal)
 
 
+class Variant(NamedTuple):
+    """Another outcome for the results that are left open, either within bounds or altogether."""
+
+    bounded: bool
+    number: int
+
+
 class Replay(torch_private.DispatchMode):
     """Narrow operators are computed one precision up and rounded at random, in place of eager's own
     rounding and not on top of it. `variant` picks what goes where the program leaves a result open."""
 
-    def __init__(self, noise: Noise, precision: Precision, facts: ProgramFacts | None = None, variant: int = 0) -> None:
+    def __init__(
+        self, noise: Noise, precision: Precision, facts: ProgramFacts | None = None, variant: Variant | None = None
+    ) -> None:
         super().__init__()
         self.noise, self.precision, self.facts, self.variant = noise, precision, facts, variant
         self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
@@ -74,23 +83,22 @@ class Replay(torch_private.DispatchMode):
             results = [self.dispatch(func, one, kwargs) for one in each]
             return None if results[0] is None else [result[0] for result in results]
         call = Call(op, args, kwargs, self.precision)
+        undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
+        if undefined and self.facts is not None:  # Beforehand, since the operator may raise.
+            self.facts.undefined[f"{op.name.lstrip('_')}: {undefined.reason}"] = undefined
         result = self.compute(call, args, kwargs)
+        if undefined and self.variant and self.variant.bounded == undefined.bounded:
+            undefined.vary(result, self.variant.number)
         if self.facts is not None:
             self.facts.note(call, result)
         return result
 
     def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
         rule, func = call.rule, call.op.func
-        if isinstance(rule, Allocation):
-            had, result = rule.kept(call), func(*args, **kwargs)
-            if result.numel() > had and (not had or result.is_contiguous()):
-                poison(result.view(-1)[had:] if had else result, self.variant)
-                self.leaves_open()
+        if isinstance(rule, Allocation):  # So that replays differ from each other only by their noise.
+            fresh, result = rule.undefined(call), func(*args, **kwargs)
+            fresh.vary(result, 0)
             return result
-        if (self.variant or self.facts is not None) and (choice := rule.other_result(call, self.variant)):
-            self.leaves_open()
-            if self.variant:
-                return choice()
         if call.kind is Kind.EXACT or not all(map(is_plain, call.tensors)):
             return func(*args, **kwargs)
         if not isinstance(rule, Draw):
@@ -99,10 +107,6 @@ class Replay(torch_private.DispatchMode):
         if rule.scales and (values := tensors_in(result)[0]).is_floating_point():
             values.copy_(self.noise.shake(values, values.abs() * (unit_roundoff(values.dtype) * CUT_ERROR)))
         return result
-
-    def leaves_open(self) -> None:
-        if self.facts is not None:
-            self.facts.leaves_open = True
 
     def inexact(self, call: Call) -> Any:
         wider: Wider = {} if call.rule.opaque else dict.fromkeys(HALVES, torch.float32)

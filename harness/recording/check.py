@@ -29,7 +29,7 @@ def differing_outputs(program: Program, recorded: Digests) -> list[str]:
     if differing and ("empty" in program.source or "Tensor(" in program.source):
         facts = ProgramFacts()
         side.replay((), Replay(Noise(0, 1), Precision(), facts))
-        return [] if facts.leaves_open else differing
+        return [] if facts.undefined else differing
     return differing
 
 

@@ -11,7 +11,7 @@ from ..config.schema import ReproFile
 from ..core.evidence import Evidence
 from ..core.flags import Settings
 from ..core.serial import Json, to_json
-from ..core.verdict import Verdict
+from ..core.verdict import Severity, Verdict
 from ..environments.environment import Build
 from ..environments.machine import Description
 
@@ -41,6 +41,8 @@ class Record:
     repeats: list[int] | None = None  # How often the failure showed, and in how many runs.
     finished: float = 0.0
     seconds: float = 0.0
+    resolution: float | None = None
+    severity: Severity | None = None
     cached: bool = field(default=False, compare=False)
 
     @property

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
+from .. import torch_private
 from ..numerics.facts import ProgramFacts
 from ..numerics.observe import Key, Observation, unsteady_keys
 from ..numerics.reference import Widen
@@ -15,6 +18,33 @@ from ..numerics.replay import Replay, rounded_bias_correction
 from ..numerics.rules.exact import ReinterpretsBits
 from .program import Instance, Program, convert_instance
 from .run import Run
+
+FROM_NUMPY = ("from_numpy", "as_tensor", "asarray", "tensor")
+
+
+def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return (true_fn if pred else false_fn)(*operands)
+
+
+def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    while cond_fn(*carried_inputs):
+        carried_inputs = tuple(body_fn(*carried_inputs))
+    return tuple(carried_inputs)
+
+
+@contextlib.contextmanager
+def plain_control_flow(namespace: dict[str, Any]) -> Iterator[None]:
+    """Torch's own compile themselves even in eager, and so cannot be replayed. These are what it documents them as."""
+    with contextlib.ExitStack() as stack:
+        for plain in (cond, while_loop):
+            owners = torch_private.control_flow_owners(plain.__name__)
+            real = [getattr(owner, plain.__name__) for owner in owners]
+            imported = {name: plain for name, value in namespace.items() if any(value is one for one in real)}
+            stack.callback(namespace.update, {name: namespace[name] for name in imported})
+            namespace.update(imported)
+            for owner in owners:
+                stack.enter_context(mock.patch.object(owner, plain.__name__, plain))
+        yield
 
 
 class EagerSide:
@@ -24,6 +54,7 @@ class EagerSide:
         self.program = program
         self.reusable = False
         self.held: Instance | None = None
+        self.follows: Observation | None = None  # Whose state replays and the float64 run start each call from.
 
     def instance(self) -> Instance:
         if self.held is None or not self.reusable:
@@ -53,15 +84,31 @@ class EagerSide:
         return Run(self.program, self.instance(), lambda *args, **kwargs: None, wanted=wanted).observe().values
 
     def uses_numpy(self) -> bool:
-        return self.program.uses_numpy()
+        """Whether an array passes to or from torch while the program runs, or is among its values."""
+        instance, crossings = self.instance(), list[bool]()
+
+        def watched(real: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = real(*args, **kwargs)
+                crossings.extend(type(value).__name__ == "ndarray" for value in (result, *args))
+                return result
+
+            return call
+
+        with contextlib.ExitStack() as stack:
+            for owner, name in ((torch.Tensor, "numpy"), *((torch, name) for name in FROM_NUMPY)):
+                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+            Run(self.program, instance, wanted=()).observe()
+        return any(crossings)
 
     def autocasts(self) -> list[torch.dtype]:
         return list(filter(None, map(self.program.autocast, self.program.calls)))
 
     def replay(self, wanted: Collection[Key], mode: Replay) -> Observation:
-        step_of = mode.facts.steps.get if mode.facts else None
-        with rounded_bias_correction(mode.noise):
-            return Run(self.program, self.instance(), mode=mode, wanted=wanted, step_of=step_of).observe()
+        run = Run(self.program, self.instance(), mode=mode, wanted=wanted, follows=self.follows)
+        run.step_of = mode.facts.steps.get if mode.facts else None
+        with rounded_bias_correction(mode.noise), plain_control_flow(run.instance.namespace):
+            return run.observe()
 
     def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation:
         try:
@@ -73,12 +120,12 @@ class EagerSide:
 
     def widened(self, wanted: Collection[Key], mode: Any) -> Observation:
         instance = self.instance()
-        default = torch.get_default_dtype()
         convert_instance(instance, torch.float64)
-        torch.set_default_dtype(torch.float64)
         try:
-            return Run(self.program, instance, mode=mode, wanted=wanted, widened=True).observe()
+            with plain_control_flow(instance.namespace):
+                return Run(
+                    self.program.in_float64(), instance, mode=mode, wanted=wanted, follows=self.follows
+                ).observe()
         finally:
-            torch.set_default_dtype(default)
             del instance
             self.release()

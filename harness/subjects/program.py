@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import random
-import re
 import sys
 import types
 from collections.abc import Iterator
@@ -37,14 +37,23 @@ def seed_everything(seed: int) -> None:
 def without_compilation() -> Iterator[None]:
     """A torch.compile inside model.py would make the eager side compiled too, and hide every bug."""
 
-    real = torch.compile
-
     def identity(model: Any = None, **arguments: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
-            return real(model, **arguments)  # Eager torch.cond and flex_attention need the real one.
         return identity if model is None else model
 
-    with mock.patch.object(torch, "compile", identity), mock.patch.object(torch.nn.Module, "compile", identity):
+    def unless_torch_calls(real: Any, stand_in: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Eager torch.cond and flex_attention need the real one.
+            by_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
+            return (real if by_torch else stand_in)(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.nn.Module, "compile", identity))
+        stack.enter_context(mock.patch.object(torch, "compile", unless_torch_calls(torch.compile, identity)))
+        for owner, name in torch_private.compiler_entry_points():
+            stand_in = unless_torch_calls(getattr(owner, name), lambda *args, **kwargs: identity)
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
 
 
@@ -108,6 +117,7 @@ class Program:
         self.seed = spec.seed
         self.source = decode_python((self.folder / "model.py").read_bytes())
         self.calls = calls_of(load_tensor_file(self.folder / "input.pt"))
+        self.widened = False
         self.module: types.ModuleType | None = None
         sys.path[:0] = [str(self.folder / "original"), str(self.folder)]
         sys.dont_write_bytecode = True
@@ -119,16 +129,18 @@ class Program:
         name = call.get("autocast", self.spec.settings.get("autocast"))
         if name is True:
             name = "float16" if self.device == "cuda" else "bfloat16"
-        return getattr(torch, name) if name else None
+        return getattr(torch, name) if name and not self.widened else None
 
     def has_triton_kernels(self) -> bool:
         functions = (node for node in ast.walk(ast.parse(self.source, "model.py")) if isinstance(node, ast.FunctionDef))
         marks = (ast.unparse(mark) for function in functions for mark in function.decorator_list)
         return "triton" in self.source and any(mark.split("(")[0].split(".")[-1] == "jit" for mark in marks)
 
-    def uses_numpy(self) -> bool:
-        given = any(slot.value == "numpy" for slot in walk(self.calls, "calls") if isinstance(slot.value, str))
-        return given or bool(re.search(r"\b(np|numpy)\.(?!random\.)|\.numpy\(|from numpy\b", self.source))
+    def in_float64(self) -> Program:
+        """With the very same values as in its own dtype, widened."""
+        wide = copy.copy(self)
+        wide.widened = True
+        return wide
 
     def execute(self) -> types.ModuleType:
         # Running the file again resets its globals. Operators, though, can be registered only once.
@@ -172,6 +184,8 @@ class Program:
         inputs = [slot.value for slot in tensor_slots(walk(self.calls, "calls"))]
         instance.castable = any(map(is_castable, tensors + inputs))
         convert_instance(instance, self.dtype)
+        if self.widened:
+            convert_instance(instance, torch.float64)
         return instance
 
 

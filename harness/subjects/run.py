@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..core.evidence import Role
 from ..core.failures import Refusal
+from ..numerics.envelope import finite_rms
 from ..numerics.observe import Key, Observation, find_aliases, fingerprint
-from ..numerics.tensors import convert_in_place, dense, dtype_name
+from ..numerics.tensors import convert_in_place, dense, dtype_name, is_plain
 from ..numerics.walk import Label, Opaque, Slot, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
 from .program import Instance, Program, seed_everything, without_compilation
@@ -44,20 +46,41 @@ class Run:
     function: Any = None
     mode: Any = None  # Entered around each call and its backward pass.
     wanted: Collection[Key] | None = None  # Where given, exactly these are kept, changed or not.
-    widened: bool = False  # The float64 run: inputs follow the instance, and autocast is off.
+    follows: Observation | None = None  # Each call starts from the state that this one's call before left.
+    seed: int | None = None
     step_of: Callable[[torch.Tensor], str | None] | None = None
     seen: Observation = field(default_factory=Observation)
     calls_done: int = 0
 
     def observe(self) -> Observation:
-        seed_everything(self.program.seed)
-        decode = self.instance.decoder()
+        seed_everything(self.program.seed if self.seed is None else self.seed)
+        decode, default = self.instance.decoder(), torch.get_default_dtype()
         initial = self.fingerprints(self.state())
         earlier: list[Slot] = []
-        for number, call in enumerate(self.program.calls):
-            earlier = self.call(number, call, decode, initial, earlier)
-            self.calls_done = number + 1
+        last = max((number for number, _ in self.wanted), default=None) if self.wanted else None
+        try:
+            torch.set_default_dtype(torch.float64 if self.program.widened else default)
+            for number, call in enumerate(self.program.calls[: None if last is None else last + 1]):
+                self.follow(number - 1)
+                earlier = self.call(number, call, decode, initial, earlier)
+                self.calls_done = number + 1
+        finally:
+            if self.program.widened:
+                torch.set_default_dtype(default)
         return self.seen
+
+    def follow(self, call: int) -> None:
+        """Errors cannot compound from step to step, so a wrong gradient is plain in the step that makes it."""
+        if self.follows is None or not self.follows.stateful:
+            return
+        for slot in (slot for slot in self.state() if self.follows.roles.get((call, slot.path)) == "state"):
+            own, given = slot.value, self.follows.values[call, slot.path]
+            if isinstance(own, float) and isinstance(given, float) and slot.put:
+                slot.put(given)
+            elif isinstance(own, torch.Tensor) and isinstance(given, torch.Tensor) and own.shape == given.shape:
+                with torch.inference_mode(own.is_inference()):
+                    if is_plain(own) and 0 not in own.stride():
+                        own.data.copy_(given)
 
     def state(self) -> list[Slot]:
         slots = self.instance.state()
@@ -69,7 +92,7 @@ class Run:
     def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Build the arguments, and repeat what the recorded script did between two calls."""
         args, kwargs, changes = decode(call["args"]), decode(call["kwargs"]), decode(call.get("state", {}))
-        if self.widened:
+        if self.program.widened:
             given = [slot.value for slot in tensor_slots(walk([args, kwargs, changes], "call"))]
             leaves = [decode.leaves[id(tensor)] for tensor in given if id(tensor) in decode.leaves]
             convert_in_place(given + leaves, self.instance.device, torch.float64)
@@ -91,7 +114,16 @@ class Run:
         given = inputs()
         before = self.fingerprints(given)
         backward = self.program.grad_mode(call) == "backward"
+        for slot in tensor_slots(given) if self.wanted is None and not number else ():
+            self.seen.scale = max(self.seen.scale, finite_rms(dense(slot.value)))
+            self.seen.has_marks |= bool(torch_private.shape_marks(slot.value))
+        looks = self.wanted is None and not backward and len(self.program.calls) > 1 and not self.seen.trains
+        learnt = [
+            slot.value for slot in tensor_slots(self.instance.state() if looks else []) if slot.value.requires_grad
+        ]
+        versions = list(map(fingerprint, learnt))
         results = self.invoke(call, args, kwargs)
+        self.seen.trains |= versions != list(map(fingerprint, learnt))
         for slot in results:
             self.keep(number, slot, "output")
         sources = [Slot(slot.path, decode.leaves.get(id(slot.value), slot.value), None) for slot in given]
@@ -123,7 +155,7 @@ class Run:
 
     def invoke(self, call: StoredCall, args: list[Any], kwargs: dict[str, Any]) -> list[Slot]:
         device = self.instance.device
-        autocast = None if self.widened else self.program.autocast(call)
+        autocast = self.program.autocast(call)
         drawn = random_state(device)
         with contextlib.ExitStack() as stack:
             stack.enter_context(grad_context(self.program.grad_mode(call)))

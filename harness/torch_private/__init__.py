@@ -196,6 +196,27 @@ def replace_entry_points(optimize: Callable[..., Any], reset: Callable[[], None]
     dynamo().optimize, dynamo().reset = optimize, reset
 
 
+def kernels_generated() -> int:
+    return int(importlib.import_module("torch._inductor.metrics").generated_kernel_count)
+
+
+def compiler_entry_points() -> list[tuple[Any, str]]:
+    """By which a model.py may compile a function, apart from torch.compile."""
+    owners = [module for name in ("torch._dynamo", "torch._dynamo.eval_frame") if (module := sys.modules.get(name))]
+    return [(owner, name) for owner in owners for name in ("optimize", "optimize_assert")]
+
+
+def control_flow_owners(name: str) -> list[Any]:
+    """The loaded modules through which users reach `cond` or `while_loop`."""
+    homes = (
+        "torch",
+        "torch._higher_order_ops",
+        f"torch._higher_order_ops.{name}",
+        "functorch.experimental.control_flow",
+    )
+    return [module for home in homes if (module := sys.modules.get(home)) and hasattr(module, name)]
+
+
 def clear_counters() -> None:
     dynamo().utils.counters.clear()
 

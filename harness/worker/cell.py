@@ -20,22 +20,29 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import Comparison, EagerRun, Evidence, Stage, Trials
+from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Stage, Trials
 from ..core.failures import Unavailable, describe_error
 from ..core.jobs import RunCell
+from ..core.judge import doubt
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics import answer
-from ..numerics.compare import Comparer
+from ..numerics.compare import Comparer, trouble
+from ..numerics.facts import ProgramFacts
+from ..numerics.noise import Noise
 from ..numerics.observe import Observation
 from ..numerics.precision import Precision, tf32_state, working_precision
+from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..subjects.candidates import candidate_for
 from ..subjects.eager import EagerSide
+from ..subjects.generator import test_generator
 from ..subjects.program import Program
 from ..subjects.run import Run
 from ..subjects.settings import apply_shared
+from ..subjects.training import is_training, measure_losses
 from ..subjects.trials import fresh_calls
+from ..subjects.widening import judge_wide
 
 torch_private.import_compiler()  # See `perform`.
 
@@ -102,9 +109,12 @@ class CellRun:
 
     def run_eager(self) -> tuple[Observation, Observation]:
         def compute() -> tuple[Observation, Observation, bool]:
+            kernels = torch_private.kernels_generated()
             self.side.instance()
             self.enter(Stage.EAGER)
-            return *self.side.twice(), self.side.reusable
+            first, second = self.side.twice()
+            first.ran_kernels = torch_private.kernels_generated() > kernels
+            return first, second, self.side.reusable
 
         first, second, self.side.reusable = shared(
             self.context.shared, self.eager_key, compute, lambda kept: size_of(kept[0]) < SHARED_LIMIT
@@ -120,12 +130,42 @@ class CellRun:
     def describe_eager(self, seen: Observation) -> EagerRun:
         brief = shared(self.context.shared, [self.eager_key, "answer"], lambda: answer.summarise(seen))
         tf32 = tf32_state() if self.program.device == "cuda" else None
+        ran = len(self.program.calls), sorted(seen.dtypes), sorted(seen.devices)
         randomness = seen.random, bool(self.settings.get("fallback_random"))
-        return EagerRun(len(self.program.calls), sorted(seen.dtypes), sorted(seen.devices), *randomness, tf32, brief)
+        return EagerRun(*ran, *randomness, tf32, brief, is_training(seen), seen.has_marks, seen.ran_kernels)
 
-    def compiled_run(self) -> Run:
+    def compiled_run(self, follows: Observation | None) -> Run:
         instance = self.program.instantiate()
-        return Run(self.program, instance, self.candidate.build(instance))
+        return Run(self.program, instance, self.candidate.build(instance), follows=follows)
+
+    def failed(self, error: BaseException, evidence: Evidence) -> Evidence:
+        failure, facts = describe_error(error), ProgramFacts()
+        if isinstance(error, torch.linalg.LinAlgError):
+            with contextlib.suppress(Exception):
+                self.side.replay((), Replay(Noise(0, 1), Precision(), facts))
+        undefined = next((name for name, what in facts.undefined.items() if what.may_raise), None)
+        return replace(
+            self.candidate.evidence(failure), eager=evidence.eager, failure=failure, undefined_failure=undefined
+        )
+
+    def with_own_generator(self, evidence: Evidence) -> Evidence:
+        """Users compile without fallback_random, so what fails here fails for them."""
+        assert evidence.eager and evidence.comparison
+        self.enter(Stage.COMPILED)
+        unforced = replace(evidence, eager=replace(evidence.eager, fallback_random=False))
+        try:
+            self.candidate.observe(self.compiled_run(None))
+        except Exception as error:
+            return self.failed(error, unforced)
+        self.enter(Stage.JUDGE)
+        try:
+            test, faults = test_generator(self.program, self.candidate)
+        except Exception as error:  # A program may refuse some draws, or to be called again.
+            test, faults = GeneratorTest(0, None, trouble(error)), []
+        if not faults:
+            return replace(evidence, generator=test)
+        counts = len(faults), len(faults), len(faults), 0, None, None
+        return replace(unforced, generator=test, comparison=Comparison(faults, *counts))
 
     def run(self) -> Evidence:
         eager = self.run_eager()
@@ -133,13 +173,12 @@ class CellRun:
             self.settings = {"fallback_random": True, **self.settings}
         self.enter(Stage.SETUP)
         self.candidate.prepare(self.settings)
-        run, described = self.compiled_run(), self.describe_eager(eager[0])
+        run, described = self.compiled_run(eager[0]), self.describe_eager(eager[0])
         self.enter(Stage.COMPILED)
         try:
             compiled = self.candidate.observe(run)
         except BaseException as error:
-            failure = describe_error(error)
-            return replace(self.candidate.evidence(failure), eager=described, failure=failure)
+            return self.failed(error, Evidence(eager=described))
         evidence = replace(self.candidate.evidence(None), eager=described)
         if not self.job.trials:
             del run
@@ -156,12 +195,24 @@ class CellRun:
         evidence = replace(evidence, comparison=comparison, reduced_precision=reduced)
         if self.job.trials:
             evidence = self.trials(run, precision, evidence)
+        if not evidence.failure and not evidence.faults and any(map(doubt, comparison.outputs)):
+            wide, comparison = judge_wide(self.program, self.candidate, eager[0], comparison)
+            evidence = replace(evidence, wide=wide, comparison=comparison)
+        if described.is_training and not evidence.failure:
+
+            def compiled_run(free: bool) -> Observation:
+                return self.candidate.observe(self.compiled_run(None)) if free else compiled
+
+            evidence = replace(evidence, losses=measure_losses(self.side, eager[0], compiled_run, precision))
+        if eager[0].random and not evidence.failure and not evidence.faults and self.candidate.use_own_generator():
+            evidence = self.with_own_generator(evidence)
         self.enter(Stage.COMPILED if evidence.failure else Stage.DONE)
         return evidence
 
     def compare(
         self, eager: tuple[Observation, Observation], compiled: Observation, precision: Precision
     ) -> Comparison:
+        self.side.follows = eager[0]
         return Comparer(self.side, eager, compiled, precision, self.job.tolerance).run(self.job.listed)
 
     def trials(self, run: Run, precision: Precision, evidence: Evidence) -> Evidence:
@@ -176,8 +227,8 @@ class CellRun:
                 counts["unusable"] += 1
                 continue
             if run.seen.stateful or not self.side.reusable:
-                run = self.compiled_run()
-            run, found = Run(self.program, run.instance, run.function), evidence
+                run = self.compiled_run(None)
+            run, found = Run(self.program, run.instance, run.function, follows=first), evidence
             counts["run"] += 1
             self.enter(Stage.COMPILED)
             try:
@@ -195,7 +246,7 @@ class CellRun:
             if (found.failure or found.faults) and not (evidence.failure or evidence.faults):
                 evidence = replace(found, failing_trial=trial + 1)
                 torch.save({"__calls__": self.program.calls}, self.context.path("trial_input.pt"))
-        after = self.candidate.evidence(None).compilation
+        self.program.calls, after = stored, self.candidate.evidence(None).compilation
         return replace(
             evidence, trials=Trials(**counts, new_graphs=after.graphs - before.graphs if before and after else 0)
         )

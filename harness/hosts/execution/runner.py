@@ -86,6 +86,8 @@ class Runner:
             *(judgement.verdict, judgement.reason, cell.bundle.digest, self.machine),
             key=None if judgement.verdict in TRANSIENT else self.key(cell, environment),
             signature=judgement.signature,
+            resolution=judgement.resolution,
+            severity=judgement.severity,
             flag_set=cell.flag_set,
             settings=cell.settings,
             environment=environment.summary if environment else {},

@@ -51,6 +51,18 @@ class Operator:
     foreach: bool
 
 
+@dataclass(frozen=True)
+class Undefined:
+    """A part of one call's result that torch leaves open."""
+
+    reason: str
+    vary: Callable[
+        [Any, int], object
+    ]  # Overwrites that part of the result with another outcome. Variants count from 1.
+    bounded: bool = False  # Only what some variant gives is permitted. Otherwise anything is.
+    may_raise: bool = False
+
+
 class Call:
     """One call of one operator."""
 
@@ -140,8 +152,8 @@ class OpRule:
         """The name of the discontinuity that lies between floating operands and this result, if one does."""
         return None
 
-    def other_result(self, call: Call, variant: int) -> Callable[[], Any] | None:
-        """Where torch leaves this call's result open, a function that gives another permitted one."""
+    def undefined(self, call: Call) -> Undefined | None:
+        """Found from the operands' values, before the operator runs."""
         return None
 
     def terms(self, call: Call, first: torch.Tensor) -> int:
@@ -188,8 +200,8 @@ class OpRule:
         return False
 
     def operand_error(self, call: Call, dtype: torch.dtype) -> float:
-        """Relative. Sixteen-bit operators accumulate in float32."""
-        working = unit_roundoff(torch.float32 if dtype in HALVES else dtype)
+        """Relative. Narrow operators accumulate in float32."""
+        working = unit_roundoff(torch.float32 if dtype.itemsize <= 2 else dtype)
         return working * call.growth + CUT_ERROR * self.cut(call, dtype)
 
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:

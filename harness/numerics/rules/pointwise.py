@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ..tensors import is_inexact_type
 from .base import Call, Kind, OpRule
 
 
@@ -47,11 +46,6 @@ class Rounded(OpRule):
     kind = Kind.ROUNDED
 
 
-class Cast(Rounded):
-    def step(self, call: Call, result: torch.Tensor) -> str | None:
-        return None if is_inexact_type(result) else "integer cast"
-
-
 @dataclass(frozen=True)
 class Arithmetic(Rounded):
     """One step, unless `alpha` or complex numbers make it several."""
@@ -68,9 +62,8 @@ RULES = [
     Arithmetic("add sub rsub", cancels=True),
     Arithmetic("mul", multiplies=True),
     Division("div"),
-    Cast("_to_copy"),
     # These write a given constant, which a compiler may keep in higher precision than the tensor's.
-    Rounded("copy full full_like new_full fill scalar_tensor masked_fill index_fill where threshold constant_pad_nd"),
+    Rounded("full full_like new_full fill scalar_tensor masked_fill index_fill where threshold constant_pad_nd"),
     Rounded("clamp clamp_min clamp_max hardtanh"),
     Arange("arange"),
     Linspace("linspace"),

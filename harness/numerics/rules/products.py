@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -55,6 +57,32 @@ class Matmul(Product):
         return error.add_(size, alpha=unit_roundoff(nominal) * CUT_ERROR)
 
 
+class ScaledMatmul(Matmul):
+    """Products of float8 values are exact in float32, so only their sum errs. The operands are too coarse to shake."""
+
+    def keeps_dtype(self, call: Call) -> bool:
+        return False
+
+    def is_exact(self, call: Call) -> bool:
+        return False
+
+    def addend(self, call: Call) -> torch.Tensor | None:
+        return call.bound.get("bias")
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        return []
+
+    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+        # A sum that cancels errs as the typical one does. NVIDIA's float8 tensor cores keep 14 bits of it.
+        typical = error.nan_to_num(0.0, 0.0, 0.0).mean() * (2.0**-14 / unit if error.is_cuda else 1)
+        return super().result_error(call, error.add_(typical), unit, nominal)
+
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+        left, right, *scales = (call.bound[key].double() for key in ("self", "mat2", "scale_a", "scale_b"))
+        bias = call.bound.get("bias")
+        return (left * scales[0]) @ (right * scales[1]) + (0 if bias is None else bias.double())
+
+
 class Convolution(Matmul):
     def reduced(self, call: Call) -> float:
         return call.precision.conv
@@ -99,8 +127,9 @@ class FusedAttention(Attention):
 
 
 RULES = [
-    Matmul("mm bmm mv dot vdot _scaled_mm linear matmul"),
+    Matmul("mm bmm mv dot vdot linear matmul"),
     Matmul("addmm baddbmm addbmm addmv _addmm_activation", adds_self=True),
+    ScaledMatmul("_scaled_mm"),
     Convolution("convolution _convolution convolution_backward"),
     FusedAttention("_scaled_dot_product*"),
     Attention("*attention*"),

@@ -1,28 +1,36 @@
-"""Operators whose result torch leaves partly open: fresh memory, ties in sorting, repeated indices in a scatter."""
+"""Operators whose result torch leaves partly open. Each says which elements, from the values of its operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..tensors import is_inexact_type, is_plain
-from .base import Call, Kind, OpRule
-from .exact import Discontinuous, Exact
+from ..noise import unit_roundoff
+from ..tensors import is_inexact_type, is_plain, tensors_in
+from .base import Call, Kind, OpRule, Undefined
+from .exact import Discontinuous
+from .pointwise import Rounded
 
 POISONS = (0.0, float("nan"), 12345.0, -12345.0)  # By variant. What changes between them is open.
-Choice = Callable[[], Any]
 
 
-def poison(tensor: torch.Tensor, variant: int) -> None:
-    whole = variant % 2 if tensor.dtype == torch.bool else variant
+def poison(tensor: torch.Tensor, variant: int, where: torch.Tensor | None = None) -> None:
+    if is_inexact_type(tensor) or tensor.dtype == torch.bool:
+        value = POISONS[variant] if is_inexact_type(tensor) else variant % 2
+    else:  # Small ones still work as indices; the ends of the range flip any comparison.
+        value = (0, 1, torch.iinfo(tensor.dtype).max, torch.iinfo(tensor.dtype).min)[variant]
     if is_plain(tensor):
-        tensor.fill_(POISONS[variant] if is_inexact_type(tensor) else whole)
+        tensor.fill_(value) if where is None else tensor.masked_fill_(where, value)
 
 
-def has_repeats(values: torch.Tensor, dim: int) -> bool:
-    return values.dim() > 0 and values.shape[dim] > 1 and bool((values.sort(dim).values.diff(dim=dim) == 0).any())
+def order(size: int, variant: int, device: torch.device) -> torch.Tensor:
+    """Forwards, backwards, and from then on at random."""
+    if variant <= 2:
+        return torch.arange(size, device=device).flip([0] * (variant - 1))
+    return torch.randperm(size, generator=torch.Generator().manual_seed(variant), device="cpu").to(device)
 
 
 class Allocation(OpRule):
@@ -32,10 +40,18 @@ class Allocation(OpRule):
         """How many of the result's elements have a value already."""
         return 0
 
+    def undefined(self, call: Call) -> Undefined:
+        kept = self.kept(call)
+
+        def fill(result: torch.Tensor, variant: int) -> None:
+            if not kept or result.is_contiguous():
+                poison(result.view(-1)[kept:] if kept else result, variant)
+
+        return Undefined("uninitialised memory", fill)
+
     def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
-        kept, result = self.kept(call), super().run_in_float64(call, widened)
-        if not kept:
-            poison(result, 0)
+        fresh, result = self.undefined(call), super().run_in_float64(call, widened)
+        fresh.vary(result, 0)
         return result
 
 
@@ -45,65 +61,119 @@ class Resize(Allocation):
 
 
 class Sort(Discontinuous):
-    def other_result(self, call: Call, variant: int) -> Choice | None:
+    def undefined(self, call: Call) -> Undefined | None:
         bound, values, dim = call.bound, call.tensors[0], call.bound.get("dim", -1)
-        if bound.get("stable") or call.op.written or not has_repeats(values, dim):
+        if bound.get("stable") or call.op.written or not values.dim() or values.shape[dim] < 2:
             return None
+        ordered = values.sort(dim).values.movedim(dim, 0)
+        descending = bound.get("largest", True) if "k" in bound else bound.get("descending", False)
 
-        def reorder() -> tuple[torch.Tensor, torch.Tensor]:
-            descending = bound.get("largest", True) if "k" in bound else bound.get("descending", False)
-            order = (values.flip(dim) if variant % 2 else values).sort(dim=dim, descending=descending, stable=True)[1]
-            order = values.shape[dim] - 1 - order if variant % 2 else order
-            order = order.narrow(dim, 0, bound.get("k", values.shape[dim]))
-            return values.gather(dim, order), order.contiguous()
+        def reorder(result: Any, variant: int) -> None:
+            shuffle = order(values.shape[dim], variant, values.device)
+            found = values.index_select(dim, shuffle).sort(dim=dim, descending=descending, stable=True)
+            result[0].copy_(found.values.narrow(dim, 0, result[0].shape[dim]))
+            result[1].copy_(shuffle[found.indices].narrow(dim, 0, result[1].shape[dim]))
 
-        return reorder
+        return Undefined("ties", reorder, bounded=True) if (ordered[1:] == ordered[:-1]).any() else None
 
 
+@dataclass(frozen=True)
 class Put(OpRule):
     """Exact, unless it accumulates. Then every order of writing gives the same sum, up to rounding."""
+
+    source: str = "values"
+    # Reads what the operator would write to. On a tensor of positions, that tells where each value goes.
+    read: Callable[[torch.Tensor, dict[str, Any]], torch.Tensor] = lambda tensor, bound: torch.ops.aten.index(
+        tensor, bound["indices"]
+    )
 
     def kind_of(self, call: Call) -> Kind:
         return Kind.COMPOUND if call.bound.get("accumulate") or call.bound.get("reduce") else Kind.EXACT
 
-
-class Scatter(Put):
-    def other_result(self, call: Call, variant: int) -> Choice | None:
-        bound, index, dim = call.bound, call.bound["index"], call.bound["dim"]
-        if call.kind is not Kind.EXACT or "src" not in bound or "out" in bound or not has_repeats(index, dim):
+    def undefined(self, call: Call) -> Undefined | None:
+        target, source = call.tensors[0], call.bound.get(self.source)
+        if call.kind is not Kind.EXACT or source is None or source.numel() < 2 or not all(map(is_plain, call.tensors)):
             return None
-        source = bound["src"][tuple(slice(size) for size in index.shape)]
-        return lambda: call.op.func(bound["self"], dim, index.flip(dim), source.flip(dim))
+        places = self.read(torch.arange(target.numel(), device=target.device).view(target.shape), call.bound)
+        if self.source == "src":  # scatter ignores what lies beyond its index.
+            source = source[tuple(slice(size) for size in places.shape)]
+        values = (
+            (source if source.numel() == places.numel() else source.expand(places.shape))
+            .flatten()
+            .to(target, copy=True)
+        )
+        places = places.flatten()
+        if torch.equal(values, values.new_empty(target.numel()).index_put_((places,), values)[places]):
+            return None  # Duplicates that all write one value have one right answer.
+
+        def rewrite(result: torch.Tensor, variant: int) -> None:
+            rank = order(len(places), variant, places.device)
+            if variant in (3, 4) and not values.is_complex():  # The largest wins, and the smallest.
+                rank = values.argsort(descending=variant == 4).argsort()
+            best = rank.new_zeros(target.numel()).scatter_reduce_(0, places, rank, "amax")
+            wins = best[places] == rank
+            result.put_(places[wins], values[wins])
+
+        return Undefined("duplicate indices with different values", rewrite, bounded=True)
 
 
-class IndexCopy(Exact):
-    def other_result(self, call: Call, variant: int) -> Choice | None:
-        bound, index, dim = call.bound, call.bound["index"], call.bound["dim"]
-        if "out" in bound or not has_repeats(index, 0):
+class IndexCopy(Put):
+    kind = Kind.EXACT
+
+
+@dataclass(frozen=True)
+class Cast(Rounded):
+    source: str = "self"
+
+    def step(self, call: Call, result: torch.Tensor) -> str | None:
+        return None if is_inexact_type(result) else "integer cast"
+
+    def undefined(self, call: Call) -> Undefined | None:
+        """As in C++, where only a value whose whole part fits has a meaning."""
+        source, dtype = call.bound[self.source], call.bound.get("dtype") or call.tensors[0].dtype
+        floating = isinstance(source, torch.Tensor) and source.is_floating_point() and is_plain(source)
+        if not floating or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
             return None
-        return lambda: call.op.func(bound["self"], dim, index.flip(0), bound["source"].flip(dim))
+        whole, limits = source.double().trunc(), torch.iinfo(dtype)
+        unfit = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+        reason = "a cast of NaN, Inf or an out-of-range value to an integer"
+        return Undefined(reason, lambda result, n: poison(result, n, unfit.to(result.device))) if unfit.any() else None
 
 
-class IndexPut(Put):
-    def other_result(self, call: Call, variant: int) -> Choice | None:
-        indices, target = call.bound["indices"], call.bound["self"]
-        listed = all(i is not None and i.dim() == 1 and i.dtype in (torch.int32, torch.int64) for i in indices)
-        if call.kind is not Kind.EXACT or "out" in call.bound or not listed:
+@dataclass(frozen=True)
+class Solve(OpRule):
+    matrix: str = "A"
+
+    def undefined(self, call: Call) -> Undefined | None:
+        """Singular means by LAPACK's rule for rank: within n roundings of a matrix that has no inverse."""
+        given = call.bound[self.matrix]
+        if not given.numel() or not given.isfinite().all():
             return None
-        places = torch.stack(torch.broadcast_tensors(*indices))
-        if places.unique(dim=1).shape == places.shape:
-            return None
-        source = call.bound["values"].expand(places.shape[1], *target.shape[len(indices) :])
-        return lambda: call.op.func(target, list(places.flip(1)), source.flip(0))
+        matrix = given.to(torch.complex128 if given.is_complex() else torch.float64)
+        for dim in (-1, -2):  # Rows or columns that differ only in scale do no harm.
+            matrix = matrix / matrix.abs().amax(dim, keepdim=True).clamp(min=1e-300)
+        values = torch.linalg.svdvals(matrix)
+        singular = values[..., -1] <= values[..., 0] * (2 * matrix.shape[-1] * unit_roundoff(given.dtype))
+
+        def spoil(result: Any, variant: int) -> None:
+            solution = tensors_in(result)[0]
+            vectors = solution.shape == given.shape[:-1]  # A batch of right-hand sides that are not matrices.
+            poison(solution, variant, singular.view(*singular.shape, *[1] * (1 if vectors else 2)))
+
+        return Undefined("a singular matrix", spoil, may_raise=True) if singular.any() else None
 
 
 RULES = [
     Allocation("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
     Resize("resize"),
     Sort("sort topk", gives_indices=True),
-    Scatter("scatter"),
-    IndexCopy("index_copy"),
-    IndexPut("index_put", additive=True, reduces=True),
-    Put("_index_put_impl", additive=True, reduces=True),
-    Put("put"),
+    Put("index_put _index_put_impl _unsafe_index_put", additive=True, reduces=True),
+    Put("scatter", source="src", read=lambda tensor, bound: tensor.gather(bound["dim"], bound["index"])),
+    Put("put", source="source", read=lambda tensor, bound: tensor.take(bound["index"])),
+    IndexCopy(
+        "index_copy", source="source", read=lambda tensor, bound: tensor.index_select(bound["dim"], bound["index"])
+    ),
+    Cast("_to_copy"),
+    Cast("copy", source="src"),
+    Solve("linalg_inv_ex _linalg_solve_ex"),
 ]

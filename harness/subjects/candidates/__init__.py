@@ -38,6 +38,10 @@ class Candidate(abc.ABC):
     def evidence(self, failure: Failure | None) -> Evidence:
         """What it knows of its runs so far. Without a `proof`, the cell cannot pass."""
 
+    def use_own_generator(self) -> bool:
+        """From now on, draw random numbers as it would for a user. False where it has drawn so all along."""
+        return False
+
     def release(self) -> None:  # noqa: B027
         """Free what was built, before judging needs the memory."""
 

@@ -118,6 +118,11 @@ class TorchCompile(Candidate):
             isa = torch_private.vector_isa()
         return Evidence(proof=proof_of(counted), compilation=counted, toolchain_broken=broken, vector_isa=isa)
 
+    def use_own_generator(self) -> bool:
+        if imposed := flags.uses_inductor(self.settings) and "fallback_random" not in self.job.program.settings:
+            execute(flags.compiler_statements({"fallback_random": False}))
+        return imposed
+
     def release(self) -> None:
         torch.compiler.reset()
 

@@ -1,0 +1,138 @@
+"""Testing a candidate's own random numbers. They are not eager's, so only their distribution and their use can be."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core import words
+from ..core.evidence import GeneratorTest, Mismatch, Output
+from ..numerics.envelope import numbers, real_dtype, rms
+from ..numerics.observe import Key, Observation
+from ..numerics.walk import tensor_slots, walk
+from .candidates import Candidate
+from .program import Program, without_compilation
+from .run import Run, cotangent
+
+RUNS = 32
+# Of the pairs of an eager and a compiled run, the share in which one side has the larger figure. By Mann and Whitney's
+# test, two samples of one distribution are this lopsided less than once in 1e9, whatever that distribution is.
+LOPSIDED = 0.92
+MOST_RESULTS = 16
+FIGURES = (
+    *("a mean of", "an RMS of", "a share of zeros of", "a correlation of neighbours of"),
+    *("a correlation of rows of", "a correlation from run to run of"),
+)
+
+
+class Sampler:
+    """One side, run again and again on the first call and from the same state."""
+
+    def __init__(self, program: Program, candidate: Candidate | None) -> None:
+        self.program, self.candidate, self.instance = program, candidate, program.instantiate()
+        self.function = (
+            candidate.build(self.instance) if candidate else without_compilation()(self.instance.entry.__call__)
+        )
+        self.start: Observation | None = None
+
+    def run(self, seed: int, function: Callable[..., Any] | None = None) -> Observation:
+        run = Run(self.program, self.instance, function or self.function, follows=self.start, seed=seed)
+        return self.candidate.observe(run) if self.candidate else run.observe()
+
+    def shifted(self, seed: int, gradients: dict[str, torch.Tensor], step: float) -> tuple[float, float]:
+        """Run with inputs and parameters moved along the gradient. Returns the loss, and its change as foreseen."""
+        moved: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for slot in tensor_slots([*walk(list(args), "args"), *walk(kwargs, "kwargs"), *self.instance.state()]):
+                if slot.path in gradients:
+                    moved.append((slot.value, slot.value.detach().clone(), gradients[slot.path].to(slot.value.device)))
+            sizes, slopes = (sum(float(entry[part].double().square().sum()) for entry in moved) for part in (1, 2))
+            for tensor, old, gradient in moved:
+                tensor.data.copy_(old + gradient * (step * ((sizes or 1.0) / slopes) ** 0.5))
+            foreseen.extend(float(((new.data.double() - old) * gradient).sum()) for new, old, gradient in moved)
+            return self.function(*args, **kwargs)
+
+        foreseen: list[float] = []
+        end = self.run(seed, call)
+        for tensor, old, _ in moved:
+            tensor.data.copy_(old)
+        results = ((end.values[key], key[1]) for key in end.differentiable)
+        loss = sum(float((value.double() * cotangent(value, path, self.program.seed)).sum()) for value, path in results)
+        return loss, sum(foreseen)
+
+    def slope(self, seed: int, step: float) -> float:
+        """The results' real change over what the gradient says. It is 1 only if both passes use the same draws."""
+        seen = self.run(seed)
+        given = ((key[1], value) for key, value in seen.values.items() if seen.roles[key] == "gradient")
+        gradients = {path.removesuffix(".grad"): value.double() for path, value in given if value is not None}
+        up, down = (self.shifted(seed, gradients, sign * step) for sign in (1, -1))
+        return (up[0] - down[0]) / (up[1] - down[1])
+
+
+def correlation(left: torch.Tensor, right: torch.Tensor) -> float:
+    size = rms(left) * rms(right) if left.shape == right.shape else 0
+    return float((left * right).mean()) / size if size else 0.0
+
+
+def figures_of(sampler: Sampler, keys: list[Key]) -> dict[Key, list[list[float]]]:
+    found: dict[Key, list[list[float]]] = {key: [] for key in keys}
+    for seed in range(RUNS):
+        pair = [
+            sampler.run(2 * seed + half).values for half in range(2)
+        ]  # Its own pair, so that runs stay independent.
+        for key in keys:
+            flat, other = (torch.zeros(1) if (n := numbers(one.get(key))) is None or not len(n) else n for one in pair)
+            flat, other = (values.double().nan_to_num(0.0, 0.0, 0.0) for values in (flat, other))
+            width = max((getattr(pair[0].get(key), "shape", None) or [1])[-1], 1)
+            plain = float(flat.mean()), rms(flat), float((flat == 0).double().mean())
+            lagged = (correlation(flat[:-lag], flat[lag:]) for lag in (1, width))
+            found[key].append([*plain, *lagged, correlation(flat, other)])
+    return found
+
+
+def unlike(eager: list[list[float]], compiled: list[list[float]], least: float) -> Mismatch | None:
+    """`least` is the relative difference that rounding could make, even in every run alike."""
+    if all(row == eager[0] for row in eager):
+        return None  # Nothing random reaches it.
+    size = statistics.median(row[1] for row in eager)
+    for name, left, right, scale in zip(FIGURES, zip(*eager), zip(*compiled), (size, size, 1, 1, 1, 1)):
+        above = statistics.fmean((a < b) + (a == b) / 2 for a in left for b in right)
+        middles = statistics.median(left), statistics.median(right)
+        if max(above, 1 - above) > LOPSIDED and abs(middles[0] - middles[1]) > least * scale:
+            return Mismatch("distribution", *(f"{name} {words.number(middle, 3)}" for middle in middles))
+    return None
+
+
+def test_generator(program: Program, candidate: Candidate) -> tuple[GeneratorTest, list[Output]]:
+    """The candidate must have been told to use its own. Returns the faults too."""
+    program = copy.copy(program)
+    program.calls = [{key: value for key, value in program.calls[0].items() if key != "rng"}]
+    sides = Sampler(program, None), Sampler(program, candidate)
+    seen, _ = (side.run(0) for side in sides)
+    state = [key for key, role in seen.roles.items() if role == "state"]
+    for side in sides:  # As the state before call 0.
+        side.start = Observation(
+            {(-1, key[1]): seen.values[key] for key in state}, {(-1, key[1]): "state" for key in state}
+        )
+    keys = [key for key, value in seen.values.items() if numbers(value) is not None][:MOST_RESULTS]
+    narrow = bool(seen.dtypes & {"float16", "bfloat16"} or program.autocast(program.calls[0]))
+    eager, compiled = (figures_of(side, keys) for side in sides)
+    found = {key: unlike(eager[key], compiled[key], 0.03 if narrow else 1e-3) for key in keys}
+    same_mask, graded = None, [key for key in keys if seen.roles[key] == "gradient" and real_dtype(seen.values[key])]
+    if graded and not any(found.values()) and not any(name.startswith("complex") for name in seen.dtypes):
+        try:
+            slopes = [[side.slope(seed, 2.0**-5 if narrow else 2.0**-12) for seed in range(3)] for side in sides]
+        except ZeroDivisionError:  # The gradient is 0.
+            slopes = [[0.0], [0.0]]
+        # Eager's own slope shows how well this works here: not at all for a detached or very curved program.
+        if (control := max(abs(slope - 1) for slope in slopes[0])) < 0.02:
+            same_mask = not all(abs(slope - 1) > max(0.02, 5 * control) for slope in slopes[1])
+            if not same_mask:
+                found[graded[0]] = Mismatch("mask", *(words.share(abs(statistics.median(side))) for side in slopes))
+    faults = [Output(*key, seen.roles[key], True, False, wrong, None, None) for key, wrong in found.items() if wrong]
+    return GeneratorTest(RUNS, same_mask), faults
