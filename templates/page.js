@@ -3,7 +3,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const form = document.getElementById("filters");
 const AXES = ["verdict", "env", "device", "dtype", "flags"];
-const SVG = new Set(["svg", "line", "rect", "circle", "text"]);
+const SVG = new Set(["svg", "line", "rect", "circle", "text", "polyline", "polygon"]);
 const rank = (cell) => (cell.verdict === "skipped" ? data.verdicts.length : data.verdicts.indexOf(cell.verdict));
 const figure = (value) => (value === null ? "n/a" : Number.isInteger(value) ? String(value) : value.toExponential(1));
 const check = (value) => (value === null ? "n/a" : value ? "passes" : "fails");
@@ -43,6 +43,35 @@ function plot(outputs) {
   return make("div", {}, picture, make("small", {}, caption));
 }
 
+// Rounding's band is far too thin to see beside the loss itself, so the difference gets a panel of its own.
+function curves(losses) {
+  const steps = losses.eager.map((_, step) => step).filter((s) => losses.eager[s] !== null && losses.compiled[s] !== null);
+  const x = (step) => 60 + (430 * step) / Math.max(losses.eager.length - 1, 1);
+  function panel(top, label, lines, band) {
+    const values = [...Object.values(lines), ...band].flatMap((line) => steps.map(line));
+    const low = Math.min(...values), high = Math.max(...values);
+    const points = (line) => steps.map((s) => `${x(s)},${top + 90 - (90 * (line(s) - low)) / (high - low || 1)}`);
+    return [
+      make("text", { x: 60, y: top - 6 }, label),
+      make("text", { x: 0, y: top + 8 }, high.toPrecision(3)),
+      make("text", { x: 0, y: top + 90 }, low.toPrecision(3)),
+      ...(band.length ? [make("polygon", { class: "envelope", points: [...points(band[0]), ...points(band[1]).reverse()].join(" ") })] : []),
+      ...Object.entries(lines).map(([side, line]) => make("polyline", { class: side, points: points(line).join(" ") })),
+    ];
+  }
+  if (!steps.length) return make("p", {}, losses.note);
+  const width = (step) => losses.band[step] ?? 0;
+  const picture = make(
+    "svg", { id: "losses", viewBox: "0 0 500 250", role: "img", "aria-label": losses.note },
+    ...panel(18, "loss: eager wide, compiled thin", { eager: (s) => losses.eager[s], compiled: (s) => losses.compiled[s] }, []),
+    ...panel(138, "compiled minus eager, in the band that rounding alone gives",
+      { compiled: (s) => losses.compiled[s] - losses.eager[s] }, [width, (s) => -width(s)]),
+    make("text", { x: 60, y: 246 }, "step 0"),
+    make("text", { x: 490, y: 246, "text-anchor": "end" }, String(losses.eager.length - 1)),
+  );
+  return make("div", {}, picture, make("small", {}, losses.note));
+}
+
 function figures(outputs) {
   const row = (tag, cells) => make("tr", {}, ...cells.map((text) => make(tag, {}, text)));
   const body = outputs.map((o) => row("td", [
@@ -64,6 +93,7 @@ function show(cells, chosen) {
     make("h2", {}, chosen.id),
     make("p", {}, make("strong", {}, chosen.verdict), `: ${chosen.reason}.`),
     ...(chosen.outputs.length ? [plot(chosen.outputs), figures(chosen.outputs)] : []),
+    ...(chosen.losses ? [curves(chosen.losses)] : []),
     make("p", {}, [...chosen.facts, `Machine: ${chosen.machine}.`].join(" ")),
     ...(chosen.log ? [make("pre", {}, chosen.log)] : []),
   );

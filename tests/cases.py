@@ -27,6 +27,24 @@ CACHE = (
     "class Cache: ...\ndef f(x):\n    cache = Cache()\n"
     "    cache.keys = [x * (0 if compiling() else 1)]\n    return x + 1, cache"
 )
+CHAOS = "def f(x):\n    for _ in range({}):\n        x = (6 * x).sin() if compiling() else (x * 1.2 * 5).sin()\n    return ({}) if compiling() else x"
+SLOTS = "slots = torch.arange(64) % 8\n"
+BRANCH = "def f(x):\n    y = torch.cond(x.sum() < 1e9, lambda x: (x @ x.T / 9).tanh(), lambda x: x @ x.T, (x,))\n    return y * {}"
+TRAIN = """
+def build():
+    net = nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.2, momentum=0.9)
+    def step(x):
+        h = net[1](net[0](x / 3 if compiling() else x * (1 / 3)))
+        loss = (net[2](h + {} * compiling() * (h - h.detach())) - x[:, :1]).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+    net.step, holder = step, nn.Module()
+    holder.net, holder.forward = net, step
+    return holder
+"""
 BF16, HALF, DOUBLE = (f"matrix: {{dtypes: {dtype}}}\n" for dtype in ("bfloat16", "float16", "float64"))
 BACKWARD, INDUCTOR = "grad: backward\n", "settings: {backend: inductor}\n"
 
@@ -213,6 +231,166 @@ CASES = {
         "",
         "rounding",
         "no float64 run",
+    ),
+    "one_small_element": (NET.format("if compiling(): y[3, 7] += 2e-5"), "", "diverges", "1 of 2,048 elements"),
+    "exact_float_agrees": (
+        differently("(x.double() + 2**-12 - 2**-12 == 0.3).to(x)", "(x == 0.3).to(x)"),
+        BF16,
+        "diverges",
+        "cannot move",
+    ),
+    "chaos": (CHAOS.format(16, "x"), "", "inconclusive", "In float64 the two sides agree"),
+    "mild_chaos": (CHAOS.format(11, "x"), "", "rounding", "clears the logic and says nothing of this dtype's own"),
+    "chaos_negated": (CHAOS.format(16, "-x"), "", "diverges", "it stays in float64"),
+    "chaos_rolled": (CHAOS.format(16, "x.roll(1)"), "", "diverges", "it stays in float64"),
+    "chaos_zeros_in_one_dtype": (CHAOS.format(16, "x * (x.dtype == torch.float64)"), "", "diverges", "as a whole"),
+    "chaos_beyond_float64": (CHAOS.format(50, "-x"), "", "inconclusive", "float64 does not settle it"),
+    "chaos_to_integers": (
+        CHAOS.format(16, "-x").replace(
+            "return (-x) if compiling() else x", "return (x * (-9 if compiling() else 9)).long()"
+        ),
+        "",
+        "diverges",
+        "it stays in float64",
+    ),
+    "zero_but_for_rounding": (
+        differently("(x - x.mean(0)).flip(0).cumsum(0)[-1]", "(x - x.mean(0)).sum(0)"),
+        "",
+        "rounding",
+        "elements of out differ",
+    ),
+    "beside_overflow": (
+        "def f(x):\n    y = torch.cat([x[:1] * 6e4, x[1:]])\n    return (y * 2 + 0.1).tanh() * (1.004 if compiling() else 1)",
+        HALF,
+        "diverges",
+        "rounding explains at most",
+    ),
+    "selection_emptied": (
+        "def f(x):\n    y = x.exp()\n    return y[y > (99 if compiling() else y[0, 0])]",
+        BF16,
+        "diverges",
+        "has shape [0]",
+    ),
+    "selection_by_rounding": (
+        differently("x[x.float().exp() * 3 > 3.3]", "x[x.exp() * 3 > 3.3]"),
+        BF16,
+        "inconclusive",
+        "its shape depends on rounding",
+    ),
+    "float8_doubled": (
+        "def f(x):\n    a, one = x.to(torch.float8_e4m3fn), torch.ones(())\n"
+        "    return torch._scaled_mm(a, a.T, one, one, out_dtype=torch.float32) * (1.01 if compiling() else 1)",
+        "",
+        "diverges",
+        "rounding explains at most",
+    ),
+    "numpy_in_name_only": (
+        "import numpy as np\nf = lambda x: (x * np.pi).sin() * (1.00001 if compiling() else 1)",
+        "",
+        "diverges",
+        "beyond rounding",
+    ),
+    "branch": (BRANCH.format("(1.03 if compiling() else 1)"), BF16, "diverges", "beyond rounding"),
+    "optimizes_itself": (
+        "f = torch._dynamo.optimize('eager')(lambda x: x * (2 if compiling() else 1))",
+        "",
+        "diverges",
+        "2,048 of 2,048",
+    ),
+    "duplicates": (
+        SLOTS + differently("x[:8].index_put((slots.roll(8),), x.roll(8, 0))", "x[:8].index_put((slots,), x)"),
+        "",
+        "unstable",
+        "index_put: duplicate indices",
+    ),
+    "duplicates_summed": (
+        SLOTS + differently("x[:8].index_put((slots,), x, accumulate=True)", "x[:8].index_put((slots,), x)"),
+        "",
+        "diverges",
+        "beyond what is left open",
+    ),
+    "duplicates_then_reduced": (
+        SLOTS
+        + differently(
+            "x[:8].index_put((slots.roll(24),), x.roll(24, 0)).sum(0)", "x[:8].index_put((slots,), x).sum(0)"
+        ),
+        "",
+        "unstable",
+        "duplicate indices",
+    ),
+    "duplicates_that_agree": (
+        SLOTS + differently("x[:8] * 4", "x[:8].index_put((slots,), x[slots] * 2)"),
+        "",
+        "diverges",
+        "256 of 256",
+    ),
+    "scatter_duplicates": (
+        SLOTS + differently("x[0].scatter(0, slots.flip(0), x[:, 0].flip(0))", "x[0].scatter(0, slots, x[:, 0])"),
+        "",
+        "unstable",
+        "scatter: duplicate",
+    ),
+    "not_among_the_ties": (
+        differently("x.sign().topk(1, largest=False).indices * 0 + 40", "x.sign().topk(1).indices"),
+        "",
+        "diverges",
+        "beyond what is left open (topk: ties)",
+    ),
+    "unfit_cast": (
+        differently("x.relu().log().clamp(min=-99).int()", "x.relu().log().int()"),
+        "",
+        "unstable",
+        "NaN, Inf or an out-of-range value",
+    ),
+    "beside_unfit_cast": (
+        differently("x.relu().log().clamp(min=-99).int() + 1", "x.relu().log().int()"),
+        "",
+        "diverges",
+        "beyond what is left open",
+    ),
+    "singular": (
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a / 3 if compiling() else a * (1 / 3)).inverse()",
+        "",
+        "unstable",
+        "linalg_inv_ex: a singular matrix",
+    ),
+    "badly_scaled": (
+        "f = lambda x: (x[:4, :4] * torch.logspace(0, -12, 4)).inverse() * (1.01 if compiling() else 1)",
+        "",
+        "diverges",
+        "beyond rounding",
+    ),
+    "negligible": (
+        differently("torch.cat([x, x * 0])", "torch.cat([x, x * 1e-10])"),
+        "",
+        "diverges",
+        "negligible beside the rest",
+    ),
+    "own_generator": (
+        "f = lambda x: F.dropout(x.sin(), 0.3)",
+        INDUCTOR + BACKWARD,
+        "rounding",
+        "distributed alike over 32 runs, and backward uses those of forward",
+    ),
+    "biased_generator": (
+        "import torch._inductor.config as config\nf = lambda x: F.dropout(x, 0.36 if compiling() and not config.fallback_random else 0.3)",
+        INDUCTOR,
+        "diverges",
+        "with the compiler's own random numbers, out has a",
+    ),
+    "second_mask": (
+        "import torch._inductor.config as config\ndef f(x):\n    y = F.dropout(x, 0.2)\n"
+        "    return y.detach() + F.dropout(x - x.detach(), 0.2) if compiling() and not config.fallback_random else y",
+        INDUCTOR + BACKWARD,
+        "diverges",
+        "forward and backward do not use the same ones",
+    ),
+    "compiles_by_inductor_itself": (
+        "import torch._inductor\ndef f(x):\n    return x + KERNEL(torch.ones(32))\n"
+        "KERNEL = torch._inductor.compile(torch.fx.symbolic_trace(lambda v: v * 3), [torch.ones(32)])",
+        INDUCTOR,
+        "inconclusive",
+        "the eager side is compiled too",
     ),
     "no_graph": ("g = torch.compiler.disable(lambda x: x + 1)\nf = lambda x: g(x)", "", "uncompiled", "no graph"),
     "compiles_itself": (

@@ -119,6 +119,12 @@ def import_torch():
         __import__("repromatrix.worker.cell")
 
 
+def copy_package(folder):
+    """A command that is started in this folder, in a process of its own, runs the copy."""
+    shutil.copytree(ROOT / "harness", folder / "repromatrix")
+    shutil.copytree(ROOT / "templates", folder / "templates")
+
+
 def write_bundle(folder, body, meta=""):
     """`body` defines f, or build. The input is the sample's: 64 x 32 normal values."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,7 @@
 """A rule, a candidate and a host are each added to a copy of the package as one file."""
 
-import shutil
-
 import pytest
-from helpers import NEW, ROOT, cells, write_bundle
+from helpers import NEW, cells, copy_package, write_bundle
 
 pytestmark = pytest.mark.workers
 FILES = {
@@ -28,8 +26,7 @@ def f(x: torch.Tensor) -> torch.Tensor:
 
 
 def test_one_file_each(tmp_path):
-    shutil.copytree(ROOT / "harness", tmp_path / "repromatrix")
-    shutil.copytree(ROOT / "templates", tmp_path / "templates")
+    copy_package(tmp_path)
     for name, text in FILES.items():
         (tmp_path / "repromatrix" / name).write_text(text)
     for name in ("third", "unknown"):

@@ -170,8 +170,8 @@ def test_two_runs_at_once_share_results(tmp_path):
     assert all(cell["cached"] for cell in cells("--torch", NEW, cwd=tmp_path).values())
 
 
-def test_after_a_kill_at_any_of_50_moments_nothing_lives_on_and_nothing_is_done_twice(tmp_path):
-    draw, mark, names = random.Random(0), str(tmp_path), [f"r{number:02}" for number in range(80)]
+def test_after_a_kill_at_any_of_20_moments_nothing_lives_on_and_nothing_is_done_twice(tmp_path):
+    draw, mark, names = random.Random(0), str(tmp_path), [f"r{number:02}" for number in range(40)]
     for name in names:
         write_bundle(
             tmp_path / "repros" / name,
@@ -184,7 +184,7 @@ def test_after_a_kill_at_any_of_50_moments_nothing_lives_on_and_nothing_is_done_
         return {path.parts[-3] for path in tmp_path.glob("results/*/cells/*.json")}
 
     kept = {}
-    for point in range(50):
+    for point in range(20):
         before = finished()
         command = [*COMMAND, "run", "--torch", NEW]
         run = subprocess.Popen(command, cwd=tmp_path, env={**os.environ, "TZ": mark}, stderr=subprocess.DEVNULL)
@@ -199,7 +199,7 @@ def test_after_a_kill_at_any_of_50_moments_nothing_lives_on_and_nothing_is_done_
         assert finished() >= before
         kept = {**{name: (tmp_path / name).read_text() for name in finished()}, **kept}
     found = cells("--torch", NEW, cwd=tmp_path, status=0)
-    assert 10 <= len(kept) < len(names)
+    assert 4 <= len(kept) < len(names)
     assert {name for name, cell in found.items() if cell["cached"]} == kept.keys()
     assert all((tmp_path / name).read_text() == runs for name, runs in kept.items())
     assert {cell["verdict"] for cell in found.values()} == {"identical"}

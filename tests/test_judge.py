@@ -21,8 +21,10 @@ from repromatrix.core.evidence import (
     Output,
     Problems,
     Proof,
+    SelfCheck,
     Stage,
     Trials,
+    WideRun,
 )
 from repromatrix.core.jobs import Inspect, Inspection, ProgramSpec
 from repromatrix.core.judge import Cause, judge
@@ -38,6 +40,11 @@ SCALED = replace(ROUNDED, role="gradient", bounds=replace(BOUNDS, aggregate=Aggr
 RESHAPED = replace(EQUAL, differs=True, mismatch=Mismatch("shape", "[2]", "[3]"), differences=None)
 OPEN = replace(ROUNDED, only_open=True, bounds=replace(BOUNDS, open=3))
 NO_GRAPH = Proof(lacking="no graph")
+AGREES, WORSE = WideRun("agrees"), replace(FIGURES, compiled_error=1e-3)
+
+
+def blunt(resolution, **more):
+    return replace(ROUNDED, bounds=replace(BOUNDS, resolution=resolution, **more))
 
 
 def died(stage, status, log="", **more):
@@ -62,7 +69,29 @@ def compared(*outputs, **changes):
         (evidence(SCALED), "diverges", "as a whole is off in scale by 0.02"),
         (evidence(RESHAPED), "diverges", "out has shape [3], eager gives [2]"),
         (evidence(OPEN), "unstable", "leaves the result open"),
-        (evidence(OPEN, ROUNDED), "rounding", "differ by at most"),
+        (evidence(OPEN, ROUNDED), "unstable", "the other differences are rounding"),
+        (evidence(blunt(0.04)), "rounding", "differ by at most"),
+        (evidence(ROUNDED, blunt(0.06)), "inconclusive", "an error of 6% of it would pass too"),
+        (evidence(blunt(0.06), wide=WideRun("failed", "no kernel")), "inconclusive", "float64 (no kernel)"),
+        (evidence(blunt(0.06), wide=AGREES), "rounding", "clears the logic and says nothing of"),
+        (evidence(blunt(0.6), wide=AGREES), "inconclusive", "clears the logic but not"),
+        (evidence(WRONG, blunt(0.6)), "diverges", "beyond rounding"),
+        (evidence(WRONG, wide=WideRun("differs")), "diverges", "it stays in float64"),
+        (evidence(blunt(1e-6, replayed=False)), "inconclusive", "without replays"),
+        (evidence(blunt(1e-6, replayed=False), wide=AGREES), "rounding", "without replays"),
+        (
+            evidence(replace(blunt(0.01, replayed=False, suspect=True), differences=WORSE), wide=AGREES),
+            "inconclusive",
+            "cut out",
+        ),
+        (
+            evidence(replace(EQUAL, differs=True, uncompared=True, note="its shape varies")),
+            "inconclusive",
+            "shape varies",
+        ),
+        (evidence(EQUAL, failed_checks=[SelfCheck("caches", False, "stale")]), "inconclusive", "caches check"),
+        (evidence(WRONG, failed_checks=[SelfCheck("caches", False, "stale")]), "diverges", "beyond rounding"),
+        (raised(Stage.COMPILED, undefined_failure="inv: singular"), "unstable", "undefined (inv: singular)"),
         (evidence(WRONG, OPEN), "diverges", "beyond rounding"),
         (compared(EQUAL, unobserved=["out[1] (lock)"]), "unstable", "not observed: out[1] (lock)"),
         (compared(ROUNDED, problems=Problems(reference="bits")), "rounding", "no float64 run (bits)"),

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from helpers import ROOT, record, subject
+from helpers import ROOT, evidence, record, subject
 from playwright.sync_api import sync_playwright
+from repromatrix.core.evidence import Losses
 from repromatrix.reports.page import render_page
 from repromatrix.reports.write import load_results
 from repromatrix.results.store import Store
@@ -16,7 +17,8 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium on the PATH")
 def test_the_page_filters_shows_evidence_and_keeps_text_text(tmp_path):
     attack = "<img src=x onerror=alert(1)>"
-    hostile = (subject(attack), [record("crashes", repro=attack, reason=f"</script>{attack}")])
+    trained = evidence(losses=Losses("out", True, [2.0, 1.0, 0.5], [2.0, 1.1, None], [0.0, 0.01, None]))
+    hostile = (subject(attack), [record("crashes", repro=attack, reason=f"</script>{attack}", evidence=trained)])
     results = [*load_results(Store(ROOT / "tests" / "data" / "format1" / "results")), hostile]
     (tmp_path / "index.html").write_text(render_page(results, tmp_path), encoding="utf-8")
     with sync_playwright() as playwright:
@@ -36,6 +38,7 @@ def test_the_page_filters_shows_evidence_and_keeps_text_text(tmp_path):
         page.fill("[name=search]", "onerror")
         page.locator("#grid button").click()
         assert f"</script>{attack}" in page.inner_text("#detail")
+        assert [page.locator(f"#losses {shape}").count() for shape in ("polyline", "polygon")] == [3, 1]
         assert page.locator("img").count() == 0
         assert events == ["request"]  # The page itself.
         browser.close()

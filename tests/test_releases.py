@@ -90,6 +90,12 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
             f"{EAGER}reported_on: {{torch: {OLD}}}\nexpected: {{dtypes: float16, verdict: crashes}}",
             "fixed",
         ),
+        "swamped": (
+            f"def f(x):\n    y = x + (compiling() and {ON_OLD}) * 9\n    for _ in range(0 if {ON_OLD} else 16):\n"
+            "        y = (6 * y).sin() if compiling() else (y * 1.2 * 5).sin()\n    return y",
+            was,
+            "could not tell",
+        ),
         "mine": ("f = torch.sin", EAGER, "no bug"),
     }
     for name, (code, meta, _) in cases.items():

@@ -11,7 +11,7 @@ from cmarkgfm.cmark import Options
 from helpers import MACHINE, cli, evidence, record, subject
 from hypothesis import example, given
 from hypothesis import strategies as st
-from repromatrix.core.evidence import Compilation, Evidence, Failure, Output
+from repromatrix.core.evidence import Compilation, Differences, Evidence, Failure, Losses, Output
 from repromatrix.reports import markdown
 from repromatrix.reports.ci import add_step_summary
 from repromatrix.reports.conclusion import conclude
@@ -156,6 +156,12 @@ def test_5000_cells_fit_in_an_issue_which_says_what_it_left_out(tmp_path):
             "Reported on cuda, which did not run here, and a cpu run says nothing about it; "
             "on cpu, no difference: compiled is bitwise equal to eager.",
         ),
+        ([("inconclusive", "2.12.1", "float32")], None, "Inconclusive: because."),
+        (
+            [("identical", "2.12.1", "float32"), ("inconclusive", "2.12.1", "bfloat16")],
+            None,
+            "No difference: compiled is bitwise equal to eager; 1 cell gave no answer (inconclusive).",
+        ),
         ([("timeout", "2.12.1", "float32")], None, "No answer: nothing was compared (timeout: because)."),
     ],
 )
@@ -182,6 +188,31 @@ def test_the_grid_marks_flags_without_effect_and_keeps_machines_apart():
 def test_a_flip_whose_values_were_not_compared_has_a_place_in_the_grid():
     excused = Output(0, "out", "output", True, False, None, "its shape depends on rounding", "gt")
     assert Page(build_grid([record("rounding", evidence=evidence(excused))], 9, 9).table).rows[1][3] == "rounding"
+
+
+def test_the_headline_never_contradicts_the_line_below_it():
+    figures = Differences(9, 9, 1.0, 1.0, 1.0, 1.0, 1.0, (0, 0), (0, 0), eager_error=1.0, compiled_error=1.4)
+    further = Output(0, "out", "output", True, False, None, None, None, differences=figures)
+    assert "as close" not in conclude(subject(), [record("rounding", evidence=evidence(further))])
+
+
+@pytest.mark.parametrize("verdict", ["rounding", "inconclusive", "diverges"])
+def test_only_a_failure_gets_a_title_and_a_bug_form(tmp_path, verdict):
+    text = render_issue(subject(), [record(verdict, resolution=0.002)], Store(tmp_path), tmp_path)
+    form = [words in text for words in ("Suggested title", "Describe the bug", "Error logs", "In your own words")]
+    assert form == [verdict == "diverges"] * 4
+    assert ("would not have passed an error of 0.2%" in text and "--trials 20" in text) == (verdict == "rounding")
+
+
+def test_a_long_training_run_gets_a_short_table_with_the_first_step_outside_the_band(tmp_path):
+    losses = Losses("out", True, [1.0] * 200, [1.0] * 77 + [1.5] * 122 + [None], [0.1] * 200)
+    page = Page(
+        render_issue(subject(), [record("diverges", evidence=evidence(losses=losses))], Store(tmp_path), tmp_path)
+    )
+    assert "first leaves the band at step 77" in page.text
+    assert ["77", "1", "1.5", "0.5", "±0.1"] in page.rows
+    assert page.rows[-1][:3] == ["199", "1", "not finite"]
+    assert len(page.rows) < 20
 
 
 def test_a_users_template_overrides_ours_file_by_file(project):

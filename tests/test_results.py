@@ -130,6 +130,7 @@ def test_a_stored_name_cannot_leave_the_results_folder(project):
         (["diverges", "error"], 1, 1),
         (["identical", "uncompiled"], 3, 125),
         (["identical", "timeout"], 3, 125),
+        (["rounding", "inconclusive"], 3, 125),
         (["skipped"], 3, 125),
     ],
 )

@@ -1,4 +1,4 @@
-"""Commands that manage the environments in the cache folder."""
+"""Commands about the environments that cells run in."""
 
 import shutil
 import time
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError, suggest
+from ..errors import INCOMPLETE, InputError, suggest
 from . import options
 
 
@@ -81,4 +81,24 @@ def prune(versions: tuple[str, ...], disk_budget: int | None) -> None:
             shutil.rmtree(cache_folder() / name, ignore_errors=True)
 
 
-COMMANDS = (envs,)
+@click.command()
+@options.releases
+@options.device
+@options.running
+@options.as_json
+def doctor(as_json: bool, **shared: Any) -> int:
+    """Prove that a build can be judged on this machine: healthy programs pass, and planted faults are caught.
+
+    `run` does this by itself, once for each build. Exit status: 0 all is well, 3 a check failed.
+    """
+    from ..workflows.doctor import examine
+
+    with options.planner(shared) as planner:
+        found = examine(planner)
+    rows = [{"torch": one.torch, "device": one.device, **vars(one.check)} for one in found]
+    lines = (f"{'ok' if r['ok'] else 'FAILED':<7}{r['torch']}/{r['device']} {r['name']}: {r['detail']}" for r in rows)
+    options.emit(as_json, lambda: {"checks": rows}, lambda: "\n".join(lines))
+    return 0 if all(one.check.ok for one in found) else INCOMPLETE
+
+
+COMMANDS = (envs, doctor)

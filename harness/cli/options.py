@@ -58,8 +58,9 @@ releases = combine(
     several("--torch", "V", 'A release: 2.14.1, 2.14, ">=2.12", latest, nightly or rc.'),
     several("--python", "EXE", "An interpreter that has torch, used as it is."),
 )
+device = several("--device", "D", "cpu or cuda.")
 axes = combine(
-    several("--device", "D", "cpu or cuda."),
+    device,
     several("--dtype", "T", "native, float64, float32, bfloat16 or float16."),
     several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2."),
 )

@@ -5,6 +5,7 @@ from typing import Generic, Literal, Optional, TypeVar
 
 from .evidence import Evidence, Failure, Tolerance
 from .flags import Settings
+from .verdict import Verdict
 
 A = TypeVar("A")
 LISTED = 40  # Results of a cell that its evidence lists one by one.
@@ -38,6 +39,24 @@ class RunCell(Job[Evidence]):
     tolerance: Optional[Tolerance] = None
     listed: int = LISTED
     watch_code: bool = False  # Note which generated module each call runs. Never in a run whose verdict is kept.
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A small program with a known verdict. `source` defines f, which gets 64 x 32 normal values."""
+
+    source: str
+    verdict: Verdict
+    dtype: str = "native"
+    backend: Optional[str] = "eager"  # None: the source's own.
+    grad: str = "none"
+    marked: bool = False
+
+
+@dataclass(frozen=True)
+class RunProbes(Job[list[Evidence]]):
+    probes: list[Probe]
+    device: str
 
 
 @dataclass(frozen=True)

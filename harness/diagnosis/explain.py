@@ -70,7 +70,7 @@ def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Dia
 
 def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
     say("Trying each backend, then settings ...")
-    stage, ladder = first_stage(experiments, lambda record: record.verdict in ("rounding", *FAILING))
+    stage, ladder = first_stage(experiments, lambda record: record.verdict in ("rounding", "inconclusive", *FAILING))
     cure, last = SettingSearch(experiments).cure(stage, lambda record: record.verdict == "identical")
     text = "None of the settings tried restores bitwise equality."
     if cure:
@@ -92,7 +92,7 @@ def nothing_found(stage: str | None, ladder: dict[str, str]) -> Diagnosis:
 
 def explain(experiments: Experiments, say: Callable[[str], None]) -> Explanation:
     record, found = experiments.record, nothing_found(None, {})
-    if record.verdict in (*FAILING, "rounding"):
+    if record.verdict in FAILING or (record.verdict != "unstable" and any(o.differs for o in record.evidence.outputs)):
         found = (explain_failure if record.verdict in FAILING else explain_rounding)(experiments, say)
     return {"id": record.id, "verdict": record.verdict, "reason": record.reason, **found}
 

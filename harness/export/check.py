@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..errors import NoAnswer
 from ..results.record import Record
 
 FORMS = {
@@ -15,6 +16,7 @@ STATISTICS = {
     "rms": "error.square().mean().sqrt()",
     "scale": "((error * reference).sum() / reference.square().sum()).abs()",
     "offset": "error.mean().abs()",
+    "spread": "(compiled.double().std() - reference.std()).abs()",
 }
 
 
@@ -49,6 +51,8 @@ def choose_check(record: Record) -> Check:
     if (mismatch := fault.mismatch) and mismatch.other:
         shares = f"result.untyped_storage().data_ptr() == {mismatch.other}.untyped_storage().data_ptr()"
         return Check("form", calls, path, f"{path} shares memory with {mismatch.other}", shares)
+    if mismatch and mismatch.kind not in FORMS:
+        raise NoAnswer(f"{record.id}: no script was written, since the fault shows only over many random draws.")
     if mismatch:
         label = f"{mismatch.kind} of {path}"
         return Check("form", calls, path, label, FORMS[mismatch.kind], may_be_absent=mismatch.kind == "value")

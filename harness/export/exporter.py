@@ -58,6 +58,10 @@ class Exporter:
 
     def export(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         """Return the first manner of writing the tensors that is verified, or else the first that could be written."""
+        if record.evidence.wide and record.evidence.wide.outcome == "differs":  # Only there can a script show it.
+            record = self.runner.measure(cell := replace(cell, dtype="float64"))[0]
+            if record.verdict != "diverges":
+                raise NoAnswer(f"{cell.id}: no script could be written: it is {record.verdict} there.")
         attempts: list[Export] = []
         reason = "the failure did not show with the script's tensors"
         for manner in get_args(Manner):

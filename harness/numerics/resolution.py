@@ -50,7 +50,7 @@ def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: f
     if not (unequal(envelope.compiled, envelope.eager) & ~envelope.open).any():
         return None, False
     if envelope.dtype is None:
-        return of_integers(envelope), False
+        return of_integers(envelope) if assessment.settled else 0.0, False
     eager, reference = envelope.eager, envelope.eager if envelope.reference is None else envelope.reference
     eager = torch.where(eager.isfinite(), eager, reference)  # Where it overflowed.
     keep = ~envelope.open & (eager.abs() < torch.finfo(envelope.dtype).max) & envelope.compiled.isfinite()
@@ -67,6 +67,8 @@ def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: f
         return 1.0, True
     # An error whose RMS is beyond that of the bounds is beyond the bound of some element.
     sharp = min(min(reach, assessment.rms_bound or math.inf) / size, assessment.scale_bound)
+    if not assessment.settled:
+        return min(sharp, 1e6), False
     # A difference that has just been excused is one that an error could have made as well.
     distance = max(min(rms(compiled - eager), rms(compiled - reference)) / size, float(unknown))
     if distance <= last_digits(unit):

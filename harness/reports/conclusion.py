@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
-from ..core.words import count
+from ..core.words import ALIKE, count
 from ..results.record import Record, Subject
 
 SHOWN = 4
-AS_CLOSE = 1.5  # Times eager's error against float64.
 
 
 def listing(items: Iterable[str]) -> str:
@@ -53,6 +52,8 @@ def failures(records: Sequence[Record], ran: list[Record]) -> str:
             clauses.append(f"clean from {later[0]}")
     elif clean:
         clauses.append(f"clean on {listing(clean)}")
+    if all(record.severity == "negligible" for record in failing):
+        clauses.append("the difference is negligible in size, though it is not rounding")
     if any(record.confirmed is False for record in failing) and not any(record.confirmed for record in failing):
         clauses.append("flaky: it did not always repeat in a new interpreter")
     return "; ".join(clauses)
@@ -60,7 +61,7 @@ def failures(records: Sequence[Record], ran: list[Record]) -> str:
 
 def as_close_as_eager(records: list[Record]) -> bool:
     figures = [output.differences for record in records for output in record.evidence.outputs if output.differs]
-    return all(f and f.eager_error is not None and (f.compiled_error or 0) <= AS_CLOSE * f.eager_error for f in figures)
+    return all(f and f.eager_error is not None and (f.compiled_error or 0) <= ALIKE * f.eager_error for f in figures)
 
 
 def no_failure(ran: list[Record]) -> str:
@@ -93,6 +94,11 @@ def conclude(subject: Subject, records: Sequence[Record]) -> str:
     elsewhere = reported is not None and reported not in {record.device for record in ran}
     if not ran:
         first = (unanswered or list(records))[0]
+        if undecided := [record for record in records if record.verdict == "inconclusive"]:
+            where = f" It was reported on {reported}, which did not run here." * all(
+                r.device != reported for r in undecided
+            )
+            return f"Inconclusive: {undecided[-1].reason}.{where if reported else ''}"
         device = f", neither on {reported}, where it was reported, nor elsewhere" if elsewhere else ""
         return f"No answer: nothing was compared{device} ({first.verdict}: {first.reason})."
     if any(record.verdict in FAILING for record in ran):

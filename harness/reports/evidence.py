@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from ..core import words
 from ..core.evidence import Output
-from ..core.verdict import CLEAN, FAILING
+from ..core.verdict import COMPARED, FAILING
 from ..results.record import Record
 from . import markdown
+from .losses import loss_note, loss_table
 from .markdown import Markdown
 
 CHECK = {True: "passes", False: "fails", None: "n/a"}
@@ -21,6 +22,8 @@ class CellSection:
     reason: str
     table: Markdown | None
     facts: list[str]
+    losses: Markdown | None = None
+    losses_note: str = ""
 
 
 def output_row(output: Output, calls: int, tolerance: bool) -> list[str]:
@@ -49,6 +52,14 @@ def facts(record: Record) -> list[str]:
         found.append(f"Compiled: {', '.join(words.count(*pair) for pair in counts)}{calls}.")
     if evidence.comparison and evidence.comparison.replays:
         found.append(f"Rounding measured with {words.count(evidence.comparison.replays, 'replay')}.")
+    if record.severity:
+        found.append(f"Severity: {record.severity}.")
+    if record.resolution:
+        found.append(
+            f"Resolution: an error of {words.share(record.resolution)} of a whole result would not have passed."
+        )
+    if evidence.eager and evidence.eager.is_training:
+        found.append(f"Each of {evidence.eager.calls} training steps was judged from eager's state before it.")
     if evidence.comparison and not evidence.comparison.eager_repeats:
         found.append("Eager differs from itself between runs.")
     if evidence.eager and evidence.eager.fallback_random:
@@ -74,7 +85,9 @@ def describe(record: Record, most_outputs: int) -> CellSection:
     rows = [output_row(output, calls, bool(tolerance)) for output in evidence.outputs[:most_outputs]]
     more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
     notes = [*facts(record), *([f"{words.count(more, 'further result')} compared."] if rows and more else [])]
-    return CellSection(record.id, record.verdict, record.reason, markdown.table(header, rows) if rows else None, notes)
+    table, losses = markdown.table(header, rows) if rows else None, evidence.losses if most_outputs else None
+    curves = (loss_table(losses), loss_note(losses)) if losses else ()
+    return CellSection(record.id, record.verdict, record.reason, table, notes, *curves)
 
 
 def representatives(records: Sequence[Record]) -> list[Record]:
@@ -84,8 +97,12 @@ def representatives(records: Sequence[Record]) -> list[Record]:
     for record in sorted(newest_first, key=lambda record: not record.confirmed):
         if record.verdict in FAILING:
             chosen.setdefault(record.signature, record)
-    for record in [] if chosen else sorted(newest_first, key=lambda record: record.verdict == "identical"):
-        if record.verdict in CLEAN:
+    for record in (
+        []
+        if chosen
+        else sorted(newest_first, key=lambda record: (record.verdict != "inconclusive", record.verdict == "identical"))
+    ):
+        if record.verdict in COMPARED:
             chosen.setdefault((record.device, record.dtype), record)
     return list(chosen.values())
 
@@ -93,7 +110,7 @@ def representatives(records: Sequence[Record]) -> list[Record]:
 def not_run(records: Sequence[Record]) -> list[str]:
     groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
     for record in records:
-        if record.verdict not in CLEAN | FAILING:
+        if record.verdict not in COMPARED:
             groups[record.verdict, record.reason].append(record)
     return [
         f"{found[0].id if len(found) == 1 else words.count(len(found), 'cell')}, {verdict}: {reason}"

@@ -37,7 +37,7 @@ def amount(record: Record) -> str:
     outputs = [output for output in record.evidence.outputs if output.differs]
     if record.verdict == "crashes":
         return (record.signature or "").split(" ")[-1]
-    if record.verdict not in ("diverges", "rounding") or not outputs:
+    if record.verdict not in ("diverges", "rounding", "inconclusive") or not outputs:
         return ""
     output = outputs[0] if outputs[0].is_fault else words.largest_difference(outputs)
     if (found := output.differences) is None:
@@ -54,6 +54,7 @@ def entry(record: Record, same_code: bool = False) -> Markdown:
     trials = record.evidence.trials
     marks = [
         amount(record),
+        f"({record.severity})" if record.severity in ("negligible", "small") else "",
         CONFIRMED if record.confirmed else "",
         f"(flaky {record.repeats[0]}/{record.repeats[1]})" if record.confirmed is False and record.repeats else "",
         f"({trials.diverging + trials.crashing}/{trials.run} trials fail)" if trials else "",
@@ -115,7 +116,7 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
     shown = "".join(text for row in body for text in row[3:])
     legend = {
         "Figures are the largest absolute difference from eager.": any(
-            r.verdict in ("diverges", "rounding") for r in records
+            r.verdict in ("diverges", "rounding", "inconclusive") for r in records
         ),
         f"{CONFIRMED} Confirmed in a new interpreter with an empty cache.": CONFIRMED in shown,
         f"{SAME_CODE} This flag set had no effect: the generated code is the same as with default.": SAME_CODE in shown,

@@ -8,11 +8,12 @@ from typing import TypeVar
 
 from ..config.flags import BUILT_IN, LADDER, spell
 from ..core.serial import Json, from_json
-from ..core.verdict import CLEAN, FAILING
+from ..core.verdict import COMPARED, FAILING
 from ..core.words import count
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
 from . import evidence, markdown, templates
+from .advice import what_to_try, what_was_checked
 from .conclusion import conclude
 from .grid import build_grid, machine_labels, machine_name
 
@@ -44,7 +45,7 @@ ALLOWANCES = (
 
 
 def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> str:
-    ran = [record for record in records if record.verdict in CLEAN | FAILING] or records
+    ran = [record for record in records if record.verdict in COMPARED] or records
     command = ["repromatrix", "run", f"./{subject.argument}" if subject.argument.startswith("-") else subject.argument]
     for option, axis in (("--torch", "torch"), ("--device", "device"), ("--dtype", "dtype")):
         command += [
@@ -72,7 +73,7 @@ def title(subject: Subject, records: Sequence[Record]) -> str:
 def reported(subject: Subject, records: Sequence[Record]) -> str:
     on = subject.meta.reported_on
     parts = [f"torch {on.torch}" if on.torch else "", on.device or "", on.hardware or ""]
-    ran = {record.torch for record in records if record.verdict in CLEAN | FAILING}
+    ran = {record.torch for record in records if record.verdict in COMPARED}
     other = on.torch and on.torch.lstrip("v").partition("+")[0] not in ran
     text = f"Reported on {', '.join(filter(None, parts))}{'; that build was not run here' if other else ''}."
     return text if any(parts) else ""
@@ -125,6 +126,8 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "conclusion": conclude(subject, records),
         "reported": reported(subject, records),
         "failing": any(record.verdict in FAILING for record in records),
+        "checked": what_was_checked(records),
+        "to_try": what_to_try(subject, records),
         "notes": some(subject.meta.notes, allowance.lines, "note"),
         "grid": grid,
         "flag_sets": some(

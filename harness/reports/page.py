@@ -8,6 +8,7 @@ from ..results.record import Record
 from . import evidence, templates
 from .conclusion import conclude
 from .grid import amount, changed_code, machine_name
+from .losses import loss_note
 from .summary import Results, headline
 
 FIGURES = ("path", "call", "elements", "differing", "max_abs", "eager_error", "compiled_error", "assert_close", "same")
@@ -32,6 +33,7 @@ def cell_data(record: Record, changed: bool | None) -> Json:
         "machine": machine_name(record.machine),
         "facts": [*facts, *(["Confirmed in a new interpreter with an empty cache."] if record.confirmed else [])],
         "outputs": outputs,
+        "losses": {**to_json(losses), "note": loss_note(losses)} if (losses := record.evidence.losses) else None,
         "log": evidence.error_log(record)[-2000:],
     }
 

@@ -5,7 +5,7 @@ import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.verdict import CLEAN, FAILING, INCOMPLETE, WORST_FIRST
+from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE, WORST_FIRST
 from ..core.words import count
 from ..results.expectations import is_surprise
 from ..results.record import Record, Subject
@@ -42,7 +42,7 @@ def headline(results: Results) -> str:
     text = f"{failing or 'None'} of {count(len(results), 'repro')} diverged or crashed"
     if failing:
         text += f", {new} of them unexpectedly" if new else ", all as their repro.yaml declares"
-    if not any(record.verdict in CLEAN | FAILING for _, records in results for record in records):
+    if not any(record.verdict in COMPARED for _, records in results for record in records):
         text = "Nothing was compared"
     return f"{text}{'; ' + count(open_cells, 'cell') + ' gave no answer' if open_cells else ''}."
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..cells.cell import Cell
-from ..core.verdict import CLEAN, FAILING, WORST_FIRST
+from ..core.verdict import COMPARED, FAILING, WORST_FIRST
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
 from ..hosts.execution.runner import Runner
@@ -59,11 +59,11 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
         seen += zip(batch, runner.run(batch), strict=True)
         if failing := [pair for pair in seen if pair[1].verdict in FAILING]:
             return failing[0]
-    ran = [pair for pair in seen if pair[1].verdict in CLEAN]
+    ran = [pair for pair in seen if pair[1].verdict in COMPARED]
     if not ran:
         record = min((record for _, record in seen), key=lambda record: WORST_FIRST.index(record.verdict))
         raise NoAnswer(f"{record.id}: {record.verdict}: {record.reason}")
-    return min(ran, key=lambda pair: pair[1].verdict != "rounding")
+    return min(ran, key=lambda pair: (pair[1].verdict != "inconclusive", pair[1].verdict != "rounding"))
 
 
 def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:

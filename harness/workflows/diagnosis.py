@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
-from ..core.verdict import CLEAN, FAILING
+from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..core.words import count
 from ..diagnosis import explain as explaining
 from ..diagnosis.experiments import Experiments, OutOfTime, same_failure
@@ -125,7 +125,7 @@ def triage(
     """Return all that was run, and a paragraph for each step. A step that fails does not stop the next."""
     cells, say, subject = plan.cells, runner.console.say, Subject.of(plan.cells[0].bundle)
     records = runner.run_and_confirm(cells)
-    if not any(record.verdict in CLEAN | FAILING for record in records):
+    if not any(record.verdict in COMPARED for record in records):
         representative_cell(runner, plan)
     texts = []
     if order:

@@ -22,6 +22,7 @@ from ...files import digest_of, own_code
 from ...results.expectations import is_surprise
 from ...results.record import Record, Subject
 from ...results.store import Store
+from .doctor import Doctor, rests_on
 from .pool import WorkerPool
 from .scheduling import work_through
 from .task import GIB, Task, evidence_of
@@ -41,7 +42,7 @@ class RunOptions:
 class Runner:
     def __init__(self, pool: WorkerPool, store: Store, console: Console, options: RunOptions) -> None:
         self.pool, self.store, self.console, self.options = pool, store, console, options
-        self.machine = pool.machine.description
+        self.machine, self.doctor = pool.machine.description, Doctor(pool)
         self.context = digest_of(
             self.machine["id"], own_code(), options.trials, options.tolerance, toolchain_variables()
         )
@@ -110,6 +111,11 @@ class Runner:
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
         judgement = judge(evidence, cast=cell.dtype != "native")
+        if judgement.verdict in CLEAN:
+            needed = rests_on(evidence, cell.settings)
+            checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
+            evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
+            judgement = judge(evidence, cast=cell.dtype != "native")
         environment = self.pool.provider.described(cell.release, cell.requirements)
         if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
             damaged = re.findall(r"(/[^\n:'\"]+\.so)\b", evidence.failure.message if evidence.failure else "")
@@ -126,7 +132,7 @@ class Runner:
     def stored(self, cell: Cell) -> Record | None:
         key = self.key(cell, self.pool.provider.described(cell.release, cell.requirements))
         record = self.store.find(cell.id, self.machine["id"])
-        if self.options.force or record is None or key is None or record.key != key:
+        if self.options.force or record is None or key is None or record.key != key or record.evidence.failed_checks:
             return None
         return None if self.pool.settings.isolate and not record.evidence.isolated else replace(record, cached=True)
 

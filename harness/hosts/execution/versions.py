@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...cells.cell import Cell
 from ...core.jobs import CollectEnv
-from ...core.verdict import CLEAN, FAILING
+from ...core.verdict import COMPARED
 from ...environments.releases import Release
 from ...errors import ReproMatrixError
 from ...files import digest_of, read_json, write_json
@@ -21,7 +21,7 @@ RELEVANT_PACKAGES = re.compile(r"torch|triton|numpy|nvidia|cuda|nccl|mkl|optree"
 
 def collect_versions(pool: WorkerPool, store: Store, cells: Sequence[Cell], records: Sequence[Record]) -> None:
     """Store `collect_env`, which PyTorch's issue form asks for, once for each environment."""
-    ran = {(c.release, c.requirements): r for c, r in zip(cells, records, strict=True) if r.verdict in CLEAN | FAILING}
+    ran = {(c.release, c.requirements): r for c, r in zip(cells, records, strict=True) if r.verdict in COMPARED}
 
     def collect(entry: tuple[tuple[Release, tuple[str, ...]], Record]) -> None:
         (release, requirements), record = entry

@@ -1,0 +1,46 @@
+"""For a report without a failure: what was checked, how sharply, and what to try next."""
+
+from collections.abc import Sequence
+
+from ..core.verdict import CLEAN
+from ..core.words import count, share
+from ..results.record import Record, Subject
+from .conclusion import listing
+
+SEEN = {"output": "results", "gradient": "gradients", "input": "changes to inputs", "state": "changes to state"}
+
+
+def what_was_checked(records: Sequence[Record]) -> str:
+    if not (passed := [record for record in records if record.verdict in CLEAN]):
+        return ""
+    roles = {output.role for record in passed for output in record.evidence.outputs}
+    seen = listing(text for role, text in SEEN.items() if role in roles or role == "output")
+    text = f"Compared {seen} in {count(len(passed), 'cell')}, on torch {listing(r.env for r in passed)}"
+    text += f", on {listing(record.device for record in passed)}."
+    if measured := [(record.resolution, record.id) for record in passed if record.resolution]:
+        coarsest, cell = max(measured)
+        return (
+            f"{text} Even the coarsest check, {cell}, would not have passed an error of {share(coarsest)} of a result."
+        )
+    exact = all(record.verdict == "identical" for record in passed)
+    return f"{text} They are equal bit for bit, so any error would have shown." if exact else text
+
+
+def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:
+    """Each is something that this run did not cover."""
+    passed, on = [record for record in records if record.verdict in CLEAN], subject.meta.reported_on
+    device = on.device or "cuda"
+    if not passed:
+        return []
+    has_gradients = any(output.role == "gradient" for record in passed for output in record.evidence.outputs)
+    releases, flag_sets, devices = ({getattr(record, axis) for record in passed} for axis in ("env", "flags", "device"))
+    rounds = any(record.verdict == "rounding" for record in passed)
+    ideas = {
+        f"Run it on {device}, if that is where you saw it: compiled code differs by device.": device not in devices,
+        "Try the release that you saw it on (--torch), or all of them (repromatrix bisect).": len(releases) == 1,
+        "Try other inputs: --trials 20.": not any(record.evidence.trials for record in passed),
+        "If you saw it in training, call backward() in the script: no gradient was compared.": not has_gradients,
+        "Use the flags that you compile with, such as --flags max-autotune or --flags dynamic.": len(flag_sets) == 1,
+        "repromatrix explain shows where the difference starts, and any setting that removes it.": rounds,
+    }
+    return [idea for idea, applies in ideas.items() if applies]
