@@ -27,9 +27,18 @@ CACHE = (
     "class Cache: ...\ndef f(x):\n    cache = Cache()\n"
     "    cache.keys = [x * (0 if compiling() else 1)]\n    return x + 1, cache"
 )
-CHAOS = "def f(x):\n    for _ in range({}):\n        x = (6 * x).sin() if compiling() else (x * 1.2 * 5).sin()\n    return ({}) if compiling() else x"
+CHAOS = """
+def f(x):
+    x = x[:2]
+    for _ in range({}):
+        x = (6 * x).sin() if compiling() else (x * 1.2 * 5).sin()
+    return ({}) if compiling() else x
+"""
 SLOTS = "slots = torch.arange(64) % 8\n"
-BRANCH = "def f(x):\n    y = torch.cond(x.sum() < 1e9, lambda x: (x @ x.T / 9).tanh(), lambda x: x @ x.T, (x,))\n    return y * {}"
+BRANCH = """
+def f(x):
+    return torch.cond(x.sum() < 1e9, lambda x: (x @ x.T / 9).tanh(), lambda x: x @ x.T, (x,)) * {}
+"""
 TRAIN = """
 def build():
     net = nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 1))
@@ -239,14 +248,14 @@ CASES = {
         "diverges",
         "cannot move",
     ),
-    "chaos": (CHAOS.format(16, "x"), "", "inconclusive", "In float64 the two sides agree"),
-    "mild_chaos": (CHAOS.format(11, "x"), "", "rounding", "clears the logic and says nothing of this dtype's own"),
-    "chaos_negated": (CHAOS.format(16, "-x"), "", "diverges", "it stays in float64"),
-    "chaos_rolled": (CHAOS.format(16, "x.roll(1)"), "", "diverges", "it stays in float64"),
-    "chaos_zeros_in_one_dtype": (CHAOS.format(16, "x * (x.dtype == torch.float64)"), "", "diverges", "as a whole"),
+    "chaos": (CHAOS.format(19, "x"), "", "inconclusive", "In float64 the two sides agree"),
+    "mild_chaos": (CHAOS.format(9, "x"), "", "rounding", "clears the logic and says nothing of this dtype's own"),
+    "chaos_negated": (CHAOS.format(19, "-x"), "", "diverges", "it stays in float64"),
+    "chaos_rolled": (CHAOS.format(19, "x.roll(1)"), "", "diverges", "it stays in float64"),
+    "chaos_zeros_in_one_dtype": (CHAOS.format(19, "x * (x.dtype == torch.float64)"), "", "diverges", "as a whole"),
     "chaos_beyond_float64": (CHAOS.format(50, "-x"), "", "inconclusive", "float64 does not settle it"),
     "chaos_to_integers": (
-        CHAOS.format(16, "-x").replace(
+        CHAOS.format(19, "-x").replace(
             "return (-x) if compiling() else x", "return (x * (-9 if compiling() else 9)).long()"
         ),
         "",
@@ -260,7 +269,8 @@ CASES = {
         "elements of out differ",
     ),
     "beside_overflow": (
-        "def f(x):\n    y = torch.cat([x[:1] * 6e4, x[1:]])\n    return (y * 2 + 0.1).tanh() * (1.004 if compiling() else 1)",
+        "def f(x):\n    y = torch.cat([x[:1] * 6e4, x[1:]])\n"
+        "    return (y * 2 + 0.1).tanh() * (1.004 if compiling() else 1)",
         HALF,
         "diverges",
         "rounding explains at most",
@@ -274,7 +284,7 @@ CASES = {
     "selection_by_rounding": (
         differently("x[x.float().exp() * 3 > 3.3]", "x[x.exp() * 3 > 3.3]"),
         BF16,
-        "inconclusive",
+        "rounding",
         "its shape depends on rounding",
     ),
     "float8_doubled": (
@@ -336,6 +346,24 @@ CASES = {
         "diverges",
         "beyond what is left open (topk: ties)",
     ),
+    "beside_the_ties": (
+        differently("x.sign().topk(1, largest=False).indices", "x.sign().topk(1).indices"),
+        "",
+        "diverges",
+        "beyond what is left open (topk: ties)",
+    ),
+    "truncated_quotient": (
+        differently("(x.float() * 32 / x[0].float()).trunc().to(x)", "torch.div(x * 32, x[0], rounding_mode='trunc')"),
+        BF16,
+        "rounding",
+        "elements of out differ",
+    ),
+    "polynomial": (
+        "f = lambda x: torch.special.legendre_polynomial_p(x.tanh().double() if compiling() else x.tanh(), 9).float()",
+        "",
+        "rounding",
+        "elements of out differ",
+    ),
     "unfit_cast": (
         differently("x.relu().log().clamp(min=-99).int()", "x.relu().log().int()"),
         "",
@@ -373,7 +401,8 @@ CASES = {
         "distributed alike over 32 runs, and backward uses those of forward",
     ),
     "biased_generator": (
-        "import torch._inductor.config as config\nf = lambda x: F.dropout(x, 0.36 if compiling() and not config.fallback_random else 0.3)",
+        "import torch._inductor.config as config\n"
+        "f = lambda x: F.dropout(x, 0.36 if compiling() and not config.fallback_random else 0.3)",
         INDUCTOR,
         "diverges",
         "with the compiler's own random numbers, out has a",

@@ -84,9 +84,11 @@ def doubt(output: Output) -> Doubt:
         return Doubt.UNLESS_WIDE_AGREES
     if bounds is None or found is None or bounds.resolution is None:
         return Doubt.NONE
-    # Without replays, all that speaks for a suspect result is being as near to float64 as eager is.
+    # Without replays, all that speaks for a suspect result is being as near to float64 as eager is, and nothing
+    # speaks for an element that jumped.
     as_near = found.eager_error is not None and (found.compiled_error or 0) <= words.ALIKE * found.eager_error
-    if bounds.resolution > BLUNT or (not bounds.replayed and bounds.suspect and not as_near):
+    jumped = (found.max_abs or 0) > BLUNT * (found.magnitude or 0)
+    if bounds.resolution > BLUNT or (not bounds.replayed and (jumped or (bounds.suspect and not as_near))):
         return Doubt.BEYOND_HELP
     if bounds.resolution > SHARP or not bounds.replayed:
         return Doubt.UNLESS_WIDE_AGREES

@@ -16,6 +16,7 @@ from .rules.undefined import POISONS
 
 FEWEST, MOST = 4, 48  # Variants of a bounded choice. The first four hold its extremes.
 FEW_OUTCOMES = 6  # An element that takes no more values than this in all those variants has shown them all.
+FEWEST_NEW = 8  # Elements with an unlikely outcome that cannot be chance.
 Values = dict[Key, Any]
 
 
@@ -41,12 +42,17 @@ class Outcomes:
 
     def forbidden(self) -> torch.Tensor:
         ordered, unmatched = torch.stack(self.seen).sort(0).values, self.unmatched()
-        few = (ordered.diff(dim=0) != 0).sum(0) < FEW_OUTCOMES
+        changes = ordered.diff(dim=0) != 0
+        few = changes.sum(0) < FEW_OUTCOMES
         # An element that depends on many choices has more outcomes than were tried, but none far from them.
         margin = torch.where(few, 0, ordered[-1] - ordered[0])
         outside = ~((ordered[0] - margin <= self.compiled) & (self.compiled <= ordered[-1] + margin))
         # A rare outcome can escape the variants in some elements, but not in a quarter of them.
         between = few & bool(4 * (unmatched & few).sum() > few.sum())
+        # The share of outcomes seen only once estimates the chance of a new one (Good and Turing).
+        known = 8 * (changes[1:] & changes[:-1]).sum(0) <= len(ordered)
+        new = int((unmatched & known).sum())
+        between |= known & (new >= FEWEST_NEW and 2 * new > int(known.sum()))
         return self.places[unmatched & (outside | between)]
 
 

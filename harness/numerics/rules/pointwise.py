@@ -36,10 +36,22 @@ class Division(Pointwise):
     """It may become a multiplication by a rounded reciprocal, which only a power of two survives."""
 
     def kind_of(self, call: Call) -> Kind:
-        if call.bound.get("rounding_mode"):
-            return Kind.EXACT
+        if mode := call.bound.get("rounding_mode"):
+            # Eager rounds the quotient before it truncates, but finds the floor from the exact remainder.
+            return Kind.ROUNDED if mode == "trunc" else Kind.EXACT
         by_power = isinstance(divisor := call.bound.get("other"), (int, float)) and abs(math.frexp(divisor)[0]) == 0.5
         return Kind.ROUNDED if by_power else Kind.POINTWISE
+
+
+class Polynomial(OpRule):
+    """By a recurrence of n steps, whose terms cancel near a root."""
+
+    def terms(self, call: Call, first: torch.Tensor) -> int:
+        degrees = torch.as_tensor(call.bound["n"]).nan_to_num(0, 0, 0)
+        return max(1, int(degrees.max())) ** 2 if degrees.numel() else 1  # Its error grows with n, not its root.
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        return [tensor for tensor in call.operands if tensor is call.bound["x"]]
 
 
 class Rounded(OpRule):
@@ -62,6 +74,7 @@ RULES = [
     Arithmetic("add sub rsub", cancels=True),
     Arithmetic("mul", multiplies=True),
     Division("div"),
+    Polynomial("special_*_polynomial_*"),
     # These write a given constant, which a compiler may keep in higher precision than the tensor's.
     Rounded("full full_like new_full fill scalar_tensor masked_fill index_fill where threshold constant_pad_nd"),
     Rounded("clamp clamp_min clamp_max hardtanh"),
