@@ -208,6 +208,7 @@ CASES = {
     "python_value": (differently("{'n': 3, 'y': x + 1}", "{'n': 4, 'y': x + 1}"), "", "diverges", "out['n'] is 3"),
     "structure": (differently("[x + 1]", "[x + 1, x]"), "", "diverges", "out[1] is nothing"),
     "gradient": (NET.format("if compiling(): y = y + (y - y.detach())"), BACKWARD, "diverges", ".grad"),
+    "zero_gradient": (differently("x.sgn() * 1.001", "x.sgn()"), BACKWARD, "diverges", "2,048 of 2,048"),
     "buffer": (NET.format("self.seen += y.mean(0) * (2 if compiling() else 1)"), "", "diverges", "model.seen"),
     "lost_update": (NET.format("if not compiling(): self.seen += 1"), "", "diverges", "model.seen is 0, eager gives 1"),
     "input_mutated": (differently("x.mul_(2) + 0", "x * 2"), "", "diverges", "args[0]"),
@@ -399,6 +400,19 @@ CASES = {
         INDUCTOR + BACKWARD,
         "rounding",
         "distributed alike over 32 runs, and backward uses those of forward",
+    ),
+    "other_draws": (
+        "def f(x):\n    if compiling():\n        return torch.rand(5), F.dropout(x, 0.3)\n"
+        "    return torch.rand(9)[:5], F.dropout(x, 0.3)",
+        INDUCTOR,
+        "inconclusive",
+        "compiled draws other numbers than eager",
+    ),
+    "beside_other_draws": (
+        "f = lambda x: (torch.rand(5 if compiling() else 9)[:5], torch.rand(3), x + compiling())",
+        INDUCTOR,
+        "diverges",
+        "1 more result also wrong",
     ),
     "biased_generator": (
         "import torch._inductor.config as config\n"

@@ -31,7 +31,9 @@ def spoil(y):
         y = y.view_as(y)
         y.register_hook(lambda gradient: None if gradient is None else gradient * {factor})
         return y
-    return y * {factor} if y.is_floating_point() or y.is_complex() else ~y if y.dtype == torch.bool else y + 1
+    if y.is_floating_point() or y.is_complex():
+        return y * {factor}
+    return ~y if y.dtype == torch.bool else (y.long() + 1).to(y)
 
 
 def BACKEND(graph, inputs):

@@ -253,6 +253,7 @@ class GeneratorTest:
     runs: int
     same_mask: Optional[bool]  # Whether forward and backward use one draw. None: it could not be tested.
     problem: Optional[str] = None
+    other_draws: bool = False  # The replacement failed, which may be all that the comparison's faults show.
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,8 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     if comparison is None or proof is None or evidence.eager is None:
         return Judgement("error", "repromatrix failed: the worker answered without comparing anything")
     eager, caveats = evidence.eager, words.caveats(comparison, proof) + words.generator(evidence)
+    if evidence.generator and evidence.generator.other_draws:
+        return Judgement("inconclusive", words.other_draws(faults[0], eager, evidence.generator) + caveats)
     # Dynamo can change a result even where it emits no graph, so a fault comes first.
     if faults and proof.engaged:
         grade = severity(comparison)

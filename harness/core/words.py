@@ -4,7 +4,18 @@ import signal
 from collections.abc import Sequence
 from typing import Optional, Union
 
-from .evidence import Comparison, Differences, EagerRun, Evidence, Failure, Mismatch, Output, Proof, Stage
+from .evidence import (
+    Comparison,
+    Differences,
+    EagerRun,
+    Evidence,
+    Failure,
+    GeneratorTest,
+    Mismatch,
+    Output,
+    Proof,
+    Stage,
+)
 from .verdict import Severity
 
 ALIKE = 1.3  # Errors against float64 within this factor count as equal.
@@ -195,6 +206,12 @@ def flaw_of_check(evidence: Evidence) -> str:
     if evidence.eager and evidence.eager.ran_kernels:
         return "model.py calls inductor itself, so the eager side is compiled too; take that call out"
     return ""
+
+
+def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
+    text = f"{name(output, run)} is random, and compiled draws other numbers than eager even with fallback_random"
+    shown = f"They are distributed alike over {test.runs} runs" if test.runs else "Their distribution is untested"
+    return f"{text}. {shown}. To decide it, pass the random values in as inputs"
 
 
 def generator(evidence: Evidence) -> str:

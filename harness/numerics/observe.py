@@ -32,6 +32,7 @@ class Observation:
     dtypes: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     random: bool = False
+    streams: list[str] = field(default_factory=list)  # Where each call left the random generators.
     scale: float = 0.0  # The largest RMS of a floating input.
     trains: bool = False  # Whether a call itself changes a parameter.
     has_marks: bool = False

@@ -12,7 +12,7 @@ import torch
 from ..core import words
 from ..core.evidence import GeneratorTest, Mismatch, Output
 from ..numerics.envelope import numbers, real_dtype, rms
-from ..numerics.observe import Key, Observation
+from ..numerics.observe import Key, Observation, unsteady_keys
 from ..numerics.walk import tensor_slots, walk
 from .candidates import Candidate
 from .program import Program, without_compilation
@@ -108,10 +108,30 @@ def unlike(eager: list[list[float]], compiled: list[list[float]], least: float) 
     return None
 
 
+def with_free_draws(program: Program, calls: int) -> Program:
+    """Its first calls, without the random state that a recording holds for each."""
+    program = copy.copy(program)
+    program.calls = [{key: value for key, value in call.items() if key != "rng"} for call in program.calls[:calls]]
+    return program
+
+
+def follow_from_other_draws(faults: list[Output], program: Program, eager: Observation, compiled: Observation) -> bool:
+    """Whether compiled drew more or fewer numbers than eager, and only random results differ.
+
+    Where the outputs agree, forward drew the same ones, and a wrong gradient or state is a fault.
+    """
+    first = min(fault.call for fault in faults)
+    in_forward = any(fault.role == "output" and fault.call == first for fault in faults)
+    if eager.streams[first] == compiled.streams[first] or not in_forward:
+        return False
+    program = with_free_draws(program, len(program.calls))
+    random = unsteady_keys(*(Run(program, program.instantiate(), seed=seed).observe() for seed in range(2)))
+    return all(fault.kind == "values" and (fault.call, fault.path) in random for fault in faults)
+
+
 def test_generator(program: Program, candidate: Candidate) -> tuple[GeneratorTest, list[Output]]:
     """The candidate must have been told to use its own. Returns the faults too."""
-    program = copy.copy(program)
-    program.calls = [{key: value for key, value in program.calls[0].items() if key != "rng"}]
+    program = with_free_draws(program, 1)
     sides = Sampler(program, None), Sampler(program, candidate)
     seen, _ = (side.run(0) for side in sides)
     state = [key for key, role in seen.roles.items() if role == "state"]

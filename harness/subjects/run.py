@@ -16,7 +16,7 @@ from ..core.evidence import Role
 from ..core.failures import Refusal
 from ..numerics.envelope import finite_rms
 from ..numerics.observe import Key, Observation, find_aliases, fingerprint
-from ..numerics.tensors import convert_in_place, dense, dtype_name, is_plain
+from ..numerics.tensors import convert_in_place, dense, digest, dtype_name, is_plain
 from ..numerics.walk import Label, Opaque, Slot, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
 from .program import Instance, Program, seed_everything, without_compilation
@@ -29,8 +29,9 @@ def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
     return values.to(tensor.device, tensor.dtype)
 
 
-def random_state(device: str) -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
+def random_state(device: str) -> str:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
+    return "".join(map(digest, states))
 
 
 def grad_context(mode: str) -> Any:
@@ -170,7 +171,8 @@ class Run:
                 out = list(out)
         if device == "cuda":
             torch.cuda.synchronize()
-        self.seen.random |= not all(map(torch.equal, drawn, random_state(device)))
+        self.seen.streams.append(random_state(device))
+        self.seen.random |= self.seen.streams[-1] != drawn
         return list(walk(out, "out"))
 
     def backward(self, results: list[Slot]) -> None:

@@ -40,7 +40,9 @@ class DispatchMode(TorchDispatchMode):
         return False  # Nothing is compiled under these modes, and the guard costs time on every operation.
 
     def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.dispatch(func, args, kwargs or {})
+        # The gradient of sgn is a tensor of zeros with no memory, and reading it below autograd is a segfault.
+        real = torch.ops.aten.zeros.default if func is torch.ops.aten._efficientzerotensor.default else func
+        return self.dispatch(real, args, kwargs or {})
 
     def dispatch(self, func: Overload, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -36,7 +36,7 @@ from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..subjects.candidates import candidate_for
 from ..subjects.eager import EagerSide
-from ..subjects.generator import test_generator
+from ..subjects.generator import follow_from_other_draws, test_generator
 from ..subjects.program import Program
 from ..subjects.run import Run
 from ..subjects.settings import apply_shared
@@ -163,7 +163,7 @@ class CellRun:
         except Exception as error:  # A program may refuse some draws, or to be called again.
             test, faults = GeneratorTest(0, None, trouble(error)), []
         if not faults:
-            return replace(evidence, generator=test)
+            return replace(evidence, generator=replace(test, other_draws=bool(evidence.faults)))
         counts = len(faults), len(faults), len(faults), 0, None, None
         return replace(unforced, generator=test, comparison=Comparison(faults, *counts))
 
@@ -204,8 +204,10 @@ class CellRun:
                 return self.candidate.observe(self.compiled_run(None)) if free else compiled
 
             evidence = replace(evidence, losses=measure_losses(self.side, eager[0], compiled_run, precision))
-        if eager[0].random and not evidence.failure and not evidence.faults and self.candidate.use_own_generator():
-            evidence = self.with_own_generator(evidence)
+        if eager[0].random and not evidence.failure:
+            stands = evidence.faults and not follow_from_other_draws(evidence.faults, self.program, eager[0], compiled)
+            if not stands and self.candidate.use_own_generator():
+                evidence = self.with_own_generator(evidence)
         self.enter(Stage.COMPILED if evidence.failure else Stage.DONE)
         return evidence
 
