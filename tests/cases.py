@@ -208,7 +208,7 @@ CASES = {
     "python_value": (differently("{'n': 3, 'y': x + 1}", "{'n': 4, 'y': x + 1}"), "", "diverges", "out['n'] is 3"),
     "structure": (differently("[x + 1]", "[x + 1, x]"), "", "diverges", "out[1] is nothing"),
     "gradient": (NET.format("if compiling(): y = y + (y - y.detach())"), BACKWARD, "diverges", ".grad"),
-    "zero_gradient": (differently("x.sgn() * 1.001", "x.sgn()"), BACKWARD, "diverges", "2,048 of 2,048"),
+    "zero_gradient": (NET.format("y = y.sgn() * (1.001 if compiling() else 1)"), BACKWARD, "diverges", "of 2,048"),
     "buffer": (NET.format("self.seen += y.mean(0) * (2 if compiling() else 1)"), "", "diverges", "model.seen"),
     "lost_update": (NET.format("if not compiling(): self.seen += 1"), "", "diverges", "model.seen is 0, eager gives 1"),
     "input_mutated": (differently("x.mul_(2) + 0", "x * 2"), "", "diverges", "args[0]"),
@@ -216,7 +216,6 @@ CASES = {
     "cache": (CACHE, "", "diverges", "out[1].keys[0]"),
     "adam": (STEP.format(1), INDUCTOR + "grad: enabled\n", "rounding", "could hide"),
     "adam_fault": (STEP.format(1.5), "grad: enabled\n", "diverges", "['exp_avg']"),
-    "dropout": (NET.format("y = F.dropout(y, 0.3)"), INDUCTOR, "rounding", "float64"),
     "uninitialised": (
         differently("torch.cat([x, x * 7])", "torch.cat([x, torch.empty_like(x)])"),
         "",
@@ -396,7 +395,7 @@ CASES = {
         "negligible beside the rest",
     ),
     "own_generator": (
-        "f = lambda x: F.dropout(x.sin(), 0.3)",
+        NET.format("y = F.dropout(y, 0.3)"),
         INDUCTOR + BACKWARD,
         "rounding",
         "distributed alike over 32 runs, and backward uses those of forward",
@@ -422,8 +421,12 @@ CASES = {
         "with the compiler's own random numbers, out has a",
     ),
     "second_mask": (
-        "import torch._inductor.config as config\ndef f(x):\n    y = F.dropout(x, 0.2)\n"
-        "    return y.detach() + F.dropout(x - x.detach(), 0.2) if compiling() and not config.fallback_random else y",
+        "import torch._inductor.config as config\n"
+        + NET.format(
+            "if compiling() and not config.fallback_random:\n"
+            "            return F.dropout(y.detach(), 0.2) + F.dropout(y - y.detach(), 0.2)\n"
+            "        y = F.dropout(y, 0.2)"
+        ),
         INDUCTOR + BACKWARD,
         "diverges",
         "forward and backward do not use the same ones",

@@ -3,7 +3,7 @@ import shutil
 
 import hypothesis
 import pytest
-from helpers import CACHE, SAMPLE, warm_parents
+from helpers import CACHE, SAMPLE, import_torch, warm_parents
 
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -14,6 +14,12 @@ hypothesis.settings.load_profile("seeded")
 def parents():
     with warm_parents():
         yield
+
+
+@pytest.fixture(scope="session")
+def torch():
+    import_torch()
+    return __import__("torch")
 
 
 @pytest.fixture(autouse=True)

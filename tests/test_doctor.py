@@ -6,7 +6,7 @@ from helpers import NEW, OLD, cells, cli_json, copy_package, write_bundle
 pytestmark = pytest.mark.workers
 MISREADINGS = {
     "__init__.py": [
-        ("return self.dispatch(func, args, kwargs or {})", "return func(*args, **kwargs or {})"),
+        ("return self.dispatch(real, args, kwargs or {})", "return func(*args, **kwargs or {})"),
         ("_dynamo_dynamic_indices", "_renamed"),
     ],
     "shortcuts.py": [('hasattr(cache, "_get_tmp_dir")', 'hasattr(cache, "_renamed")')],

@@ -1,40 +1,13 @@
 """The worker's side, in this process and on one torch release. Dynamo traces, and nothing is built."""
 
-import functools
-import tempfile
-from pathlib import Path
-
 import pytest
-from cases import CASES, IN_WORKERS, TRAIN
-from helpers import import_torch, write_bundle
-from repromatrix.config.bundle import load_bundle
-from repromatrix.core.jobs import ProgramSpec, RunCell
+from cases import CASES, IN_WORKERS
+from helpers import write_bundle
+from measuring import measured
+from repromatrix.core.jobs import ProgramSpec
 from repromatrix.core.judge import judge
-from repromatrix.core.protocol import Context
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def torch():
-    import_torch()
-    return __import__("torch")
-
-
-@functools.cache
-def measured(code, meta="", calls=1):
-    import torch
-    from repromatrix.worker.cell import run_cell
-
-    with tempfile.TemporaryDirectory() as folder:
-        meta = load_bundle(write_bundle(Path(folder, "bundle"), code, meta)).meta
-        if calls > 1:
-            draws = torch.randn(calls, 64, 32, generator=torch.Generator().manual_seed(0))
-            torch.save({"__calls__": [{"args": [x.clone()]} for x in draws]}, f"{folder}/bundle/input.pt")
-        settings = {"backend": "eager", **meta.settings} if "BACKEND" not in code else {}
-        dtype = (meta.matrix.dtypes or ["native"])[0]
-        spec = ProgramSpec(f"{folder}/bundle", "cpu", dtype, settings, meta.train, meta.grad)
-        return run_cell(RunCell(spec), Context(folder))
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch")]
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in IN_WORKERS])
@@ -44,22 +17,6 @@ def test_verdict(name):
     assert found.verdict == verdict, found.reason
     assert words and words in found.reason
     assert any(vars(evidence.comparison.problems).values()) == (name in ("bit_cast", "numpy"))
-
-
-FAULTY = [name for name, case in CASES.items() if case[2] == "diverges" and name not in IN_WORKERS]
-
-
-@pytest.mark.parametrize("broken", [["Replay"], ["Replay", "Widen"]], ids=["replays", "float64 too"])
-def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
-    from repromatrix.numerics import reference, replay
-
-    for name in broken:
-        monkeypatch.setattr(getattr(replay if name == "Replay" else reference, name), "dispatch", None)
-    found = {
-        name: judge(measured.__wrapped__(*CASES[name][:2])).verdict for name in FAULTY if "beyond_float64" not in name
-    }
-    assert {name: verdict for name, verdict in found.items() if verdict not in ("diverges", "inconclusive")} == {}
-    assert "no replay could be run" in judge(measured.__wrapped__(*CASES["reordered_sum"][:2])).reason
 
 
 @pytest.mark.parametrize("name", ["hard_cast", "rounded_for_one_use", "complex"])
@@ -80,19 +37,6 @@ def test_severity_goes_by_the_results_own_scale_and_equal_results_have_no_resolu
         *["large"] * 5,
     ]
     assert judge(measured(*CASES["equal"][:2])).resolution is None
-
-
-def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
-    healthy, faulty = (measured(TRAIN.format(fault), "grad: enabled", 8) for fault in (0, 0.02))
-    assert (judge(healthy).verdict, judge(healthy).resolution < 1e-4) == ("rounding", True)
-    assert "of model.net[0].weight at step 0 is" in judge(faulty).reason
-    for evidence, leaves in ((healthy, False), (faulty, True)):
-        losses = evidence.losses
-        assert (losses.free, len(losses.eager)) == (True, 8)
-        assert (
-            any(abs(c - e) > band for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True))
-            == leaves
-        )
 
 
 def test_the_stock_checks_stand_beside_ours():

@@ -1,0 +1,33 @@
+"""Where one comparison is not enough: replays that fail, and errors that compound over steps."""
+
+import pytest
+from cases import CASES, IN_WORKERS, TRAIN
+from measuring import measured
+from repromatrix.core.judge import judge
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch")]
+FAULTY = [name for name, case in CASES.items() if case[2] == "diverges" and name not in IN_WORKERS]
+
+
+@pytest.mark.parametrize("broken", [["Replay"], ["Replay", "Widen"]], ids=["replays", "float64 too"])
+def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
+    from repromatrix.numerics import reference, replay
+
+    for name in broken:
+        monkeypatch.setattr(getattr(replay if name == "Replay" else reference, name), "dispatch", None)
+    found = {name: judge(measured.__wrapped__(*CASES[name][:2])).verdict for name in FAULTY}
+    assert {name: verdict for name, verdict in found.items() if verdict not in ("diverges", "inconclusive")} == {}
+    assert "no replay could be run" in judge(measured.__wrapped__(*CASES["reordered_sum"][:2])).reason
+
+
+def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
+    healthy, faulty = (measured(TRAIN.format(fault), "grad: enabled", 8) for fault in (0, 0.02))
+    assert (judge(healthy).verdict, judge(healthy).resolution < 1e-4) == ("rounding", True)
+    assert "of model.net[0].weight at step 0 is" in judge(faulty).reason
+    for evidence, leaves in ((healthy, False), (faulty, True)):
+        losses = evidence.losses
+        assert (losses.free, len(losses.eager)) == (True, 8)
+        assert (
+            any(abs(c - e) > band for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True))
+            == leaves
+        )
