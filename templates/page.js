@@ -75,7 +75,7 @@ function curves(losses) {
 function figures(outputs) {
   const row = (tag, cells) => make("tr", {}, ...cells.map((text) => make(tag, {}, text)));
   const body = outputs.map((o) => row("td", [
-    o.call ? `${o.path} (call ${o.call + 1})` : o.path,
+    `${o.path} ${o.when}`.trim(),
     o.elements === null ? "n/a" : `${o.differing} of ${o.elements}`,
     figure(o.max_abs), check(o.assert_close), check(o.same),
   ]));

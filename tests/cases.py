@@ -208,6 +208,12 @@ CASES = {
     "python_value": (differently("{'n': 3, 'y': x + 1}", "{'n': 4, 'y': x + 1}"), "", "diverges", "out['n'] is 3"),
     "structure": (differently("[x + 1]", "[x + 1, x]"), "", "diverges", "out[1] is nothing"),
     "gradient": (NET.format("if compiling(): y = y + (y - y.detach())"), BACKWARD, "diverges", ".grad"),
+    "inner_gradient": (
+        NET.replace("self.body(x)", "self.body[:2](x)").format("y = self.body[2:](y + compiling() * (y - y.detach()))"),
+        BACKWARD,
+        "diverges",
+        "of model.body[1].bias.grad is",
+    ),
     "zero_gradient": (NET.format("y = y.sgn() * (1.001 if compiling() else 1)"), BACKWARD, "diverges", "of 2,048"),
     "buffer": (NET.format("self.seen += y.mean(0) * (2 if compiling() else 1)"), "", "diverges", "model.seen"),
     "lost_update": (NET.format("if not compiling(): self.seen += 1"), "", "diverges", "model.seen is 0, eager gives 1"),

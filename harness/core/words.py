@@ -80,10 +80,15 @@ def exception(failure: Failure) -> str:
     return f"{failure.type}: {': '.join([first, *filter(None, complaints[:1])])[:300]}"
 
 
+def when(output: Output, run: Optional[EagerRun]) -> str:
+    """Steps count from 0, as a training loop's do."""
+    if run and run.is_training:
+        return f"at step {output.call}"
+    return f"in call {output.call + 1}" if run and run.calls > 1 else ""
+
+
 def name(output: Output, run: EagerRun) -> str:
-    if run.is_training:
-        return f"{output.path} at step {output.call}"
-    return f"{output.path} in call {output.call + 1}" if run.calls > 1 else output.path
+    return f"{output.path} {when(output, run)}".rstrip()
 
 
 def closeness(found: Differences) -> str:

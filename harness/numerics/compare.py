@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Collection
 from dataclasses import replace
@@ -113,7 +114,9 @@ class Comparer:
             self.figures[key] = replace(self.bounds(key, envelope.assess_without_replays(self.unit)), replayed=False)
         self.envelopes = envelopes
         self.allow_for_numpy()
-        entries = [self.entry(key) for key in self.differing + steady[:listed]] + self.trait_entries()
+        entries = (
+            in_computed_order([self.entry(key) for key in self.differing + steady[:listed]]) + self.trait_entries()
+        )
         entries.sort(key=lambda entry: (not entry.is_fault, 0 if entry.is_fault else -doubt(entry), not entry.differs))
         resolutions = [e.bounds.resolution for e in entries if e.bounds and e.bounds.resolution is not None]
         outside = sum(entry.differences.outside_tolerance or 0 for entry in entries if entry.differences)
@@ -343,6 +346,12 @@ class Comparer:
                 sides = ("independent", "shared") if gained else ("shared", "independent")
                 found.append(((call, path), Mismatch("aliasing", *sides, other)))
         return [Output(*key, "output", True, False, mismatch, None, None) for key, mismatch in found]
+
+
+def in_computed_order(entries: list[Output]) -> list[Output]:
+    """Backward reaches the last parameter first, and a fault spoils every gradient from there on."""
+    groups = itertools.groupby(entries, lambda entry: (entry.call, entry.role))
+    return [entry for (_, role), group in groups for entry in list(group)[:: -1 if role == "gradient" else 1]]
 
 
 def numbers_in(value: Any) -> bool:

@@ -26,7 +26,7 @@ class CellSection:
     losses_note: str = ""
 
 
-def output_row(output: Output, calls: int, tolerance: bool) -> list[str]:
+def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
     figures, found = ["n/a"] * 4, output.differences
     if found:
         counts = (("NaN", found.nan), ("Inf", found.inf))
@@ -36,7 +36,7 @@ def output_row(output: Output, calls: int, tolerance: bool) -> list[str]:
         figures = [differing, words.number(found.max_abs), words.number(found.max_rel)]
         figures.append("n/a" if found.eager_error is None else errors)
     return [
-        markdown.join([markdown.code(output.path, 80), *([f"call {output.call + 1}"] if calls > 1 else [])]),
+        markdown.join([markdown.code(output.path, 80), *([when] if when else [])]),
         output.mismatch.kind if output.mismatch else figures[0],
         *figures[1:],
         *(CHECK[check] for check in (vars(output.checks).values() if output.checks else (None, None))),
@@ -81,8 +81,10 @@ def describe(record: Record, most_outputs: int) -> CellSection:
     header = ["result", "differing", "max abs", "max rel", "RMS error against float64, eager / compiled"]
     header += [markdown.code("assert_close"), markdown.code("same")]
     header += [f"rtol {words.number(tolerance.rtol)}, atol {words.number(tolerance.atol)}"] if tolerance else []
-    calls = evidence.eager.calls if evidence.eager else 1
-    rows = [output_row(output, calls, bool(tolerance)) for output in evidence.outputs[:most_outputs]]
+    rows = [
+        output_row(output, words.when(output, evidence.eager), bool(tolerance))
+        for output in evidence.outputs[:most_outputs]
+    ]
     more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
     notes = [*facts(record), *([f"{words.count(more, 'further result')} compared."] if rows and more else [])]
     table, losses = markdown.table(header, rows) if rows else None, evidence.losses if most_outputs else None

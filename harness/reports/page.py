@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..core.serial import Json, to_json
 from ..core.verdict import WORST_FIRST
+from ..core.words import when
 from ..results.record import Record
 from . import evidence, templates
 from .conclusion import conclude
@@ -32,7 +33,10 @@ def cell_data(record: Record, changed: bool | None) -> Json:
         "amount": amount(record),
         "machine": machine_name(record.machine),
         "facts": [*facts, *(["Confirmed in a new interpreter with an empty cache."] if record.confirmed else [])],
-        "outputs": outputs,
+        "outputs": [
+            {**shown, "when": when(output, record.evidence.eager)}
+            for shown, output in zip(outputs, record.evidence.outputs, strict=False)
+        ],
         "losses": {**to_json(losses), "note": loss_note(losses)} if (losses := record.evidence.losses) else None,
         "log": evidence.error_log(record)[-2000:],
     }
