@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..core.evidence import Output
 from ..core.serial import Json, to_json
 from ..core.verdict import WORST_FIRST
 from ..core.words import when
@@ -16,14 +17,17 @@ FIGURES = ("path", "call", "elements", "differing", "max_abs", "eager_error", "c
 MOST_OUTPUTS = 8
 
 
+def output_data(output: Output, record: Record) -> Json:
+    flat = to_json(output)
+    return {
+        **{key: flat.get(key) for key in FIGURES},
+        "envelope": flat.get("rms_bound") or flat.get("typical_bound") or flat.get("bound"),
+        "when": when(output, record.evidence.eager),
+    }
+
+
 def cell_data(record: Record, changed: bool | None) -> Json:
-    outputs = [
-        {
-            **{key: output.get(key) for key in FIGURES},
-            "envelope": output.get("rms_bound") or output.get("typical_bound") or output.get("bound"),
-        }
-        for output in to_json(record.evidence.outputs[:MOST_OUTPUTS])
-    ]
+    outputs = [output_data(output, record) for output in record.evidence.outputs[:MOST_OUTPUTS]]
     facts = [
         *evidence.facts(record),
         *(["This flag set did not change the generated code."] if changed is False else []),
@@ -33,10 +37,7 @@ def cell_data(record: Record, changed: bool | None) -> Json:
         "amount": amount(record),
         "machine": machine_name(record.machine),
         "facts": [*facts, *(["Confirmed in a new interpreter with an empty cache."] if record.confirmed else [])],
-        "outputs": [
-            {**shown, "when": when(output, record.evidence.eager)}
-            for shown, output in zip(outputs, record.evidence.outputs, strict=False)
-        ],
+        "outputs": outputs,
         "losses": {**to_json(losses), "note": loss_note(losses)} if (losses := record.evidence.losses) else None,
         "log": evidence.error_log(record)[-2000:],
     }
