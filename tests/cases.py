@@ -34,6 +34,11 @@ def f(x):
         x = (6 * x).sin() if compiling() else (x * 1.2 * 5).sin()
     return ({}) if compiling() else x
 """
+AMPLIFIED = """
+def f(x):
+    centred = (x - x.mean(0)).flip(0).cumsum(0)[-1] + {} if compiling() else (x - x.mean(0)).sum(0)
+    return x * F.normalize(centred, dim=0, eps=1e-9)
+"""
 SLOTS = "slots = torch.arange(64) % 8\n"
 BRANCH = """
 def f(x):
@@ -358,6 +363,20 @@ CASES = {
         "diverges",
         "beyond what is left open (topk: ties)",
     ),
+    "tied_median": (
+        differently("31 - x.sign().flip(1).median(1).indices", "x.sign().median(1).indices"),
+        "",
+        "unstable",
+        "median: ties",
+    ),
+    "none_of_the_duplicates": (
+        SLOTS + differently("x[0, :8] * 0", "x[0, :8].index_put((slots,), x[:, 0])"),
+        "",
+        "diverges",
+        "beyond what is left open",
+    ),
+    "amplified_zero": (AMPLIFIED.format(0), "", "rounding", "zero but for rounding errors"),
+    "amplified_fault": (AMPLIFIED.format(1e-9), "", "diverges", "it stays in float64"),
     "truncated_quotient": (
         differently("(x.float() * 32 / x[0].float()).trunc().to(x)", "torch.div(x * 32, x[0], rounding_mode='trunc')"),
         BF16,

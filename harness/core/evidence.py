@@ -85,6 +85,7 @@ class Bounds:
     size: Optional[float] = None  # Of the largest fault, against its element or the result's RMS, whichever is larger.
     resolution: Optional[float] = None  # The smallest relative error of the whole result that would not have passed.
     suspect: bool = False  # Further from both eager and float64 than last digits, and not sharply checked.
+    vanishes: bool = False  # In float64 it is as good as zero, so eager's own is all rounding error.
     replayed: bool = True  # False: the bound is a rule of thumb.
     undefined: Optional[str] = None  # Which operator leaves elements open, and why.
 

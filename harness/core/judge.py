@@ -88,7 +88,8 @@ def doubt(output: Output) -> Doubt:
     # speaks for an element that jumped.
     as_near = found.eager_error is not None and (found.compiled_error or 0) <= words.ALIKE * found.eager_error
     jumped = (found.max_abs or 0) > BLUNT * (found.magnitude or 0)
-    if bounds.resolution > BLUNT or (not bounds.replayed and (jumped or (bounds.suspect and not as_near))):
+    swamped = bounds.resolution > BLUNT and not bounds.vanishes  # Zeros and either sign are right for what vanishes.
+    if swamped or (not bounds.replayed and (jumped or (bounds.suspect and not as_near))):
         return Doubt.BEYOND_HELP
     if bounds.resolution > SHARP or not bounds.replayed:
         return Doubt.UNLESS_WIDE_AGREES

@@ -180,6 +180,8 @@ def why_blunt(output: Output, run: EagerRun) -> str:
         return f"{subject} differs, and {output.note}"
     if not bounds.replayed:
         return f"{subject} differs, and without replays nothing measures how much rounding explains"
+    if bounds.vanishes:
+        return f"{subject} is zero but for rounding errors, which the program amplifies"
     return f"rounding grows so much in {subject} that an error of {share(bounds.resolution)} of it would pass too"
 
 

@@ -11,7 +11,7 @@ import torch
 from .. import torch_private
 from ..core.evidence import Bounds, Differences, Element, Mismatch, StockChecks, Tolerance
 from .envelope import Assessment, Envelope, finite_gap, numbers, rms, unequal
-from .resolution import fault_size, resolution
+from .resolution import fault_size, resolution, vanishes
 from .tensors import dtype_name
 from .walk import Label
 
@@ -115,4 +115,5 @@ def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: floa
         size=None if assessment.settled else fault_size(envelope, assessment),
         resolution=sharpness,
         suspect=suspect,
+        vanishes=vanishes(envelope),
     )

@@ -16,7 +16,7 @@ from .rules.undefined import POISONS
 
 FEWEST, MOST = 4, 48  # Variants of a bounded choice. The first four hold its extremes.
 FEW_OUTCOMES = 6  # An element that takes no more values than this in all those variants has shown them all.
-FEWEST_NEW = 8  # Elements with an unlikely outcome that cannot be chance.
+UNLIKELY = 1e-4
 Values = dict[Key, Any]
 
 
@@ -50,9 +50,10 @@ class Outcomes:
         # A rare outcome can escape the variants in some elements, but not in a quarter of them.
         between = few & bool(4 * (unmatched & few).sum() > few.sum())
         # The share of outcomes seen only once estimates the chance of a new one (Good and Turing).
-        known = 8 * (changes[1:] & changes[:-1]).sum(0) <= len(ordered)
-        new = int((unmatched & known).sum())
-        between |= known & (new >= FEWEST_NEW and 2 * new > int(known.sum()))
+        chance = ((changes[1:] & changes[:-1]).sum(0) + 1) / len(ordered)
+        known = chance <= 1 / 6
+        new = unmatched & known
+        between |= known & bool(4 * new.sum() > known.sum() and chance[new].prod() < UNLIKELY)
         return self.places[unmatched & (outside | between)]
 
 

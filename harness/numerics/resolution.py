@@ -23,6 +23,13 @@ def ordinary(envelope: Envelope) -> torch.Tensor:
     return ~envelope.open & (envelope.eager.abs() < limit)
 
 
+def vanishes(envelope: Envelope) -> bool:
+    if envelope.reference is None or envelope.dtype is None:
+        return False
+    keep = ordinary(envelope)
+    return rms(envelope.reference[keep]) < VANISHES * rms(envelope.eager[keep])
+
+
 def fault_size(envelope: Envelope, assessment: Assessment) -> float:
     wrong = assessment.unexplained if assessment.unexplained.any() else ordinary(envelope)
     scale = envelope.eager[wrong].double().abs().clamp(min=rms(envelope.eager[ordinary(envelope)].double()))

@@ -63,4 +63,7 @@ def judge_wide(
     suspects = {key for key, output in doubtful.items() if further_off(output)}
     if any(o.is_fault and (not o.bounds or o.bounds.replayed or (o.call, o.path) in suspects) for o in again):
         return WideRun("differs"), replace(wide, outputs=wide.outputs[: len(found.outputs)])
-    return WideRun("unclear" if any(o.is_fault or doubt(o) > Doubt.SLIGHT for o in again) else "agrees"), found
+    # What vanishes in float64 is all rounding error there too, so no more can be asked than that it is within bounds.
+    zeros = {key for key, output in doubtful.items() if output.bounds and output.bounds.vanishes}
+    unclear = any(o.is_fault or (doubt(o) > Doubt.SLIGHT and (o.call, o.path) not in zeros) for o in again)
+    return WideRun("unclear" if unclear else "agrees"), found

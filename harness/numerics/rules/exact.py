@@ -59,7 +59,7 @@ class ExactIfReal(Discontinuous):
 RULES = [
     Discontinuous("eq ne lt le gt ge", compares=True),
     Discontinuous("ceil floor round trunc sign", in_floats=True),
-    Discontinuous("argmax argmin max min kthvalue median mode", gives_indices=True),
+    Discontinuous("argmax argmin max min", gives_indices=True),
     Discontinuous("signbit heaviside floor_divide bucketize searchsorted histc nonzero"),
     ExactIfReal("abs sgn"),
     Joining("cat stack"),
@@ -77,7 +77,7 @@ RULES = [
         replication_pad3d im2col pixel_shuffle pixel_unshuffle channel_shuffle isnan isinf isfinite isposinf isneginf
         isin any all equal allclose logical_and logical_or logical_not logical_xor count_nonzero copysign nextafter frac
         frexp fmod nan_to_num complex conj_physical _conj_physical _unsafe_view _unsafe_index unsafe_split
-        unsafe_split_with_sizes _local_scalar_dense set detach nanmedian hardshrink _to_dense _to_sparse record_stream
+        unsafe_split_with_sizes _local_scalar_dense set detach hardshrink _to_dense _to_sparse record_stream
         is_same_size is_nonzero _assert_async _assert_tensor_metadata _nested_tensor_from_mask profiler::"""
     ),
 ]

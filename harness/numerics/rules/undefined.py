@@ -77,6 +77,24 @@ class Sort(Discontinuous):
         return Undefined("ties", reorder, bounded=True) if (ordered[1:] == ordered[:-1]).any() else None
 
 
+class Rank(Discontinuous):
+    """Unlike max and min, these do not promise the first of several equal values."""
+
+    def undefined(self, call: Call) -> Undefined | None:
+        values, dim = call.tensors[0], call.bound.get("dim", -1)
+        if "dim" not in call.op.arguments or call.op.written or not values.dim():
+            return None
+        ordered = values.sort(dim).values.movedim(dim, 0)
+
+        def choose(result: Any, variant: int) -> None:
+            found, indices = (part if part.dim() == values.dim() else part.unsqueeze(dim) for part in result)
+            shuffle = order(values.shape[dim], variant, values.device)
+            tied, first = (values == found).index_select(dim, shuffle).max(dim, keepdim=True)
+            indices.copy_(torch.where(tied, shuffle[first], indices))
+
+        return Undefined("ties", choose, bounded=True) if (ordered[1:] == ordered[:-1]).any() else None
+
+
 @dataclass(frozen=True)
 class Put(OpRule):
     """Exact, unless it accumulates. Then every order of writing gives the same sum, up to rounding."""
@@ -167,6 +185,7 @@ RULES = [
     Allocation("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
     Resize("resize"),
     Sort("sort topk", gives_indices=True),
+    Rank("kthvalue median nanmedian mode", gives_indices=True),
     Put("index_put _index_put_impl _unsafe_index_put", additive=True, reduces=True),
     Put("scatter", source="src", read=lambda tensor, bound: tensor.gather(bound["dim"], bound["index"])),
     Put("put", source="source", read=lambda tensor, bound: tensor.take(bound["index"])),
