@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import NEW, OLD, with_torch
+from repromatrix.hosts.execution.caches import CompileCache
 
 pytestmark = pytest.mark.workers
 
@@ -24,3 +25,22 @@ def test_shortcuts_leave_the_vector_isa_and_the_cache_key_as_torch_has_them(tmp_
     own, first, second = (with_torch(code.format(short=short), tmp_path, release) for short in (False, True, True))
     assert own == first == second
     assert list(tmp_path.glob("?" * 24))
+
+
+def test_stock_torch_skips_its_isa_probes_only_where_none_has_failed(tmp_path):
+    cache = CompileCache(tmp_path)
+    cache.toolchain.mkdir()
+    assert cache.probed() == {}
+    code = """
+    os.environ["REPROMATRIX_TOOLCHAIN"] = "toolchain"
+    from harness.torch_private import shortcuts
+    isa = shortcuts.isa_module()
+    isa.VecISA.check_build = lambda self, code: code == "good"
+    shortcuts.remember_isa_probes()
+    for code in ("bad", "good"):
+        isa.VecAVX2().check_build(code)
+    """
+    with_torch(code, tmp_path)
+    assert cache.probed() == {}
+    (cache.toolchain / "isa-fails").unlink()
+    assert cache.probed() == {"TORCHINDUCTOR_VEC_ISA_OK": "1"}

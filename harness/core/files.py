@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Union
 
 PACKAGE = Path(__file__).resolve().parent.parent
+ISA_PROBE_MARKS = ("isa-works", "isa-fails")  # What a probe of a vector ISA leaves in the toolchain folder.
 
 
 def modules_in(folder: str) -> list[str]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..core.files import locked
+from ..core.files import ISA_PROBE_MARKS, locked
 from . import has_config, optional
 
 CODECACHE = "torch._inductor.codecache"
@@ -57,7 +57,9 @@ def remember_isa_probes() -> None:
     probe = getattr(isa, name)
 
     def check(self: Any, *code: str) -> bool:
-        return bool(remembered(f"{self}{self.build_arch_flags()}{code}", lambda: probe(self, *code)))
+        works = bool(remembered(f"{self}{self.build_arch_flags()}{code}", lambda: probe(self, *code)))
+        (toolchain_folder() / ISA_PROBE_MARKS[not works]).touch()
+        return works
 
     setattr(isa, name, check)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ...core.files import write_atomically
+from ...core.files import ISA_PROBE_MARKS, write_atomically
 from ...environments.environment import Environment
 from ...environments.machine import Machine
 from ...files import digest_of
@@ -52,6 +52,11 @@ class CompileCache:
     @property
     def toolchain(self) -> Path:
         return self.folder / "toolchain"
+
+    def probed(self) -> dict[str, str]:
+        """Torch's own switch for what it has found here before. It otherwise imports itself anew for each ISA."""
+        works, fails = ((self.toolchain / name).exists() for name in ISA_PROBE_MARKS)
+        return {"TORCHINDUCTOR_VEC_ISA_OK": "1"} if works and not fails else {}
 
     def enter(self) -> IO[str]:
         """Use the cache until the returned file is closed. Whoever finds it unused repairs it first."""

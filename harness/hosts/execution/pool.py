@@ -88,7 +88,8 @@ class WorkerPool:
         if self.settings.sandbox:
             writable = [self.scratch.folder, cache.kernels, cache.toolchain, weights]
             command = sandbox.wrap(command, environment, writable, task.gpu)
-        return Parent(command, worker_variables(kernels, cache.toolchain, task.variables, task.gpu), folder)
+        own = {**(cache.probed() if empty_cache else {}), **task.variables}
+        return Parent(command, worker_variables(kernels, cache.toolchain, own, task.gpu), folder)
 
     @contextlib.contextmanager
     def parent_for(self, task: Task[A], environment: Environment) -> Iterator[Parent]:
