@@ -3,3 +3,5 @@ source: https://github.com/pytorch/pytorch/issues/198183
 matrix:
   dtypes: [float32]
   flags: [default]
+expected:
+  - {verdict: diverges}

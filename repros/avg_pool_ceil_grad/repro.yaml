@@ -4,3 +4,5 @@ grad: backward
 matrix:
   dtypes: [float32]
   flags: [default]
+expected:
+  - {verdict: diverges}

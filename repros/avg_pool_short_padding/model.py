@@ -1,4 +1,4 @@
-"""Eager takes a padding of one number for both dimensions; the bug fails an assertion."""
+"""Eager takes a padding of one number for both dimensions; the bug fails an assertion in backward."""
 
 from collections.abc import Callable
 

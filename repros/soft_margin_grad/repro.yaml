@@ -3,3 +3,5 @@ grad: backward
 matrix:
   dtypes: [float32]
   flags: [default]
+expected:
+  - {verdict: diverges}
