@@ -383,6 +383,19 @@ CASES = {
         "rounding",
         "elements of out differ",
     ),
+    "near_a_root": (
+        "def f(x):\n    x = x.mul(64).round() / 4096 + 229 / 256\n"
+        "    return torch.special.bessel_y0(x.nextafter(x.flip(0)) if compiling() else x)",
+        "",
+        "rounding",
+        "elements of out differ",
+    ),
+    "hash_of_bits": (
+        "f = lambda x: torch.hash_tensor(x, 1).long() + compiling()",
+        "",
+        "diverges",
+        "cannot move",
+    ),
     "polynomial": (
         "f = lambda x: torch.special.legendre_polynomial_p(x.tanh().double() if compiling() else x.tanh(), 9).float()",
         "",

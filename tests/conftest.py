@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -19,7 +20,8 @@ def parents():
 @pytest.fixture(scope="session")
 def torch():
     import_torch()
-    return __import__("torch")
+    yield __import__("torch")
+    gc.unfreeze()  # A cell freezes what it finds, and Triton would report that as leaked at exit.
 
 
 @pytest.fixture(autouse=True)

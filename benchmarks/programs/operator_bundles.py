@@ -61,8 +61,8 @@ def can_be_spoilt(tensor: torch.Tensor | None) -> bool:
 def usable(op: Any, function: Any, dtype: torch.dtype, backward: bool) -> list[tuple[Any, dict[bool, bool]]]:
     """Each sample that runs in eager, with whether a fault in its results, or in its gradients, would change any."""
     found = []
-    # Unless told not to, torch draws every sample from one fixed seed.
-    for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), 60):
+    # Unless told not to, torch draws every sample from one fixed seed. Drawing one may change those before it.
+    for sample in list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), 60)):
         call = [[sample.input, *sample.args], dict(sample.kwargs)]
         if not is_plain(call) or not 1 < sum(tensor.numel() for tensor in tensors(call)) < LARGEST:
             continue

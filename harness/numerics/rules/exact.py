@@ -78,6 +78,6 @@ RULES = [
         isin any all equal allclose logical_and logical_or logical_not logical_xor count_nonzero copysign nextafter frac
         frexp fmod nan_to_num complex conj_physical _conj_physical _unsafe_view _unsafe_index unsafe_split
         unsafe_split_with_sizes _local_scalar_dense set detach hardshrink _to_dense _to_sparse record_stream
-        is_same_size is_nonzero _assert_async _assert_tensor_metadata _nested_tensor_from_mask profiler::"""
+        is_same_size is_nonzero hash_tensor _assert_async _assert_tensor_metadata _nested_tensor_from_mask profiler::"""
     ),
 ]

@@ -21,6 +21,13 @@ class Absolute(Pointwise):
         return size.add_(1)
 
 
+class Roots(Pointwise):
+    """Its formula rounds a shifted or scaled operand, which moves each root. Near one, that is all of the error."""
+
+    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+        return call.operands
+
+
 class Linspace(Pointwise):
     def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         return size.add_(size.max())  # Each value is an end plus a multiple of the step.
@@ -82,6 +89,7 @@ RULES = [
     Linspace("linspace"),
     Absolute("erf hardsigmoid", at_most_one=True),
     Absolute("logit"),
+    Roots("special_bessel_* special_spherical_bessel_j0 special_airy_ai digamma polygamma sinc"),
     Pointwise("sin cos tanh", at_most_one=True),
     Pointwise("sigmoid", exponential=True, at_most_one=True),
     Pointwise("exp exp2 pow silu softplus mish sinh cosh erfc logspace", exponential=True),
