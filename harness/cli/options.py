@@ -74,6 +74,8 @@ running = combine(
     click.option("--isolate", is_flag=True, help="Give every cell a new interpreter, stock torch and an empty cache."),
     click.option("--sandbox", is_flag=True, help="Run the repro's code without network or home folder."),
     several("--with", "PACKAGE", "A package that a script needs.", "requirements"),
+    click.option("--args", metavar="STRING", help="A script's own arguments, split as a shell would."),
+    several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one."),
     click.option("-y", "--yes", is_flag=True, help="Agree to install requirements and to run code from a URL."),
     index,
     disk_budget,

@@ -10,7 +10,8 @@ from pathlib import Path
 import yaml
 
 from ..core.files import decode_python, write_atomically
-from ..errors import InputError
+from ..core.jobs import ScriptSpec
+from ..errors import InputError, NoAnswer
 from ..files import digest_of, file_digest, read_bytes
 from . import document, names
 from .document import Document
@@ -19,6 +20,18 @@ from .schema import ReproFile, validate
 SOURCE_LIMIT = 4 << 20
 FLOAT_STORAGES = (b"FloatStorage", b"DoubleStorage", b"HalfStorage", b"BFloat16Storage")
 NOT_INPUTS = ("repro.yaml", "repro.yml", "matrix.yaml", "matrix.yml")
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a repro was made from. It is also run as it was written."""
+
+    spec: ScriptSpec
+    requirements: tuple[str, ...]  # Its bundles may need fewer.
+    unrecorded: str | None  # Why bundles do not hold all of its calls.
+    recorded: bool  # False: the repro has no model.py, and is nothing but the script.
+    others: "tuple[Bundle, ...]" = ()  # Those of its further compiled objects.
+    variables: tuple[str, ...] = ()  # The names of those from --env.
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,19 @@ class Bundle:
     digest: str  # Of all that can change a result.
     size: int
     document: Document = field(compare=False, repr=False)
+    script: Script | None = None
+
+    @property
+    def is_script_only(self) -> bool:
+        return self.script is not None and not self.script.recorded
+
+    def require_files(self) -> None:
+        if self.script and not self.script.recorded:
+            raise NoAnswer(
+                f"{self.argument} has no bundle, which this needs: {self.script.unrecorded}. `run`, `bisect` and "
+                "`verify` take the script as it is. For a bundle, write model.py and input.pt (docs/bundles.md), or "
+                "use repromatrix.capture in the program."
+            )
 
     def stores_floats(self) -> bool:
         """Whether its files visibly hold something to cast. Only their pickle's text is looked at."""

@@ -167,6 +167,7 @@ class ReproFile(Model):
     source: Text | None = Field(default=None, description="Where it was reported.")
     reported_on: ReportedOn = Field(default_factory=ReportedOn)
     notes: AnyNumber[Text] = Field(default=[], description="Shown in reports.")
+    args: Text | None = Field(default=None, description="Those of the script that it was recorded from.")
     train: bool | None = Field(default=False, description="null leaves each module in the mode that build() gave it.")
     grad: Annotated[Literal["none", "inference", "enabled", "backward"], BeforeValidator(grad_mode)] = "none"
     seed: int = Field(default=0, ge=0, lt=2**62)

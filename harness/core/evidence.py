@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Optional
 
 from .serial import FLAT
+from .verdict import Verdict
 
 Role = Literal["output", "gradient", "input", "state"]
 Limit = Literal["time", "memory"]
@@ -47,7 +48,7 @@ class Death:
 class Mismatch:
     """A difference in something other than numbers."""
 
-    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask"]
+    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception"]
     eager: str
     compiled: str
     other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
@@ -269,6 +270,42 @@ class Losses:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How one run of a script ended."""
+
+    status: Optional[int]
+    failure: Optional[Failure] = None  # What it did not catch.
+    lines: list[int] = field(default_factory=list)  # The script's own in that traceback.
+
+    def is_like(self, other: Optional["Ending"]) -> bool:
+        kinds = [end and (end.status, end.failure and end.failure.type, end.lines) for end in (self, other)]
+        return kinds[0] == kinds[1]
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    """A script as it was written, with each compiled call judged live. Further runs are made only where they decide."""
+
+    ending: Ending
+    output: str = ""
+    calls: int = 0
+    judged: int = 0
+    compiled: int = 0  # Objects, called or not.
+    unjudged: list[str] = field(default_factory=list)  # Why calls or their gradients could not be judged.
+    fallback_random: bool = False
+    device_changed: bool = False
+    withheld: list[str] = field(default_factory=list)  # Variables that it asked for, and the user has, and it lacked.
+    unrecorded: Optional[str] = None  # Why bundles do not hold all of its calls.
+    without_compiler: Optional[Ending] = None
+    unwatched: Optional[Ending] = None  # With the compiler, and nothing judged or imposed.
+    with_eager_values: Optional[Ending] = None  # With the compiler, and eager's numbers in place of the judged ones.
+    unfaithful: Optional[str] = None  # A call that differs from its copy even with the compiler off.
+    # Where the cell's verdict is its bundle's, the script's own.
+    verdict: Optional[Verdict] = None
+    reason: Optional[str] = None
+
+
+@dataclass(frozen=True)
 class SelfCheck:
     """One of `doctor`'s."""
 
@@ -307,6 +344,8 @@ class Evidence:
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
     tolerance: Optional[Tolerance] = None
+    place: Optional[str] = None  # Which of a script's calls this is about.
+    script: Optional[ScriptRun] = None
     seconds: Optional[dict[str, float]] = None  # By stage.
     peak_memory: Optional[int] = None
     isolated: Optional[bool] = None
@@ -318,6 +357,11 @@ class Evidence:
     @property
     def faults(self) -> list[Output]:
         return [output for output in self.outputs if output.is_fault]
+
+    @property
+    def is_of_script(self) -> bool:
+        """Whether it comes from the script as written, and not from a bundle."""
+        return self.script is not None and self.script.verdict is None
 
     @property
     def partly_eager(self) -> bool:

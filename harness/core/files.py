@@ -2,22 +2,39 @@
 
 import contextlib
 import fcntl
+import hashlib
 import importlib.util
 import io
 import json
 import os
 import pkgutil
-from collections.abc import Iterator
+import posix
+import stat
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Union
 
 PACKAGE = Path(__file__).resolve().parent.parent
+STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
 ISA_PROBE_MARKS = ("isa-works", "isa-fails")  # What a probe of a vector ISA leaves in the toolchain folder.
 
 
 def modules_in(folder: str) -> list[str]:
     """How operator rules, candidates and hosts are found, so that each is one file and no list."""
     return [module.name for module in pkgutil.iter_modules([str(PACKAGE / folder)]) if not module.ispkg]
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file is Python's, an installed package's or ours."""
+    return path.startswith((STANDARD_LIBRARY, f"{PACKAGE}/")) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users(namespace: Mapping[str, object]) -> bool:
+    """Takes a module's globals. A notebook's or a prompt's have no file."""
+    file = namespace.get("__file__")
+    return namespace.get("__name__") in ("__main__", "__mp_main__") or (
+        isinstance(file, str) and not is_installed(file)
+    )
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
@@ -31,6 +48,17 @@ def decode_python(data: bytes) -> str:
         return decode(data)
     except UnicodeError:
         return importlib.util.decode_source(data)
+
+
+def stamp(path: str, listed: bool = False) -> str:
+    """Changes whenever the file does. Of a folder it tells only that it is there, or else all the names in it."""
+    try:
+        if listed:
+            return hashlib.sha256(repr(sorted(os.listdir(path))).encode()).hexdigest()
+        status = posix.stat(path)  # Not os.stat, which a script's process has replaced to note what is looked at.
+    except (OSError, ValueError):
+        return "absent"
+    return "folder" if stat.S_ISDIR(status.st_mode) else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def write_atomically(path: Path, content: Union[str, bytes]) -> None:

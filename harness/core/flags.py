@@ -1,5 +1,6 @@
 """What a flag means, as Python source. Workers execute the very text that an exported script shows."""
 
+import re
 from typing import Any
 
 Settings = dict[str, Any]  # A flag set, with the user's own values.
@@ -13,6 +14,7 @@ SETTERS = {
     "torch.float32_matmul_precision": "torch.set_float32_matmul_precision({!r})",
     "torch.deterministic_algorithms": "torch.use_deterministic_algorithms({!r}, warn_only=True)",
 }
+READ_AT_IMPORT = re.compile(r"(PY)?TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|AOT_|INDUCTOR_|NVIDIA_")  # Variables.
 ARGUMENTS = ("candidate", "backend", "dynamic", "fullgraph", "mode")
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Optional, TypeVar
 
-from .evidence import Evidence, Failure, Tolerance
+from .evidence import Compilation, Evidence, Failure, Proof, Stage, Tolerance
 from .flags import Settings
 from .verdict import Verdict
 
@@ -111,16 +111,71 @@ class RecordedRepro:
 @dataclass(frozen=True)
 class RecordedScript:
     repros: list[RecordedRepro]  # One for each compiled object that was called.
-    compiled: int
     stopped: Optional[Failure]
-    reads: list[str]
+
+
+@dataclass(frozen=True)
+class ScriptSpec:
+    path: str
+    text: str  # As Python, whatever the file is.
+    args: list[str] = field(default_factory=list)
+    pretend_gpu: bool = False  # Whether torch.cuda.is_available() is true to it even where there is none.
+    one_rank: bool = False  # Whether it gets the variables that torchrun would set.
 
 
 @dataclass(frozen=True)
 class RecordScript(Job[RecordedScript]):
-    path: str
-    text: str
-    pretend_gpu: bool
+    script: ScriptSpec
+
+
+@dataclass(frozen=True)
+class WatchScript(Job[None]):
+    """Ends as the script does, so it never answers. Each of the script's processes reports in `tallies`."""
+
+    script: ScriptSpec
+    device: str = "cpu"
+    settings: Settings = field(default_factory=dict)
+    compiles: bool = True  # Otherwise eager stands in for every compiled call.
+    judges: bool = True
+    substitutes: bool = False  # The script is handed eager's numbers in place of those that were judged.
+    tolerance: Optional[Tolerance] = None
+    seconds: float = 200.0  # For judging. Later calls only run.
+
+
+@dataclass
+class Moment:
+    """Where one process is. It is noted beforehand, so it also tells where a dead one died."""
+
+    stage: Optional[Stage] = None  # None between calls.
+    place: Optional[str] = None  # The latest call.
+    calls: int = 0
+    judged: int = 0
+    compiled: int = 0
+
+
+@dataclass
+class Tally:
+    """What one process has found in its compiled calls so far."""
+
+    worst: Optional[Evidence] = None
+    other_exception: Optional[Evidence] = None  # Torch's own in place of eager's, which matters only to some scripts.
+    proof: Optional[Proof] = None
+    compilation: Optional[Compilation] = None
+    unjudged: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    fallback_random: bool = False
+    device_changed: bool = False
+    unavailable: Optional[str] = None
+    failure: Optional[Failure] = None  # That ended the script.
+
+
+@dataclass(frozen=True)
+class Read:
+    """Something from outside that a script's run rests on. Each is a line of the job's `reads`."""
+
+    kind: Literal["file", "listing", "variable", "unknown"]
+    name: str
+    stamp: str = ""
 
 
 @dataclass(frozen=True)

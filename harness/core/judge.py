@@ -6,9 +6,9 @@ import signal
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from . import words
-from .evidence import Comparison, Death, Evidence, Failure, Output, Stage
-from .verdict import CLEAN, Severity, Verdict
+from . import script_words, words
+from .evidence import Comparison, Death, Evidence, Failure, Output, ScriptRun, Stage
+from .verdict import CLEAN, FAILING, Severity, Verdict
 
 
 class Cause(enum.Enum):
@@ -39,6 +39,8 @@ LACKS_DTYPE = re.compile(
     r"not implemented for '|[Uu]nsupported (dtype|datatype|ScalarType)|(does not"
     r"|doesn't) support \w*(Half|Float16)|Low precision dtypes not supported"
 )
+# The innermost frame of a failure that is the compiler's, and not a check of the script's.
+COMPILERS_FRAME = re.compile(r'^[^"]*/(torch/(_inductor|_dynamo(?!/repro|/test)|_functorch|autograd)|kernels/\w\w)/')
 # No kernel raises these by itself; the OOM killer, a scheduler or a person does.
 FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
 REPROS_OWN = (Stage.LOAD, Stage.EAGER)
@@ -65,6 +67,17 @@ class Judgement:
 
 def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     """`cast` says whether the dtype axis changed the repro."""
+    if (script := evidence.script) and evidence.is_of_script:
+        return judge_script(evidence, script)
+    found = judge_run(evidence, cast)
+    return (
+        replace(found, reason=found.reason + script_words.beside_bundle(script, found.verdict, is_too_tight(script)))
+        if script
+        else found
+    )
+
+
+def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     if evidence.death:
         return judge_death(evidence.death, evidence.stage)
     if evidence.unavailable is not None:
@@ -76,6 +89,56 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
         found = Judgement("inconclusive", f"{flaw}. As measured, {found.reason}")
     resolution = evidence.comparison.coarsest if evidence.comparison else None
     return replace(found, reason=words.failing_trial(evidence) + found.reason, resolution=resolution)
+
+
+def contradicts(script: ScriptRun) -> bool:
+    """Whether the script fails because of the compiler, and not of itself or of our watching."""
+    ending = script.unwatched or script.ending
+    return ending.status != 0 and script.without_compiler is not None and not ending.is_like(script.without_compiler)
+
+
+def overrules(script: ScriptRun, its_own: Verdict, bundles: Verdict) -> bool:
+    """Whether a script's verdict takes the place of its bundle's."""
+    if its_own in FAILING or (its_own == "inconclusive" and contradicts(script) and not is_too_tight(script)):
+        return True
+    if script.unrecorded and bundles in CLEAN and its_own != "skipped":  # Then only the script covers every call.
+        return its_own not in CLEAN
+    return bundles in ("broken", "uncompiled") and its_own in CLEAN
+
+
+def is_too_tight(script: ScriptRun) -> bool:
+    return script.without_compiler is not None and script.without_compiler.is_like(script.with_eager_values)
+
+
+def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
+    """The evidence is that of its worst call. A script that fails only with the compiler never passes unexplained."""
+    seen = evidence.death or evidence.failure or evidence.comparison or evidence.unavailable is not None
+    found = judge_run(evidence) if seen else Judgement("inconclusive", "no call could be judged")
+    reason, ending = f"in {evidence.place}, " * bool(evidence.place) + found.reason, script.unwatched or script.ending
+    caveats = script_words.caveats(script)
+    if found.verdict in ("skipped", "error", "timeout", "broken"):
+        return replace(found, reason=found.reason + caveats)
+    if found.verdict in FAILING and script.unfaithful:
+        return Judgement("inconclusive", script_words.unfaithful(script) + caveats)
+    if found.verdict in FAILING:
+        return replace(found, reason=f"as written, {reason}{caveats}")
+    if contradicts(script):
+        if (ending.status or 0) < 0 and not ending.failure:
+            dead = judge_death(Death(ending.status, script.output), Stage.COMPILED)
+            return replace(dead, reason=f"as written, {dead.reason}{caveats}")
+        if ending.failure and COMPILERS_FRAME.search(ending.failure.traceback.rpartition('  File "')[2]):
+            raised = judge_exception(ending.failure, Evidence(Stage.COMPILED), False)
+            return replace(raised, reason=f"as written, {raised.reason}{caveats}")
+        if not is_too_tight(script):
+            return Judgement("inconclusive", script_words.unexplained(script, reason) + caveats)
+        caveats = script_words.TOO_TIGHT * (found.verdict in CLEAN) + caveats
+    elif not script.calls or (not script.judged and not script.unjudged):
+        return Judgement("broken" if ending.status else "uncompiled", script_words.no_calls(script) + caveats)
+    elif ending.status and not seen and not script.unjudged:
+        return Judgement("broken", script_words.no_calls(script) + caveats)
+    if script.unjudged and (found.verdict in CLEAN or not seen):
+        return Judgement("inconclusive", f"as written, {script.unjudged[0]}{caveats}")
+    return replace(found, reason=f"as written, {script_words.worst_of(script)}{reason}{caveats}")
 
 
 def doubt(output: Output) -> Doubt:

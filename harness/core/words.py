@@ -109,6 +109,8 @@ def mismatch(found: Mismatch, subject: str) -> str:
         if found.compiled == "shared":
             return f"compiled, {subject} shares memory with {other}; in eager it does not"
         return f"in eager, {subject} shares memory with {other}; compiled, it does not"
+    if found.kind == "exception":
+        return f"{subject} {f'raises {found.compiled}' if found.compiled else 'returns'}, eager raises {found.eager}"
     if found.kind == "distribution":
         return f"with the compiler's own random numbers, {subject} has {found.compiled}; in eager, {found.eager}"
     if found.kind == "mask":

@@ -92,6 +92,9 @@ class Dispatcher:
             self.pool.cleanup.callback(provider.let_go)
             provider.approve(cell.release, cell.requirements, cell.repro)
             provider.get(cell.release, cell.requirements)
+            if script := cell.bundle.script:
+                provider.approve(cell.release, script.requirements, cell.repro)
+                provider.get(cell.release, script.requirements)
 
     def submit(self, work: list[Batch], attempt: int) -> None:
         extra = dict(option.lstrip("-").split("=", 1) for option in self.cluster.extra)

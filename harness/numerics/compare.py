@@ -96,11 +96,12 @@ class Comparer:
         keys = [key for key in keys if key in expected or self.roles[key] == "output" or "._" not in key[1]]
         return {key: expected.get(key, NOTHING) for key in keys}, {key: actual.get(key, NOTHING) for key in keys}
 
-    def run(self, listed: int = LISTED) -> Comparison:
+    def run(self, listed: int = LISTED, measured: bool = True) -> Comparison:
+        """Without `measured`, results that are equal are not set against float64."""
         differing = set(self.differing)
         steady = [key for key, value in self.expected.items() if key not in differing and numbers_in(value)]
-        wanted = differing | set(steady[:listed])
-        first = self.first_replay(wanted) if differing or self.eager.random else None
+        wanted = differing | set(steady[:listed] if measured else ())
+        first = self.first_replay(wanted) if differing or (self.eager.random and measured) else None
         try:
             self.reference = self.side.reference(wanted, self.facts).values if wanted else {}
         except Exception as error:

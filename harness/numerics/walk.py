@@ -175,7 +175,7 @@ def walk(value: Any, path: str, seen: dict[int, Any] | None = None, put: Setter 
     """Yield a slot for every tensor, plain value and container. With `seen`, shared objects are entered once."""
 
     def visit(value: Any, path: str, put: Setter | None, holder: Any, above: tuple[int, ...]) -> Iterator[Slot]:
-        leaf = simple(value)
+        leaf = simple(value := torch_private.unwrapped(value))
         if leaf is not NotImplemented:
             yield Slot(path, leaf, put, holder)
             return

@@ -8,13 +8,12 @@ import contextlib
 import copy
 import functools
 import importlib
-import inspect
+import json
 import os
 import sys
+import time
 import types
-import unittest
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,23 +21,19 @@ import torch
 from .. import torch_private
 from ..core.evidence import Stage
 from ..core.failures import Refusal, describe_error
+from ..core.files import write_atomically
 from ..core.flags import Settings
-from ..core.jobs import RecordedRepro, RecordedScript, RecordScript
+from ..core.jobs import Moment, RecordedRepro, RecordedScript, RecordScript
 from ..core.protocol import Context
+from ..core.serial import to_json
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.program import seed_everything
-from . import global_settings, modules, rewrite
+from . import global_settings, main, modules, rewrite, without_gpu
 from .catalog import Catalog
+from .reads import ReadLog
 from .recording import Recording
 
 MOST_REPROS = 64
-CUDA_CALLS = {
-    **dict.fromkeys(("synchronize", "empty_cache", "set_device", "reset_peak_memory_stats", "init")),
-    **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0),
-    "get_device_name": "no GPU",
-    "get_device_capability": (8, 0),
-    "is_bf16_supported": True,
-}
 
 
 class StandInDevice(str):
@@ -61,13 +56,14 @@ class CompiledModule(torch.nn.Module):
 
 
 class Recorder:
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: Catalog, context: Context) -> None:
+        self.catalog, self.context = catalog, context
         self.baseline, self.backends = global_settings.snapshot(), torch_private.backends()
         self.real_compile = torch.compile
         self.recordings: dict[Any, Recording] = {}
         self.problems: dict[Any, str] = {}
-        self.compiled = self.depth = self.resets = 0
+        self.calls = self.depth = self.resets = 0
+        self.reported = time.monotonic()
         self.first_dtypes: dict[Any, Any] = {}
         self.wants_cuda = False
 
@@ -86,7 +82,6 @@ class Recorder:
         if isinstance(model, type):
             model.__call__ = self.compile(model.__call__, **arguments)  # type: ignore[method-assign]
             return model
-        self.compiled += 1
 
         def call(*args: Any, **kwargs: Any) -> Any:
             return self.call(model, arguments, args, kwargs)
@@ -127,6 +122,7 @@ class Recorder:
         if self.depth:  # Inside another compiled object, which is traced as a whole.
             return model(*args, **kwargs)
         self.depth += 1
+        self.count_call()
         try:
             target, own_args = self.subject(model, args)
             settings = self.settings(arguments)
@@ -148,6 +144,12 @@ class Recorder:
         finally:
             self.depth -= 1
 
+    def count_call(self) -> None:
+        self.calls += 1
+        if time.monotonic() > self.reported + 1:
+            self.reported = time.monotonic()
+            write_atomically(self.context.path("tallies/main.now"), json.dumps(to_json(Moment(calls=self.calls))))
+
     def key(self, target: Any, settings: Settings, args: Any, kwargs: dict[str, Any], compiled: int) -> Any:
         """Dynamo keeps its state with the code, so compiling a function again continues the same sequence of
         calls. Another dtype, though, makes another repro."""
@@ -156,7 +158,7 @@ class Recorder:
         dtypes = tuple(str(slot.value.dtype) for slot in tensor_slots(walk([args, kwargs], "call")))
         return identity, self.first_dtypes.setdefault((compiled, identity), dtypes)
 
-    def install(self, pretend_gpu: bool) -> None:
+    def install(self) -> None:
         torch.compile = self.compile
         torch.compiler.reset = self.reset
         torch_private.replace_entry_points(self.optimize, self.reset)
@@ -164,87 +166,46 @@ class Recorder:
         for name in ("assert_close", "assert_allclose"):
             setattr(torch.testing, name, lambda *args, **kwargs: None)
         if not torch.cuda.is_available():
-            load = torch.load
-            torch.load = lambda file, map_location=None, *args, **kwargs: load(file, "cpu", *args, **kwargs)
-            for name, value in CUDA_CALLS.items():
-                setattr(torch.cuda, name, lambda *args, value=value, **kwargs: value)
-            # Only the script is told so; torch itself would try to start CUDA.
-            torch.cuda.is_available = lambda: pretend_gpu and sys._getframe(1).f_globals is self.catalog.namespace
-
-
-def parametrised(function: Any) -> list[dict[str, Any]]:
-    """The arguments that pytest would call it with, fixtures aside."""
-    cases: list[dict[str, Any]] = [{}]
-    for mark in getattr(function, "pytestmark", ()):
-        if mark.name == "parametrize" and len(mark.args) == 2:
-            names, rows = mark.args
-            names = names.replace(",", " ").split() if isinstance(names, str) else names
-            rows = [row if len(names) > 1 or hasattr(row, "marks") else [row] for row in rows]
-            rows = [row.values if hasattr(row, "marks") else row for row in rows]  # pytest.param
-            cases = [{**case, **dict(zip(names, row))} for case in cases for row in rows]
-    return cases
-
-
-def run_tests_or_main(namespace: dict[str, Any]) -> None:
-    """For a file that only defines things, as a test module does."""
-    for name, value in list(namespace.items()):
-        if isinstance(value, type) and issubclass(value, unittest.TestCase) and value.__module__ == "__main__":
-            unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult())
-        elif inspect.isfunction(value) and value.__globals__ is namespace:
-            for case in parametrised(value) if name == "main" or name.startswith("test") else ():
-                if case.keys() == inspect.signature(value).parameters.keys():
-                    value(**case)
-
-
-def watch_reads(folder: Path) -> set[str]:
-    """Return a set that receives each file under the folder that is opened from now on."""
-    reads: set[str] = set()
-
-    def hook(event: str, details: tuple[Any, ...]) -> None:
-        if (
-            event == "open"
-            and isinstance(details[0], (str, os.PathLike))
-            and not details[2] & (os.O_WRONLY | os.O_RDWR)
-        ):
-            path = Path(os.path.abspath(details[0]))
-            if path.is_relative_to(folder) and "site-packages" not in path.parts:
-                source = path.parent.parent / f"{path.name.partition('.')[0]}.py" if path.suffix == ".pyc" else path
-                reads.add(str(source.relative_to(folder)))
-
-    sys.addaudithook(hook)
-    return reads
+            without_gpu.load_onto_cpu(torch)
+            vars(torch.cuda).update({name: without_gpu.STAND_INS[name] for name in without_gpu.ANSWERS})
 
 
 def record_script(job: RecordScript, context: Context) -> RecordedScript:
-    path, text = Path(job.path), job.text
+    script = job.script
     torch_private.import_compiler()
     torch.set_num_threads(1)
-    if "triton" in text and not context.gpu:
+    if "triton" in script.text and not context.gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments. The cells themselves need a GPU.
-    tree = ast.parse(text, str(path))
+    tree = ast.parse(script.text, script.path)
     rewrite.number_lambdas(tree)
-    script = types.ModuleType("__main__")
-    catalog = Catalog(tree, vars(script))
-    recorder = Recorder(catalog)
-    hooks = {"__decorate__": catalog.decorate, "__cuda__": recorder.cuda, "__build_class__": catalog.build_class}
-    hooks["__transformed__"] = catalog.transformed
-    vars(script).update(__file__=str(path), __builtins__={**vars(builtins), **hooks})
-    edited = rewrite.ForRecording().visit(rewrite.ReplaceCuda("__cuda__()").visit(copy.deepcopy(tree)))
-    code = compile(ast.fix_missing_locations(edited), str(path), "exec", dont_inherit=True)
+    args = script.args if context.gpu else without_gpu.on_cpu(script.args)
+    namespace = main.become_main(script, args)
+    catalog = Catalog(tree, namespace)
+    recorder = Recorder(catalog, context)
+    recorder.wants_cuda = args != script.args
+    device = (
+        rewrite.ReplaceCuda("__cuda__()") if context.gpu else without_gpu.WithoutGpu("__cuda__()", script.pretend_gpu)
+    )
 
-    os.chdir(path.parent)
-    sys.modules["__main__"], sys.argv, sys.dont_write_bytecode = script, [str(path)], True
-    sys.path.insert(0, str(path.parent))
-    recorder.install(job.pretend_gpu)
+    def compiled(tree: ast.AST, path: str) -> types.CodeType:
+        return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)  # type: ignore[call-overload,no-any-return]
+
+    vars(builtins)["__cuda__"] = recorder.cuda
+    without_gpu.rewrite_imports(lambda text, path: compiled(device.visit(ast.parse(text, path)), path))
+    code = compiled(rewrite.ForRecording().visit(device.visit(copy.deepcopy(tree))), script.path)
+    recorder.install()
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy")
+    hooks = {"__decorate__": catalog.decorate, "__build_class__": catalog.build_class}
+    namespace["__builtins__"] = {**vars(builtins), **hooks, "__transformed__": catalog.transformed}
     seed_everything(0)  # So that a script which sets no seed gives the same bundle each time.
-    reads, failure = watch_reads(path.parent), None
+    ReadLog(context).start()
+    failure = None
     context.enter(Stage.EAGER)
     try:
-        exec(code, vars(script))
+        exec(code, namespace)
         if not recorder.recordings:
-            run_tests_or_main(vars(script))
+            main.run_tests_or_main(namespace)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
             failure = describe_error(error)
@@ -257,7 +218,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
         notes.append(f"The script stopped early, with {failure.type}: {failure.message[:200]}")
     called = [key for key, recording in recorder.recordings.items() if recording.calls or key in recorder.problems]
     repros = [write_repro(context, recorder, key, number, notes) for number, key in enumerate(called)]
-    return RecordedScript(repros, recorder.compiled, failure, sorted(reads - {path.name}))
+    return RecordedScript(repros, failure)
 
 
 def write_repro(context: Context, recorder: Recorder, key: Any, number: int, notes: list[str]) -> RecordedRepro:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core import words
-from ..core.evidence import Output
-from ..core.verdict import COMPARED, FAILING
+from ..core.evidence import Output, ScriptRun
+from ..core.script_words import ended
+from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..results.record import Record
 from . import markdown
 from .losses import loss_note, loss_table
@@ -44,6 +45,18 @@ def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
     ]
 
 
+def script_facts(script: ScriptRun) -> list[str]:
+    if script.verdict == "skipped":
+        return [f"The script was not run as written: {script.reason}."]
+    calls = f"{script.judged:,} of its {words.count(script.calls, 'compiled call')} judged"
+    found = [f"As written, with {calls}, the script {ended(script.unwatched or script.ending)}."]
+    found += [f"With the compiler off it {ended(script.without_compiler)}."] if script.without_compiler else []
+    found += [f"Its own verdict is {script.verdict}: {script.reason}."] if script.verdict not in (None, *CLEAN) else []
+    found += [f"Not judged: {reason}." for reason in script.unjudged[:2]]
+    found += [f"No bundle holds all of it: {script.unrecorded}."] if script.unrecorded else []
+    return found + ["It was written for CUDA, and the device was changed to cpu."] * script.device_changed
+
+
 def facts(record: Record) -> list[str]:
     evidence, found = record.evidence, []
     if made := evidence.compilation:
@@ -66,6 +79,7 @@ def facts(record: Record) -> list[str]:
         found.append("Run with fallback_random=True and equal random state.")
     if evidence.eager and (tf32 := evidence.eager.tf32):
         found.append(f"TF32 on both sides: {', '.join(name + (' on' if on else ' off') for name, on in tf32.items())}.")
+    found += script_facts(evidence.script) if evidence.script else []
     if trials := evidence.trials:
         outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
         text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
@@ -123,4 +137,6 @@ def not_run(records: Sequence[Record]) -> list[str]:
 def error_log(record: Record) -> str:
     if record.evidence.failure:
         return record.evidence.failure.traceback
-    return record.evidence.death.log if record.evidence.death else ""
+    if record.evidence.death:
+        return record.evidence.death.log
+    return script.output if (script := record.evidence.script) and script.ending.status else ""

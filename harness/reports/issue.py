@@ -55,6 +55,11 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
         inline = spell(flag_set).replace(", ", ",")
         portable = BUILT_IN.get(name) != flag_set and 0 < len(inline) <= 80 and "/" not in inline
         command += ["--flags", inline if portable else name]
+    command += [f"--args={subject.meta.args}"] if subject.meta.args and subject.script else []
+    command += (
+        [word for package in subject.script.requirements for word in ("--with", package)] if subject.script else []
+    )
+    command += [word for name in subject.script.variables for word in ("--env", name)] if subject.script else []
     return shlex.join(command)[:4000]
 
 

@@ -68,6 +68,14 @@ class Record:
 
 
 @dataclass(frozen=True)
+class ScriptOptions:
+    """What running a script again takes, beside its arguments."""
+
+    requirements: list[str]
+    variables: list[str]  # Their names only.
+
+
+@dataclass(frozen=True)
 class Subject:
     """As much of a bundle as reports need, so that rendering never touches the bundle or runs it."""
 
@@ -77,13 +85,18 @@ class Subject:
     code: str
     files: list[str]
     meta: ReproFile
+    script: ScriptOptions | None = None
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Subject":
         files = [name for name in ("input.pt", "sd.pt") if (bundle.folder / name).exists()]
-        return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta)
+        script = (
+            ScriptOptions(list(bundle.script.requirements), list(bundle.script.variables)) if bundle.script else None
+        )
+        files = [] if bundle.is_script_only else files
+        return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta, script)
 
     def to_json(self) -> Json:
         # Without flag sets: one that a later table of flags rejects must not make old results unreadable.
         meta = self.meta.model_dump(mode="json", exclude_unset=True, exclude={"settings", "matrix"})
-        return {"format": FORMAT, **vars(self), "meta": meta}
+        return {"format": FORMAT, **vars(self), "meta": meta, "script": to_json(self.script)}

@@ -23,7 +23,7 @@ from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from .findings import Kind, Script
 from .privacy import scrub, scrub_values
-from .record import FORMAT, Record, Subject, parse_version
+from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
 
 FINDINGS: tuple[Kind, ...] = get_args(Kind)
 
@@ -113,7 +113,8 @@ class Store:
         try:
             digest, argument, code = (from_json(str, stored.get(key)) for key in ("digest", "argument", "code"))
             files = from_json(list[str], stored.get("files"))
-            return Subject(repro, digest, argument, code, files, ReproFile.model_validate(stored.get("meta")))
+            script = from_json(ScriptOptions, stored["script"]) if stored.get("script") else None
+            return Subject(repro, digest, argument, code, files, ReproFile.model_validate(stored.get("meta")), script)
         except ValueError:
             self.warn(f"{self.of(repro) / 'repro.json'} is damaged, so {repro} is left out. Run it again.")
             return None

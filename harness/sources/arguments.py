@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config.bundle import is_bundle
 from ..errors import suggest
+from .scripts import SUFFIXES
 
 
 @dataclass
@@ -36,11 +37,11 @@ def add_path(request: Request, path: Path, argument: str, problems: list[str]) -
         and "def build(" in path.read_text(errors="replace")
     ):
         request.folders[path.parent] = argument
-    elif path.suffix.lower() == ".py":
+    elif path.suffix.lower() in SUFFIXES:
         request.scripts[path] = argument
     else:
         problems.append(
-            f"{argument}: not a bundle, a .py script or a .zip. `repromatrix add` also reads a saved issue."
+            f"{argument}: not a bundle, a .py script, a notebook or a .zip. `repromatrix add` also reads a saved issue."
         )
 
 
@@ -49,14 +50,15 @@ def read_arguments(
 ) -> Request:
     """`remembered` gives the argument under which a repro of some name was last run."""
     request = Request()
-    loose = {path.stem: str(path) for path in repros.glob("*.py") if not (repros / path.stem).exists()}
+    scripts = [path for path in sorted(repros.glob("[!._]*")) if path.suffix in SUFFIXES and path.is_file()]
+    loose = {path.stem: str(path) for path in scripts if not (repros / path.stem).exists()}
     arguments = [
         loose.get(argument, argument) if not Path(argument[:200]).exists() else argument for argument in arguments
     ]
     known = {path.name: path for path in bundles_in(repros)}
     if not arguments:
         request.folders = {path: str(path) for path in known.values()} or ({Path(): "."} if is_bundle(Path()) else {})
-        request.scripts = {path: str(path) for path in sorted(repros.glob("[!._]*.py"))}
+        request.scripts = {path: str(path) for path in scripts}
         if not request.folders and not request.scripts:
             problems.append(
                 f"there is no bundle in {repros}/. Name a script or a bundle, or start with `repromatrix init`."

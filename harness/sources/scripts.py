@@ -1,31 +1,50 @@
-"""Reading a script, and saying why a recording of it holds nothing."""
+"""Reading a script, whatever it was saved as, and what it says that it needs."""
 
+import ast
 import re
 from pathlib import Path
 
+import tomlkit
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ..config import names
 from ..config.bundle import check_syntax, read_python
-from ..core import words
-from ..core.jobs import RecordedScript
+from ..errors import InputError
+from ..files import read_text
+from . import notebooks
+from .issues import parse
+
+SUFFIXES = (".py", ".ipynb")
+NOTEBOOK_LIMIT = 64 << 20  # With its plots.
+METADATA = re.compile(r"(?m)^# /// script *\n((?:#(?: .*)?\n)+?)# /// *$")  # PEP 723
+ENTRY_POINTS = re.compile(r"\b(torch\.compile|(?<!\bre)\.compile|_dynamo\.optimize|compile_fx\w*|aot\w*_compile\w*)$")
 
 
 def read_script(path: Path) -> str:
-    text = read_python(path)
+    """As plain Python."""
+    if path.suffix.lower() == ".ipynb":
+        text = notebooks.of_notebook(read_text(path, NOTEBOOK_LIMIT), str(path))
+    elif parse(text := read_python(path)) is None:
+        text = notebooks.of_prompt(text, str(path)) if notebooks.PROMPT.search(text) else notebooks.without_magics(text)
     check_syntax(text, str(path))
     return text
 
 
-def why_nothing(result: RecordedScript, name: str) -> str:
-    failure = result.stopped
-    if failure is None:
-        if result.compiled:
-            return "it compiles something but never calls it. Add a call with example inputs."
-        return "it never calls torch.compile. Add the call that goes wrong: torch.compile(model)(inputs)."
-    lines = re.findall(rf'{re.escape(name)}", line (\d{{1,6}}),', failure.traceback)
-    cause = f"it fails without the compiler{f', on line {lines[-1]}' if lines else ''}: {words.exception(failure)}."
-    if missing := re.match(r"No module named '(\w+)", failure.message):
-        return f"{cause} Pass --with {missing[1]} (or whichever package provides it)."
-    if failure.type == "FileNotFoundError":
-        return f"{cause} Put the file beside the script."
-    if "cuda" in failure.message.lower() or "NVIDIA" in failure.message:
-        return f"{cause} Import it on a machine with a GPU, or remove that use of CUDA."
-    return f"{cause} Mend the script so that it runs in eager."
+def declared_requirements(text: str, name: str) -> list[str]:
+    """Torch is left out, since it is an axis."""
+    if not (block := METADATA.search(text)):
+        return []
+    try:
+        listed = tomlkit.loads(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies", [])
+        if not isinstance(listed, list):
+            raise ValueError("dependencies must be a list.")
+        wanted = [one for one in map(Requirement, map(str, listed)) if not one.marker or one.marker.evaluate()]
+        return [names.requirement(str(one).partition(";")[0]) for one in wanted if one.name.lower() != "torch"]
+    except (ValueError, InvalidRequirement) as error:
+        raise InputError(f"{name}: in its `# /// script` block: {str(error).splitlines()[0]}") from error
+
+
+def compiles_on(text: str) -> int | None:
+    """The first line on which a way into the compiler stands."""
+    nodes = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute | ast.Name))
+    return min((node.lineno for node in nodes if ENTRY_POINTS.search(ast.unparse(node))), default=None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from unittest import mock
 
@@ -47,7 +48,54 @@ def plain_control_flow(namespace: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-class EagerSide:
+class Eager(abc.ABC):
+    """All that a comparison asks of eager, given one way to run it afresh."""
+
+    @abc.abstractmethod
+    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation: ...
+
+    def release(self) -> None:  # noqa: B027
+        """Drop whatever a failed run may have spoilt."""
+
+    def plain(self, wanted: Collection[Key] | None = None) -> Observation:
+        return self.observe(wanted)
+
+    def replay(self, wanted: Collection[Key], mode: Replay) -> Observation:
+        with rounded_bias_correction(mode.noise):
+            return self.observe(wanted, mode)
+
+    def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation:
+        try:
+            return self.observe(wanted, Widen(facts), wide=True)
+        except ReinterpretsBits:
+            raise
+        except Exception:
+            return self.observe(wanted, wide=True)  # Higher-order operators do not run under a mode.
+
+    def uses_numpy(self) -> bool:
+        """Whether an array passes to or from torch while the program runs, or is among its values."""
+        crossings = list[bool]()
+
+        def watched(real: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = real(*args, **kwargs)
+                crossings.extend(type(value).__name__ == "ndarray" for value in (result, *args))
+                return result
+
+            return call
+
+        with contextlib.ExitStack() as stack:
+            for owner, name in ((torch.Tensor, "numpy"), *((torch, name) for name in FROM_NUMPY)):
+                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+            self.observe(())
+        return any(crossings)
+
+
+def steps_seen_by(mode: Any) -> Callable[[torch.Tensor], str | None] | None:
+    return mode.facts.steps.get if isinstance(mode, Replay) and mode.facts else None
+
+
+class EagerSide(Eager):
     """Builds the model again for every run, unless runs are seen to leave it untouched."""
 
     def __init__(self, program: Program) -> None:
@@ -76,56 +124,29 @@ class EagerSide:
             second = self.plain()
         return first, second
 
-    def plain(self, wanted: Collection[Key] | None = None) -> Observation:
-        return Run(self.program, self.instance(), wanted=wanted).observe()
-
     def initial(self, wanted: Collection[Key]) -> dict[Key, Any]:
         """What these inputs and parts of the state hold if the calls do nothing."""
         return Run(self.program, self.instance(), lambda *args, **kwargs: None, wanted=wanted).observe().values
 
     def uses_numpy(self) -> bool:
-        """Whether an array passes to or from torch while the program runs, or is among its values."""
-        instance, crossings = self.instance(), list[bool]()
-
-        def watched(real: Any) -> Any:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                result = real(*args, **kwargs)
-                crossings.extend(type(value).__name__ == "ndarray" for value in (result, *args))
-                return result
-
-            return call
-
-        with contextlib.ExitStack() as stack:
-            for owner, name in ((torch.Tensor, "numpy"), *((torch, name) for name in FROM_NUMPY)):
-                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
-            Run(self.program, instance, wanted=()).observe()
-        return any(crossings)
+        self.instance()  # Arrays that only go into building the model do not count.
+        with mock.patch.object(self, "reusable", True):
+            return super().uses_numpy()
 
     def autocasts(self) -> list[torch.dtype]:
         return list(filter(None, map(self.program.autocast, self.program.calls)))
 
-    def replay(self, wanted: Collection[Key], mode: Replay) -> Observation:
-        run = Run(self.program, self.instance(), mode=mode, wanted=wanted, follows=self.follows)
-        run.step_of = mode.facts.steps.get if mode.facts else None
-        with rounded_bias_correction(mode.noise), plain_control_flow(run.instance.namespace):
-            return run.observe()
-
-    def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation:
+    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
+        if mode is None and not wide:
+            return Run(self.program, self.instance(), wanted=wanted).observe()
+        program = self.program.in_float64() if wide else self.program
+        run = Run(program, self.instance(), mode=mode, wanted=wanted, follows=self.follows, step_of=steps_seen_by(mode))
         try:
-            return self.widened(wanted, Widen(facts))
-        except ReinterpretsBits:
-            raise
-        except Exception:
-            return self.widened(wanted, None)  # Higher-order operators do not run under a mode.
-
-    def widened(self, wanted: Collection[Key], mode: Any) -> Observation:
-        instance = self.instance()
-        convert_instance(instance, torch.float64)
-        try:
-            with plain_control_flow(instance.namespace):
-                return Run(
-                    self.program.in_float64(), instance, mode=mode, wanted=wanted, follows=self.follows
-                ).observe()
+            if wide:
+                convert_instance(run.instance, torch.float64)
+            with plain_control_flow(run.instance.namespace):
+                return run.observe()
         finally:
-            del instance
-            self.release()
+            del run
+            if wide:
+                self.release()

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..core.evidence import Role
 from ..core.failures import Refusal
 from ..numerics.envelope import finite_rms
-from ..numerics.observe import Key, Observation, find_aliases, fingerprint
-from ..numerics.tensors import convert_in_place, dense, digest, dtype_name, is_plain
-from ..numerics.walk import Label, Opaque, Slot, gradient_slots, tensor_slots, walk
+from ..numerics.observe import Key, Observation, fingerprint
+from ..numerics.tensors import convert_in_place, dense, digest, is_plain
+from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
+from .observer import Observer
 from .program import Instance, Program, seed_everything, without_compilation
 
 
@@ -39,14 +39,14 @@ def grad_context(mode: str) -> Any:
 
 
 @dataclass
-class Run:
+class Run(Observer):
     """One pass over all calls of a program, on one instance."""
 
     program: Program
     instance: Instance
     function: Any = None
     mode: Any = None  # Entered around each call and its backward pass.
-    wanted: Collection[Key] | None = None  # Where given, exactly these are kept, changed or not.
+    wanted: Collection[Key] | None = None
     follows: Observation | None = None  # Each call starts from the state that this one's call before left.
     seed: int | None = None
     step_of: Callable[[torch.Tensor], str | None] | None = None
@@ -86,9 +86,6 @@ class Run:
     def state(self) -> list[Slot]:
         slots = self.instance.state()
         return slots + gradient_slots(slots)
-
-    def fingerprints(self, slots: list[Slot]) -> dict[str, Any]:
-        return {} if self.wanted is not None else {slot.path: fingerprint(slot.value) for slot in slots}
 
     def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Build the arguments, and repeat what the recorded script did between two calls."""
@@ -140,13 +137,7 @@ class Run:
                     self.keep(number, slot, "gradient")
         after, state = inputs(), self.instance.state() if backward else self.state()
         changed = self.keep_changed(number, after, before, "input") | self.keep_changed(number, state, initial, "state")
-        if self.wanted is None:
-            for slot in tensor_slots(given + state + results):
-                self.seen.dtypes.add(dtype_name(slot.value.dtype))
-                self.seen.devices.add(slot.value.device.type)
-            held = [slot for slot in state if not slot.path.endswith(".grad")]
-            for left, right, passed in find_aliases(results + after + held + earlier, changed):
-                self.seen.aliases[number, left, right] = passed
+        self.keep_memory(number, given + state + results, results + after + state + earlier, changed)
         # CUDA graphs reuse their output buffers by design, so only elsewhere must results outlive a call.
         kept = tensor_slots(results) if self.instance.device == "cpu" else []
         return [
@@ -185,37 +176,3 @@ class Run:
         if outputs:
             with self.mode if self.mode is not None else contextlib.nullcontext():
                 torch.autograd.backward([slot.value for slot in outputs], cotangents)
-
-    def keep_changed(self, number: int, slots: list[Slot], before: dict[str, Any], role: Role) -> set[str]:
-        changed, kept = set(), set()
-        for slot in slots:
-            if self.wanted is not None:
-                self.keep(number, slot, role)
-            elif fingerprint(slot.value) != before.get(slot.path):
-                changed.add(slot.path)
-                if role == "input" or not isinstance(slot.value, torch.Tensor) or id(slot.value) not in kept:
-                    self.keep(number, slot, role)
-                kept.add(id(slot.value))
-        if self.wanted is None:
-            present = {slot.path for slot in slots}
-            for path in before.keys() - present:
-                if not path.endswith(".grad"):
-                    self.keep(number, Slot(path, Label("nothing"), None), role)
-        return changed
-
-    def keep(self, number: int, slot: Slot, role: Role) -> None:
-        key, value = (number, slot.path), slot.value
-        if self.wanted is not None and key not in self.wanted:
-            return
-        if isinstance(value, Opaque):
-            self.seen.unobserved[key] = value.text
-            value = Label(value.text)
-        if isinstance(value, torch.Tensor):
-            if role == "output":
-                layout = "" if value.layout == torch.strided else f", {value.layout}"
-                self.seen.traits[key] = f"on {value.device.type}{layout}, requires_grad={value.requires_grad}"
-                self.seen.differentiable += [key] if value.requires_grad else []
-            if self.step_of and (step := self.step_of(value)):
-                self.seen.steps[key] = step
-            value = dense(value).clone()
-        self.seen.values[key], self.seen.roles[key] = value, role

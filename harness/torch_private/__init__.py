@@ -12,13 +12,15 @@ import importlib
 import os
 import re
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.evidence import Compilation
@@ -39,7 +41,7 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled under these modes, and the guard costs time on every operation.
 
-    def __torch_dispatch__(self, func: Overload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Overload, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The gradient of sgn is a tensor of zeros with no memory, and reading it below autograd is a segfault.
         real = torch.ops.aten.zeros.default if func is torch.ops.aten._efficientzerotensor.default else func
         return self.dispatch(real, args, kwargs or {})
@@ -78,8 +80,14 @@ def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any, dict[str
         for name, value in table.items():
             yield name, value, table
     for name, value in vars(module).items():
-        if name not in MODULE_BOOKKEEPING:
+        # The other attributes of a traced module are its graph and the compiler's notes.
+        if name not in MODULE_BOOKKEEPING and (isinstance(value, torch.Tensor) or not isinstance(module, GraphModule)):
             yield name, value, vars(module)
+
+
+def eager_fields(module: torch.nn.Module) -> dict[str, Any]:
+    """All of a module's attributes, as they were before `module.compile()`."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
 
 
 def buffer_names(module: torch.nn.Module) -> set[str]:
@@ -112,6 +120,62 @@ def uncompiled(target: Any) -> Any:
     while hasattr(target, "_torchdynamo_orig_callable") and not isinstance(target, torch.nn.Module):
         target = target._torchdynamo_orig_callable
     return target
+
+
+def unwrapped(value: Any) -> Any:
+    """The user's own module or function within what torch.compile and DistributedDataParallel put around it."""
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(value.module)
+    if isinstance(value, torch.nn.Module):
+        return unwrapped(value._modules["_orig_mod"]) if type(value).__name__ == "OptimizedModule" else value
+    if isinstance(value, types.FunctionType) and "_torchdynamo_orig_callable" in vars(value):
+        # functools.wraps copies the mark to a user's own wrapper, whose code must stay.
+        home = value.__globals__.get("__name__", "")
+        if home.startswith(("torch.", f"{__name__.partition('.')[0]}.")):
+            return unwrapped(vars(value)["_torchdynamo_orig_callable"])
+    return value
+
+
+def foreign_modes() -> str | None:
+    """What is in force around the caller that a run in another thread would lack."""
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    names = [type(mode).__name__ for mode in modes if type(mode).__name__ != "DeviceContext"]
+    if torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0:
+        names.append("a transform of torch.func")
+    return names[0] if names else None
+
+
+def backward_pass() -> int | None:
+    """Identifies the one that this thread is in."""
+    return None if (task := torch._C._current_graph_task_id()) < 0 else int(task)
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_is_asked(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # Its way of saying yes for a leaf that was given to autograd.grad.
+        return True
+
+
+def nodes_made_from_now() -> Callable[[Any], bool]:
+    first = torch.autograd._get_sequence_nr()
+    return lambda node: node is not None and first <= node._sequence_nr() < 1 << 62  # Leaves have the largest.
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_freezing() -> bool:
+    return bool(getattr(sys.modules.get("torch._inductor.config"), "freezing", False))
+
+
+def compiled_autograd_ran() -> bool:
+    return "torch._dynamo" in sys.modules and bool(dynamo().utils.counters["compiled_autograd"])
 
 
 def is_compiler_bookkeeping(name: str) -> bool:
@@ -220,7 +284,8 @@ def control_flow_owners(name: str) -> list[Any]:
 
 
 def clear_counters() -> None:
-    dynamo().utils.counters.clear()
+    if "torch._dynamo" in sys.modules:
+        dynamo().utils.counters.clear()
 
 
 def compile_counters() -> Compilation:
@@ -253,7 +318,12 @@ def overhear_generated_code(receive: Callable[[str], object]) -> None:
     cache = os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
     def hook(event: str, details: tuple[Any, ...]) -> None:
-        if event == "compile" and str(details[1]).startswith(cache) and b"def call(" in details[0]:
+        if (
+            event == "compile"
+            and str(details[1]).startswith(cache)
+            and isinstance(details[0], bytes)
+            and b"def call(" in details[0]
+        ):
             receive(details[0].decode())
 
     sys.addaudithook(hook)

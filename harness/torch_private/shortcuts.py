@@ -21,6 +21,7 @@ from ..core.files import ISA_PROBE_MARKS, locked
 from . import has_config, optional
 
 CODECACHE = "torch._inductor.codecache"
+COMPILER = "torch._inductor.compile_fx"
 COMMON_LAYERS = ("activation", "batchnorm", "container", "conv", "dropout", "linear", "normalization", "pooling")
 VECTOR_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* out) { at::vec::Vectorized<float>(0).store(out); }
@@ -142,13 +143,19 @@ def keep_graph_caches_in(folder: Path) -> None:
     Those caches stay on, as users have them, but their keys miss things that change the answer
     (thread count, monkeypatches), so no cell may be served another's graph. Kernels are keyed by source.
     """
+
+    def place(name: str) -> str:
+        # A script that moves torch's cache, as fresh_inductor_cache() does, counts on empty graph caches.
+        moved = hashlib.sha256(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "").encode()).hexdigest()[:8]
+        return str(folder / moved / name)
+
     for module, name in (
         ("torch._inductor.codecache", "FxGraphCache"),
         ("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache"),
     ):
         cache = optional(module, name)
         if cache is not None and hasattr(cache, "_get_tmp_dir"):
-            cache._get_tmp_dir = staticmethod(functools.partial(str, folder / name))
+            cache._get_tmp_dir = staticmethod(functools.partial(place, name))
 
 
 def report_generated_code(receive: Callable[[str], Callable[[], None] | None]) -> None:

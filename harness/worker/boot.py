@@ -4,19 +4,20 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 PACKAGE = "repromatrix_worker"
 
 
-def main() -> None:
+def load(module: str) -> Any:
     here = Path(__file__).resolve().parent
     # Our modules must not shadow those that a user's code imports.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     spec = importlib.util.spec_from_file_location(PACKAGE, here.parent / "__init__.py")
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{PACKAGE}.worker.{sys.argv[1]}").main()
+    return importlib.import_module(f"{PACKAGE}.{module}")
 
 
 if __name__ == "__main__":
-    main()
+    load(f"worker.{sys.argv[1]}").main()

@@ -25,6 +25,7 @@ HANDLERS: dict[type, str] = {
     jobs.ListFlags: "worker.describe.list_flags",
     jobs.RunScript: "worker.jobs.become_script",
     jobs.RecordScript: "recording.script.record_script",
+    jobs.WatchScript: "watching.process.watch_script",
     jobs.CheckRecording: "recording.check.check_recording",
     jobs.SpellTensors: "recording.literals.spell_tensors",
     jobs.TraceCall: "recording.tracing.trace_call",

@@ -15,6 +15,7 @@ from ..hosts.execution.runner import Runner
 from ..reports.templates import BUILT_IN
 from ..sources import github, issues
 from ..sources.arguments import Request
+from ..sources.scripts import SUFFIXES
 from .planning import Planner, nothing_imported
 
 ISSUE_LIMIT = 1 << 20
@@ -69,6 +70,7 @@ def check_free(targets: Sequence[Path]) -> None:
 def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tuple[list[Path], bool]:
     """Returns the new folders, and whether they are all that the source holds."""
     request, path, meta = Request(), Path(source), None
+    is_script = path.suffix.lower() in SUFFIXES and path.is_file()
     if not source.startswith(("https://", "http://")) and not path.is_file():
         raise InputError(
             f"{source}: there is no such file. Give a script, a saved issue, a zip or a GitHub issue's URL."
@@ -77,13 +79,19 @@ def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tu
     if path.suffix.lower() == ".zip" and path.is_file():
         request.zips[path] = source
     else:
-        is_script = path.suffix.lower() == ".py" and path.is_file()
         path, meta = (path, ReproFile()) if is_script else script_of_issue(planner.runner, source, block)
         check_free([] if to else [planner.repros / path.stem])
         request.scripts[path] = source
     bundles, not_imported = planner.bundles(planner.axes(), request)
     if not bundles:
         raise nothing_imported(not_imported, f"{source}: no bundle was made.")
+    if bundles[0].is_script_only and not is_script:  # The issue's code would otherwise be lost.
+        check_free([kept := to.with_name(f"{to.name}.py") if to else planner.repros / path.name])
+        write_atomically(kept, bundles[0].code)
+        planner.runner.console.say(f"Its script is saved as {kept}.")
+    bundles[0].require_files()
+    if (script := bundles[0].script) and script.unrecorded:
+        planner.runner.console.say(f"{source}: not all of it could be recorded: {script.unrecorded}.")
     first = bundles[0].name
     suffixes = [b.name.removeprefix(first) if b.name.startswith(first) else f".{n}" for n, b in enumerate(bundles, 1)]
     targets = [
@@ -92,7 +100,7 @@ def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tu
     check_free(targets)
     for bundle, target in zip(bundles, targets, strict=True):
         copy_bundle(bundle, target, meta)
-    return targets, not not_imported
+    return targets, not not_imported and not (script and script.unrecorded)
 
 
 def init(folder: Path, releases: Sequence[str]) -> list[Path]:

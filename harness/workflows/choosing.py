@@ -66,6 +66,16 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     return min(ran, key=lambda pair: (pair[1].verdict != "inconclusive", pair[1].verdict != "rounding"))
 
 
+def require_bundle(cell: Cell, record: Record) -> None:
+    """For the commands that work on the bundle in which a verdict shows."""
+    cell.bundle.require_files()
+    if record.evidence.is_of_script:
+        raise NoAnswer(
+            f"{cell.bundle.argument} has no bundle that shows this, which this needs: only the script as written does "
+            f"({record.verdict}: {record.reason}). The script itself is the repro."
+        )
+
+
 def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     cell, record = representative_cell(runner, plan)
     if record.verdict not in FAILING:
@@ -73,4 +83,5 @@ def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
             f"{cell.repro} neither diverges nor crashes here ({record.id}: {record.verdict}). "
             "Name a release where it fails with --torch; `repromatrix bisect` finds them."
         )
+    require_bundle(cell, record)
     return cell, record

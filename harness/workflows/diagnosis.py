@@ -21,7 +21,7 @@ from ..results.findings import Explanation, Minimisation
 from ..results.record import Record, Subject
 from . import releases
 from .adding import copy_bundle
-from .choosing import representative_cell
+from .choosing import representative_cell, require_bundle
 from .matrix import MatrixRun
 from .planning import Plan
 from .scripts import clean_release, export_failures, keep_script
@@ -37,6 +37,7 @@ class Minimised:
 
 
 def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
+    require_bundle(cell, record)
     found = explaining.explain(Experiments(runner, cell, record), runner.console.say)
     runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
     return found
@@ -139,8 +140,12 @@ def triage(
             plan = replace(plan, cells=cells)
             records = runner.run_and_confirm(cells)
     cell, record = representative_cell(runner, plan)
-    texts.append(explaining.to_text(explain(runner, cell, record)))
-    if record.verdict in FAILING:
+    if record.evidence.is_of_script:
+        export_failures(runner, plan.project, [cell], [record])
+        texts.append("The script itself is the repro. No bundle shows this, so it is neither explained nor minimised.")
+    else:
+        texts.append(explaining.to_text(explain(runner, cell, record)))
+    if record.verdict in FAILING and not record.evidence.is_of_script:
         clean, target = clean_release(runner, cell, cells), runner.store.of(cell.repro) / "minimal"
         try:
             smaller = minimize(runner, cell, record, target, seconds, clean)

@@ -1,95 +1,169 @@
-"""Importing scripts: each is recorded in a worker, checked in another, and remembered until it changes."""
+"""Importing scripts: each is recorded in a worker, checked in another, and remembered while all that it read stays.
+
+One that cannot be recorded is still a repro if, as written, it is seen to compile something.
+"""
 
 import contextlib
 import functools
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
-from ..config.bundle import load_bundle, write_meta
-from ..core import words
-from ..core.evidence import Stage
-from ..core.jobs import CheckRecording, Digests, RecordScript
+from ..config.bundle import Bundle, Script, load_bundle, write_meta
+from ..config.document import Document
+from ..config.schema import ReportedOn, ReproFile
+from ..core import script_words, words
+from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
+from ..core.judge import judge
 from ..environments.releases import Release
-from ..errors import InputError, ReproMatrixError
-from ..files import digest_of, file_digest, own_code, read_json, write_json
+from ..errors import InputError, MachineError, ReproMatrixError
+from ..files import digest_of, own_code, read_json, write_json
+from ..hosts.execution import reads
+from ..hosts.execution.as_written import alone, spec_for
 from ..hosts.execution.runner import Runner
-from ..hosts.execution.task import Task
-from ..sources.scripts import why_nothing
+from ..sources.scripts import compiles_on
 
-SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
-WAY_OUT = "Write model.py and input.pt by hand (docs/bundles.md), or use repromatrix.capture in the program."
-
-
-@dataclass(frozen=True)
-class Imported:
-    folders: dict[int, Path]  # By the compiled object's number, from 1.
-    problems: list[str]
+NEEDS_TORCHRUN = re.compile(r"\b((LOCAL_)?RANK|WORLD_SIZE|MASTER_ADDR)\b")
+ONE_RANK = "It was run as the one rank of `torchrun --nproc-per-node 1`."
 
 
 @dataclass(frozen=True)
 class Manifest:
-    reads: dict[str, str | None]  # Digests of the files beside the script that it opened.
-    numbers: list[int]
-    problems: list[str]
+    spec: ScriptSpec
+    reads: list[Read]
+    numbers: list[int]  # Of the compiled objects that have a bundle, from 1.
+    unrecorded: str | None
+    for_cuda: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """A script as the command line gives it."""
+
+    spec: ScriptSpec
+    argument: str
+    requirements: tuple[str, ...]
+    args: str | None
+
+    @property
+    def name(self) -> str:
+        return Path(self.spec.path).stem
+
+    def unrecorded(self, manifest: Manifest | None = None) -> Bundle:
+        """The repro that it is where nothing could be recorded, or before anything has been."""
+        known = manifest or Manifest(self.spec, [], [], "it has not been recorded")
+        on = ReportedOn(device="cuda") if known.for_cuda else ReportedOn()
+        meta = ReproFile(reported_on=on, requirements=list(self.requirements), args=self.args)
+        folder, document = Path(self.spec.path).parent, Document(self.argument)
+        script = Script(known.spec, self.requirements, known.unrecorded, recorded=False)
+        return Bundle(self.name, folder, self.argument, meta, self.spec.text, "", 0, document, script)
 
 
 class Importer:
-    def __init__(self, runner: Runner, releases: Sequence[Release], requirements: tuple[str, ...]) -> None:
-        self.runner, self.pool, self.requirements = runner, runner.pool, requirements
-        exists = functools.partial(self.pool.provider.exists, requirements=requirements)
+    def __init__(self, runner: Runner, releases: Sequence[Release], source: Source) -> None:
+        self.runner, self.pool, self.source = runner, runner.pool, source
+        exists = functools.partial(self.pool.provider.exists, requirements=source.requirements)
         self.releases = sorted(releases, key=lambda release: (exists(release), release.order), reverse=True)
+        given = source.spec, source.requirements, runner.options.variables
+        self.home = self.pool.settings.root / "imports" / digest_of(given, bool(self.pool.machine.gpus), own_code())
 
-    def home(self, text: str) -> Path:
-        key = digest_of(text, self.requirements, bool(self.pool.machine.gpus), own_code())
-        return self.pool.settings.root / "imports" / key
-
-    def side_files(self, path: Path, names: list[str]) -> dict[str, str | None]:
-        return {name: file_digest(path.parent / name) if (path.parent / name).is_file() else None for name in names}
-
-    def remembered(self, path: Path, text: str) -> Imported | None:
-        for manifest in self.home(text).glob("[!.]*/import.json"):
-            known = read_json(manifest, Manifest)
-            if known and self.side_files(path, list(known.reads)) == known.reads:
-                folders = {number: manifest.parent / str(number) for number in known.numbers}
-                if all((folder / "input.pt").exists() for folder in folders.values()):
-                    return Imported(folders, known.problems)
+    def remembered(self) -> list[Bundle] | None:
+        for path in self.home.glob("[!.]*/import.json"):
+            known = read_json(path, Manifest)
+            if known and reads.unchanged(known.reads):
+                with contextlib.suppress(InputError):  # Part of it was removed.
+                    return self.bundles(path.parent, known)
         return None
 
-    def obtain(self, path: Path, text: str) -> Imported:
+    def bundles(self, folder: Path, manifest: Manifest) -> list[Bundle]:
+        """The first has the script, and with it any verdict that only the script gives."""
+        source = self.source
+        found = [
+            load_bundle(folder / str(number), source.argument, source.name + f".{number}" * (index > 0))
+            for index, number in enumerate(manifest.numbers)
+        ]
+        first, *others = found or [source.unrecorded(manifest)]
+        script = Script(
+            manifest.spec,
+            source.requirements,
+            manifest.unrecorded,
+            bool(found),
+            tuple(others),
+            tuple(self.runner.options.variables),
+        )
+        read = [one for one in manifest.reads if one.kind == "variable" or not self.pool.settings.sandbox]
+        digest = digest_of(
+            first.digest, source.spec.text, source.args, source.requirements, self.runner.options.variables, read
+        )
+        notes = [*first.meta.notes, *([ONE_RANK] if manifest.spec.one_rank else [])]
+        if names := ", ".join(self.runner.options.variables):
+            notes.append(f"It was run with these environment variables passed on: {names}.")
+        return [
+            replace(first, digest=digest, script=script, meta=first.meta.model_copy(update={"notes": notes})),
+            *others,
+        ]
+
+    def obtain(self) -> list[Bundle]:
         """A script that one release cannot run may well run on another."""
-        if known := self.remembered(path, text):
+        if known := self.remembered():
             return known
         failures = []
         for release in self.releases[:3]:
             try:
-                return self.record(path, text, release)
+                return self.attempt(release, self.source.spec)
             except ReproMatrixError as error:
                 failures.append(error)
         raise failures[0]
 
-    def record(self, path: Path, text: str, release: Release) -> Imported:
-        folder = path.absolute().parent
-        nearby = folder.iterdir() if self.pool.settings.sandbox else ()
-        beside = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in text and file.is_file()]
-        script = self.pool.scratch.reachable(folder, [path.absolute(), *beside]) / path.name
-        gpu = bool(self.pool.machine.gpus)
-        # A script may compile nothing unless it believes that there is a GPU.
-        for pretend in (False, True) if "is_available" in text and not gpu else (False,):
-            outcome = self.pool.perform(
-                Task(release, RecordScript(str(script), text, pretend), self.requirements, gpu=gpu)
-            )
-            if outcome.reply is None and outcome.stage is Stage.EAGER and not outcome.exit.killed_for:
-                ending = words.ending(outcome.exit.status)
-                raise InputError(
-                    f"without the compiler, its process {ending}. Mend the script so that it runs in eager."
-                )
-            if (result := outcome.value("recording it")).repros:
-                break
-        folders, problems = {}, []
+    def cell(self, release: Release, bundle: Bundle, on_gpu: bool) -> Cell:
+        return Cell(bundle, release, "cuda" if on_gpu and self.pool.machine.gpus else "cpu", "native", "default", {})
+
+    def attempt(self, release: Release, spec: ScriptSpec) -> list[Bundle]:
+        manifest, folders = self.record(release, spec)
+        if folders:
+            return self.keep(manifest, folders)
+        cell = self.cell(release, self.source.unrecorded(manifest), on_gpu=True)
+        watched = self.runner.as_written(cell).run(compiles=False)
+        seen, evidence = watched.script, watched.evidence
+        if evidence.death and (evidence.death.killed_for or evidence.death.trouble):
+            raise MachineError(judge(replace(evidence, script=seen)).reason)
+        failure = seen.ending.failure
+        if failure and NEEDS_TORCHRUN.search(failure.message) and not spec.one_rank:
+            return self.attempt(release, replace(spec, one_rank=True))
+        # It may compile nothing unless it believes that there is a GPU.
+        if not seen.calls and "is_available" in spec.text and not (spec.pretend_gpu or self.pool.machine.gpus):
+            with contextlib.suppress(InputError):
+                return self.attempt(release, replace(spec, pretend_gpu=True))
+        if not seen.calls or (seen.ending.status and not self.differs_compiled(cell)):
+            line = None if seen.compiled or seen.ending.status else compiles_on(spec.text)
+            unreached = f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
+            raise InputError(f"{unreached if line else script_words.no_calls(seen)}{script_words.caveats(seen)}.")
+        why = manifest.unrecorded or "it compiles in another process, or not through torch.compile"
+        return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
+
+    def differs_compiled(self, cell: Cell) -> bool:
+        """For a script that fails with the compiler off: whether that leaves anything to judge."""
+        watched = self.runner.as_written(cell).run()
+        return watched.fails or not watched.script.ending.status or watched.evidence.comparison is not None
+
+    def record(self, release: Release, spec: ScriptSpec) -> tuple[Manifest, dict[int, Path]]:
+        cell = self.cell(release, self.source.unrecorded(Manifest(spec, [], [], None)), on_gpu=True)
+        assert cell.bundle.script
+        task = self.runner.task(cell, RecordScript(spec_for(self.pool, cell.bundle.script)))
+        with alone(cell.bundle.script):
+            outcome = self.pool.perform(replace(task, doing=f"Recording {self.source.argument}"))
+        read, folders, problems = reads.reads_of(outcome.folder, self.pool.settings.sandbox), {}, []
+        if outcome.reply is None and not (outcome.exit.killed_for or outcome.exit.trouble):
+            return Manifest(
+                spec, read, [], f"while it was recorded, its process {words.ending(outcome.exit.status)}"
+            ), {}
+        if outcome.reply and (failure := outcome.reply.failure):
+            return Manifest(spec, read, [], f"recording it failed with {words.exception(failure)}"), {}
+        result = outcome.value("recording it")
         for number, repro in enumerate(result.repros, 1):
             try:
                 if repro.problem is not None:
@@ -97,38 +171,32 @@ class Importer:
                 self.check(outcome.folder / str(repro.folder), release, repro.outputs)
                 folders[number] = outcome.folder / str(repro.folder)
             except ReproMatrixError as error:
-                which = f"compiled object {number}: " if len(result.repros) > 1 else ""
-                problems.append(f"{which}{str(error).rstrip('.')}. {WAY_OUT}")
-        if not folders:
-            raise InputError(problems[0] if problems else why_nothing(result, path.name))
-        return self.keep(path, text, Imported(folders, problems), result.reads)
+                problems.append(f"compiled object {number}: " * (len(result.repros) > 1) + str(error).rstrip("."))
+        return Manifest(spec, read, list(folders), problems[0] if problems else None), folders
 
     def check(self, folder: Path, release: Release, outputs: Digests) -> None:
         if any(path.is_symlink() for path in (folder, *folder.rglob("*"))):
             raise InputError("the recording holds a link")
         bundle = load_bundle(folder, name="recorded")
-        on_gpu = self.pool.machine.gpus and bundle.meta.reported_on.device == "cuda"
-        program = self.runner.program(Cell(bundle, release, "cuda" if on_gpu else "cpu", "native", "default", {}))
-        task = Task(release, CheckRecording(program, outputs), self.requirements, gpu=bool(on_gpu))
+        meta = {**bundle.meta.model_dump(mode="json", exclude_unset=True), "args": self.source.args or ""}
+        cell = self.cell(release, bundle, bundle.meta.reported_on.device == "cuda")
+        task = self.runner.task(cell, CheckRecording(self.runner.program(cell), outputs))
+        task = replace(task, requirements=self.source.requirements)
         if differing := self.pool.perform(task).value("the recorded bundle does not run"):
             note = f"In eager this bundle differs from its script in {differing[0]}: "
-            note += "the script has state or randomness that was not recorded."
-            write_meta(
-                folder, {**bundle.meta.model_dump(mode="json", exclude_unset=True), "notes": [*bundle.meta.notes, note]}
-            )
+            meta["notes"] = [*bundle.meta.notes, f"{note}the script has state or randomness that was not recorded."]
+        write_meta(folder, meta)
 
-    def keep(self, path: Path, text: str, imported: Imported, reads: list[str]) -> Imported:
-        digests = self.side_files(path, reads)
-        target = self.home(text) / digest_of(digests)
+    def keep(self, manifest: Manifest, folders: dict[int, Path]) -> list[Bundle]:
+        reusable = reads.unchanged(manifest.reads)
+        target = (self.home if reusable else self.pool.scratch.new_folder("import")) / digest_of(manifest.reads)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-            for number, folder in imported.folders.items():
+            for number, folder in folders.items():
                 shutil.copytree(folder, Path(scratch, "new", str(number)))
-            write_json(
-                Path(scratch, "new", "import.json"), Manifest(digests, list(imported.folders), imported.problems)
-            )
-            if self.remembered(path, text) is None:  # Unless another run was quicker.
+            write_json(Path(scratch, "new", "import.json"), manifest)
+            if not reusable or self.remembered() is None:  # Unless another run was quicker.
                 shutil.rmtree(target, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     Path(scratch, "new").rename(target)
-        return self.remembered(path, text) or imported
+        return (reusable and self.remembered()) or self.bundles(target, manifest)

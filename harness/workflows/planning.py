@@ -1,6 +1,9 @@
 """From a command line to the cells that it means."""
 
 import contextlib
+import os
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,10 +14,11 @@ from ..cells.cell import Cell
 from ..cells.plan import as_native, expand, selects
 from ..config import names
 from ..config.bundle import Bundle, load_bundle
-from ..config.document import Document
+from ..config.flags import OWN_VARIABLES
 from ..config.matrix import Matrix, Overrides, load_matrix, parse_overrides
-from ..config.schema import ReleaseEntry, ReproFile
+from ..config.schema import ReleaseEntry
 from ..console import Console
+from ..core.jobs import ScriptSpec
 from ..core.words import count
 from ..environments import releases
 from ..environments.releases import Release
@@ -26,8 +30,8 @@ from ..hosts.execution.scheduling import work_through
 from ..results.store import Store
 from ..sources import archives
 from ..sources.arguments import Request, bundles_in, read_arguments
-from ..sources.scripts import read_script
-from .importing import Importer
+from ..sources.scripts import declared_requirements, read_script
+from .importing import Importer, Source
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Options:
     dtype: Sequence[str] = ()
     flags: Sequence[str] = ()
     requirements: Sequence[str] = ()
+    args: str | None = None
+    env: Sequence[str] = ()
     jobs: int | None = None
     timeout: float | None = None
     memory: int | None = None
@@ -96,6 +102,7 @@ class Planner:
     requirements: tuple[str, ...]
     problems: tuple[str, ...]  # In the options and in matrix.yaml.
     releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
+    args: str | None = None
 
     @property
     def repros(self) -> Path:
@@ -134,47 +141,58 @@ class Planner:
         axes.of_bundles(bundles, self.neighbours)
         if scripts or axes.problems:
             axes.releases()
+        if self.args is not None and not scripts and not axes.problems:
+            axes.problems.append("--args is for a script, and none was given. A bundle's calls are in its input.pt.")
         check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
         recorded, not_imported = self.import_scripts(axes, scripts, run) if scripts else ([], {})
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
 
+    def source(self, path: Path, argument: str) -> Source:
+        try:
+            names.label(path.stem)
+        except ValueError as error:
+            raise InputError(f"{argument}: {error}") from error
+        text = read_script(path)
+        requirements = tuple(dict.fromkeys([*self.requirements, *declared_requirements(text, argument)]))
+        if not self.runner.pool.settings.sandbox:  # The script could install them itself.
+            self.runner.pool.provider.trust(requirements)
+        spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""))
+        return Source(spec, argument, requirements, self.args)
+
     def import_scripts(
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool
     ) -> tuple[list[Bundle], NotImported]:
         """A script that cannot be imported is reported, and the others go on."""
-        importer, console = Importer(self.runner, axes.releases(), self.requirements), self.runner.console
+        console, provider = self.runner.console, self.runner.pool.provider
         not_imported: NotImported = {}
 
         def refuse(argument: str, error: ReproMatrixError) -> None:
             not_imported[argument] = error
             console.say(str(error) if str(error).startswith(argument) else f"{argument}: cannot be imported: {error}")
 
-        texts = {}
+        importers = []
         for path, argument in scripts.items():
             try:
-                texts[path] = read_script(path)
+                importers.append(Importer(self.runner, axes.releases(), self.source(path, argument)))
             except InputError as error:
                 refuse(argument, error)
-        new = [path for path, text in texts.items() if importer.remembered(path, text) is None]
+        new = [importer for importer in importers if importer.remembered() is None]
+        for importer in new if run else ():
+            provider.approve(importer.releases[0], importer.source.requirements, importer.source.argument)
         if new and run:
             console.say(f"Recording {count(len(new), 'script')} ...")
 
-        def obtain(path: Path) -> list[Bundle]:
-            argument = scripts[path]
-            if path in new and not run:  # What it compiles is not known until it has run.
-                return [Bundle(path.stem, path.parent, argument, ReproFile(), "", "", 0, Document(argument))]
+        def obtain(importer: Importer) -> list[Bundle]:
+            if importer in new and not run:  # What it compiles is not known until it has run.
+                return [replace(importer.source.unrecorded(), script=None)]
             try:
-                imported = importer.obtain(path, texts[path])
+                return importer.obtain()
             except ReproMatrixError as error:
-                refuse(argument, error)
+                refuse(importer.source.argument, error)
                 return []
-            for problem in imported.problems:
-                refuse(argument, InputError(problem))
-            named = {folder: path.stem if n == 1 else f"{path.stem}.{n}" for n, folder in imported.folders.items()}
-            return [bundle for folder, name in named.items() for bundle in load(axes, folder, argument, name)]
 
-        bundles = [bundle for found in work_through(list(texts), obtain, self.runner.pool.jobs) for bundle in found]
+        bundles = [bundle for found in work_through(importers, obtain, self.runner.pool.jobs) for bundle in found]
         for bundle in bundles:
             for note in bundle.meta.notes:
                 console.note(f"{bundle.name}: {note}")
@@ -224,6 +242,20 @@ class Planner:
         return [] if axes.problems else expand([replace(own, releases=listed or own.releases, exclude=())])
 
 
+def given_variables(entries: Sequence[str], problems: list[str]) -> dict[str, str]:
+    found = {}
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            problems.append(f'--env takes NAME or NAME=VALUE, and "{name}" is not a name.')
+        elif OWN_VARIABLES.fullmatch(name):
+            problems.append(f"--env: repromatrix sets {name} itself.")
+        elif not equals and name not in os.environ:
+            problems.append(f"--env: {name} is not set here. Give it a value: --env {name}=VALUE.")
+        else:
+            found[name] = value if equals else os.environ[name]
+    return found
+
+
 @contextlib.contextmanager
 def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]:
     problems: list[str] = []
@@ -235,6 +267,11 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
             requirements.append(names.requirement(text))
         except ValueError as error:
             problems.append(f"--with: {error}")
+    try:
+        shlex.split(options.args or "")
+    except ValueError as error:
+        problems.append(f"--args: {str(error).lower()}.")
+    run_options = replace(run_options, variables=given_variables(options.env, problems))
     index = options.index or matrix.file.index
     if index and index != "default" and not index.startswith(("https://", "http://", "file://")):
         problems.append(f'the index "{index}" is neither a URL nor `default`.')
@@ -247,4 +284,4 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
     with open_pool(settings, console) as pool:
         pool.provider.trust(tuple(requirements))
         runner = Runner(pool, Store(options.results, console.note), console, run_options)
-        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems))
+        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems), args=options.args)

@@ -1,13 +1,16 @@
 """Exporting failing cells: for issue.md, for `export` and for `pack`."""
 
 import contextlib
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..cells.cell import Cell
+from ..config.flags import spell
 from ..core.files import write_atomically
+from ..core.script_words import ended
 from ..core.verdict import CLEAN, FAILING
 from ..core.words import count
 from ..environments.releases import Release, newest_patches
@@ -19,6 +22,7 @@ from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from ..reports.write import write_reports
 from ..results.expectations import declared
+from ..results.findings import Script
 from ..results.record import Record, Subject
 from .choosing import failing_cell, one_repro, representative_cell
 from .planning import Planner
@@ -50,6 +54,22 @@ def keep_script(runner: Runner, subject: Subject, export: Export, key: str | Non
         shutil.copyfile(export.saved, runner.store.of(subject.name) / "repro_tensors.pt")
 
 
+def own_script(runner: Runner, cell: Cell) -> Script:
+    """Where no bundle shows the failure, the script is its own repro. It is run on stock torch, with nothing judged."""
+    assert cell.bundle.script
+    spec, runs = cell.bundle.script.spec, runner.as_written(cell, isolate=True)
+    ending = runs.run(judges=False).script.ending
+    shows = bool(ending.status) and not ending.is_like(runs.run(compiles=False, judges=False).script.ending)
+    status = f"This is the script as it was given{f', run with {shlex.join(spec.args)}' * bool(spec.args)}."
+    if cell.flag_set:
+        status += f" It was run under the flags {spell(cell.flag_set)}."
+    if shows:
+        status += f" In a new process on torch {cell.env} it {ended(ending)}, and not with the compiler off."
+    else:
+        status += " It does not check this itself; the command below shows it."
+    return Script(script=spec.text, status=status, verified=shows, loads_file=False, failing=cell.env, clean=None)
+
+
 def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> None:
     """Give each failing repro's issue.md a verified script, unless it has one that still holds."""
     failing: dict[str, tuple[Cell, Record]] = {}
@@ -71,6 +91,9 @@ def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], record
 
     def export(entry: tuple[Subject, Cell, Record, Release | None, str]) -> None:
         subject, cell, record, clean, key = entry
+        if record.evidence.is_of_script:
+            runner.store.save_finding(subject, "script", {**own_script(runner, cell), "key": key})
+            return
         try:
             keep_script(runner, subject, Exporter(runner, project).export(cell, record, clean), key)
         except ReproMatrixError as error:
@@ -107,6 +130,7 @@ def pack(planner: Planner, argument: str, output: Path | None) -> Path:
     output = output or Path(f"{bundle.name}.zip")
     if output.resolve() == Path(argument).resolve():
         raise InputError(f"{output} is the repro itself. Choose another file with -o.")
+    bundle.require_files()
     needed = packing.bundle_entries(bundle, runner.console.say)
     records = runner.run_and_confirm(cells)
     export_failures(runner, plan.project, cells, records)

@@ -22,8 +22,8 @@ def uncastable(runner: Runner, cells: Sequence[Cell], ask: bool = True) -> set[s
     doubtful: dict[str, Cell] = {cell.repro: cell for cell in reversed(cells) if cell.dtype != "native"}
 
     def lacks_floats(cell: Cell) -> bool:
-        if cell.bundle.stores_floats():
-            return False
+        if cell.bundle.is_script_only or cell.bundle.stores_floats():
+            return cell.bundle.is_script_only
         known = read_json(inspection_memo(cell.bundle), Inspection)
         if known is None and ask and runner.pool.machine.compiler:
             runner.pool.provider.approve(cell.release, cell.requirements, cell.repro)

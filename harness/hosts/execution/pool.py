@@ -5,22 +5,23 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
 from ... import processes
-from ...console import Console
+from ...console import Console, duration
 from ...core import protocol
 from ...core.evidence import Death, Stage
-from ...core.jobs import A, RunCell
+from ...core.jobs import A, Moment, RunCell
+from ...core.words import count
 from ...environments import machine
 from ...environments.environment import BOOT, Environment
 from ...environments.index import Indexes
 from ...environments.provider import Provider
 from ...errors import MachineError
-from ...files import cache_folder
+from ...files import cache_folder, read_json
 from . import sandbox
 from .caches import CompileCache, copy_isa_probes
 from .parent import Parent, ParentLost, tail
@@ -31,6 +32,7 @@ from .variables import worker_variables
 
 DEFAULT_TIMEOUT = 600.0
 IDLE_PARENTS = 4
+PROGRESS_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class PoolSettings:
 
 
 class WorkerPool:
-    def __init__(self, settings: PoolSettings, provider: Provider) -> None:
+    def __init__(self, settings: PoolSettings, provider: Provider, say: Callable[[str], None]) -> None:
+        self.say = say
         self.settings, self.provider, self.machine = settings, provider, provider.indexes.machine
         self.jobs, memory = settings.jobs or machine.cores(), machine.usable_memory()
         self.memory_limit = settings.memory or max(GIB, int(memory * 0.9))
@@ -171,6 +174,23 @@ class WorkerPool:
             raise Stopped
         return outcome
 
+    @contextlib.contextmanager
+    def progress(self, doing: str | None, folder: Path) -> Iterator[None]:
+        done, started = threading.Event(), time.monotonic()
+
+        def report() -> None:
+            while not done.wait(max(PROGRESS_SECONDS, min(30, (time.monotonic() - started) / 4))):
+                calls = sum((read_json(path, Moment) or Moment()).calls for path in folder.glob("tallies/*.now"))
+                so_far = f"{count(calls, 'compiled call')} so far, " * bool(calls)
+                self.say(f"{doing}: {so_far}{duration(time.monotonic() - started)} ...")
+
+        if doing:
+            threading.Thread(target=report, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
     def attempt(self, task: Task[A]) -> Outcome[A]:
         environment, alone = self.provider.get(task.release, task.requirements), task.isolate or self.settings.isolate
         shared = None if alone else str(self.scratch.folder / "shared")
@@ -183,7 +203,8 @@ class WorkerPool:
             context = protocol.Context(str(folder), environment.identity, card, shared, stock, task.environ)
             protocol.write_job(task.job, context)
             started = time.monotonic()
-            ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
+            with self.progress(task.doing, folder):
+                ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
         try:
             reply, stage = protocol.read_reply(folder, task.job), Stage(tail(folder / "stage") or "start")
         except ValueError as error:
@@ -198,5 +219,5 @@ def open_pool(settings: PoolSettings, console: Console) -> Iterator[WorkerPool]:
         sandbox.check()
     indexes = Indexes(machine.detect(), settings.index, console.note)
     provider = Provider(indexes, console.note, console.consent, settings.disk_budget)
-    with contextlib.closing(WorkerPool(settings, provider)) as pool:
+    with contextlib.closing(WorkerPool(settings, provider, console.say)) as pool:
         yield pool

@@ -1,20 +1,22 @@
 """Running cells: reuse what is stored, run the rest, judge each, and confirm what is new."""
 
 import contextlib
+import functools
+import itertools
 import re
 import shutil
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...cells.cell import Cell
 from ...config.bundle import own_files
 from ...console import Console
 from ...core.evidence import Evidence, Tolerance
-from ...core.flags import uses_inductor
-from ...core.jobs import LISTED, A, Job, ProgramSpec, RunBisector, RunCell
-from ...core.judge import Cause, Judgement, judge
+from ...core.flags import READ_AT_IMPORT, uses_inductor
+from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RunBisector, RunCell, WatchScript
+from ...core.judge import Cause, Judgement, judge, overrules
 from ...core.verdict import CLEAN, FAILING, TRANSIENT
 from ...environments.environment import Environment
 from ...errors import MachineError
@@ -22,8 +24,10 @@ from ...files import digest_of, own_code
 from ...results.expectations import is_surprise
 from ...results.record import Record, Subject
 from ...results.store import Store
+from .as_written import AsWritten, runs_as_written
 from .doctor import Doctor, rests_on
 from .pool import WorkerPool
+from .reads import ReadMemo
 from .scheduling import work_through
 from .task import GIB, Task, evidence_of
 from .variables import ignored_variables, toolchain_variables
@@ -37,6 +41,7 @@ class RunOptions:
     trials: int = 0
     tolerance: Tolerance | None = None
     force: bool = False
+    variables: dict[str, str] = field(default_factory=dict)  # From --env.
 
 
 class Runner:
@@ -44,16 +49,20 @@ class Runner:
         self.pool, self.store, self.console, self.options = pool, store, console, options
         self.machine, self.doctor = pool.machine.description, Doctor(pool)
         self.context = digest_of(
-            self.machine["id"], own_code(), options.trials, options.tolerance, toolchain_variables()
+            self.machine["id"], own_code(), options.trials, options.tolerance, toolchain_variables(), options.variables
         )
+        self.reads = ReadMemo(pool.settings.root / "reads")
 
-    def key(self, cell: Cell, environment: Environment | None) -> str | None:
+    def key(self, cell: Cell, environment: Environment | None, reads: list[Read] | None = None) -> str | None:
+        """`reads` are those of a run as written that has just been made."""
         if environment is None:
             return None
-        return digest_of(cell.bundle.digest, environment.identity, cell.device, cell.dtype, cell.settings, self.context)
+        key = digest_of(cell.bundle.digest, environment.identity, cell.device, cell.dtype, cell.settings, self.context)
+        return self.reads.key(key, reads) if runs_as_written(cell) else key
 
     def program(self, cell: Cell) -> ProgramSpec:
         bundle, meta = cell.bundle, cell.bundle.meta
+        bundle.require_files()
         folder = self.pool.scratch.reachable(
             bundle.folder, own_files(bundle.folder) if self.pool.settings.sandbox else []
         )
@@ -64,12 +73,18 @@ class Runner:
         )
 
     def task(self, cell: Cell, job: Job[A], isolate: bool = False) -> Task[A]:
+        given, settings = self.options.variables, job.settings if isinstance(job, WatchScript) else cell.settings
+        at_import = {name: value for name, value in given.items() if READ_AT_IMPORT.match(name)}
         return Task(
             cell.release,
             job,
             cell.requirements,
-            cell.settings.get("env", {}),
-            compiles=isinstance(job, RunCell | RunBisector) and uses_inductor(cell.settings),
+            {**at_import, **settings.get("env", {})},
+            environ={
+                name: value for name, value in given.items() if name not in {*at_import, *settings.get("env", {})}
+            },
+            doing=cell.id if isinstance(job, RunCell) else None,
+            compiles=isinstance(job, RunCell | RunBisector | WatchScript) and uses_inductor(cell.settings),
             gpu=cell.device == "cuda",
             isolate=isolate,
             threads=cell.settings.get("threads", 1),
@@ -81,11 +96,13 @@ class Runner:
     ) -> Task[Evidence]:
         return self.task(cell, RunCell(self.program(cell), trials, self.options.tolerance, listed, watch), isolate)
 
-    def record(self, cell: Cell, judgement: Judgement, environment: Environment | None = None) -> Record:
+    def record(
+        self, cell: Cell, judgement: Judgement, environment: Environment | None = None, reads: list[Read] | None = None
+    ) -> Record:
         return Record(
             *(cell.repro, cell.env, cell.torch, cell.device, cell.dtype, cell.flags),
             *(judgement.verdict, judgement.reason, cell.bundle.digest, self.machine),
-            key=None if judgement.verdict in TRANSIENT else self.key(cell, environment),
+            key=None if judgement.verdict in TRANSIENT else self.key(cell, environment, reads),
             signature=judgement.signature,
             resolution=judgement.resolution,
             severity=judgement.severity,
@@ -103,19 +120,53 @@ class Runner:
             return Judgement("error", "there is no C++ compiler, which inductor needs. Install g++, or set CXX")
         return None
 
+    def judged(self, cell: Cell, evidence: Evidence) -> tuple[Evidence, Judgement]:
+        """A pass holds only if the build passes the checks that it rests on."""
+        if judge(evidence, cast=cell.dtype != "native").verdict in CLEAN:
+            needed = rests_on(evidence, cell.settings)
+            checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
+            evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
+        return evidence, judge(evidence, cast=cell.dtype != "native")
+
+    def as_written(self, cell: Cell, isolate: bool = False) -> AsWritten:
+        return AsWritten(self.pool, cell, lambda job: self.task(cell, job, isolate), self.options.tolerance)
+
+    def measure_with_script(self, cell: Cell, isolate: bool = False) -> tuple[Record, str | None]:
+        """The bundle's verdict stands unless the script, as written, shows what no bundle of it does."""
+        script, started = cell.bundle.script, time.monotonic()
+        assert script
+        own, code = self.measure(cell) if script.recorded and not isolate else (None, None)
+        if (own and own.verdict == "skipped") or self.obstacle(cell):
+            return own or self.measure(cell)[0], code
+
+        @functools.cache
+        def explained() -> bool:
+            others = (replace(cell, bundle=bundle) for bundle in script.others)
+            records = itertools.chain([own], (self.stored(other) or self.measure(other)[0] for other in others))
+            return any(record and record.verdict in FAILING for record in records)
+
+        watched = self.as_written(cell, isolate).measure(explained)
+        evidence = replace(watched.evidence, script=watched.script, isolated=self.pool.settings.isolate)
+        evidence, found = self.judged(cell, replace(evidence, tolerance=self.options.tolerance))
+        if own and (not overrules(watched.script, found.verdict, own.verdict) or explained()):
+            beside = replace(watched.script, verdict=found.verdict, reason=found.reason)
+            evidence = replace(own.evidence, script=beside)
+            reusable, found = found.verdict not in ("error", "timeout"), judge(evidence)
+        else:
+            reusable, code = True, watched.code
+        environment = self.pool.provider.described(cell.release, cell.requirements)
+        record = self.record(cell, found, environment, watched.reads)
+        seconds = round(time.monotonic() - started, 2)
+        return replace(record, evidence=evidence, seconds=seconds, key=record.key if reusable else None), code
+
     def measure(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
-        """Run one cell without storing it. Also returns the code that was generated."""
+        """Run one cell's bundle without storing it. Also returns the code that was generated."""
         if obstacle := self.obstacle(cell):
             return self.record(cell, obstacle), None
         task = task or self.cell_task(cell, trials=self.options.trials)
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
-        judgement = judge(evidence, cast=cell.dtype != "native")
-        if judgement.verdict in CLEAN:
-            needed = rests_on(evidence, cell.settings)
-            checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
-            evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
-            judgement = judge(evidence, cast=cell.dtype != "native")
+        evidence, judgement = self.judged(cell, evidence)
         environment = self.pool.provider.described(cell.release, cell.requirements)
         if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
             damaged = re.findall(r"(/[^\n:'\"]+\.so)\b", evidence.failure.message if evidence.failure else "")
@@ -146,7 +197,7 @@ class Runner:
         return self.stored(cell)
 
     def run_one(self, cell: Cell) -> Record:
-        record, code = self.measure(cell)
+        record, code = self.measure_with_script(cell) if runs_as_written(cell) else self.measure(cell)
         if code and record.verdict in FAILING:
             self.store.save_code(record, code)
         return self.store.save(record)
@@ -157,8 +208,8 @@ class Runner:
         records = {cell.id: self.settle(cell) for cell in cells}
         pending = [cell for cell in cells if records[cell.id] is None]
         if pending:
-            if ignored := ignored_variables():
-                self.console.note(f"Not passed on to workers: {', '.join(ignored)}. A flag set's `env` sets variables.")
+            if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
+                self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
             self.install_ahead(pending)
             with self.console.progress(len(pending)) as advance:
 
@@ -167,7 +218,7 @@ class Runner:
                     advance(f"{record.verdict:<10} {record.id}")
 
                 def prepare(cell: Cell) -> None:
-                    self.pool.prepare(self.cell_task(cell))
+                    self.pool.prepare(self.task(cell, RunCell(ProgramSpec(""))))
 
                 work_through(self.longest_first(pending), work, self.pool.jobs, family, prepare)
         done = [record for cell in cells if (record := records[cell.id])]
@@ -219,7 +270,10 @@ class Runner:
 
     def repeat(self, cell: Cell, record: Record) -> Record:
         def shows() -> bool | None:
-            again = self.measure(cell, self.cell_task(cell, isolate=True, trials=record.evidence.failing_trial or 0))[0]
+            if record.evidence.is_of_script:
+                again = self.measure_with_script(cell, isolate=True)[0]
+            else:
+                again = self.measure(cell, self.cell_task(cell, True, record.evidence.failing_trial or 0))[0]
             return again.verdict == record.verdict if again.verdict in CLEAN | FAILING else None
 
         first = shows()

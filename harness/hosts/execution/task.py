@@ -28,6 +28,7 @@ class Task(Generic[A]):
     memory: int = GIB  # An estimate, for scheduling.
     timeout: float | None = None
     environ: dict[str, str] = field(default_factory=dict)  # Set in the job's own process.
+    doing: str | None = None  # Said now and then while it runs, with how many calls it has made.
 
     @property
     def family(self) -> object:

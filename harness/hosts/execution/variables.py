@@ -17,6 +17,10 @@ def toolchain_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in TOOLCHAIN if os.environ.get(name)}
 
 
+def is_passed_on(name: str) -> bool:
+    return bool(ALLOWED.fullmatch(name)) or name in TOOLCHAIN
+
+
 def ignored_variables() -> list[str]:
     return sorted(name for name in os.environ if IGNORED.fullmatch(name))
 

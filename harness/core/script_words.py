@@ -1,0 +1,105 @@
+"""What a script did as it was written, in words. Nothing here decides anything."""
+
+import re
+
+from . import words
+from .evidence import Ending, ScriptRun
+from .verdict import CLEAN, FAILING, Verdict
+
+TOO_TIGHT = (
+    "; the script's own check fails, but passes given eager's numbers in place of the very ones that were judged, "
+    "so its tolerance is too tight"
+)
+# Modules whose package is known to have another name, or the same. Any other name would be a guess.
+PACKAGES = {
+    **{"yaml": "pyyaml", "PIL": "pillow", "cv2": "opencv-python-headless", "sklearn": "scikit-learn"},
+    **{"skimage": "scikit-image", "bs4": "beautifulsoup4", "dateutil": "python-dateutil", "IPython": "ipython"},
+    **{name: name for name in ("scipy", "pandas", "matplotlib", "tqdm", "einops", "pytest", "expecttest")},
+    **{name: name for name in ("torchvision", "torchaudio", "transformers", "diffusers", "timm", "safetensors")},
+}
+
+
+def ended(ending: Ending) -> str:
+    failure, line = ending.failure, "".join(f" on line {line}" for line in ending.lines[-1:])
+    if not ending.status:
+        return "ends normally"
+    if failure and failure.type != "SystemExit":
+        return f"fails{line} with {words.exception(failure) if failure.message else failure.type}"
+    return words.exit_of(ending.status).replace("exited", "exits").replace("was", "is") + line
+
+
+def advice(script: ScriptRun) -> str:
+    """For a script that fails without the compiler."""
+    failure = script.ending.failure
+    kind, message = (failure.type, failure.message) if failure else ("", "")
+    if script.withheld:
+        return "It may need a variable that it did not get"
+    if missing := re.match(r"No module named '(\w+)'", message):
+        if package := PACKAGES.get(missing[1]):
+            return f"Pass --with {package}"
+        return f"Put {missing[1]} beside the script, or pass --with and the name of the package that provides it"
+    if kind == "FileNotFoundError":
+        return "It runs in its own folder, so put the file there"
+    if script.ending.status == 2 and "usage:" in script.output:
+        return f'Give it its arguments with --args="..." ({script.output.strip().splitlines()[-1][:200]})'
+    if "cuda" in message.lower() or "NVIDIA" in message:
+        return "Run it on a machine with a GPU, or remove that use of CUDA"
+    return "Mend the script so that it runs in eager"
+
+
+def no_calls(script: ScriptRun) -> str:
+    if script.ending.status:
+        return f"it {ended(script.ending)}, and fails without the compiler too. {advice(script)}"
+    if script.compiled:
+        return "it compiles something but never calls it. Add a call with example inputs"
+    return "it never calls torch.compile, nor any other way into the compiler"
+
+
+def worst_of(script: ScriptRun) -> str:
+    return f"{words.count(script.judged, 'call')} judged; " if script.judged > 1 else ""
+
+
+def unfaithful(script: ScriptRun) -> str:
+    return (
+        f"as written, {script.unfaithful} differs from our copy of it even with the compiler off, so it has state "
+        "that cannot be copied. To decide it, pass that state in as arguments"
+    )
+
+
+def unexplained(script: ScriptRun, measured: str) -> str:
+    assert script.without_compiler
+    text = f"as written, the script {ended(script.unwatched or script.ending)}; with the compiler off it "
+    text += ended(script.without_compiler)
+    if script.fallback_random and not script.ending.is_like(script.unwatched):
+        return (
+            f"{text}. It does not fail with fallback_random=True, so it may only expect eager's random numbers, which "
+            "inductor does not give. To decide it, set that flag in the script"
+        )
+    return (
+        f"{text}. What it checks is not among what was judged ({script.unjudged[0] if script.unjudged else measured})."
+        " To decide it, return the values that it checks from the compiled function"
+    )
+
+
+def withheld(script: ScriptRun) -> list[str]:
+    options = " ".join(f"--env {name}" for name in script.withheld)
+    return [f"the script asked for {', '.join(script.withheld)}, which it was not given; pass {options}"] * bool(
+        options
+    )
+
+
+def caveats(script: ScriptRun) -> str:
+    notes = withheld(script)
+    if script.device_changed:
+        notes.append("it was written for CUDA, and the device was changed to cpu")
+    return "".join(f"; {note}" for note in notes)
+
+
+def beside_bundle(script: ScriptRun, verdict: Verdict, tight: bool) -> str:
+    """Where the verdict is the bundle's, what the script's own run adds to it."""
+    notes = withheld(script)
+    if verdict in FAILING and script.verdict in CLEAN:
+        notes.append("the script as written does not show this")
+    if verdict in CLEAN and script.verdict in ("error", "timeout", "broken"):
+        notes.append(f"the script as written gave no answer ({script.verdict}: {script.reason})")
+    return TOO_TIGHT * bool(tight and verdict in CLEAN) + "".join(f"; {note}" for note in notes)

@@ -1,0 +1,161 @@
+"""Running a script as it was written, and again in other ways where that decides what its ending means."""
+
+import re
+import shutil
+import signal
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...cells.cell import Cell
+from ...config.bundle import Script
+from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Tolerance
+from ...core.failures import OWN_FRAMES
+from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
+from ...core.judge import contradicts, judge, judge_run
+from ...core.verdict import FAILING, WORST_FIRST
+from ...files import read_json
+from .pool import WorkerPool
+from .reads import reads_of, withheld
+from .task import Outcome, Task
+
+SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
+NOT_FOR_SCRIPTS = ("autocast", "candidate")  # A script makes its own calls.
+OUTPUT = 2000
+locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def runs_as_written(cell: Cell) -> bool:
+    """A script cannot be cast, nor moved to a GPU."""
+    movable = cell.device == "cpu" or cell.bundle.is_script_only or cell.bundle.meta.reported_on.device == "cuda"
+    return cell.bundle.script is not None and cell.dtype == "native" and movable
+
+
+def spec_for(pool: WorkerPool, script: Script) -> ScriptSpec:
+    """Under the sandbox it gets copies of the files beside it that it names, and no others."""
+    path = Path(script.spec.path)
+    nearby = path.parent.iterdir() if pool.settings.sandbox else ()
+    beside = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in script.spec.text and file.is_file()]
+    return replace(script.spec, path=str(pool.scratch.reachable(path.parent, [path, *beside]) / path.name))
+
+
+def alone(script: Script) -> threading.Lock:
+    """Two runs of one script would write the same files, and two distributed ones would take the same port."""
+    return locks["a port" if "distributed" in script.spec.text else script.spec.path]
+
+
+@dataclass(frozen=True)
+class Watched:
+    """One run, over all of its processes."""
+
+    evidence: Evidence  # Of the worst call.
+    script: ScriptRun
+    other_exception: Evidence | None
+    reads: list[Read]
+    code: str | None
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.evidence.stage) and judge_run(self.evidence).verdict in FAILING
+
+
+def worst(found: list[Evidence]) -> Evidence:
+    return min(found, key=lambda evidence: WORST_FIRST.index(judge_run(evidence).verdict), default=Evidence())
+
+
+def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRun, Evidence | None]:
+    folder, exit = outcome.folder / "tallies", replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
+    tallies = {path.stem: tally for path in sorted(folder.glob("*.json")) if (tally := read_json(path, Tally))}
+    moments = {path.stem: moment for path in sorted(folder.glob("*.now")) if (moment := read_json(path, Moment))}
+    found = [replace(t.worst, proof=t.proof, compilation=t.compilation) for t in tallies.values() if t.worst]
+    failure = tallies["main"].failure if "main" in tallies else None
+    if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
+        found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
+    unavailable = [t.unavailable for t in tallies.values()] + [outcome.reply and outcome.reply.unavailable]
+    devices = {device for tally in tallies.values() for device in tally.devices}
+    unavailable.append(f"the script does not use {job.device}" if devices and job.device not in devices else None)
+    main = moments.get("main", Moment())
+    if exit.killed_for or exit.trouble or (main.stage and not failure):
+        found.append(Evidence(main.stage or Stage.EAGER, exit, place=main.place))
+    # A process that the script started may be killed by the script itself, so only a report of its signal counts.
+    elif failure and (named := re.search(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))", failure.message)):
+        died = Death(-signal.Signals[named[1]], exit.log)
+        found += [Evidence(moment.stage, died, place=moment.place) for moment in moments.values() if moment.stage]
+    evidence = next((Evidence(Stage.SETUP, unavailable=why) for why in unavailable if why), None) or worst(found)
+    pattern = rf'{re.escape(Path(job.script.path).name)}", line (\d{{1,5}})\b'
+    script = ScriptRun(
+        Ending(exit.status, failure, list(map(int, re.findall(pattern, failure.traceback if failure else "")))),
+        exit.log[-OUTPUT:],
+        calls=sum(moment.calls for moment in moments.values()),
+        judged=sum(moment.judged for moment in moments.values()),
+        compiled=sum(moment.compiled for moment in moments.values()),
+        unjudged=[reason for tally in tallies.values() for reason in tally.unjudged][:5],
+        fallback_random=any(tally.fallback_random for tally in tallies.values()),
+        device_changed=any(tally.device_changed for tally in tallies.values()),
+    )
+    return evidence, script, next(filter(None, (tally.other_exception for tally in tallies.values())), None)
+
+
+@dataclass(frozen=True)
+class AsWritten:
+    pool: WorkerPool
+    cell: Cell
+    task: Callable[[WatchScript], Task[None]]
+    tolerance: Tolerance | None
+
+    def run(self, compiles: bool = True, judges: bool = True, substitutes: bool = False) -> Watched:
+        cell, script = self.cell, self.cell.bundle.script
+        assert script
+        ways = compiles, judges, substitutes, self.tolerance, self.pool.settings.timeout / 3
+        job = WatchScript(spec_for(self.pool, script), cell.device, cell.flag_set, *ways)
+        task = replace(self.task(job), requirements=script.requirements, doing=f"{cell.id}, as written")
+        with alone(script):
+            outcome = self.pool.perform(task)
+        evidence, seen, other_exception = gather(outcome, job)
+        reads = reads_of(outcome.folder, self.pool.settings.sandbox) if judges else []
+        seen = replace(seen, withheld=withheld(reads, {*task.variables, *task.environ}), unrecorded=script.unrecorded)
+        code = outcome.folder / "output_code.py"
+        text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
+        shutil.rmtree(outcome.folder, ignore_errors=True)
+        return Watched(replace(evidence, peak_memory=outcome.peak_memory), seen, other_exception, reads, text)
+
+    def measure(self, explained: Callable[[], bool]) -> Watched:
+        """`explained` says whether a bundle has a failure already, in which case no further run is needed."""
+        if unfit := [key for key in NOT_FOR_SCRIPTS if key in self.cell.flag_set]:
+            why = f"the flag {unfit[0]} applies only to a bundle"
+            return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), None, [], None)
+        first = self.run()
+        script, reads = first.script, list(first.reads)
+        if first.evidence.unavailable or (first.evidence.death and not first.fails):
+            return first
+        if first.fails and not explained():
+            # Only a copy that is true to the original can convict it.
+            control = self.run(compiles=False)
+            script = replace(script, unfaithful=control.evidence.place if control.fails else None)
+            if not script.unfaithful and script.ending.status:
+                script = replace(script, without_compiler=control.script.ending)
+        if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled or explained():
+            return replace(first, script=script)
+        if script.fallback_random:
+            script = replace(script, unwatched=self.run(judges=False).script.ending)
+        if (script.unwatched or script.ending).status:
+            script = replace(script, without_compiler=self.run(compiles=False, judges=False).script.ending)
+        if not contradicts(script):
+            return replace(first, script=script)
+        script = replace(script, unwatched=script.unwatched or self.run(judges=False).script.ending)
+        if not contradicts(script):
+            return replace(first, script=replace(script, unjudged=["the script fails only while it is watched"]))
+        if first.other_exception:
+            return replace(first, evidence=first.other_exception, script=script)
+        found = replace(first, script=script)
+        if judge(replace(first.evidence, script=script)).verdict == "inconclusive" and script.ending.status:
+            again = self.run(substitutes=True)  # It may get further, and meet a fault there.
+            script = replace(script, with_eager_values=again.script.ending, calls=again.script.calls)
+            script = replace(script, judged=again.script.judged, unjudged=[*script.unjudged, *again.script.unjudged])
+            evidence = (
+                worst([first.evidence, again.evidence]) if first.evidence.stage and again.fails else first.evidence
+            )
+            found = replace(found, evidence=evidence, script=script, reads=reads + again.reads)
+        return found

@@ -1,0 +1,81 @@
+"""Running a script's text as `python SCRIPT ARGS` would, in this process."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import linecache
+import os
+import sys
+import types
+import unittest
+from typing import Any
+
+from ..core.jobs import ScriptSpec
+
+ONE_RANK = {
+    **{"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"},
+    **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"},
+}
+
+
+def become_main(script: ScriptSpec, args: list[str]) -> dict[str, Any]:
+    """Returns the globals in which to execute it."""
+    module, folder = types.ModuleType("__main__"), os.path.dirname(script.path)
+    vars(module).update(__file__=script.path, __builtins__=builtins)
+    os.chdir(folder)
+    sys.modules["__main__"], sys.argv, sys.dont_write_bytecode = module, [script.path, *args], True
+    sys.path.insert(0, folder)
+    use_text(script)
+    os.environ.update({**ONE_RANK, **os.environ} if script.one_rank else {})
+    return vars(module)
+
+
+def use_text(script: ScriptSpec) -> None:
+    """For tracebacks and inspect.getsource, since the file may be a notebook or a pasted prompt."""
+    linecache.cache[script.path] = (len(script.text), None, script.text.splitlines(True), script.path)
+
+
+def parametrised(function: Any) -> list[dict[str, Any]]:
+    """The arguments that pytest would call it with, fixtures aside."""
+    cases: list[dict[str, Any]] = [{}]
+    for mark in getattr(function, "pytestmark", ()):
+        if mark.name == "parametrize" and len(mark.args) == 2:
+            names, rows = mark.args
+            names = names.replace(",", " ").split() if isinstance(names, str) else names
+            rows = [row if len(names) > 1 or hasattr(row, "marks") else [row] for row in rows]
+            rows = [row.values if hasattr(row, "marks") else row for row in rows]  # pytest.param
+            cases = [{**case, **dict(zip(names, row))} for case in cases for row in rows]
+    return cases
+
+
+def run_tests_or_main(namespace: dict[str, Any]) -> None:
+    """For a file that only defines things, as a test module does. All are run, and then the first failure is raised."""
+    runs: list[Any] = []
+    for name, value in list(namespace.items()):
+        if isinstance(value, type) and value.__module__ == "__main__":
+            if issubclass(value, unittest.TestCase):
+                tests = unittest.defaultTestLoader.loadTestsFromTestCase(value)
+                runs += [(unittest.TestSuite([test]).debug, {}) for test in tests]
+            elif name.startswith("Test"):
+                runs += [run for key in vars(value) if key.startswith("test") for run in calls(getattr(value(), key))]
+        elif (
+            inspect.isfunction(value) and value.__module__ == "__main__" and (name == "main" or name.startswith("test"))
+        ):
+            runs += calls(value)
+    failures = []
+    for function, arguments in runs:
+        try:
+            function(**arguments)
+        except unittest.SkipTest:
+            continue
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+def calls(function: Any) -> list[tuple[Any, dict[str, Any]]]:
+    parameters = inspect.signature(function).parameters
+    needed = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    return [(function, case) for case in parametrised(function) if needed <= case.keys() <= parameters.keys()]

@@ -1,0 +1,136 @@
+"""Noting all that a script takes from outside, so that a verdict is reused only while none of it has changed.
+
+Each line is written at once, since the process may die. What cannot be followed is noted as unknown.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..core.files import PACKAGE, STANDARD_LIBRARY, is_installed, stamp
+from ..core.jobs import Read
+from ..core.protocol import Context
+from ..core.serial import to_json
+
+SYSTEM = ("/proc/", "/sys/", "/dev/", f"{PACKAGE}/")
+TORCHS_OWN = ("torch", "functorch", "torchgen", "triton", "sympy", "numpy", __name__.partition(".")[0])
+READ_THROUGH_PYTHON = (*TORCHS_OWN, "yaml", "markupsafe")  # Other native code may open files unseen.
+OUTSIDE = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect", "sqlite3.connect")
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith("<frozen") or (path.startswith(STANDARD_LIBRARY) and "-packages/" not in path)
+
+
+def asker(frame: Any) -> str:
+    """The package on whose behalf the standard library acts."""
+    while frame and (is_standard(frame.f_code.co_filename) or frame.f_globals is globals()):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
+
+
+class ReadLog:
+    def __init__(self, context: Context) -> None:
+        self.file = os.open(context.path("reads"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        caches = (os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "REPROMATRIX_TOOLCHAIN"))
+        self.ignored = (*SYSTEM, *(f"{folder}/" for folder in (context.folder, *caches)))
+        self.seen: set[tuple[str, str]] = set()
+        self.inside = threading.local()
+        variables = type(os.environ)
+        self.patches: list[tuple[Any, str, Any, Any]] = [
+            (os, name, getattr(os, name), self.looking(getattr(os, name))) for name in ("stat", "lstat", "access")
+        ]
+        self.patches.append((variables, "__getitem__", variables.__getitem__, self.asking(variables.__getitem__)))
+
+    def start(self) -> None:
+        sys.addaudithook(self.hear)
+        self.patch(True)
+
+    def patch(self, on: bool) -> None:
+        for owner, name, real, ours in self.patches:
+            setattr(owner, name, ours if on else real)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Dynamo would trace into our functions. Eager has made the same call by then."""
+        self.patch(False)
+        try:
+            yield
+        finally:
+            self.patch(True)
+
+    def note(self, kind: Any, name: str) -> None:
+        if (kind, name) not in self.seen:
+            self.seen.add((kind, name))
+            read = Read(kind, name, stamp(name, kind == "listing") if kind in ("file", "listing") else "")
+            os.write(self.file, json.dumps(to_json(read)).encode() + b"\n")
+
+    def note_path(self, kind: str, given: Any) -> None:
+        if not isinstance(given, (str, bytes, os.PathLike)) or getattr(self.inside, "now", False):
+            return
+        path = os.path.abspath(os.fsdecode(given))
+        if path.startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
+            return
+        if is_installed(path) and asker(sys._getframe()) in TORCHS_OWN:
+            return  # The build's own identity covers torch, and what it imports.
+        if "/__pycache__/" in path and path.endswith(".pyc"):
+            path = importlib.util.source_from_cache(path)
+        self.inside.now = True
+        try:
+            self.note(kind, path)
+        finally:
+            self.inside.now = False
+
+    def looking(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def look(path: Any, *args: Any, **kwargs: Any) -> Any:
+            self.note_path("file", path)
+            return real(path, *args, **kwargs)
+
+        for supporting in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            supporting.update([look] if real in supporting else [])
+        return look
+
+    def asking(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def ask(variables: Any, name: Any) -> Any:
+            frame: Any = sys._getframe(1)
+            while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+                frame = frame.f_back
+            by_library = frame is None or is_standard(frame.f_code.co_filename) or asker(frame) in TORCHS_OWN
+            if isinstance(name, str) and not by_library:
+                self.note("variable", name)
+            return real(variables, name)
+
+        return ask
+
+    def hear(self, event: str, details: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(details[0], (str, bytes, os.PathLike)):
+            if details[2] & (os.O_TRUNC | os.O_EXCL):  # What it reads there later is its own.
+                self.seen.add(("file", os.path.abspath(os.fsdecode(details[0]))))
+            elif not details[2] & os.O_WRONLY:
+                self.note_path("file", details[0])
+        elif event in ("os.listdir", "os.scandir"):
+            if not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+                self.note_path("listing", details[0] or ".")
+        elif event == "import":
+            self.hear_import(*details[:2])
+        elif event == "ctypes.dlopen" and os.sep in str(details[0]):
+            self.note_path("file", details[0])
+        elif event in OUTSIDE and asker(sys._getframe()) not in TORCHS_OWN:
+            self.note("unknown", f"it uses {event}")
+
+    def hear_import(self, module: str, native: str | None) -> None:
+        package = module.partition(".")[0]
+        if package in READ_THROUGH_PYTHON or asker(sys._getframe()) in TORCHS_OWN:
+            return
+        if native and not is_standard(native):
+            self.note("unknown", f"it loads the native code of {package}")
+        for folder in sys.path if module == package else ():  # A new file there could take the module's place.
+            self.note_path("file", os.path.join(folder, package))
+            self.note_path("file", os.path.join(folder, f"{package}.py"))

@@ -1,0 +1,67 @@
+"""Writing down what a call leaves behind, for a bundle's calls and for live ones alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from ..core.evidence import Role
+from ..numerics.observe import Key, Observation, find_aliases, fingerprint, root
+from ..numerics.tensors import dense, dtype_name
+from ..numerics.walk import Label, Opaque, Slot, tensor_slots
+
+
+class Observer:
+    wanted: Collection[Key] | None  # Where given, exactly these are kept, changed or not.
+    step_of: Callable[[torch.Tensor], str | None] | None
+    seen: Observation
+
+    def fingerprints(self, slots: list[Slot]) -> dict[str, Any]:
+        return {} if self.wanted is not None else {slot.path: fingerprint(slot.value) for slot in slots}
+
+    def keep_memory(self, number: int, used: list[Slot], held: list[Slot], changed: set[str]) -> None:
+        """The dtypes and devices in use, and which of the values now held share memory. Results come first."""
+        if self.wanted is not None:
+            return
+        for slot in tensor_slots(used):
+            self.seen.dtypes.add(dtype_name(slot.value.dtype))
+            self.seen.devices.add(slot.value.device.type)
+        held = [slot for slot in held if root(slot.path) == "out" or not slot.path.endswith(".grad")]
+        for left, right, passed in find_aliases(held, changed):
+            self.seen.aliases[number, left, right] = passed
+
+    def keep_changed(self, number: int, slots: list[Slot], before: dict[str, Any], role: Role) -> set[str]:
+        changed, kept = set(), set()
+        for slot in slots:
+            if self.wanted is not None:
+                self.keep(number, slot, role)
+            elif fingerprint(slot.value) != before.get(slot.path):
+                changed.add(slot.path)
+                if role == "input" or not isinstance(slot.value, torch.Tensor) or id(slot.value) not in kept:
+                    self.keep(number, slot, role)
+                kept.add(id(slot.value))
+        if self.wanted is None:
+            present = {slot.path for slot in slots}
+            for path in before.keys() - present:
+                if not path.endswith(".grad"):
+                    self.keep(number, Slot(path, Label("nothing"), None), role)
+        return changed
+
+    def keep(self, number: int, slot: Slot, role: Role) -> None:
+        key, value = (number, slot.path), slot.value
+        if self.wanted is not None and key not in self.wanted:
+            return
+        if isinstance(value, Opaque):
+            self.seen.unobserved[key] = value.text
+            value = Label(value.text)
+        if isinstance(value, torch.Tensor):
+            if role == "output":
+                layout = "" if value.layout == torch.strided else f", {value.layout}"
+                self.seen.traits[key] = f"on {value.device.type}{layout}, requires_grad={value.requires_grad}"
+                self.seen.differentiable += [key] if value.requires_grad else []
+            if self.step_of and (step := self.step_of(value)):
+                self.seen.steps[key] = step
+            value = dense(value).clone()
+        self.seen.values[key], self.seen.roles[key] = value, role

@@ -1,0 +1,164 @@
+"""Every way into the compiler, made to hand what it compiles to a watcher."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from . import unwrapped
+
+Function = Callable[..., Any]
+# Torch compiles for its own ends too, as in eager torch.cond. Only these parts of it act for the user.
+ACTS_FOR_USER = ("torch.nn.modules.module", "torch._dynamo.repro.", "torch._inductor.test_case")
+
+
+@dataclass
+class Subject:
+    """One compiled object."""
+
+    eager: Any  # What it should equal. None where that is not known.
+    name: str
+    by_dynamo: bool = False  # Whose counters then have to show that anything was compiled.
+    is_graph: bool = False  # It may return a list for a tuple, and the other way round.
+    boxed: bool = False  # It takes one list of arguments, and empties it.
+    hides_state: bool = False  # It has its own copy of the parameters and buffers.
+
+    def arguments(self, args: Any) -> Any:
+        return tuple(args[0]) if self.boxed else args
+
+    def results(self, out: Any) -> Any:
+        return list(out) if self.is_graph and isinstance(out, tuple) else out
+
+
+class Watcher(Protocol):
+    def is_idle(self) -> bool: ...
+    def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
+    def build(self, subject: Subject, inputs: Any, make: Function) -> Any: ...
+    def wrap(self, subject: Subject, compiled: Function) -> Function: ...
+
+
+def name_of(target: Any) -> str:
+    target = unwrapped(target)
+    if isinstance(owner := getattr(target, "__self__", None), torch.nn.Module):
+        target = owner
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def patch(module: Any, name: str, watcher: Watcher, ours: Function) -> None:
+    """`ours` is called, with the real one first, only for the user."""
+    if (real := getattr(module, name, None)) is None:
+        return
+
+    @functools.wraps(real)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return real(*args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        by_torch = caller.partition(".")[0] == "torch" and not caller.startswith(ACTS_FOR_USER)
+        return real(*args, **kwargs) if by_torch or not watcher.is_idle() else ours(real, *args, **kwargs)
+
+    setattr(module, name, entry)
+
+
+class EntryPoints:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.built: dict[str, Any] = {}  # The eager module of each file that AOTInductor wrote.
+
+    def patches(self) -> dict[str, Callable[[Any], None]]:
+        """By module. Each is to be applied once that has been imported, and no sooner than the program does so."""
+        graph, boxed = self.compile_graph, functools.partial(self.compile_graph, boxed=True)
+        table: dict[str, dict[str, Function]] = {
+            "torch": {"compile": self.compile},
+            "torch._dynamo": {"optimize": self.optimize, "optimize_assert": self.optimize},
+            "torch._inductor": {
+                **dict.fromkeys(("compile", "standalone_compile"), graph),
+                **dict.fromkeys(("aoti_compile_and_package", "aot_compile"), self.compile_ahead),
+                "aoti_load_package": self.load,
+            },
+            "torch._inductor.compile_fx": {"compile_fx": graph, "compile_fx_inner": boxed},
+            "torch._inductor.package": {"load_package": self.load},
+            "torch._export": {"aot_compile": self.compile_ahead, "aot_load": self.load},
+            "functorch.compile": dict.fromkeys(("aot_function", "aot_module"), self.trace),
+        }
+
+        def apply(entries: dict[str, Function], module: Any) -> None:
+            for name, ours in entries.items():
+                patch(module, name, self.watcher, ours)
+
+        return {module: functools.partial(apply, entries) for module, entries in table.items()}
+
+    def watched(self, model: Any, make: Function, by_dynamo: bool = True) -> Any:
+        if isinstance(model, type):
+            model.__call__ = self.watched(model.__call__, make)  # type: ignore[method-assign]
+            return model
+        compiled, subject = make(model), Subject(model, name_of(model), by_dynamo)
+        if not isinstance(compiled, torch.nn.Module):
+            return self.watcher.wrap(subject, compiled)
+        if compiled is not model:
+            compiled.forward = self.watcher.wrap(subject, compiled.forward)
+        return compiled
+
+    def compile(self, real: Function, model: Any = None, **arguments: Any) -> Any:
+        if model is None:
+            return functools.partial(self.compile, real, **arguments)
+        if arguments.get("disable"):
+            return real(model, **arguments)
+        return self.watched(model, functools.partial(real, **self.watcher.arguments(arguments)))
+
+    def optimize(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+        self.watcher.arguments({"by": real.__name__})
+        return functools.partial(self.watched, make=real(*args, **kwargs))
+
+    def trace(self, real: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self.watcher.arguments({"by": real.__name__})
+        return self.watched(model, lambda model: real(model, *args, **kwargs), by_dynamo=False)
+
+    def compile_graph(self, real: Function, *args: Any, boxed: bool = False, **kwargs: Any) -> Any:
+        graph, inputs = [*args, *kwargs.values()][:2]
+        subject = Subject(graph, real.__name__, is_graph=True, boxed=boxed)
+        if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
+            subject.eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+        compiled = self.watcher.build(subject, inputs, lambda: real(*args, **kwargs))
+        return self.callable_like(compiled, subject)
+
+    def compile_ahead(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+        program = [*args, *kwargs.values()][0]
+        eager = copy.deepcopy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
+        path = self.watcher.build(Subject(eager, real.__name__), None, lambda: real(*args, **kwargs))
+        if isinstance(path, (str, os.PathLike)):
+            self.built[os.path.realpath(path)] = eager
+        return path
+
+    def load(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+        eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
+        subject = Subject(copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True)
+        loaded = real(path, *args, **kwargs)
+        if load_constants := getattr(loaded, "load_constants", None):
+
+            def with_other_constants(*args: Any, **kwargs: Any) -> Any:
+                subject.eager = None
+                return load_constants(*args, **kwargs)
+
+            loaded.load_constants = with_other_constants
+        return self.callable_like(loaded, subject)
+
+    def callable_like(self, compiled: Any, subject: Subject) -> Any:
+        """Watched, and with all of its attributes."""
+        call = self.watcher.wrap(subject, compiled)
+
+        class Watched:
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                return call(*args, **kwargs)
+
+            def __getattr__(self, name: str) -> Any:
+                return getattr(compiled, name)
+
+        return Watched()

@@ -1,0 +1,232 @@
+"""One live call: eager on copies of it, what the compiled call did to the original, and their comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.evidence import Comparison, EagerRun, Evidence, Mismatch, Output, Proof, Stage, Tolerance
+from ..core.failures import Refusal, describe_error
+from ..numerics import answer
+from ..numerics.compare import Comparer
+from ..numerics.envelope import finite_rms
+from ..numerics.observe import Key, Observation, unsteady_keys
+from ..numerics.precision import Precision, tf32_state, working_precision
+from ..numerics.tensors import dense
+from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
+from ..subjects.eager import Eager, plain_control_flow, steps_seen_by
+from ..subjects.observer import Observer
+from ..subjects.run import random_state
+from ..torch_private.entry_points import Subject
+from .modes import Modes, RandomState, autocasts, in_modes, read_modes
+from .snapshot import Call, Snapshot
+
+
+class NoCollectives(torch_private.DispatchMode):
+    """Other ranks do not repeat a call when this one does, so a collective would wait for ever."""
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in func.namespace:
+            raise Refusal("it communicates with other ranks, so no rank can repeat it alone. Try it with one rank")
+        return func(*args, **kwargs)
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+
+
+@dataclass
+class CallObserver(Observer):
+    call: Call
+    subject: Subject
+    wanted: Collection[Key] | None = None
+    step_of: Any = None
+    seen: Observation = field(default_factory=Observation)
+
+    def state(self) -> list[Slot]:
+        return [] if self.subject.hides_state else self.call.state()
+
+    def inputs(self) -> list[Slot]:
+        slots = self.call.inputs()
+        return slots + gradient_slots(slots)
+
+    def before(self) -> None:
+        self.given, self.held = self.inputs(), self.state()
+        self.marks = self.fingerprints(self.given), self.fingerprints(self.held)
+        for slot in tensor_slots(self.given) if self.wanted is None else ():
+            self.seen.scale = max(self.seen.scale, finite_rms(dense(slot.value)))
+
+    def after(self, out: Any) -> list[Slot]:
+        """Returns all that the caller can now reach."""
+        if isinstance(out, types.GeneratorType):
+            raise Refusal("it returns a generator, which runs only later")
+        results = list(walk(self.subject.results(out), "out"))
+        for slot in results:
+            self.keep(0, slot, "output")
+        inputs, state = self.inputs(), self.state()
+        changed = self.keep_changed(0, inputs, self.marks[0], "input")
+        changed |= self.keep_changed(0, state, self.marks[1], "state")
+        self.keep_memory(0, self.given + state + results, results + inputs + state, changed)
+        return results + inputs + state
+
+
+class EagerCall(Eager):
+    """With cotangents, only the gradients are observed."""
+
+    def __init__(self, subject: Subject, snapshot: Snapshot, modes: Modes, random: RandomState) -> None:
+        self.subject, self.snapshot, self.modes, self.random = subject, snapshot, modes, random
+        self.cotangents: dict[str, torch.Tensor] | None = None
+        self.sources: dict[int, str] = {}  # The paths of the gradients that are wanted.
+        self.left = modes  # As the latest run left them.
+        self.raised: Exception | None = None
+
+    def run(self, observer: CallObserver, mode: Any = None, wide: bool = False) -> tuple[Any, list[Slot]]:
+        call, device = observer.call, "cuda" if torch.cuda.is_initialized() else "cpu"
+        observer.before()
+        self.random.restore()
+        drawn, self.raised = random_state(device), None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(in_modes(self.modes, wide))
+            if mode is not None:
+                stack.enter_context(plain_control_flow({}))
+                stack.enter_context(mode)
+            try:
+                out = call.target(*call.args, **call.kwargs)
+            except Exception as error:
+                self.raised = error
+                raise
+            finally:
+                self.left = read_modes()
+        observer.seen.random = random_state(device) != drawn
+        return out, observer.after(out)
+
+    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
+        guard = NoCollectives() if has_other_ranks() else contextlib.nullcontext()
+        with self.snapshot.copy(torch.float64 if wide else None) as call, guard:
+            forward = CallObserver(call, self.subject, wanted if self.cotangents is None else (), steps_seen_by(mode))
+            reached = {slot.path: slot.value for slot in self.run(forward, mode, wide)[1]}
+            if self.cotangents is None:
+                return forward.seen
+            ends = [reached[path] for path in self.cotangents]
+            cotangents = [cotangent.to(end.dtype) for cotangent, end in zip(self.cotangents.values(), ends)]
+            leaves = [call.leaves[number] for number in self.sources]
+            with mode or contextlib.nullcontext():
+                gradients = torch.autograd.grad(ends, leaves, cotangents, allow_unused=True)
+            return self.of_gradients(dict(zip(self.sources, gradients)), wanted)
+
+    def of_gradients(self, gradients: dict[int, Any], wanted: Collection[Key] | None = None) -> Observation:
+        observer = CallObserver(Call(None, (), {}, [], {}), self.subject, wanted)
+        for number, path in self.sources.items():
+            observer.keep(0, Slot(f"{path}.grad", gradients[number], None), "gradient")
+        return observer.seen
+
+    def initial(self, wanted: Collection[Key]) -> dict[Key, Any]:
+        with self.snapshot.copy() as call:
+            observer = CallObserver(call, self.subject, wanted)
+            observer.before()
+            observer.after(())
+            return observer.seen.values
+
+    def autocasts(self) -> list[torch.dtype]:
+        return list(autocasts(self.modes).values())
+
+
+def mismatches(found: list[tuple[str, Mismatch]]) -> Evidence:
+    outputs = [Output(0, path, "state", True, False, mismatch, None, None) for path, mismatch in found]
+    return Evidence(comparison=Comparison(outputs, len(found), len(found), len(found), 0, None, None))
+
+
+class LiveCall:
+    """Every method works on the side: see `aside`. They raise Refusal where the call cannot be judged."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        args: Any,
+        kwargs: dict[str, Any],
+        modes: Modes,
+        tolerance: Tolerance | None,
+        compared: set[tuple[str, str]],
+    ) -> None:
+        """Before the compiled call. `compared` holds the pairs of results that have been judged before."""
+        self.tolerance, self.compared = tolerance, compared
+        self.snapshot = Snapshot(subject.eager, subject.arguments(args), kwargs)
+        if has_other_ranks() and not self.snapshot.all_plain:
+            raise Refusal("its tensors may be spread over several ranks. Try it with one rank")
+        self.eager = EagerCall(subject, self.snapshot, modes, RandomState())
+        self.observer = CallObserver(self.snapshot.original, subject)
+        self.observer.before()
+        self.first, self.raised = Observation(), None
+        try:
+            self.first = self.eager.plain()
+        except Exception as error:
+            if isinstance(error, Refusal) or error is not self.eager.raised:
+                raise
+            self.raised = error
+        self.left = self.eager.left
+        paths = {id(slot.value): slot.path for slot in reversed(self.observer.given + self.observer.held)}
+        tensors = self.snapshot.original.leaves
+        self.sources = {number: tensor for number, tensor in tensors.items() if tensor.requires_grad}
+        self.paths = {number: paths.get(id(tensor), f"tensor{number}") for number, tensor in self.sources.items()}
+
+    def described(self, found: Evidence) -> Evidence:
+        seen, tf32 = self.first, tf32_state() if "cuda" in self.first.devices else None
+        ran = EagerRun(
+            1, sorted(seen.dtypes), sorted(seen.devices), seen.random, seen.random, tf32, answer.summarise(seen)
+        )
+        return replace(found, eager=ran, proof=Proof(), stage=found.stage or Stage.DONE)
+
+    def mode_mismatches(self, modes: Modes) -> list[tuple[str, Mismatch]]:
+        changed = (name for name, value in modes.items() if value != self.left[name])
+        return [(f"afterwards, {name}", Mismatch("value", str(self.left[name]), str(modes[name]))) for name in changed]
+
+    def judge_exception(self, error: Exception | None, modes: Modes) -> Evidence | None:
+        """For a call that raised on either side. None where both did alike."""
+        if self.raised is None:
+            assert error is not None
+            return self.described(Evidence(Stage.COMPILED, failure=describe_error(error)))
+        found = self.mode_mismatches(modes)
+        if not isinstance(error, type(self.raised)):
+            compiled = type(error).__name__ if error else ""
+            found.append(("the call", Mismatch("exception", type(self.raised).__name__, compiled)))
+        return self.described(mismatches(found)) if found else None
+
+    def judge_results(self, out: Any, modes: Modes) -> Evidence | None:
+        self.reached = self.observer.after(out)
+        if found := self.mode_mismatches(modes):
+            return self.described(mismatches(found))
+        return self.compare(self.first, self.observer.seen)
+
+    def advance(self) -> None:
+        """Where compiled keeps state of its own, eager's has to follow it from call to call."""
+        with self.snapshot.copy() as call:
+            self.eager.run(CallObserver(call, self.eager.subject, ()))
+            self.eager.subject.eager = call.target
+
+    def forget_original(self) -> None:
+        """The program's graph is about to hold this object, which must not hold that graph in turn."""
+        del self.observer, self.reached, self.sources, self.snapshot.original
+
+    def judge_gradients(self, cotangents: dict[str, torch.Tensor], gradients: dict[int, Any]) -> Evidence | None:
+        self.eager.cotangents, self.eager.sources = cotangents, {number: self.paths[number] for number in gradients}
+        first = replace(self.eager.plain(), dtypes=self.first.dtypes, scale=self.first.scale)
+        return self.compare(first, self.eager.of_gradients(gradients))
+
+    def compare(self, first: Observation, compiled: Observation) -> Evidence | None:
+        """None for results that were judged before, as in a timing loop."""
+        if (pair := (first.digest(), compiled.digest())) in self.compared:
+            return None
+        differs, device = bool(unsteady_keys(first, compiled)), "cuda" if "cuda" in self.first.devices else "cpu"
+        precision = working_precision(device, torch_private.is_freezing()) if differs else Precision()
+        again = self.eager.plain() if differs else first
+        comparer = Comparer(self.eager, (first, again), compiled, precision, self.tolerance)
+        comparison = comparer.run(measured=differs)
+        self.compared.add(pair)
+        return self.described(Evidence(comparison=comparison))

@@ -1,0 +1,191 @@
+"""A script's processes: its own, and every Python that it starts. Nothing here imports torch before the script does."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import contextlib
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+from ..core import flags, protocol
+from ..core.failures import OWN_FRAMES, describe_error
+from ..core.files import PACKAGE, is_users, write_atomically
+from ..core.jobs import Moment, Tally, WatchScript
+from ..core.protocol import Context
+from ..core.serial import to_json
+from ..recording import main, without_gpu
+from ..recording.reads import ReadLog
+from .imports import ImportHooks
+
+JOB = "REPROMATRIX_WATCH"
+BOOT = PACKAGE / "worker" / "boot.py"
+SITECUSTOMIZE = f"import runpy\nrunpy.run_path({str(BOOT)!r})['load']('watching.process').watch_child()\n"
+MOMENT_SIZE = 1000
+
+
+class Process:
+    def __init__(self, job: WatchScript, context: Context, name: str) -> None:
+        self.job, self.context, self.name = job, context, name
+        self.tally, self.moment, self.file = Tally(), Moment(), -1
+        self.reads, self.hooks = ReadLog(context), ImportHooks()
+        self.on_cpu = not context.gpu
+        os.register_at_fork(after_in_child=self.forked)
+        sys.dont_write_bytecode = True
+        tempfile.tempdir = str(context.path("tmp"))
+        if self.on_cpu:
+            without_gpu.rewrite_imports(self.compile)
+        self.hooks.after("torch", self.watch)
+        if job.judges:
+            self.reads.start()
+
+    def forked(self) -> None:
+        self.name, self.file = str(os.getpid()), -1
+        vars(self.tally).update(vars(Tally()))
+        vars(self.moment).update(vars(Moment()))
+
+    def save(self) -> None:
+        write_atomically(self.context.path(f"tallies/{self.name}.json"), json.dumps(to_json(self.tally)))
+
+    def mark(self) -> None:
+        """Several times a call, so it is one write to a file that stays open."""
+        if self.file < 0:
+            self.save()
+            self.file = os.open(self.context.path(f"tallies/{self.name}.now"), os.O_WRONLY | os.O_CREAT)
+        os.pwrite(self.file, json.dumps(to_json(self.moment)).encode().ljust(MOMENT_SIZE), 0)
+
+    def compile(self, text: str, path: str) -> types.CodeType:
+        tree = ast.parse(text, path)
+        if self.on_cpu and without_gpu.MENTIONS_GPU.search(text):
+            before, pretend = ast.dump(tree), self.job.script.pretend_gpu
+            tree = ast.fix_missing_locations(without_gpu.WithoutGpu("'cpu'", pretend).visit(tree))
+            # One that asks whether there is a GPU has its own way of doing without.
+            self.tally.device_changed |= ast.dump(tree) != before and (pretend or "is_available" not in text)
+        return compile(tree, path, "exec", dont_inherit=True)
+
+    def watch(self, torch: Any) -> None:
+        from .. import torch_private
+        from ..subjects.generated import GeneratedCode
+        from ..subjects.program import seed_everything
+        from ..subjects.settings import apply_shared
+        from ..torch_private import shortcuts
+        from ..torch_private.entry_points import EntryPoints
+        from .watcher import Watcher
+
+        def use_caches(module: Any) -> None:
+            if not self.context.stock:
+                shortcuts.install()
+                shortcuts.keep_graph_caches_in(self.context.path("graphs"))
+
+        apply_shared(self.job.settings)
+        seed_everything(0)
+        self.hooks.after("numpy.random", lambda module: module.seed(0))
+        if self.on_cpu:
+            without_gpu.load_onto_cpu(torch)
+        torch_private.clear_counters()
+        code = GeneratedCode(self.context.path("output_code.py"))
+        torch_private.overhear_generated_code(lambda source: code.add(source, self.moment.calls - 1))
+        self.watcher = Watcher(self.job, self, code)
+        for name, patch in EntryPoints(self.watcher).patches().items():
+            self.hooks.after(name, patch)
+        self.hooks.after(shortcuts.COMPILER, use_caches)
+        # Inductor fixes the place of its precompiled headers when this is imported.
+        self.hooks.around[shortcuts.CODECACHE] = lambda: mock.patch.object(tempfile, "tempdir", os.environ["TMPDIR"])
+
+    def compiling(self) -> Any:
+        return self.reads.paused() if self.job.judges else contextlib.nullcontext()
+
+
+def read_job() -> tuple[WatchScript, Context]:
+    job, context = protocol.read_job(Path(os.environ[JOB]))
+    assert isinstance(job, WatchScript)
+    return job, context
+
+
+def watch_child() -> None:
+    """Called as each Python starts that inherits the script's environment, torch's own helpers included."""
+    job, context = read_job()
+    process, run_path = Process(job, context, str(os.getpid())), runpy.run_path
+
+    def run_script(path: Any, init_globals: Any = None, run_name: Any = None) -> dict[str, Any]:
+        """This is how multiprocessing runs the script again."""
+        if os.path.abspath(path) != job.script.path:
+            return run_path(path, init_globals, run_name)
+        module = types.ModuleType(run_name)
+        module.__file__ = path
+        main.use_text(job.script)
+        sys.modules[run_name] = module
+        exec(process.compile(job.script.text, path), vars(module))
+        return vars(module)
+
+    runpy.run_path = run_script  # type: ignore[assignment]
+
+
+def restart_for_variables(process: Process) -> None:
+    """Torch reads its variables as it is imported, which here it was before the script could set them."""
+    variables, warm = dict(os.environ), "torch" in sys.modules
+
+    def hear(event: str, details: tuple[Any, ...]) -> None:
+        if event == "os.putenv" and flags.READ_AT_IMPORT.match(os.fsdecode(details[0])) and not process.moment.calls:
+            frame: Any = sys._getframe(1)
+            while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+                frame = frame.f_back
+            if is_users(frame.f_globals) and process.name == "main":
+                os.write(1, b"[started again, so that torch sees this variable]\n")
+                os.execve(sys.executable, [sys.executable, str(BOOT), "script"], variables)
+
+    if warm:
+        sys.addaudithook(hear)
+
+
+def run_main() -> NoReturn:
+    job, context = read_job()
+    atexit._clear()  # noqa: SLF001  # What is registered so far is the parent's.
+    process = Process(job, context, "main")
+    restart_for_variables(process)
+    write_atomically(context.path("site/sitecustomize.py"), SITECUSTOMIZE)
+    os.environ["PYTHONPATH"] = str(context.path("site"))
+    args = without_gpu.on_cpu(job.script.args) if process.on_cpu else job.script.args
+    process.tally.device_changed = args != job.script.args
+    namespace, status = main.become_main(job.script, args), 0
+    process.mark()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # So that its output is in order.
+    try:
+        exec(process.compile(job.script.text, job.script.path), namespace)
+        if not any(json.loads(path.read_bytes())["calls"] for path in context.path("tallies").glob("*.now")):
+            main.run_tests_or_main(namespace)
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        if status:
+            process.tally.failure = describe_error(exit)
+            print(exit.code, file=sys.stderr) if isinstance(exit.code, str) else None
+    except BaseException as error:
+        status, process.tally.failure = 1, describe_error(error)
+        print(OWN_FRAMES.sub("", traceback.format_exc()), file=sys.stderr)
+    if hasattr(process, "watcher"):
+        process.watcher.finish()
+    process.save()
+    others: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    for other in others:
+        if not other.daemon and other is not threading.current_thread():
+            other.join()
+    atexit._run_exitfuncs()  # noqa: SLF001
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status & 0xFF)
+
+
+def watch_script(job: WatchScript, context: Context) -> None:
+    os.environ[JOB] = context.folder
+    run_main()
