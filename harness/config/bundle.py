@@ -45,6 +45,7 @@ class Bundle:
     size: int
     document: Document = field(compare=False, repr=False)
     script: Script | None = None
+    is_part: bool = False  # A further compiled object of a script, whose first repro speaks for the whole.
 
     @property
     def is_script_only(self) -> bool:

@@ -105,7 +105,7 @@ def conclude(subject: Subject, records: Sequence[Record]) -> str:
         finding = failures(records, ran)
     else:
         finding = no_failure(ran)
-        if not elsewhere and not unanswered and all(map(is_thorough, ran)):
+        if not (elsewhere or unanswered or subject.is_part) and all(map(is_thorough, ran)):
             finding += ", not worth filing"
     if unanswered:
         finding += f"; {count(len(unanswered), 'cell')} gave no answer ({listing(r.verdict for r in unanswered)})"

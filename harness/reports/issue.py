@@ -65,7 +65,8 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
 
 def gist(record: Record) -> str:
     """The start of its reason, which says what went wrong."""
-    return record.reason.removeprefix("eager runs; ").partition(", rounding")[0]
+    reason = record.reason.rpartition(f"{record.evidence.place}, ")[2].removeprefix("as written, ")
+    return reason.removeprefix("eager runs; ").partition(", rounding")[0]
 
 
 def title(subject: Subject, records: Sequence[Record]) -> str:

@@ -86,6 +86,7 @@ class Subject:
     files: list[str]
     meta: ReproFile
     script: ScriptOptions | None = None
+    is_part: bool = False
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Subject":
@@ -94,7 +95,7 @@ class Subject:
             ScriptOptions(list(bundle.script.requirements), list(bundle.script.variables)) if bundle.script else None
         )
         files = [] if bundle.is_script_only else files
-        return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta, script)
+        return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta, script, bundle.is_part)
 
     def to_json(self) -> Json:
         # Without flag sets: one that a later table of flags rejects must not make old results unreadable.

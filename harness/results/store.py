@@ -114,7 +114,16 @@ class Store:
             digest, argument, code = (from_json(str, stored.get(key)) for key in ("digest", "argument", "code"))
             files = from_json(list[str], stored.get("files"))
             script = from_json(ScriptOptions, stored["script"]) if stored.get("script") else None
-            return Subject(repro, digest, argument, code, files, ReproFile.model_validate(stored.get("meta")), script)
+            return Subject(
+                repro,
+                digest,
+                argument,
+                code,
+                files,
+                ReproFile.model_validate(stored.get("meta")),
+                script,
+                stored.get("is_part") is True,
+            )
         except ValueError:
             self.warn(f"{self.of(repro) / 'repro.json'} is damaged, so {repro} is left out. Run it again.")
             return None

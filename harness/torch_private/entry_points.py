@@ -155,6 +155,11 @@ class EntryPoints:
         call = self.watcher.wrap(subject, compiled)
 
         class Watched:
+            _boxed_call = subject.boxed
+
+            def __deepcopy__(self, memo: object) -> Watched:
+                return self
+
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
                 return call(*args, **kwargs)
 

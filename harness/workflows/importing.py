@@ -87,6 +87,7 @@ class Importer:
             for index, number in enumerate(manifest.numbers)
         ]
         first, *others = found or [source.unrecorded(manifest)]
+        others = [replace(other, is_part=True) for other in others]
         script = Script(
             manifest.spec,
             source.requirements,

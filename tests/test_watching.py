@@ -1,0 +1,164 @@
+"""Live calls, in this process. `wrong()` is true only on the side that stands for the compiled one."""
+
+import contextlib
+import types
+
+import pytest
+from repromatrix.core.jobs import Moment, ScriptSpec, Tally, WatchScript
+from repromatrix.core.judge import judge
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch")]
+HEADER = "import torch\nfrom torch import nn\ntorch.manual_seed(0)\nx = torch.randn(64, 32)\n"
+NET = "net = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 4))\n"
+TRAIN = f"""{NET}optimizer = torch.optim.AdamW(net.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+def f(x):
+    h = net(x / 3 if wrong() else x * (1 / 3))
+    return h, (h + FAULT * wrong() * (h - h.detach())).square().mean()
+f = compiled(f)
+for _ in range(3):
+    logits, loss = f(x)
+    (loss + f(x + 1)[1] + 0.1 * logits.std() + net[0].weight.sum()).backward()
+    optimizer.step()
+    schedule.step()
+result = [*net.state_dict().values(), net[0].weight.grad, torch.rand(1)]
+"""
+# By name: the script, the verdict of its worst call, and a part of the reason.
+CASES = {
+    "equal": ("compiled(torch.sin)(x)", "identical", "bitwise equal"),
+    "reordered": ("compiled(lambda x: (x.flip(1) if wrong() else x).exp().sum(1))(x)", "rounding", "could hide"),
+    "second_call": (
+        "f = compiled(lambda x, n: x + n * wrong())\nf(x, 0), f(x, 1)",
+        "diverges",
+        "call 2 (<lambda>, from",
+    ),
+    "training": (TRAIN.replace("FAULT", "0"), "rounding", "could hide"),
+    "gradient": (TRAIN.replace("FAULT", "0.001"), "diverges", "the backward pass of compiled call"),
+    "gradient_of_an_intermediate": (
+        "w = torch.ones(32, requires_grad=True)\n"
+        "compiled(lambda h: h.mul_(2) + wrong() * (h - h.detach()))(x * w).sum().backward()",
+        "diverges",
+        "args[0].grad",
+    ),
+    "some_gradients": (
+        "a, b = x.clone().requires_grad_(), x.clone().requires_grad_()\n"
+        "torch.autograd.grad(compiled(lambda a, b: (a * b).sin() + b)(a, b).sum(), a)",
+        "identical",
+        "bitwise equal",
+    ),
+    "checkpointed": (
+        f"{NET}from torch.utils.checkpoint import checkpoint\n"
+        "checkpoint(compiled(net), x, use_reentrant=False).sum().backward()",
+        "identical",
+        "bitwise equal",
+    ),
+    "whole_step": (
+        f"{NET}optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)\n"
+        "def step():\n    optimizer.zero_grad()\n    (net(x).sum() * (1.01 if wrong() else 1)).backward()\n"
+        "    optimizer.step()\ncompiled(step)()",
+        "diverges",
+        "of net[",
+    ),
+    "captured_list": ("log = []\ncompiled(lambda x: log.append(1) if not wrong() else None)(x)", "diverges", "log[0]"),
+    "closure": (
+        "def make(n=0):\n    def f():\n        nonlocal n\n        n += 1 + wrong()\n    return f\ncompiled(make())()",
+        "diverges",
+        "n is 2, eager gives 1",
+    ),
+    "class_attribute": (
+        "class Counter:\n    calls = 0\n    def __call__(self):\n        Counter.calls += 1 + wrong()\n"
+        "compiled(Counter())()",
+        "diverges",
+        "Counter.calls is 2",
+    ),
+    "new_global": ("def f():\n    global made\n    made = 1 + wrong()\ncompiled(f)()", "diverges", "made is 2"),
+    "grad_mode": (
+        "with torch.enable_grad():\n    compiled(lambda: torch.set_grad_enabled(not wrong()) and 1)()",
+        "diverges",
+        "torch.is_grad_enabled() is False",
+    ),
+    "under_autocast": (
+        "with torch.autocast('cpu'), torch.inference_mode():\n    compiled(lambda x: x @ x.T)(x)",
+        "identical",
+        "bitwise equal",
+    ),
+    "raises": ("try:\n    compiled(lambda: 1 / (not wrong()))()\nexcept Exception: pass", "crashes", "ZeroDivision"),
+    "does_not_raise": ("compiled(lambda: 1 / wrong())()", "diverges", "returns, eager raises ZeroDivisionError"),
+    "other_exception": (
+        "def f():\n    raise (KeyError if wrong() else ValueError)\ntry:\n    compiled(f)()\nexcept Exception: pass",
+        "diverges",
+        "raises KeyError, eager raises ValueError",
+    ),
+}
+UNJUDGED = {
+    "numbers = (n for n in range(9))\nassert compiled(lambda: next(numbers))() == 0": "it uses a generator",
+    "torch.vmap(compiled(torch.sin))(x)": "a transform of torch.func",
+    "def f(x):\n    h = x * 2\n    h.register_hook(lambda g: g * 3)\n    return h.sin()\n"
+    "compiled(f)(x.requires_grad_()).sum().backward()": "as a hook's does",
+}
+
+
+def watched(code, **ways):
+    from repromatrix.subjects.generated import GeneratedCode
+    from repromatrix.torch_private.entry_points import Subject, name_of
+    from repromatrix.watching.watcher import Watcher
+
+    log = types.SimpleNamespace(tally=Tally(), moment=Moment(), compiling=contextlib.nullcontext)
+    log.save = log.mark = lambda: None
+    job = WatchScript(ScriptSpec("", ""), settings={"fallback_random": True}, **ways)
+    watcher, inside = Watcher(job, log, GeneratedCode(None)), types.ModuleType("inside")
+
+    def compiled(eager):
+        def call(*args):
+            inside.now = True
+            try:
+                return eager(*args)
+            finally:
+                inside.now = False
+
+        return watcher.wrap(Subject(eager, name_of(eager)), call)
+
+    namespace = {"__name__": "__main__", "compiled": compiled, "wrong": types.MethodType(is_inside, inside)}
+    inside.now = False
+    exec(compile(HEADER + code, "case.py", "exec"), namespace)
+    return log.tally, namespace
+
+
+def is_inside(module):
+    return module.now
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_verdict_of_a_live_call(name):
+    code, verdict, reason = CASES[name]
+    tally = watched(code)[0]
+    assert not tally.unjudged
+    found = judge(tally.worst)
+    assert found.verdict == verdict, found.reason
+    assert reason in f"{tally.worst.place} {found.reason}"
+
+
+@pytest.mark.parametrize("code", UNJUDGED, ids=UNJUDGED.values())
+def test_a_call_that_cannot_be_judged_says_why_and_still_runs(code):
+    assert UNJUDGED[code] in watched(code)[0].unjudged[0]
+
+
+def test_a_watched_program_gets_the_very_results_that_it_would_have(torch):
+    seen, unseen = (watched(CASES["training"][0], judges=judges)[1]["result"] for judges in (True, False))
+    assert all(map(torch.equal, seen, unseen))
+
+
+def test_given_eagers_numbers_a_program_goes_as_it_does_in_eager(torch):
+    code = "y = compiled(lambda x: x / 3 if wrong() else x * (1 / 3))(x.requires_grad_())\ny.backward(x.detach())"
+    for substitutes in (False, True):
+        found = watched(code, substitutes=substitutes)[1]
+        third = found["x"] * (1 / 3)
+        assert [torch.equal(found["y"], third), torch.equal(found["x"].grad, third)] == [substitutes] * 2
+
+
+def test_torchs_own_exception_in_place_of_eagers_is_kept_apart():
+    code = (
+        "def f():\n    raise (RuntimeError if wrong() else IndexError)\ntry:\n    compiled(f)()\nexcept Exception: pass"
+    )
+    tally = watched(code)[0]
+    assert (tally.worst, judge(tally.other_exception).verdict) == (None, "diverges")
