@@ -137,10 +137,15 @@ HELPER = (
 )
 REFUSED = {
     "syntax": ("def f(:", "not valid Python"),
-    "missing": ("import not_a_package", "Pass --with not_a_package"),
+    "missing": ("import not_a_package", "--with and the name of the package that provides it"),
+    "renamed": ("import sklearn", "Pass --with scikit-learn"),
+    "unreached": ("if sys.argv[1:]:\n    torch.compile(abs)(1)", "on line 7, which was not reached. If that takes an"),
     "idle": ("print(1)", "never calls torch.compile"),
     "uncalled": ("torch.compile(torch.sin)", "never calls it"),
-    "raises": ("torch.compile(torch.mm)(torch.ones(2, 3), torch.ones(2, 3))", "fails without the compiler, on line 6"),
+    "raises": (
+        "torch.compile(torch.mm)(torch.ones(2, 3), torch.ones(2, 3))",
+        "fails on line 6 with RuntimeError: mat1",
+    ),
     "dies": ("os.abort()", "SIGABRT"),
 }
 

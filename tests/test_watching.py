@@ -60,6 +60,11 @@ CASES = {
         "of net[",
     ),
     "captured_list": ("log = []\ncompiled(lambda x: log.append(1) if not wrong() else None)(x)", "diverges", "log[0]"),
+    "order": (
+        "recent = dict(a=1, b=2)\ncompiled(lambda: None if wrong() else recent.update(a=recent.pop('a')))()",
+        "diverges",
+        "str(list(recent)) is ['a', 'b'], eager gives ['b', 'a']",
+    ),
     "closure": (
         "def make(n=0):\n    def f():\n        nonlocal n\n        n += 1 + wrong()\n    return f\ncompiled(make())()",
         "diverges",
@@ -154,11 +159,3 @@ def test_given_eagers_numbers_a_program_goes_as_it_does_in_eager(torch):
         found = watched(code, substitutes=substitutes)[1]
         third = found["x"] * (1 / 3)
         assert [torch.equal(found["y"], third), torch.equal(found["x"].grad, third)] == [substitutes] * 2
-
-
-def test_torchs_own_exception_in_place_of_eagers_is_kept_apart():
-    code = (
-        "def f():\n    raise (RuntimeError if wrong() else IndexError)\ntry:\n    compiled(f)()\nexcept Exception: pass"
-    )
-    tally = watched(code)[0]
-    assert (tally.worst, judge(tally.other_exception).verdict) == (None, "diverges")

@@ -37,6 +37,7 @@ BUILT_IN: dict[str, Settings] = {
     "dynamic": {"dynamic": True},
     "freezing": {"freezing": True},
     "cpp-wrapper": {"cpp_wrapper": True},
+    "aot-inductor": {"candidate": "aot_inductor", "backend": "inductor"},
     "aot-eager": {"backend": "aot_eager"},
     "eager": {"backend": "eager"},
 }

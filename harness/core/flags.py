@@ -6,6 +6,10 @@ from typing import Any
 Settings = dict[str, Any]  # A flag set, with the user's own values.
 
 DEFAULT_CANDIDATE = "torch_compile"
+AOT_INDUCTOR = "aot_inductor"
+# torch.export takes only a module.
+AS_MODULE = 'type("Function", (torch.nn.Module,), {"forward": lambda self, *args, **kwargs: fn(*args, **kwargs)})()'
+EXPORT = f"torch.export.export(fn if isinstance(fn, torch.nn.Module) else {AS_MODULE}, args, kwargs)"
 CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}
 SETTERS = {
     "threads": "torch.set_num_threads({!r})",
@@ -55,8 +59,17 @@ def compile_arguments(settings: Settings) -> str:
     return "".join(f", {key}={settings[key]!r}" for key in ("dynamic", "fullgraph") if key in settings)
 
 
+def package_call(settings: Settings, exported: str) -> str:
+    options = (
+        f", inductor_configs=torch._inductor.list_mode_options({settings['mode']!r})" if "mode" in settings else ""
+    )
+    return f"torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package({exported}{options}))"
+
+
 def compile_call(settings: Settings) -> str:
     """An expression over `fn` and `backend`. Of the backends that have a name, only inductor takes a mode."""
+    if settings.get("candidate") == AOT_INDUCTOR:
+        return f"lambda *args, **kwargs: {package_call(settings, EXPORT)}(*args, **kwargs)"
     call = f"torch.compile(fn, backend=backend{compile_arguments(settings)}"
     if not (mode := settings.get("mode")):
         return f"{call})"

@@ -111,7 +111,7 @@ class RecordedRepro:
 @dataclass(frozen=True)
 class RecordedScript:
     repros: list[RecordedRepro]  # One for each compiled object that was called.
-    stopped: Optional[Failure]
+    wants_cuda: bool
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,6 @@ class Tally:
     """What one process has found in its compiled calls so far."""
 
     worst: Optional[Evidence] = None
-    other_exception: Optional[Evidence] = None  # Torch's own in place of eager's, which matters only to some scripts.
     proof: Optional[Proof] = None
     compilation: Optional[Compilation] = None
     unjudged: list[str] = field(default_factory=list)

@@ -118,6 +118,12 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     caveats = script_words.caveats(script)
     if found.verdict in ("skipped", "error", "timeout", "broken"):
         return replace(found, reason=found.reason + caveats)
+    off, both_raise = (
+        script.without_compiler,
+        any(o.kind == "exception" and o.mismatch and o.mismatch.compiled for o in evidence.faults),
+    )
+    if both_raise and off and off.status and off.lines[:1] == ending.lines[:1]:  # A mistake that nothing catches.
+        return Judgement("broken", script_words.no_calls(replace(script, ending=off)) + caveats)
     if found.verdict in FAILING and script.unfaithful:
         return Judgement("inconclusive", script_words.unfaithful(script) + caveats)
     if found.verdict in FAILING:

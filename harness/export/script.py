@@ -118,6 +118,7 @@ def render_script(
         settings=lines,
         backend="BACKEND" if own_backend else repr(settings.get("backend", "inductor")),
         compile_call=flags.compile_call(settings),
+        by_dynamo=settings.get("candidate") != flags.AOT_INDUCTOR,
         mode=settings.get("mode"),
         arguments=flags.compile_arguments(settings),
         seed=meta.seed,

@@ -86,7 +86,7 @@ def find_aliases(slots: list[Slot], changed: set[str]) -> Iterator[tuple[str, st
 
 
 def root(path: str) -> str:
-    for opener in ("getattr(", "list("):
+    for opener in ("str(", "getattr(", "list("):
         while path.startswith(opener):
             path = path[len(opener) :]
     return "".join(itertools.takewhile(lambda letter: letter.isalnum() or letter == "_", path))

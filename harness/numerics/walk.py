@@ -129,9 +129,10 @@ def parts(value: Any, path: str) -> list[Part] | None:
             for index, (key, text) in enumerate(zip(value, keys))
         ]
         held = {id(part) for _, part, _ in items}
-        return items + [
-            part for part in attribute_parts(value, path) if id(part[1]) not in held and part[1] is not None
-        ]
+        items += [part for part in attribute_parts(value, path) if id(part[1]) not in held and part[1] is not None]
+        # Its order is part of it, as an LRU cache's is.
+        order: Part = (f"str(list({path}))", Label(f"[{', '.join(map(str, keys))}]"), None)
+        return [*items, order] if len(keys) > 1 and all(keys) else items
     if isinstance(value, (list, tuple, collections.deque)):
         fixed = isinstance(value, tuple)
         return [(f"{path}[{i}]", part, None if fixed else item_setter(value, i)) for i, part in enumerate(value)]
@@ -159,7 +160,7 @@ def simple(value: Any) -> Any:
             return torch.from_numpy(value.copy()) if type(value).__name__ == "ndarray" else value.item()
         except TypeError:
             return Label(repr(value.tolist()))
-    if isinstance(value, PRIMITIVES):
+    if isinstance(value, (*PRIMITIVES, Label)):
         return value
     if isinstance(value, type):
         return Label(f"class {value.__qualname__}")

@@ -76,7 +76,7 @@ class ReadLog:
         if not isinstance(given, (str, bytes, os.PathLike)) or getattr(self.inside, "now", False):
             return
         path = os.path.abspath(os.fsdecode(given))
-        if path.startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
+        if f"{path}/".startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
             return
         if is_installed(path) and asker(sys._getframe()) in TORCHS_OWN:
             return  # The build's own identity covers torch, and what it imports.
@@ -116,7 +116,9 @@ class ReadLog:
             elif not details[2] & os.O_WRONLY:
                 self.note_path("file", details[0])
         elif event in ("os.listdir", "os.scandir"):
-            if not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            importing = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
+            # Torch looks through sys.path for packages that offer a backend.
+            if not importing and not (details[0] in sys.path and asker(sys._getframe()) in TORCHS_OWN):
                 self.note_path("listing", details[0] or ".")
         elif event == "import":
             self.hear_import(*details[:2])

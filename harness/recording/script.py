@@ -218,7 +218,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
         notes.append(f"The script stopped early, with {failure.type}: {failure.message[:200]}")
     called = [key for key, recording in recorder.recordings.items() if recording.calls or key in recorder.problems]
     repros = [write_repro(context, recorder, key, number, notes) for number, key in enumerate(called)]
-    return RecordedScript(repros, failure)
+    return RecordedScript(repros, recorder.wants_cuda)
 
 
 def write_repro(context: Context, recorder: Recorder, key: Any, number: int, notes: list[str]) -> RecordedRepro:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -139,7 +140,7 @@ def unwrapped(value: Any) -> Any:
 def foreign_modes() -> str | None:
     """What is in force around the caller that a run in another thread would lack."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
-    names = [type(mode).__name__ for mode in modes if type(mode).__name__ != "DeviceContext"]
+    names = [type(mode).__name__ for mode in modes if not isinstance(mode, (DeviceContext, DispatchMode))]
     if torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0:
         names.append("a transform of torch.func")
     return names[0] if names else None

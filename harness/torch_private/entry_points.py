@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -38,8 +39,11 @@ class Subject:
 
 
 class Watcher(Protocol):
+    @property
+    def compiles(self) -> bool: ...
     def is_idle(self) -> bool: ...
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
+    def count_compiled(self) -> None: ...
     def build(self, subject: Subject, inputs: Any, make: Function) -> Any: ...
     def wrap(self, subject: Subject, compiled: Function) -> Function: ...
 
@@ -126,13 +130,19 @@ class EntryPoints:
         subject = Subject(graph, real.__name__, is_graph=True, boxed=boxed)
         if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
             subject.eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-        compiled = self.watcher.build(subject, inputs, lambda: real(*args, **kwargs))
+        compiled = self.watcher.build(
+            subject, inputs, lambda: real(*args, **kwargs) if self.watcher.compiles else graph
+        )
         return self.callable_like(compiled, subject)
 
     def compile_ahead(self, real: Function, *args: Any, **kwargs: Any) -> Any:
         program = [*args, *kwargs.values()][0]
         eager = copy.deepcopy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
-        path = self.watcher.build(Subject(eager, real.__name__), None, lambda: real(*args, **kwargs))
+        if self.watcher.compiles:
+            path = self.watcher.build(Subject(eager, real.__name__), None, lambda: real(*args, **kwargs))
+        else:  # An empty file stands for the package.
+            path = kwargs.get("package_path") or tempfile.mkstemp(".pt2")[1]
+        self.watcher.count_compiled()
         if isinstance(path, (str, os.PathLike)):
             self.built[os.path.realpath(path)] = eager
         return path
@@ -140,7 +150,7 @@ class EntryPoints:
     def load(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
         subject = Subject(copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True)
-        loaded = real(path, *args, **kwargs)
+        loaded = real(path, *args, **kwargs) if self.watcher.compiles or eager is None else eager
         if load_constants := getattr(loaded, "load_constants", None):
 
             def with_other_constants(*args: Any, **kwargs: Any) -> Any:

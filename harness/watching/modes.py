@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import torch_private
+
 T = TypeVar("T")
 DEVICES = ("cpu", "cuda")
 KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp")
@@ -31,7 +33,8 @@ READERS = {
 
 
 def read_modes() -> Modes:
-    return {expression: eval(code, {"torch": torch}) for expression, code in READERS.items()}
+    modes = {expression: eval(code, {"torch": torch}) for expression, code in READERS.items()}
+    return {**modes, "the torch function or dispatch mode": torch_private.foreign_modes()}
 
 
 def autocasts(modes: Modes) -> dict[str, torch.dtype]:

@@ -76,6 +76,10 @@ class Watcher:
             self.moment.stage = self.thread.stage = None
             self.log.mark()
 
+    @property
+    def compiles(self) -> bool:
+        return self.job.compiles
+
     def is_idle(self) -> bool:
         stage = getattr(self.thread, "stage", None)
         return stage is Stage.JUDGE or (stage is None and torch_private.backward_pass() is None)
@@ -106,10 +110,8 @@ class Watcher:
             yield
 
     def build(self, subject: Subject, inputs: Any, make: Function) -> Any:
-        """For the entry points that compile at once. With the compiler off, only a file still has to be made."""
+        """For the entry points that compile at once."""
         self.arguments({"by": subject.name})
-        if not self.job.compiles and subject.is_graph:
-            return subject.eager
         self.moment.place = f"{subject.name}{users_line()}"
         try:
             with self.compiler():
@@ -121,9 +123,12 @@ class Watcher:
                 self.note(Evidence(Stage.COMPILED, failure=describe_error(error)), self.moment.place)
             raise
 
-    def wrap(self, subject: Subject, compiled: Function) -> Function:
+    def count_compiled(self) -> None:
         self.moment.compiled += 1
         self.log.mark()
+
+    def wrap(self, subject: Subject, compiled: Function) -> Function:
+        self.count_compiled()
 
         def eager(*args: Any, **kwargs: Any) -> Any:
             return subject.eager(*subject.arguments(args), **kwargs)
@@ -240,14 +245,8 @@ class Watcher:
 
     def raised(self, live: LiveCall, place: str, error: Exception | None) -> None:
         modes = read_modes()
-        evidence = self.judging(place, lambda: live.judge_exception(error, modes))
+        self.note(self.judging(place, lambda: live.judge_exception(error, modes)), place)
         self.count(place)
-        # Torch reports much as its own RuntimeError, by design. That is a fault only if the script minds.
-        if evidence and isinstance(error, RuntimeError) and [fault.kind for fault in evidence.faults] == ["exception"]:
-            self.tally.other_exception = self.tally.other_exception or replace(evidence, place=place)
-            self.log.save()
-        else:
-            self.note(evidence, place)
 
     def after_backward(self, live: LiveCall, tap: BackwardTap, place: str) -> None:
         def work() -> Evidence | None:

@@ -177,6 +177,8 @@ class CellRun:
         self.enter(Stage.COMPILED)
         try:
             compiled = self.candidate.observe(run)
+        except Unavailable:
+            raise
         except BaseException as error:
             return self.failed(error, Evidence(eager=described))
         evidence = replace(self.candidate.evidence(None), eager=described)

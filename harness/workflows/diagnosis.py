@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
+from ..core.flags import DEFAULT_CANDIDATE
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..core.words import count
 from ..diagnosis import explain as explaining
@@ -38,6 +39,8 @@ class Minimised:
 
 def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
     require_bundle(cell, record)
+    if (candidate := cell.settings.get("candidate", DEFAULT_CANDIDATE)) != DEFAULT_CANDIDATE:
+        raise NoAnswer(f"{cell.id} is not explained: `explain` knows the stages of torch.compile, not of {candidate}.")
     found = explaining.explain(Experiments(runner, cell, record), runner.console.say)
     runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
     return found
@@ -140,12 +143,13 @@ def triage(
             plan = replace(plan, cells=cells)
             records = runner.run_and_confirm(cells)
     cell, record = representative_cell(runner, plan)
+    try:
+        texts.append(explaining.to_text(explain(runner, cell, record)))
+    except NoAnswer as error:
+        texts.append(str(error))
     if record.evidence.is_of_script:
         export_failures(runner, plan.project, [cell], [record])
-        texts.append("The script itself is the repro. No bundle shows this, so it is neither explained nor minimised.")
-    else:
-        texts.append(explaining.to_text(explain(runner, cell, record)))
-    if record.verdict in FAILING and not record.evidence.is_of_script:
+    elif record.verdict in FAILING:
         clean, target = clean_release(runner, cell, cells), runner.store.of(cell.repro) / "minimal"
         try:
             smaller = minimize(runner, cell, record, target, seconds, clean)

@@ -127,6 +127,7 @@ class Importer:
         manifest, folders = self.record(release, spec)
         if folders:
             return self.keep(manifest, folders)
+        spec = manifest.spec
         cell = self.cell(release, self.source.unrecorded(manifest), on_gpu=True)
         watched = self.runner.as_written(cell).run(compiles=False)
         seen, evidence = watched.script, watched.evidence
@@ -139,17 +140,18 @@ class Importer:
         if not seen.calls and "is_available" in spec.text and not (spec.pretend_gpu or self.pool.machine.gpus):
             with contextlib.suppress(InputError):
                 return self.attempt(release, replace(spec, pretend_gpu=True))
-        if not seen.calls or (seen.ending.status and not self.differs_compiled(cell)):
+        # Compiling ahead of any call may fail by itself.
+        if not (seen.calls and not seen.ending.status) and not (seen.compiled and self.has_answer_compiled(cell)):
             line = None if seen.compiled or seen.ending.status else compiles_on(spec.text)
             unreached = f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
             raise InputError(f"{unreached if line else script_words.no_calls(seen)}{script_words.caveats(seen)}.")
         why = manifest.unrecorded or "it compiles in another process, or not through torch.compile"
         return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
 
-    def differs_compiled(self, cell: Cell) -> bool:
-        """For a script that fails with the compiler off: whether that leaves anything to judge."""
-        watched = self.runner.as_written(cell).run()
-        return watched.fails or not watched.script.ending.status or watched.evidence.comparison is not None
+    def has_answer_compiled(self, cell: Cell) -> bool:
+        """For a script that calls nothing, or fails, with the compiler off."""
+        watched = self.runner.as_written(cell).measure(lambda: False)
+        return judge(replace(watched.evidence, script=watched.script)).verdict not in ("broken", "uncompiled")
 
     def record(self, release: Release, spec: ScriptSpec) -> tuple[Manifest, dict[int, Path]]:
         cell = self.cell(release, self.source.unrecorded(Manifest(spec, [], [], None)), on_gpu=True)
@@ -173,6 +175,8 @@ class Importer:
                 folders[number] = outcome.folder / str(repro.folder)
             except ReproMatrixError as error:
                 problems.append(f"compiled object {number}: " * (len(result.repros) > 1) + str(error).rstrip("."))
+        # A recording passes over `assert torch.cuda.is_available()`, which the script as written would not.
+        spec = replace(spec, pretend_gpu=spec.pretend_gpu or (result.wants_cuda and not self.pool.machine.gpus))
         return Manifest(spec, read, list(folders), problems[0] if problems else None), folders
 
     def check(self, folder: Path, release: Release, outputs: Digests) -> None:

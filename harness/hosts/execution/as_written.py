@@ -52,7 +52,6 @@ class Watched:
 
     evidence: Evidence  # Of the worst call.
     script: ScriptRun
-    other_exception: Evidence | None
     reads: list[Read]
     code: str | None
 
@@ -65,7 +64,7 @@ def worst(found: list[Evidence]) -> Evidence:
     return min(found, key=lambda evidence: WORST_FIRST.index(judge_run(evidence).verdict), default=Evidence())
 
 
-def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRun, Evidence | None]:
+def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRun]:
     folder, exit = outcome.folder / "tallies", replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
     tallies = {path.stem: tally for path in sorted(folder.glob("*.json")) if (tally := read_json(path, Tally))}
     moments = {path.stem: moment for path in sorted(folder.glob("*.now")) if (moment := read_json(path, Moment))}
@@ -95,7 +94,7 @@ def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRu
         fallback_random=any(tally.fallback_random for tally in tallies.values()),
         device_changed=any(tally.device_changed for tally in tallies.values()),
     )
-    return evidence, script, next(filter(None, (tally.other_exception for tally in tallies.values())), None)
+    return evidence, script
 
 
 @dataclass(frozen=True)
@@ -113,29 +112,31 @@ class AsWritten:
         task = replace(self.task(job), requirements=script.requirements, doing=f"{cell.id}, as written")
         with alone(script):
             outcome = self.pool.perform(task)
-        evidence, seen, other_exception = gather(outcome, job)
+        evidence, seen = gather(outcome, job)
         reads = reads_of(outcome.folder, self.pool.settings.sandbox) if judges else []
         seen = replace(seen, withheld=withheld(reads, {*task.variables, *task.environ}), unrecorded=script.unrecorded)
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
         shutil.rmtree(outcome.folder, ignore_errors=True)
-        return Watched(replace(evidence, peak_memory=outcome.peak_memory), seen, other_exception, reads, text)
+        return Watched(replace(evidence, peak_memory=outcome.peak_memory), seen, reads, text)
 
-    def measure(self, explained: Callable[[], bool]) -> Watched:
-        """`explained` says whether a bundle has a failure already, in which case no further run is needed."""
+    def measure(self, explained: Callable[[], bool], repeats: bool = False) -> Watched:
+        """`explained` says whether a bundle has a failure already, in which case no further run is needed.
+
+        With `repeats`, the copies of its calls have been seen to be true to them.
+        """
         if unfit := [key for key in NOT_FOR_SCRIPTS if key in self.cell.flag_set]:
             why = f"the flag {unfit[0]} applies only to a bundle"
-            return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), None, [], None)
+            return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), [], None)
         first = self.run()
         script, reads = first.script, list(first.reads)
         if first.evidence.unavailable or (first.evidence.death and not first.fails):
             return first
-        if first.fails and not explained():
+        if first.fails and not repeats and not explained():
             # Only a copy that is true to the original can convict it.
             control = self.run(compiles=False)
             script = replace(script, unfaithful=control.evidence.place if control.fails else None)
-            if not script.unfaithful and script.ending.status:
-                script = replace(script, without_compiler=control.script.ending)
+            script = replace(script, without_compiler=control.script.ending if script.ending.status else None)
         if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled or explained():
             return replace(first, script=script)
         if script.fallback_random:
@@ -147,8 +148,6 @@ class AsWritten:
         script = replace(script, unwatched=script.unwatched or self.run(judges=False).script.ending)
         if not contradicts(script):
             return replace(first, script=replace(script, unjudged=["the script fails only while it is watched"]))
-        if first.other_exception:
-            return replace(first, evidence=first.other_exception, script=script)
         found = replace(first, script=script)
         if judge(replace(first.evidence, script=script)).verdict == "inconclusive" and script.ending.status:
             again = self.run(substitutes=True)  # It may get further, and meet a fault there.

@@ -145,7 +145,7 @@ class Runner:
             records = itertools.chain([own], (self.stored(other) or self.measure(other)[0] for other in others))
             return any(record and record.verdict in FAILING for record in records)
 
-        watched = self.as_written(cell, isolate).measure(explained)
+        watched = self.as_written(cell, isolate).measure(explained, repeats=isolate)
         evidence = replace(watched.evidence, script=watched.script, isolated=self.pool.settings.isolate)
         evidence, found = self.judged(cell, replace(evidence, tolerance=self.options.tolerance))
         if own and (not overrules(watched.script, found.verdict, own.verdict) or explained()):

@@ -1,0 +1,251 @@
+"""Scripts as they were written, in real workers. Faults are planted behind `compiling()`."""
+
+import json
+import textwrap
+
+import pytest
+from helpers import HEADER, NEW, OLD, cells, cli, cli_json
+
+pytestmark = pytest.mark.workers
+FAST = "import functools\nfast = functools.partial(torch.compile, backend='eager')\nx = torch.arange(1.0, 65.0)\n"
+THIRD = "third = lambda x: x / 3 if compiling() else x * (1 / 3)\n"
+RANKS = """
+import torch.distributed as dist
+def work(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{{store}}", rank=rank, world_size={0})
+    net = fast(nn.parallel.DistributedDataParallel(nn.Linear(64, 2)))
+    for _ in range(2):
+        net(x + rank).sum().backward()
+    def total(x):
+        dist.all_reduce(x)
+        return x + {1}
+    fast(total)(x.clone())
+    dist.destroy_process_group()
+if __name__ == "__main__":
+    import tempfile
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.multiprocessing.start_processes(work, (tempfile.mktemp(),), {0}, start_method="{2}")
+"""
+GRAPH = """
+from torch._inductor import compile_fx, config
+from torch.fx.experimental.proxy_tensor import make_fx
+config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
+graph = make_fx(lambda x: (x.relu(),))(x)
+"""
+# By name: the script, its verdict, and a part of the reason.
+CASES = {
+    "stale": (
+        """
+        import random
+        random.gain = 2  # In a library, where no recording looks.
+        gain = torch.compiler.assume_constant_result(lambda: random.gain)
+        f = fast(lambda x: x * gain())
+        f(x)
+        random.gain = 3
+        f(x)
+        """,
+        "diverges",
+        "as written, in compiled call 2 (<lambda>, from stale.py:16)",
+    ),
+    "exception": (
+        """
+        def f(x):
+            if x.sum() > 0:
+                raise KeyError if compiled else ValueError
+        def g(x):
+            global compiled
+            compiled = compiling()
+            f(x + 1)
+        try:
+            fast(g)(x)
+        except Exception:
+            pass
+        """,
+        "diverges",
+        "raises KeyError, eager raises ValueError",
+    ),
+    "accepts": ("fast(lambda x: x[0 if compiling() else 99] + 1)(x)", "diverges", "returns, eager raises IndexError"),
+    "too_tight": (
+        THIRD + "y = fast(third)(x.requires_grad_())\ny.backward(x.detach())\nassert torch.equal(x.grad, third(x))",
+        "rounding",
+        "its tolerance is too tight",
+    ),
+    "checks_something_else": (
+        THIRD + "f = lambda x: third(x).repeat(2, 1).T.contiguous().T if compiling() else third(x).repeat(2, 1)\n"
+        "assert fast(f)(x).is_contiguous()",
+        "inconclusive",
+        "fails on line 11 with AssertionError; with the compiler off it ends normally",
+    ),
+    "fails_anyway": ("fast(torch.sin)(x)\nassert False", "identical", "bitwise equal"),
+    "expects_eagers_draws": (
+        "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\ntorch.manual_seed(0)\n"
+        "assert torch.equal(y, torch.compile(f)(x))",
+        "inconclusive",
+        "does not fail with fallback_random=True",
+    ),
+    "hidden_state": (
+        "import random\nrandom.calls = 0\n@torch.compiler.disable\ndef count():\n    random.calls += 1\n"
+        "    return random.calls == 2\nfast(lambda x: x + 1 + count())(x)\nassert random.calls == 1",
+        "inconclusive",
+        "it has state that cannot be copied",
+    ),
+    "compile_fx": (GRAPH + "compile_fx.compile_fx(graph, [x])(x)", "diverges", "(compile_fx, from"),
+    "compile_fx_inner": (GRAPH + "compile_fx.compile_fx_inner(graph, [x])([x])", "diverges", "(compile_fx_inner, from"),
+    "optimize": (
+        "numbers = iter(range(9))\ntorch._dynamo.optimize('eager')(lambda x: x + compiling() + next(numbers))(x)",
+        "diverges",
+        "eager gives 1",
+    ),
+    "one_rank": (RANKS.format(1, "compiling()", "spawn"), "diverges", "in compiled call 3 (total"),
+    "two_ranks": (RANKS.format(2, 0, "fork"), "inconclusive", "it communicates with other ranks"),
+    "torchrun": (
+        "torch.distributed.init_process_group('nccl')\nfast(lambda x: x + compiling())(x.cuda())",
+        "diverges",
+        "eager gives 1",
+    ),
+    "subprocess": (
+        "import subprocess\nif sys.argv[1:]:\n    fast(lambda x: x + compiling())(x)\nelse:\n"
+        "    subprocess.run([sys.executable, __file__, 'child'])",
+        "diverges",
+        "as written, in compiled call 1",
+    ),
+    "timed_on_cuda": (
+        """
+        assert torch.cuda.is_available(), "needs a GPU"
+        print(torch.cuda.get_device_properties(0).name)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            start.record()
+            for _ in range(300):
+                fast(torch.sin)(x.pin_memory().cuda())
+            end.record()
+        torch.cuda.synchronize()
+        print(start.elapsed_time(end))
+        """,
+        "identical",
+        "bitwise equal",
+    ),
+}
+
+
+def write(folder, name, code):
+    (folder / f"{name}.py").write_text(HEADER + FAST + textwrap.dedent(code))
+    return f"{name}.py"
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("written")
+    scripts = [write(folder, name, case[0]) for name, case in CASES.items()]
+    return folder, cli_json("run", *scripts, "--torch", NEW, "--no-script", cwd=folder, status=1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_verdict(ran, name):
+    found = {cell["repro"]: cell for cell in ran[1]["cells"]}
+    assert name in found, ran[1]["not_imported"]
+    assert found[name]["verdict"] == CASES[name][1], found[name]["reason"]
+    assert CASES[name][2] in found[name]["reason"]
+    assert found[name]["confirmed"] is (True if CASES[name][1] == "diverges" else None)
+
+
+def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(ran):
+    page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
+    assert "the script fails on line 10 with AssertionError. With the compiler off it fails" in page["fails_anyway"]
+    assert "the device was changed to cpu" in page["timed_on_cuda"]
+    assert "with 200 of its 300 compiled calls judged, the script ends normally" in page["timed_on_cuda"]
+
+
+def test_without_a_bundle_the_script_is_the_repro(ran):
+    folder, options = ran[0], ["accepts.py", "--torch", NEW]
+    cli("run", *options, cwd=folder, status=1)
+    page = (folder / "results/accepts/issue.md").read_text()
+    assert "This is the script as it was given" in page
+    assert CASES["accepts"][0] in page
+    for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
+        assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
+    assert "only the script as written" in cli("explain", "exception.py", "--torch", NEW, cwd=folder, status=3).stderr
+    assert "still failing" in cli("verify", *options, cwd=folder).stdout
+
+
+def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
+    code = "size, fault = int(sys.argv[2]), int(os.environ.get('FAULT', 0))\n"
+    write(tmp_path, "case", code + "fast(lambda x: x + fault * compiling())(x[:size])")
+    options = ["case.py", "--torch", NEW, "--no-script", "--args='two words' 3"]
+    withheld = cells(*options, cwd=tmp_path, env={"FAULT": "1"})["case"]
+    assert "asked for FAULT, which it was not given; pass --env FAULT" in withheld["reason"]
+    assert "3 of 3 elements" in cells(*options, "--env", "FAULT", cwd=tmp_path, env={"FAULT": "1"})["case"]["reason"]
+    assert "'--args='\"'\"'two words'\"'\"' 3' --env FAULT" in (tmp_path / "results/case/issue.md").read_text()
+    cli("add", *options[:3], options[4], cwd=tmp_path, status=0)
+    assert "two words" in (tmp_path / "repros/case/repro.yaml").read_text()
+
+
+def test_a_variable_that_the_script_sets_for_torch_is_set_before_torch_is_imported(tmp_path):
+    (tmp_path / "early.py").write_text(
+        "import os\nos.environ['TORCHDYNAMO_DYNAMIC_SHAPES_OF_MINE'] = '1'\nimport sys\n"
+        "assert 'torch' not in sys.modules\nimport torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(2))"
+    )
+    script = cells("early.py", "--torch", NEW, cwd=tmp_path, status=0)["early"]["evidence"]["script"]
+    assert (script["ending"]["status"], script["judged"]) == (0, 1)
+
+
+SOURCES = {
+    "a file outside": ("int(open('../outside/fault').read())", "outside/fault", "1"),
+    "a folder that it globs": ("len(__import__('glob').glob('../outside/*.txt'))", "outside/new.txt", ""),
+    "a file that it looks for": ("os.path.exists('../outside/absent')", "outside/absent", ""),
+    "a module outside": (
+        "sys.path.append('../outside') or __import__('setting').FAULT",
+        "outside/setting.py",
+        "FAULT=1",
+    ),
+}
+
+
+def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tmp_path):
+    for name in ("here", "outside"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "outside/fault").write_text("0")
+    (tmp_path / "outside/setting.py").write_text("FAULT=0")
+    sources = [source for source, _, _ in SOURCES.values()] + ["os.environ.get('TZ') == 'wrong'"]
+    sources.append("int(__import__('subprocess').check_output(['cat', '../outside/fault']))")
+    scripts = [
+        write(tmp_path / "here", f"s{number}", f"fault = {source}\nfast(lambda x: x + fault * compiling())(x)")
+        for number, source in enumerate(sources)
+    ]
+
+    def run(**env):
+        found = cells(*scripts, "--torch", OLD, "--no-script", cwd=tmp_path / "here", env=env, process=bool(env))
+        return [(cell["verdict"], cell["cached"]) for cell in found.values()]
+
+    assert run() == [("identical", False)] * 6
+    assert run() == [("identical", True)] * 5 + [("identical", False)]
+    for _, path, text in SOURCES.values():
+        (tmp_path / path).write_text(text)
+    assert run(TZ="wrong") == [("diverges", False)] * 6
+
+
+def test_a_notebook_runs(tmp_path):
+    source = ["!pip install torch\n", "%time y = fast(lambda x: x + compiling())(x)\n", "display(y)"]
+    code = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": part} for part in (HEADER + FAST, source)]
+    notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": code}
+    (tmp_path / "bug.ipynb").write_text(json.dumps(notebook))
+    found = cells("bug.ipynb", "--torch", NEW, "--no-script", cwd=tmp_path, status=1)["bug"]
+    assert (found["verdict"], found["evidence"]["script"]["verdict"]) == ("diverges", "diverges")
+
+
+def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):
+    plant = "torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = 'accuracy'\n"
+    package = "torch._inductor.aoti_compile_and_package(torch.export.export(nn.ReLU(), (x,)))"
+    write(tmp_path, "ahead", f"import torch._inductor.config\n{plant}torch._inductor.aoti_load_package({package})(x)")
+    write(tmp_path, "plain", f"import torch._inductor.config\n{plant}fast(nn.ReLU())(x)")
+    write(tmp_path, "trains", "fast(nn.Linear(64, 1))(x).backward()")
+    scripts = ["ahead.py", "plain.py", "trains.py", "--flags", "default", "--flags", "aot-inductor"]
+    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id").values()
+    assert [cell["verdict"] for cell in found] == [
+        "diverges",
+        "skipped",
+        "identical",
+        "diverges",
+        "identical",
+        "skipped",
+    ]
