@@ -1,5 +1,6 @@
 """Issues and zips, as far as they can be read without running anything."""
 
+import ast
 import json
 import stat
 import zipfile
@@ -11,6 +12,7 @@ from repromatrix.errors import InputError
 from repromatrix.files import read_text
 from repromatrix.sources import archives
 from repromatrix.sources.issues import find_script
+from repromatrix.sources.scripts import declared_requirements, read_script
 
 SCRIPT = "import torch\n\ndef f(x):\n    return x + 1\n\ntorch.compile(f)(torch.ones(3))\n"
 ISSUE = (
@@ -94,3 +96,58 @@ def test_a_zipped_bundle_is_added_whole_and_nothing_is_overwritten(project):
     assert "exists already" in cli("add", "their bug.zip", "--torch", "2.16.0", status=2).stderr
     Path("broken.zip").write_text("no zip")
     assert "not a zip" in cli("run", "broken.zip", "--torch", "2.16.0", status=2).stderr
+
+
+PLAIN = "import torch\ndef f(x):\n    return x % 2\nf(1)\n"
+PASTED = {
+    "prompt": ">>> import torch\n>>> def f(x):\n...     return x % 2\n...\n>>> f(1)\ntensor([1,\n        ...])\n",
+    "indented prompt": "Python 3.11\n  >>> import torch\n  >>> def f(x):\n  ...     return x % 2\n  >>> f(1)\n1\n>>>\n",
+    "ipython": "In [1]: import torch\n\nIn [2]: def f(x):\n   ...:     return x % 2\n   ...:"
+    "\n\nIn [3]: %time f(1)\nOut[3]: 1",
+    "magics": "!pip install torch\nimport torch\n%matplotlib inline\ndef f(x):\n    !ls\n"
+    "    return (x\n% 2)\n%timeit -n 3 f(1)",
+}
+
+
+def statements(code):
+    return [line for line in ast.unparse(ast.parse(code)).splitlines() if line.strip() not in ("", "pass")]
+
+
+@pytest.mark.parametrize("name", PASTED)
+def test_what_was_pasted_reads_as_the_plain_script(tmp_path, name):
+    (tmp_path / "bug.py").write_text(PASTED[name])
+    assert statements(read_script(tmp_path / "bug.py")) == statements(PLAIN)
+
+
+def test_a_prompt_goes_on_after_a_statement_that_raised(tmp_path):
+    (tmp_path / "bug.py").write_text(
+        ">>> 1 / 0\nTraceback (most recent call last):\nZeroDivisionError\n>>> done = True\n"
+    )
+    exec(read_script(tmp_path / "bug.py"), namespace := {})
+    assert namespace["done"]
+
+
+def test_a_notebook_is_its_code_cells(tmp_path):
+    sources = ["%%time\nimport torch", "%%bash\nrm -r *", "def f(x):\n    return x % 2", "f?\nf(1)"]
+    cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
+    cells.append({"cell_type": "markdown", "source": "Some words.", "metadata": {}})
+    (tmp_path / "a.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells}))
+    assert statements(read_script(tmp_path / "a.ipynb")) == statements(PLAIN)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", "print(1)", '{"nbformat": 4}', '{"nbformat": 4, "cells": [1]}', '{"nbformat": 9}']
+)
+def test_what_is_no_notebook_is_refused(tmp_path, text):
+    (tmp_path / "a.ipynb").write_text(text)
+    with pytest.raises(InputError, match="not a Jupyter notebook"):
+        read_script(tmp_path / "a.ipynb")
+
+
+def test_a_script_declares_its_packages():
+    block = "# /// script\n# dependencies = [\n#   {}\n# ]\n# ///\n"
+    listed = '"torch==2.1", "einops>=0.8", "pywin32; os_name == \'nt\'", "tqdm; os_name != \'nt\'"'
+    assert declared_requirements(block.format(listed), "a.py") == ["einops>=0.8", "tqdm"]
+    for wrong in ('"a @ https://example.org/a.whl"', '"unclosed', '"not a name"'):
+        with pytest.raises(InputError, match="in its `# /// script` block"):
+            declared_requirements(block.format(wrong), "a.py")

@@ -39,6 +39,7 @@ class RunCell(Job[Evidence]):
     tolerance: Optional[Tolerance] = None
     listed: int = LISTED
     watch_code: bool = False  # Note which generated module each call runs. Never in a run whose verdict is kept.
+    losses: bool = True  # Measure a training run's curves, which only a report needs.
 
 
 @dataclass(frozen=True)

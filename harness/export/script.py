@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..cells.cell import Cell
+from ..config.bundle import Bundle, own_files, read_python
 from ..core import flags
 from ..core.jobs import Spelled, SpelledCall
 from ..core.serial import to_json
@@ -65,6 +66,30 @@ def split_model(code: str) -> ModelParts:
     return ModelParts(future, imports, body, resets, list(dict.fromkeys(names)))
 
 
+def own_modules(bundle: Bundle) -> list[str]:
+    """Statements that put the project's modules where the script can import them, if model.py imports any."""
+    files = {
+        path.relative_to(bundle.folder).as_posix(): path for path in own_files(bundle.folder) if path.suffix == ".py"
+    }
+    files = {name.removeprefix("original/"): path for name, path in files.items() if name != "model.py"}
+    packages = {re.escape(name.partition("/")[0].removesuffix(".py")) for name in files}
+    if not any(re.search(rf"(?m)^\s*(from|import) {package}\b", bundle.code) for package in packages):
+        return []
+    lines = ["import pathlib", "import tempfile", "", "MODULES = {"]
+    for name, path in files.items():
+        text = read_python(path)
+        lines.append(f"    {name!r}: " + (repr(text) if "'''" in text else f"r'''\n{text.rstrip()}\n'''") + ",")
+    return [
+        *lines,
+        "}",
+        "sys.path.insert(0, tempfile.mkdtemp())",
+        "for file, text in ((pathlib.Path(sys.path[0], name), text) for name, text in MODULES.items()):",
+        "    file.parent.mkdir(parents=True, exist_ok=True)",
+        '    file.write_text(text, encoding="utf-8")',
+        "",
+    ]
+
+
 def call_lines(calls: list[SpelledCall], names: dict[str, str], is_module: bool, keeps_previous: bool) -> list[str]:
     lines = []
     for number, call in enumerate(calls):
@@ -106,7 +131,7 @@ def render_script(
     text = templates.render(
         "script.py.j2",
         project,
-        **vars(model),
+        **{**vars(model), "imports": own_modules(cell.bundle) + model.imports},
         names=names,
         configs=[line for line in configs if line not in model.imports],
         record=templates.for_template(record),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,11 @@ class Observation:
     @property
     def stateful(self) -> bool:
         return "state" in self.roles.values()
+
+    def first_call(self) -> Observation:
+        tables = ("values", "roles", "traits", "aliases", "unobserved", "steps")
+        kept = {name: {key: value for key, value in getattr(self, name).items() if not key[0]} for name in tables}
+        return replace(self, **kept)  # type: ignore[arg-type]
 
     def forget(self, names: set[str]) -> None:
         """Drop all that was seen of these globals."""

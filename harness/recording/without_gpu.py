@@ -55,7 +55,9 @@ STAND_INS: dict[str, Any] = {
     "Event": Event,
 }
 PRETENDED = {"is_available": True, "device_count": 1}
-MENTIONS_GPU = re.compile(r"cuda|nccl|pin_memory")
+ONLY_FOR_GPUS = ("pin_memory", "device_ids", "output_device", "device_id")
+CARD_NUMBER = re.compile(r"\d|([\w.]*[._])?(rank|gpu|gpu_id|device_id)")
+MENTIONS_GPU = re.compile(r"cuda|nccl|pin_memory|device_ids")
 
 
 class WithoutGpu(ReplaceCuda):
@@ -79,7 +81,12 @@ class WithoutGpu(ReplaceCuda):
             return ast.copy_location(ast.Constant(PRETENDED[name]), node)
         if name == "pin_memory" and isinstance(node.func, ast.Attribute):
             return self.visit(node.func.value)  # type: ignore[no-any-return]
-        node.keywords = [keyword for keyword in node.keywords if keyword.arg != "pin_memory"]
+        node.keywords = [keyword for keyword in node.keywords if keyword.arg not in ONLY_FOR_GPUS]
+        if name == "to" and node.args and CARD_NUMBER.fullmatch(ast.unparse(node.args[0])):
+            node.args[0] = self.stand_in(node)
+        for keyword in node.keywords:
+            if keyword.arg == "device" and CARD_NUMBER.fullmatch(ast.unparse(keyword.value)):
+                keyword.value = self.stand_in(node)
         return super().visit_Call(node)
 
 

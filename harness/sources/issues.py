@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import contextlib
 import re
 import textwrap
 import warnings
@@ -10,7 +9,6 @@ import warnings
 from markdown_it import MarkdownIt
 
 from ..errors import InputError
-from . import notebooks
 
 COMPILES = re.compile(r"\bcompile\b|_dynamo\.optimize|compile_fx|aot\w*_compile|run_repro")
 USUAL_IMPORTS = {
@@ -34,11 +32,10 @@ def parse(code: str) -> ast.Module | None:
 
 def tidy(code: str) -> str:
     """Take out what a prompt or a notebook adds."""
-    code = textwrap.dedent(code.replace("\N{NO-BREAK SPACE}", " "))
-    if notebooks.PROMPT.match(code.lstrip("\n")) or "\n>>> " in code:
-        with contextlib.suppress(InputError):
-            code = notebooks.of_prompt(code, "")
-    return "\n".join(line for line in code.split("\n") if not re.match(r"[!%]\w", line)).strip("\n") + "\n"
+    lines = textwrap.dedent(code.replace("\N{NO-BREAK SPACE}", " ")).split("\n")
+    if any(line.startswith(">>> ") for line in lines):
+        lines = [line[4:] for line in lines if line.startswith((">>>", "..."))]
+    return "\n".join(line for line in lines if not re.match(r"[!%]\w", line)).strip("\n") + "\n"
 
 
 def longest_program(lines: list[str]) -> list[str]:

@@ -48,6 +48,7 @@ torch_private.import_compiler()  # See `perform`.
 
 T = TypeVar("T")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+MANY_CALLS = 8
 SHARED_LIMIT = 256 << 20
 
 
@@ -200,7 +201,7 @@ class CellRun:
         if not evidence.failure and not evidence.faults and any(map(doubt, comparison.outputs)):
             wide, comparison = judge_wide(self.program, self.candidate, eager[0], comparison)
             evidence = replace(evidence, wide=wide, comparison=comparison)
-        if described.is_training and not evidence.failure:
+        if self.job.losses and described.is_training and not evidence.failure:
 
             def compiled_run(free: bool) -> Observation:
                 return self.candidate.observe(self.compiled_run(None)) if free else compiled
@@ -217,6 +218,11 @@ class CellRun:
         self, eager: tuple[Observation, Observation], compiled: Observation, precision: Precision
     ) -> Comparison:
         self.side.follows = eager[0]
+        if len(self.program.calls) >= MANY_CALLS:  # Most faults show at once, and then no more need be replayed.
+            firsts = (eager[0].first_call(), eager[1].first_call()), compiled.first_call()
+            found = Comparer(self.side, *firsts, precision, self.job.tolerance).run(self.job.listed)
+            if found.faulty_outputs:
+                return found
         return Comparer(self.side, eager, compiled, precision, self.job.tolerance).run(self.job.listed)
 
     def trials(self, run: Run, precision: Precision, evidence: Evidence) -> Evidence:

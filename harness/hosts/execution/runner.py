@@ -92,9 +92,16 @@ class Runner:
         )
 
     def cell_task(
-        self, cell: Cell, isolate: bool = False, trials: int = 0, listed: int = LISTED, watch: bool = False
+        self,
+        cell: Cell,
+        isolate: bool = False,
+        trials: int = 0,
+        listed: int = LISTED,
+        watch: bool = False,
+        losses: bool = False,
     ) -> Task[Evidence]:
-        return self.task(cell, RunCell(self.program(cell), trials, self.options.tolerance, listed, watch), isolate)
+        job = RunCell(self.program(cell), trials, self.options.tolerance, listed, watch, losses)
+        return self.task(cell, job, isolate)
 
     def record(
         self, cell: Cell, judgement: Judgement, environment: Environment | None = None, reads: list[Read] | None = None
@@ -163,7 +170,7 @@ class Runner:
         """Run one cell's bundle without storing it. Also returns the code that was generated."""
         if obstacle := self.obstacle(cell):
             return self.record(cell, obstacle), None
-        task = task or self.cell_task(cell, trials=self.options.trials)
+        task = task or self.cell_task(cell, trials=self.options.trials, losses=True)
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
         evidence, judgement = self.judged(cell, evidence)
