@@ -76,6 +76,11 @@ CASES = {
         "inconclusive",
         "fails on line 11 with AssertionError; with the compiler off it ends normally",
     ),
+    "compiled_twice": (
+        "inner = fast(torch.sin)\nfast(lambda x: inner(x), fullgraph=True)(x)\nfast(inner)(x)\nprint('the end')",
+        "identical",
+        "bitwise equal",
+    ),
     "fails_anyway": ("fast(torch.sin)(x)\nassert False", "identical", "bitwise equal"),
     "expects_eagers_draws": (
         "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\ntorch.manual_seed(0)\n"
@@ -152,6 +157,7 @@ def test_the_verdict(ran, name):
 def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(ran):
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
     assert "the script fails on line 10 with AssertionError. With the compiler off it fails" in page["fails_anyway"]
+    assert "with 2 of its 2 compiled calls judged, the script ends normally" in page["compiled_twice"]
     assert "the device was changed to cpu" in page["timed_on_cuda"]
     assert "with 200 of its 300 compiled calls judged, the script ends normally" in page["timed_on_cuda"]
 

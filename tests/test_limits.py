@@ -1,7 +1,7 @@
 """Where one comparison is not enough: replays that fail, and errors that compound over steps."""
 
 import pytest
-from cases import CASES, IN_WORKERS, TRAIN
+from cases import CASES, IN_WORKERS, STEP, TRAIN
 from measuring import measured
 from repromatrix.core.judge import judge
 
@@ -31,3 +31,8 @@ def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
             any(abs(c - e) > band for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True))
             == leaves
         )
+
+
+def test_adam_with_a_tensor_for_its_rate_rounds_its_bias_correction_too():
+    code = STEP.format(1).replace("lr=0.01", "lr=torch.tensor(0.01)")
+    assert judge(measured(code, "grad: enabled", 3)).verdict == "rounding"

@@ -216,13 +216,14 @@ def rounded_bias_correction(noise: Noise) -> Iterator[None]:
 
     No operator sees that arithmetic, so its error is put on the learning rate.
     """
-    rates: list[tuple[dict[str, Any], float]] = []
+    rates: list[tuple[dict[str, Any], Any]] = []
 
     def before(optimizer: Any, args: Any, kwargs: Any) -> None:
         for group in optimizer.param_groups:
-            if "betas" in group and isinstance(group["lr"], float):
+            if "betas" in group and group["lr"] is not None:
                 rates.append((group, group["lr"]))
-                group["lr"] *= noise.factor(unit_roundoff(torch.float32) / 2 / (1 - max(map(float, group["betas"]))))
+                error = unit_roundoff(torch.float32) / 2 / (1 - max(map(float, group["betas"])))
+                group["lr"] = group["lr"] * noise.factor(error)  # Not in place, since it may be a tensor.
 
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         while rates:

@@ -7,6 +7,8 @@ import functools
 import os
 import sys
 import tempfile
+import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -75,6 +77,7 @@ class EntryPoints:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self.built: dict[str, Any] = {}  # The eager module of each file that AOTInductor wrote.
+        self.inside: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
 
     def patches(self) -> dict[str, Callable[[Any], None]]:
         """By module. Each is to be applied once that has been imported, and no sooner than the program does so."""
@@ -103,11 +106,16 @@ class EntryPoints:
         if isinstance(model, type):
             model.__call__ = self.watched(model.__call__, make)  # type: ignore[method-assign]
             return model
-        compiled, subject = make(model), Subject(model, name_of(model), by_dynamo)
-        if not isinstance(compiled, torch.nn.Module):
-            return self.watcher.wrap(subject, compiled)
-        if compiled is not model:
-            compiled.forward = self.watcher.wrap(subject, compiled.forward)
+        # Dynamo knows its own wrappers when it is given one again, but not ours around them.
+        compiled = make(self.inside.get(model, model) if isinstance(model, types.FunctionType) else model)
+        if compiled is model:
+            return model
+        function = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
+        watched = self.watcher.wrap(Subject(model, name_of(model), by_dynamo), function)
+        self.inside[watched] = function
+        if function is compiled:
+            return watched
+        compiled.forward = watched
         return compiled
 
     def compile(self, real: Function, model: Any = None, **arguments: Any) -> Any:
