@@ -17,7 +17,7 @@ def stock_fails(cell: dict[str, Any], check: str) -> bool:
     return any(output.get(check) is False or output["mismatch"] for output in cell["evidence"]["outputs"])
 
 
-def main(seed: str = "1", names: str = "*") -> None:
+def main(seed: str = "2", names: str = "*") -> None:
     folder = ROOT / ".nox" / f"operators-{seed}"
     if not (folder / "written").exists():
         subprocess.run(["rm", "-rf", folder], check=True)
