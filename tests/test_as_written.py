@@ -170,7 +170,7 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     assert CASES["accepts"][0] in page
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
         assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
-    assert "only the script as written" in cli("explain", "exception.py", "--torch", NEW, cwd=folder, status=3).stderr
+    assert "only the script as written" in cli("explain", "stale.py", "--torch", NEW, cwd=folder, status=3).stderr
     assert "still failing" in cli("verify", *options, cwd=folder).stdout
 
 

@@ -145,7 +145,7 @@ class Importer:
             line = None if seen.compiled or seen.ending.status else compiles_on(spec.text)
             unreached = f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
             raise InputError(f"{unreached if line else script_words.no_calls(seen)}{script_words.caveats(seen)}.")
-        why = manifest.unrecorded or "it compiles in another process, or not through torch.compile"
+        why = manifest.unrecorded or "no call through torch.compile returned in its own process"
         return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
 
     def has_answer_compiled(self, cell: Cell) -> bool:
