@@ -118,10 +118,10 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     caveats = script_words.caveats(script)
     if found.verdict in ("skipped", "error", "timeout", "broken"):
         return replace(found, reason=found.reason + caveats)
-    off, both_raise = (
-        script.without_compiler,
-        any(o.kind == "exception" and o.mismatch and o.mismatch.compiled for o in evidence.faults),
-    )
+    off = script.without_compiler
+    in_compiler = ending.failure and COMPILERS_FRAME.search(ending.failure.traceback.rpartition('  File "')[2])
+    other_type = any(o.kind == "exception" and o.mismatch and o.mismatch.compiled for o in evidence.faults)
+    both_raise = other_type or (in_compiler and found.verdict not in FAILING)
     if both_raise and off and off.status and off.lines[:1] == ending.lines[:1]:  # A mistake that nothing catches.
         return Judgement("broken", script_words.no_calls(replace(script, ending=off)) + caveats)
     if found.verdict in FAILING and script.unfaithful:
@@ -132,7 +132,7 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
         if (ending.status or 0) < 0 and not ending.failure:
             dead = judge_death(Death(ending.status, script.output), Stage.COMPILED)
             return replace(dead, reason=f"as written, {dead.reason}{caveats}")
-        if ending.failure and COMPILERS_FRAME.search(ending.failure.traceback.rpartition('  File "')[2]):
+        if ending.failure and in_compiler:
             raised = judge_exception(ending.failure, Evidence(Stage.COMPILED), False)
             return replace(raised, reason=f"as written, {raised.reason}{caveats}")
         if not is_too_tight(script):
