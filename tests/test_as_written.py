@@ -64,6 +64,11 @@ CASES = {
         "diverges",
         "raises KeyError, eager raises ValueError",
     ),
+    "leaves_mode": (
+        "fast(lambda x: (torch.set_grad_enabled(not compiling()), x + 1)[1])(x)",
+        "diverges",
+        "afterwards, torch.is_grad_enabled()",
+    ),
     "accepts": ("fast(lambda x: x[0 if compiling() else 99] + 1)(x)", "diverges", "returns, eager raises IndexError"),
     "too_tight": (
         THIRD + "y = fast(third)(x.requires_grad_())\ny.backward(x.detach())\nassert torch.equal(x.grad, third(x))",
@@ -170,7 +175,7 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     assert CASES["accepts"][0] in page
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
         assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
-    assert "only the script as written" in cli("explain", "stale.py", "--torch", NEW, cwd=folder, status=3).stderr
+    assert "only the script as written" in cli("explain", "leaves_mode.py", *options[1:], cwd=folder, status=3).stderr
     assert "still failing" in cli("verify", *options, cwd=folder).stdout
 
 
