@@ -1,5 +1,6 @@
 """nox -s matrix, verify and bisect are the product's commands; the other sessions are for working on it."""
 
+import importlib.util
 import sys
 
 import nox
@@ -8,6 +9,7 @@ from nox.command import CommandFailed
 nox.options.sessions = ["matrix"]
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
+INSTALLED = importlib.util.find_spec("repromatrix") is not None
 
 
 def install(session: nox.Session, extras: str = "") -> None:
@@ -79,6 +81,14 @@ def bench(session: nox.Session) -> None:
     install(session)
     name, *rest = session.posargs or ["speed"]
     session.run("python", "-m", f"benchmarks.{name}", *rest)
+
+
+@nox.session(venv_backend="none" if INSTALLED else None)
+def gpu(session: nox.Session) -> None:
+    """Check the CUDA path on this machine's GPU. Where repromatrix is installed beside nox, it needs no network."""
+    if not INSTALLED:
+        install(session)
+    session.run(sys.executable if INSTALLED else "python", "-m", "benchmarks.gpu", *session.posargs, external=True)
 
 
 @nox.session

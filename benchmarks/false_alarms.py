@@ -1,5 +1,6 @@
 """How often each check cries wolf on seeded random programs: python -m benchmarks.false_alarms [COUNT] [FIRST_SEED]"""
 
+import os
 import random
 import sys
 import tempfile
@@ -52,6 +53,7 @@ def main() -> None:
         for seed, script in enumerate(scripts, first):
             script.write_text(random_script(seed))
         axes = ["--torch", RELEASE, "--dtype", "float32,bfloat16,float16", "--no-script"]
+        axes += ["--device", os.environ.get("BENCH_DEVICE", "cpu")]
         cells = product("run", *scripts, *axes, cwd=scratch)[1]["cells"]
     row("dtype", "programs compared", "repromatrix", "same", "assert_close")
     for dtype in ("float32", "bfloat16", "float16"):

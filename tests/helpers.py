@@ -49,7 +49,7 @@ def warm_parents():
     def start_parent(pool, task, environment, isolated):
         if pool.settings.sandbox or task.environ or not environment.python.parent.resolve().is_relative_to(CACHE):
             return start(pool, task, environment, isolated)
-        key = (environment.identity, isolated, *task.variables.items())
+        key = (environment.identity, isolated, *task.at_start.items())
         with lock, mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):
             if key not in kept or not kept[key].alive:
                 kept[key] = start(keeper, task, environment, False)

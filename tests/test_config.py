@@ -24,7 +24,7 @@ def test_all_mistakes_are_reported_together_before_anything_is_installed(project
     Path("repros/sample/repro.yaml").write_text("grad: sideways\n")
     done = cli("run", "--device", "tpu", "--index", project.as_uri(), status=2)
     assert sorted(done.stderr.splitlines()) == [
-        '--device: unknown device "tpu". Choose from cpu, cuda.',
+        '--device: unknown device "tpu". Did you mean "xpu"?',
         "No index can be reached, so the list of releases may be out of date.",
         "matrix.yaml:1:17: there is no torch 2.61. The nearest release is 2.6.0.",
         'matrix.yaml:2:1: unknown key "bakend". '

@@ -9,6 +9,7 @@ from ..config import names
 from ..config.bundle import Bundle
 from ..config.flags import overlay
 from ..config.schema import Filter
+from ..core import devices
 from ..core.flags import Settings
 from ..environments.releases import Release
 
@@ -63,7 +64,7 @@ class Cell:
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        return tuple(self.bundle.meta.requirements)
+        return (*self.bundle.meta.requirements, *devices.packages(self.device))
 
     def to_json(self) -> dict[str, str]:
         axes = {"torch": self.torch, "env": self.env, "device": self.device, "dtype": self.dtype, "flags": self.flags}

@@ -58,7 +58,7 @@ releases = combine(
     several("--torch", "V", 'A release: 2.14.1, 2.14, ">=2.12", latest, nightly or rc.'),
     several("--python", "EXE", "An interpreter that has torch, used as it is."),
 )
-device = several("--device", "D", "cpu or cuda.")
+device = several("--device", "D", "cpu, cuda or triton-interpreter; with --python, also rocm, xpu or mps.")
 axes = combine(
     device,
     several("--dtype", "T", "native, float64, float32, bfloat16 or float16."),

@@ -7,6 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from ..core.devices import DEVICES
 from ..errors import suggest
 from .document import spelling
 
@@ -20,7 +21,7 @@ DTYPE_SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
 }
-DEVICES = ("cpu", "cuda")
+DEVICE_SPELLINGS = {**{name: name for name in DEVICES}, "gpu": "cuda", "hip": "rocm"}
 
 
 def dtype(value: Any) -> str:
@@ -31,18 +32,18 @@ def dtype(value: Any) -> str:
 
 
 def device(value: Any) -> str:
-    text = spelling(value).lower().removesuffix(":0")
-    if text in ("cpu", "cuda", "gpu"):
-        return "cpu" if text == "cpu" else "cuda"
+    text = spelling(value).lower().removesuffix(":0").replace("_", "-")
+    if text in DEVICE_SPELLINGS:
+        return DEVICE_SPELLINGS[text]
     if number := re.fullmatch(r"(?:cuda|gpu):(\d+)", text):
         raise ValueError(f'"{text}" names one card. Write cuda, and set CUDA_VISIBLE_DEVICES={number[1]}.')
-    raise ValueError(f'unknown device "{spelling(value)}". Choose from {", ".join(DEVICES)}.')
+    raise ValueError(f'unknown device "{spelling(value)}". {suggest(text, DEVICES)}')
 
 
 def reported_device(value: Any) -> str:
     """A report may come from a device that we cannot run."""
     text = spelling(value).lower().partition(":")[0]
-    return "cuda" if text == "gpu" else text
+    return DEVICE_SPELLINGS.get(text, text)
 
 
 def release_range(value: Any) -> str:

@@ -225,6 +225,7 @@ class Compilation:
     passes: dict[str, int] = field(default_factory=dict)
     kernels: int = 0
     library_calls: list[str] = field(default_factory=list)
+    launches: Optional[int] = None  # Of Triton kernels, where the interpreter runs them.
 
 
 @dataclass(frozen=True)
@@ -340,7 +341,7 @@ class Evidence:
     generator: Optional[GeneratorTest] = None
     losses: Optional[Losses] = None
     undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
-    failed_checks: Optional[list[SelfCheck]] = None  # Those that a pass of this cell would rest on.
+    failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
     tolerance: Optional[Tolerance] = None
@@ -349,6 +350,7 @@ class Evidence:
     seconds: Optional[dict[str, float]] = None  # By stage.
     peak_memory: Optional[int] = None
     isolated: Optional[bool] = None
+    interpreted: Optional[bool] = None  # Whether the device is Triton's interpreter.
 
     @property
     def outputs(self) -> list[Output]:

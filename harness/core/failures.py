@@ -18,6 +18,10 @@ class Unavailable(Exception):
     """This release or machine lacks something that the job needs."""
 
 
+class DeviceUnusable(Exception):
+    """The machine has the device and the build was made for it, but the two do not work together."""
+
+
 def describe_error(error: BaseException) -> Failure:
     """Name the innermost cause, which identifies a failure better than the wrappers around it."""
     inner = error

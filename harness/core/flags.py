@@ -34,6 +34,11 @@ def uses_inductor(settings: Settings) -> bool:
     return bool(settings.get("backend", "inductor") == "inductor")
 
 
+def uses_cuda_graphs(settings: Settings) -> bool:
+    by_mode = settings.get("mode") in ("reduce-overhead", "max-autotune")
+    return bool(settings.get("triton.cudagraphs", by_mode) or settings.get("backend") == "cudagraphs")
+
+
 def config_of(key: str) -> tuple[str, str]:
     """The module that holds a compiler option, and the option's name there."""
     prefix = next(prefix for prefix in CONFIGS if key.startswith(prefix))

@@ -194,6 +194,7 @@ class SpelledCall:
     grad: str
     autocast: Optional[str]
     backward: list[tuple[str, int]]  # The outputs that get a cotangent, with its seed.
+    on_device: bool = False  # Whether the cell's device is the default one.
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,9 @@ class Cause(enum.Enum):
     NO_HEADERS = "Python's C headers are missing (install python3-dev)"
     EXHAUSTED = "the machine ran out of processes or files"
     NO_TRITON = "Triton cannot run here"
+    GPU_UNUSABLE = "this build cannot use the GPU with this driver (docs/devices.md)"
+    NO_CUDA_TOOLS = "a part of CUDA is not installed"
+    GPU_BUSY = "the GPU is busy, or out of memory"
 
 
 # Torch, g++ and the loader report these only as text. This is the one place that reads it.
@@ -33,8 +36,18 @@ SIGNS = {
     Cause.NO_HEADERS: r"Python\.h: No such file",
     Cause.EXHAUSTED: "Too many open files|Resource temporarily unavailable",
     Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler",
+    Cause.GPU_BUSY: "_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|busy or unavailable|uncorrectable ECC",
+    Cause.GPU_UNUSABLE: "DeviceUnusable|no kernel image is available|device kernel image is invalid"
+    "|unsupported toolchain|driver on your system is too old|driver version is insufficient",
+    Cause.NO_CUDA_TOOLS: r"libcuda\.so[.\d]*:? cannot|cannot find -lcuda|CUDA_HOME environment variable is not set"
+    r"|Cannot find ptxas|cuda\.h: No such file",
 }
-OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|Cannot allocate memory|out of memory|bad_alloc", re.I)
+# Inductor raises OutOfMemoryError for a kernel that asks for too many registers or too much shared memory.
+OUT_OF_MEMORY = re.compile(
+    r"(?is)\A(?!.*out of resource).*(MemoryError|(can't|cannot) allocate memory|out of memory|bad_alloc)"
+)
+# The interpreter's own frames, and ours that repair it. A failed check of an index is the kernel's doing.
+INTERPRETER_FAILS = re.compile(r"(?s)\A(?!.*index out of bounds).*(InterpreterError|runtime/interpreter\.py)")
 LACKS_DTYPE = re.compile(
     r"not implemented for '|[Uu]nsupported (dtype|datatype|ScalarType)|(does not"
     r"|doesn't) support \w*(Half|Float16)|Low precision dtypes not supported"
@@ -85,7 +98,8 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     if evidence.refused is not None:
         return Judgement("broken", evidence.refused)
     found = judge_exception(evidence.failure, evidence, cast) if evidence.failure else judge_comparison(evidence)
-    if found.verdict in CLEAN and (flaw := words.flaw_of_check(evidence)):
+    suspect = found.verdict in CLEAN or (found.verdict in FAILING and evidence.interpreted and evidence.failed_checks)
+    if suspect and (flaw := words.flaw_of_check(evidence)):
         found = Judgement("inconclusive", f"{flaw}. As measured, {found.reason}")
     resolution = evidence.comparison.coarsest if evidence.comparison else None
     return replace(found, reason=words.failing_trial(evidence) + found.reason, resolution=resolution)
@@ -116,7 +130,9 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     found = judge_run(evidence) if seen else Judgement("inconclusive", "no call could be judged")
     reason, ending = f"in {evidence.place}, " * bool(evidence.place) + found.reason, script.unwatched or script.ending
     caveats = script_words.caveats(script)
-    if found.verdict in ("skipped", "error", "timeout", "broken"):
+    if found.verdict in ("skipped", "error", "timeout", "broken") or (
+        evidence.failure and found.verdict == "inconclusive"
+    ):
         return replace(found, reason=found.reason + caveats)
     off = script.without_compiler
     in_compiler = ending.failure and COMPILERS_FRAME.search(ending.failure.traceback.rpartition('  File "')[2])
@@ -133,7 +149,7 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
             dead = judge_death(Death(ending.status, script.output), Stage.COMPILED)
             return replace(dead, reason=f"as written, {dead.reason}{caveats}")
         if ending.failure and in_compiler:
-            raised = judge_exception(ending.failure, Evidence(Stage.COMPILED), False)
+            raised = judge_exception(ending.failure, Evidence(Stage.COMPILED, interpreted=evidence.interpreted), False)
             return replace(raised, reason=f"as written, {raised.reason}{caveats}")
         if not is_too_tight(script):
             return Judgement("inconclusive", script_words.unexplained(script, reason) + caveats)
@@ -201,6 +217,10 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
         return Judgement("error", f"out of memory {where}: {summary}")
     if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
         return Judgement("error", f"{cause.value}: {summary}", cause=cause)
+    if "InterpreterLimit" in failure.traceback:
+        return Judgement("skipped", f"{failure.message.splitlines()[0][:200]}. Make the tensors smaller, or use a GPU")
+    if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):
+        return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
     if evidence.undefined_failure:
         return Judgement("unstable", f"compiled raises where the result is undefined ({evidence.undefined_failure})")
     if evidence.toolchain_broken:

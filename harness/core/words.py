@@ -19,6 +19,7 @@ from .evidence import (
 from .verdict import Severity
 
 ALIKE = 1.3  # Errors against float64 within this factor count as equal.
+SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
 STAGES: dict[Optional[Stage], str] = {
     Stage.LOAD: "while loading the bundle",
     Stage.EAGER: "in eager",
@@ -140,6 +141,9 @@ def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
         text += f" ({bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
     if found.nan[0] != found.nan[1]:
         text += f"; NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
+    sizes = sorted(abs(float(side)) for side in (worst.compiled, worst.eager))
+    if sizes[0] == 0 < sizes[1] < SMALLEST_NORMAL and "cuda" in run.devices:
+        text += "; one side flushes subnormal numbers to zero, as many GPU kernels do"
     if worst.reference is not None:
         off = [abs(float(side) - float(worst.reference)) for side in (worst.compiled, worst.eager)]
         text += "; float64 sides with compiled there" if off[0] * ALIKE < off[1] and sides_matter else ""

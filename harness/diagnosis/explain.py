@@ -1,9 +1,11 @@
 """The stage, the settings and the operation behind one cell's verdict."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..config.flags import LADDER
 from ..core import words
+from ..core.devices import INTERPRETER
 from ..core.jobs import RunBisector
 from ..core.verdict import CLEAN, FAILING
 from ..errors import ReproMatrixError
@@ -20,6 +22,8 @@ def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tu
     """The first stage at which it shows, and each backend's verdict."""
     cell, own = experiments.cell, experiments.cell.settings.get("backend", "inductor")
     below = list(LADDER)[: list(LADDER).index(own)] if own in LADDER else list(LADDER)[:-1]
+    if cell.device == INTERPRETER and "triton" not in cell.bundle.code:  # Below inductor, nothing would be launched.
+        cell = replace(cell, device="cpu")
     tried = [with_settings(cell, {**cell.settings, "backend": backend}) for backend in below]
     records = dict(zip(below, work_through(tried, experiments.run, experiments.pool.jobs), strict=True))
     first = next((backend for backend, record in records.items() if shows(record)), own)

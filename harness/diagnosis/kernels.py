@@ -7,6 +7,7 @@ from ..core.evidence import Output
 MODULE = re.compile(r"^# Generated in call \d+\.\n", re.M)
 EVENT = re.compile(r"^# Call (\d{1,9}) (?:runs module (\d{1,9})|raises)\.$", re.M)
 KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''.*?'''.*?\)$", re.M | re.S)
+TRITON_KERNEL = re.compile(r"^@triton\.jit\ndef ([^\W_]\w*)\(.*\n(?:(?: .*)?\n)*", re.M)
 KERNEL_LIMIT = 6_000
 
 
@@ -25,8 +26,8 @@ def kernel_of(code: str | None, operators: list[str], fault: Output | None) -> s
     """
     code = code_of_call(code or "", fault.call if fault else None)
     order = 1 if fault and fault.role != "gradient" else -1
-    if kernels := list(KERNEL.finditer(code))[::order]:
-        text = max(kernels, key=lambda kernel: sum(name.strip("_") in kernel[1] for name in operators))[0]
+    if kernels := (list(TRITON_KERNEL.finditer(code)) or list(KERNEL.finditer(code)))[::order]:
+        text = max(kernels, key=lambda kernel: sum(name.strip("_") in kernel[1] for name in operators))[0].rstrip()
     else:
         text = "".join(re.findall(r"^ *def call\(.*?^ *return [^\n]*", code, re.M | re.S)[::order][:1])
     if len(text) > KERNEL_LIMIT:

@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from ..config.flags import table
 from ..config.names import OLDEST
+from ..errors import MachineError
 from ..files import cache_folder, digest_of, read_json, write_json
 from .machine import Machine
 
@@ -24,6 +25,7 @@ PYPI = "https://pypi.org/simple"
 FRESH_SECONDS = 6 * 3600
 TIMEOUT_SECONDS = 4
 FOLDERS = {"stable": "", "nightly": "/nightly", "rc": "/test"}
+CUDA_13 = (Version("2.11"), 580)  # The first release whose PyPI build uses it, and the driver that it needs.
 WHEEL = re.compile(r"(?<![\w-])torch-(\d[\w.+]*)-(?:\d\w*-)?\w+-\w+-[\w.]+\.whl")
 
 
@@ -96,15 +98,22 @@ class Indexes:
     def gpu(self) -> bool:
         return bool(self.machine.gpus) if self.for_gpu is None else self.for_gpu
 
-    def flavour(self, tag: str | None = None) -> str:
-        """Which build to install. A local tag such as cu126 matters only where there is a GPU."""
-        return "cpu" if not self.gpu else tag or "cuda"
+    @property
+    def has_old_driver(self) -> bool:
+        return any(0 < gpu.driver_series < CUDA_13[1] for gpu in self.machine.gpus)
 
-    def pytorch_url(self, channel: str, tag: str | None = None) -> str:
-        flavour = self.flavour(tag)
+    def flavour(self, tag: str | None = None, version: Version | None = None, triton: bool = False) -> str:
+        """Which build to install. A local tag such as cu126 matters only where there is a GPU."""
+        if tag and tag.startswith(("rocm", "xpu")):
+            return tag
+        if not self.gpu:  # PyPI's builds bring the Triton that they were made for.
+            return "cuda" if triton else "cpu"
+        return tag or ("cu126" if self.has_old_driver and version and version >= CUDA_13[0] else "cuda")
+
+    def pytorch_url(self, channel: str, flavour: str | None = None) -> str:
+        flavour = flavour or self.flavour()
         if flavour == "cuda":
-            drivers = [int(gpu.driver.partition(".")[0] or 0) for gpu in self.machine.gpus]
-            flavour = "cu130" if min(drivers, default=0) >= 580 else "cu126"
+            flavour = "cu126" if self.has_old_driver else "cu130"
         return f"{os.environ.get('REPROMATRIX_PYTORCH_INDEX', PYTORCH).rstrip('/')}{FOLDERS[channel]}/{flavour}"
 
     def live(self, url: str) -> list[Version] | None:
@@ -112,19 +121,23 @@ class Indexes:
             self.fetched[url] = fetch(url)
         return self.fetched[url]
 
-    def install_url(self, version: Version, channel: str, tag: str | None) -> str | None:
+    def install_url(self, version: Version, channel: str, flavour: str) -> str | None:
         """The index to take torch from, or None for the user's default."""
         if channel != "stable":
-            return self.pytorch_url(channel, tag)
+            return self.pytorch_url(channel, flavour)
         if self.pinned:
             return None if self.pinned == "default" else self.pinned
-        if self.flavour(tag) == "cuda":
+        if flavour == "cuda":
             return None
-        url = self.pytorch_url(channel, tag)
+        url = self.pytorch_url(channel, flavour)
         if version in (self.live(url) or ()):
             return url
-        state = "cannot be reached" if self.live(url) is None else f"lacks {version}"
-        self.note(f"PyTorch's {self.flavour(tag)} index {state}; using your default index, whose builds are larger.")
+        state = f"PyTorch's {flavour} index {'cannot be reached' if self.live(url) is None else f'lacks {version}'}"
+        if flavour.startswith(("rocm", "xpu")):
+            raise MachineError(f"{state}, and no other build would do. Use --python with one of your own")
+        old = flavour != "cpu" and self.has_old_driver and version >= CUDA_13[0]
+        catch = f"need NVIDIA's driver {CUDA_13[1]}, and yours is older" if old else "are larger"
+        self.note(f"{state}; using your default index, whose builds {catch}.")
         return None
 
     def listing_urls(self, channel: str) -> list[str]:

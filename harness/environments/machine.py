@@ -20,8 +20,14 @@ VECTOR_FEATURES = ("avx", "amx", "fma", "f16c", "sse4", "asimd", "sve", "bf16", 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    uuid: str
+    selector: str  # What CUDA_VISIBLE_DEVICES must say for this card alone.
     driver: str
+
+    @property
+    def driver_series(self) -> int:
+        """0 where it is not known, as on a Jetson."""
+        series = self.driver.partition(".")[0]
+        return int(series) if series.isdigit() else 0
 
 
 class Description(TypedDict):
@@ -42,6 +48,8 @@ class Machine:
     features: tuple[str, ...]
     compiler: str | None
     gpus: tuple[Gpu, ...]
+    gpu_doubt: str | None = None  # Why its NVIDIA cards cannot be used.
+    others: tuple[str, ...] = ()  # Its accelerators that we do not support.
 
     @functools.cached_property
     def description(self) -> Description:
@@ -63,20 +71,37 @@ def compiler_command() -> str:
     return os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
 
 
-def find_gpus() -> tuple[Gpu, ...]:
+def find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
+    """Workers number the cards as nvidia-smi does. Left to itself, CUDA puts the fastest first."""
     listing = output_of("nvidia-smi", "--query-gpu=name,uuid,driver_version", "--format=csv,noheader") or ""
-    rows = [[field.strip() for field in line.rsplit(",", 2)] for line in listing.splitlines()]
-    gpus = [Gpu(*row) for row in rows if len(row) == 3]
+    rows = [[field.strip() for field in line.rsplit(",", 2)] for line in listing.splitlines() if line.count(",") > 1]
+    # By number, since inductor's autotuning cannot read a UUID there.
+    cards = {Gpu(name, str(index), driver): uuid for index, (name, uuid, driver) in enumerate(rows)}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not gpus:
-        return tuple(gpus)
-    chosen = []
-    for entry in filter(None, map(str.strip, visible.split(","))):
+    if visible is None or not cards:
+        return tuple(cards), None
+    chosen, entries = [], list(filter(None, map(str.strip, visible.split(","))))
+    unlike = len({gpu.name for gpu in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    if unlike and any(map(str.isdigit, entries)):
+        return (), (
+            "its cards differ, so CUDA and nvidia-smi may number them differently. "
+            "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or put a UUID in CUDA_VISIBLE_DEVICES"
+        )
+    for entry in entries:
         if entry.startswith("MIG-"):
-            chosen.append(Gpu(f"{gpus[0].name} (MIG)", entry, gpus[0].driver))
+            chosen.append(Gpu(f"{rows[0][0]} (MIG)", entry, rows[0][2]))
         else:
-            chosen += [gpu for index, gpu in enumerate(gpus) if entry == str(index) or gpu.uuid.startswith(entry)]
-    return tuple(chosen)
+            chosen += [gpu for gpu, uuid in cards.items() if entry == gpu.selector or uuid.startswith(entry)]
+    return tuple(chosen), None
+
+
+def other_accelerators() -> tuple[str, ...]:
+    signs = {
+        "rocm": Path("/dev/kfd").exists() or shutil.which("rocm-smi"),
+        "xpu": shutil.which("xpu-smi"),
+        "mps": (platform.system(), platform.machine()) == ("Darwin", "arm64"),
+    }
+    return tuple(name for name, found in signs.items() if found)
 
 
 def read_cpu() -> tuple[str, tuple[str, ...]]:
@@ -95,7 +120,9 @@ def detect() -> Machine:
         raise MachineError("repromatrix runs cells on Linux and macOS. On Windows, use WSL.")
     version = output_of(compiler_command(), "--version")
     compiler = version.splitlines()[0] if version else None
-    return Machine(f"{platform.system()} {platform.machine()}", *read_cpu(), compiler, find_gpus())
+    return Machine(
+        f"{platform.system()} {platform.machine()}", *read_cpu(), compiler, *find_gpus(), other_accelerators()
+    )
 
 
 def cores() -> int:

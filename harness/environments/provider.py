@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from ..core import devices
 from ..errors import InputError, MachineError
 from ..files import cache_folder, digest_of, read_json, write_json
 from . import env_cache, uv
@@ -32,6 +33,11 @@ PYTHONS = {(2, 4): (9, 12), (2, 6): (9, 13), (2, 9): (10, 13), (2, 10): (10, 14)
 TIED_TO_TORCH = {"torchvision", "torchaudio"}
 
 Requirements = tuple[str, ...]
+
+
+def asked_for(requirements: Requirements) -> Requirements:
+    """Without what a device needs, which comes with the right build of torch."""
+    return tuple(text for text in requirements if text not in devices.packages(devices.INTERPRETER))
 
 
 def find_python(version: Version) -> str:
@@ -55,11 +61,16 @@ class Provider:
         self.allowed: set[Requirements] = {()}
         self.trusted: set[str] = set()
 
+    def flavour(self, release: Release, requirements: Requirements) -> str:
+        return self.indexes.flavour(release.tag, Version(release.version), asked_for(requirements) != requirements)
+
     def cached(self, release: Release, requirements: Requirements = ()) -> CachedEnvironment:
         pinned = self.indexes.pinned if release.channel == "stable" and self.indexes.pinned != "default" else None
-        extras = [release.triton, sorted(requirements), pinned]
-        name = f"{Release.of(release.version, release.channel).name}-{self.indexes.flavour(release.tag)}"
-        return CachedEnvironment(f"{name}-{digest_of(extras)[:8]}" if any(extras) else name)
+        extras = [release.triton, sorted(asked_for(requirements)), pinned]
+        name, suffix = Release.of(release.version, release.channel).name, f"-{digest_of(extras)[:8]}" * any(extras)
+        usual, wanted = (CachedEnvironment(f"{name}-{self.flavour(release, r)}{suffix}") for r in ((), requirements))
+        found = usual.described() if usual != wanted else None  # One from PyPI has Triton already.
+        return usual if found and found.summary["triton"] else wanted
 
     def described(self, release: Release, requirements: Requirements) -> Environment | None:
         """The environment as it was last built, without building it."""
@@ -74,12 +85,13 @@ class Provider:
     def trust(self, requirements: Requirements) -> None:
         """The user named these packages personally."""
         self.trusted |= {Requirement(text).name.lower() for text in requirements}
-        self.allowed.add(requirements)
+        self.allowed.add(asked_for(requirements))
 
     def approve(self, release: Release, requirements: Requirements, owner: str) -> None:
         """Ask before anything but torch is installed. Call this from the main thread."""
-        if requirements in self.allowed or self.exists(release, requirements):
+        if asked_for(requirements) in self.allowed or self.exists(release, requirements):
             return
+        requirements = asked_for(requirements)
         asking = f"{owner} requires {', '.join(requirements)}."
         named = all(Requirement(text).name.lower() in self.trusted for text in requirements)
         if not named and not self.consent(f"{asking} Install that from your package index?"):
@@ -111,7 +123,7 @@ class Provider:
         self.holds[cached] = cached.hold()
         with FileLock(cached.beside("lock")):
             if not cached.is_ready():
-                if requirements not in self.allowed:
+                if asked_for(requirements) not in self.allowed:
                     raise MachineError(f"installing {', '.join(requirements)} needs your consent; pass --yes")
                 self.build(cached, release, requirements)
             (cached.folder / READY).touch()  # Last, so that an interrupted install is never taken for a whole one.
@@ -137,7 +149,8 @@ class Provider:
 
     def build(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
         version = Version(release.version)
-        url = self.indexes.install_url(version, release.channel, release.tag)
+        url = self.indexes.install_url(version, release.channel, self.flavour(release, requirements))
+        requirements = asked_for(requirements)
         self.make_room(SPACE_NEEDED["cpu" if url and url.rstrip("/").endswith("/cpu") else "other"])
         self.note(f"Installing torch {release.name}{''.join(f', {name}' for name in requirements)} ...")
         shutil.rmtree(cached.folder, ignore_errors=True)

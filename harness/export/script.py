@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.bundle import Bundle, own_files, read_python
-from ..core import flags
+from ..core import devices, flags
+from ..core.files import PACKAGE
 from ..core.jobs import Spelled, SpelledCall
 from ..core.serial import to_json
 from ..reports import templates
@@ -90,7 +91,18 @@ def own_modules(bundle: Bundle) -> list[str]:
     ]
 
 
-def call_lines(calls: list[SpelledCall], names: dict[str, str], is_module: bool, keeps_previous: bool) -> list[str]:
+def interpreter_lines() -> list[str]:
+    """As a module of its own, so that its names cannot meet the model's."""
+    source = (PACKAGE / "torch_private" / "triton_interpreter.py").read_text(encoding="utf-8")
+    return [
+        "# This runs Triton kernels without a GPU. With one, delete it and TRITON_INTERPRET, and set DEVICE to cuda.",
+        f"exec(r'''{source}\ninstall()\n''', {{'__name__': 'triton_interpreter'}})",
+    ]
+
+
+def call_lines(
+    calls: list[SpelledCall], names: dict[str, str], is_module: bool, keeps_previous: bool, device: str
+) -> list[str]:
     lines = []
     for number, call in enumerate(calls):
         for path, (text, is_tensor) in call.state.items():
@@ -105,13 +117,14 @@ def call_lines(calls: list[SpelledCall], names: dict[str, str], is_module: bool,
         lines.append(f"args, kwargs = {call.args}, {call.kwargs}")
         contexts = [GRAD_CONTEXTS[call.grad]] if call.grad in GRAD_CONTEXTS else []
         contexts += [f"torch.autocast(DEVICE, {call.autocast})"] if call.autocast else []
+        contexts += ["torch.device(DEVICE)"] if call.on_device and device != "cpu" else []
         lines += [f"with {', '.join(contexts)}:"] if contexts else []
         lines.append(f"{'    ' if contexts else ''}out = fn(*args, **kwargs)")
         if call.backward:
             outputs = ", ".join(path for path, _ in call.backward)
             cotangents = ", ".join(f"{names['cotangent']}({path}, {seed})" for path, seed in call.backward)
             lines.append(f"torch.autograd.backward([{outputs}], [{cotangents}])")
-    return lines
+    return lines + [f"torch.{device}.synchronize()  # A kernel's error surfaces only here."] * (device != "cpu")
 
 
 def render_script(
@@ -128,17 +141,19 @@ def render_script(
     ]
     state = [*(["*model.parameters()", "*model.buffers()"] if spelled.has_state else []), *spelled.loose]
     own_backend = re.search(r"\bBACKEND = ", cell.bundle.code) and "backend" not in settings
+    device = devices.torch_device(cell.device)
+    interpreter = interpreter_lines() if cell.device == devices.INTERPRETER else []
     text = templates.render(
         "script.py.j2",
         project,
-        **{**vars(model), "imports": own_modules(cell.bundle) + model.imports},
+        **{**vars(model), "imports": interpreter + own_modules(cell.bundle) + model.imports},
         names=names,
         configs=[line for line in configs if line not in model.imports],
         record=templates.for_template(record),
         check=check,
         spelled=to_json(spelled),
-        variables=settings.get("env"),
-        device=cell.device,
+        variables={**settings.get("env", {}), **({"TRITON_INTERPRET": "1"} if interpreter else {})},
+        device=device,
         dtype=None if cell.dtype == "native" else f"torch.{cell.dtype}",
         settings=lines,
         backend="BACKEND" if own_backend else repr(settings.get("backend", "inductor")),
@@ -149,7 +164,7 @@ def render_script(
         seed=meta.seed,
         train=meta.train if spelled.is_module else None,
         state=state,
-        calls=call_lines(spelled.calls[: check.calls], names, spelled.is_module, "previous_out" in check.form),
+        calls=call_lines(spelled.calls[: check.calls], names, spelled.is_module, "previous_out" in check.form, device),
         backward=any(call.backward for call in spelled.calls),
         saved=saved,
         pytest=pytest,

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..cells.cell import Cell
 from ..console import Console
+from ..core.devices import is_accelerator, packages
 from ..core.judge import Judgement
 from ..environments.provider import Provider
 from ..errors import InputError, MachineError, interrupted
@@ -94,12 +95,12 @@ class Dispatcher:
             provider.get(cell.release, cell.requirements)
             if script := cell.bundle.script:
                 provider.approve(cell.release, script.requirements, cell.repro)
-                provider.get(cell.release, script.requirements)
+                provider.get(cell.release, (*script.requirements, *packages(cell.device)))
 
     def submit(self, work: list[Batch], attempt: int) -> None:
         extra = dict(option.lstrip("-").split("=", 1) for option in self.cluster.extra)
         for gpu in (False, True):
-            if chosen := [batch for batch in work if (batch.cells[0].device == "cuda") == gpu]:
+            if chosen := [batch for batch in work if is_accelerator(batch.cells[0].device) == gpu]:
                 executor = self.submitit.SlurmExecutor(
                     self.runner.store.folder.absolute() / ".repromatrix" / "slurm", max_num_timeout=MOST_SUBMISSIONS
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -40,6 +41,7 @@ class EagerRuns(Protocol):
     def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation: ...
     def release(self) -> None: ...
     def uses_numpy(self) -> bool: ...
+    def operators(self) -> set[str]: ...
     def autocasts(self) -> list[torch.dtype]: ...
 
 
@@ -99,6 +101,9 @@ class Comparer:
     def run(self, listed: int = LISTED, measured: bool = True) -> Comparison:
         """Without `measured`, results that are equal are not set against float64."""
         differing = set(self.differing)
+        if differing and self.precision.conv:
+            with contextlib.suppress(RuntimeError):  # The program has a profiler of its own running.
+                self.precision = self.precision.for_operators(self.side.operators())
         steady = [key for key, value in self.expected.items() if key not in differing and numbers_in(value)]
         wanted = differing | set(steady[:listed] if measured else ())
         first = self.first_replay(wanted) if differing or (self.eager.random and measured) else None
@@ -214,6 +219,8 @@ class Comparer:
                     undefined = torch.zeros_like(left, dtype=torch.bool)
                 reference = self.reference_numbers(key)
                 self.envelopes[key] = Envelope(left, right, reference, real_dtype(eager), undefined, margin, overflow)
+                if key in self.unsteady and (pair := comparable(eager, self.again.get(key))):
+                    self.envelopes[key].add(pair[1], 1)  # Replays compute wider, and so lack eager's own spread.
 
     def reference_numbers(self, key: Key) -> torch.Tensor | None:
         eager, reference = self.expected[key], self.reference.get(key)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ..core import devices
+
 TF32 = 2.0**-11
 BFLOAT16 = 2.0**-8
+CUDNN = re.compile(r"conv(olution|_|\d)|rnn|lstm|gru")
+SPLIT_SUMS = {
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,13 @@ class Precision:
     matmul: float = 0.0
     conv: float = 0.0
     folds_weights: bool = False  # Freezing multiplies constants into weights and rounds them again.
+    atomics: bool = False  # Scattered sums are added in the tensor's own type, in no fixed order.
+    split_sums: tuple[torch.dtype, ...] = ()  # The types in which a product's partial sums may be added up.
+    on_gpu: bool = False
+
+    def for_operators(self, names: set[str]) -> Precision:
+        """cuDNN's TF32 is on by default, and governs convolutions and RNNs alone."""
+        return self if any(map(CUDNN.search, names)) else replace(self, conv=0.0)
 
 
 def tf32_state() -> dict[str, bool]:
@@ -42,14 +57,19 @@ def roundoff_of(result: torch.Tensor, exact: torch.Tensor) -> float:
 
 def working_precision(device: str, folds_weights: bool) -> Precision:
     """Ask the switches on a GPU, where Triton may use TF32 though cuBLAS did not; measure on a CPU."""
-    if device == "cuda":
-        capable = torch.cuda.get_device_capability()[0] >= 8
+    if devices.torch_device(device) == "cuda":
+        capable, cublas = torch.cuda.get_device_capability()[0] >= 8, torch.backends.cuda.matmul
         allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
-        return Precision(allowed["matmul"], allowed["conv"], folds_weights)
+        split = tuple(dtype for dtype, name in SPLIT_SUMS.items() if getattr(cublas, name))
+        atomics = not torch.are_deterministic_algorithms_enabled()
+        return Precision(allowed["matmul"], allowed["conv"], folds_weights, atomics, split, on_gpu=True)
+    if devices.is_accelerator(device):
+        return Precision(folds_weights=folds_weights, atomics=True, on_gpu=True)
     values = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     image, kernel = values[0].view(2, 32, 16, 16), values[1, :72].view(32, 32, 3, 3)
     return Precision(
         roundoff_of(torch.mm(*values), torch.mm(*values.double())),
         roundoff_of(torch.conv2d(image, kernel), torch.conv2d(image.double(), kernel.double())),
         folds_weights,
+        atomics=device == devices.INTERPRETER,
     )

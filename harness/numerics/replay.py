@@ -15,6 +15,7 @@ from .facts import ProgramFacts
 from .noise import Noise, all_finite, unit_roundoff
 from .precision import Precision
 from .rules import classify
+from .rules.asserting import try_on_cpu
 from .rules.base import CUT_ERROR, Call, Kind, whole_numbers
 from .rules.pointwise import Arithmetic
 from .rules.random import Draw
@@ -43,7 +44,8 @@ def result_types(call: Call) -> list[torch.dtype] | None:
     key = (func, torch.get_default_dtype(), tuple(call.bound), signature(list(call.bound.values())))
     if key not in _result_types:
         copies = {id(tensor): tensor.clone() for tensor in call.mutated}
-        with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in func.tags):
+        cards = {tensor.device for tensor in call.tensors if tensor.is_cuda}
+        with torch.random.fork_rng(cards, enabled=torch.Tag.nondeterministic_seeded in func.tags):
             _result_types[key] = [tensor.dtype for tensor in tensors_in(func(**substitute(call.bound, copies)))]
     return _result_types[key]
 
@@ -53,7 +55,8 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
     unit, size = unit_roundoff(result.dtype), result.abs() if result.element_size() > 2 else result.abs().float()
     if result.dtype in HALVES:  # It could not be widened, and is rounded already.
         return size.mul_(unit * CUT_ERROR)
-    return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(unit * call.roundoffs), unit, nominal)
+    relative = unit * call.roundoffs + call.rule.narrow_error(call, nominal)
+    return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(relative), unit, nominal)
 
 
 class Variant(NamedTuple):
@@ -77,12 +80,14 @@ class Replay(torch_private.DispatchMode):
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = classify(func)
         # A foreach operator is taken apart, so that each of its tensors gets its own error.
-        several = op.foreach and op.rule.kind is not Kind.EXACT and len(args[0]) > 1
-        if several and torch_private.schema(func).overload_name != "Tensor":
-            each = [[[a[i]] if isinstance(a, (list, tuple)) else a for a in args] for i in range(len(args[0]))]
+        count = next(len(a) for a in args if isinstance(a, (list, tuple))) if op.foreach else 0
+        if count > 1 and op.rule.kind is not Kind.EXACT and torch_private.schema(func).overload_name != "Tensor":
+            each = [[[a[i]] if isinstance(a, (list, tuple)) else a for a in args] for i in range(count)]
             results = [self.dispatch(func, one, kwargs) for one in each]
             return None if results[0] is None else [result[0] for result in results]
         call = Call(op, args, kwargs, self.precision)
+        if self.precision.on_gpu:
+            try_on_cpu(call)
         undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
         if undefined and self.facts is not None:  # Beforehand, since the operator may raise.
             self.facts.undefined[f"{op.name.lstrip('_')}: {undefined.reason}"] = undefined

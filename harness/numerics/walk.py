@@ -164,6 +164,8 @@ def simple(value: Any) -> Any:
         return value
     if isinstance(value, type):
         return Label(f"class {value.__qualname__}")
+    if torch_private.is_triton_kernel(value):  # Its caches fill when it is first launched.
+        return Label("a Triton kernel")
     if isinstance(value, (set, frozenset)) and all(isinstance(item, (*PRIMITIVES, tuple)) for item in value):
         return Label("{" + ", ".join(sorted(map(repr, value))) + "}")
     if isinstance(value, torch.Tensor) and (value.is_nested or not hasattr(value, "__tensor_flatten__")):

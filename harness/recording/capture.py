@@ -120,8 +120,6 @@ class Capture:
         meta = bundle.meta
         spec = ProgramSpec(str(folder), device, "native", meta["settings"], meta.get("train", False), meta["grad"])
         path, bytecode = list(sys.path), sys.dont_write_bytecode
-        numpy = sys.modules.get("numpy")
-        state = numpy.random.get_state() if numpy else None
         try:
             with undisturbed():
                 differing = differing_outputs(Program(spec), bundle.outputs)
@@ -129,8 +127,6 @@ class Capture:
             raise Refusal(f"the bundle does not run ({type(error).__name__}: {error}). Try the other route.") from error
         finally:
             sys.path[:], sys.dont_write_bytecode = path, bytecode
-            if numpy:
-                numpy.random.set_state(state)
         if differing:
             warnings.warn(
                 f"repromatrix.capture: in eager, the bundle differs from your program in {differing[0]}", stacklevel=2

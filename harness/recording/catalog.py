@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .placement import Placement
 from .rewrite import first_line
 
 # Top-level statements that give a definition properties which its own text does not show.
@@ -64,6 +65,7 @@ class Catalog:
     compile_decorators: set[tuple[str, int, int]] = field(default_factory=set)
     classes: dict[int, tuple[type, int, dict[str, Any]]] = field(default_factory=dict)
     transforms: dict[int, tuple[Any, str, dict[str, Any]]] = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
         kinds = (ast.FunctionDef, ast.Lambda, ast.ClassDef)

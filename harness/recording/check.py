@@ -36,7 +36,7 @@ def differing_outputs(program: Program, recorded: Digests) -> list[str]:
 def check_recording(job: CheckRecording, context: Context) -> list[str]:
     settings.apply_shared(job.program.settings)
     program = Program(job.program)
-    if program.device != "cuda" and program.has_triton_kernels():
+    if program.lacks_triton():
         return []
     context.enter(Stage.EAGER)
     return differing_outputs(program, job.outputs)

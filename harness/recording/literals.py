@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..core.failures import Refusal
 from ..core.jobs import Manner, Spelled, SpelledCall, SpellTensors
 from ..core.protocol import Context
@@ -177,9 +178,7 @@ class Speller:
             if value.get("parameter"):
                 self.lines.append(f"{name} = torch.nn.Parameter({name}.detach(), {data.requires_grad})")
             self.lines += [f"{name} = {name}.clone()", f"{name}.retain_grad()"] if value.get("computed") else []
-            self.lines += [
-                f"torch._dynamo.{mark}({name}, {dim})" for mark, dims in value.get("marks", {}).items() for dim in dims
-            ]
+            self.lines += torch_private.mark_statements(name, value.get("marks", {}))
             return name, {**value, "data": data}
         module, _, qualified = value.get("class", "").partition(":")
         cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"
@@ -273,13 +272,13 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     for call, outputs in zip(program.calls, backward):
         spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
         autocast = program.autocast(call)
-        speller.exact &= "rng" not in call
+        speller.exact &= not {"rng", "device_rng"} & call.keys()
         remade = {key: made for key, (_, made) in spelled.items() if made}
-        variant.append({**{key: value for key, value in call.items() if key != "rng"}, **remade})
+        variant.append({**{key: value for key, value in call.items() if not key.endswith("rng")}, **remade})
         changes = call.get("state", {}).items()
         state = {path: (speller.spell(value, shared)[0], isinstance(value, torch.Tensor)) for path, value in changes}
         modes = program.grad_mode(call), str(autocast) if autocast else None
-        calls.append(SpelledCall(spelled["args"][0], spelled["kwargs"][0], state, *modes, outputs))
+        calls.append(SpelledCall(spelled["args"][0], spelled["kwargs"][0], state, *modes, outputs, "on_device" in call))
     torch.save({"__calls__": variant}, folder / "input.pt")
     if speller.saved:
         torch.save(speller.saved, context.path("saved.pt"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import random
 import re
 import types
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from ..numerics.observe import fingerprint
 from ..numerics.tensors import Converter, bitwise_equal, digest
 from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
 from ..subjects.codec import TAG, Encoder, StoredCall, library_name, script_class_name
+from ..subjects.device import generator_state, kept_random_state, seed_everything
 from ..subjects.program import is_step_count, without_compilation
 from . import definitions, global_settings
 from .bundle import RecordedBundle, output_digests
@@ -34,18 +34,14 @@ MOST_BYTES = 256 << 20  # Beyond the first call.
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Work on the side, without the program noticing and without its modes applying."""
-    python, devices = random.getstate(), [0] if torch.cuda.is_initialized() else []
-    with (
-        torch.random.fork_rng(devices),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        torch.manual_seed(0x5EED)
-        try:
-            yield
-        finally:
-            random.setstate(python)
+    with kept_random_state(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        seed_everything(0x5EED, "cuda" if torch.cuda.is_initialized() else "cpu")
+        yield
+
+
+def generator_states() -> StoredCall:
+    on_gpu = {"device_rng": generator_state("cuda")} if torch.cuda.is_initialized() else {}
+    return {"rng": torch.get_rng_state(), **on_gpu}
 
 
 class CallLog:
@@ -60,11 +56,13 @@ class CallLog:
     def open_call(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
         self.used_gpu |= any(slot.value.is_cuda for slot in tensor_slots(walk([args, kwargs], "call")))
         modes = {"grad": global_settings.grad_mode(), "autocast": global_settings.autocast_dtype()}
-        return {**modes, "rng": torch.get_rng_state()}
+        on_device = {"on_device": True} if torch_private.has_default_device() else {}
+        return {**modes, **on_device, **generator_states()}
 
     def close_call(self, call: StoredCall, results: list[Slot]) -> None:
-        if torch.equal(call["rng"], torch.get_rng_state()):
-            del call["rng"]
+        for key, state in generator_states().items():
+            if key in call and torch.equal(call[key], state):
+                del call[key]
         for slot in tensor_slots(results):
             if slot.value.requires_grad and not slot.value.is_leaf and call["grad"] == "enabled":
                 self.differentiable = True
@@ -161,14 +159,15 @@ class Recording(CallLog):
             self.notes = [f"Only the first {len(self.calls)} calls were kept."]
             return None
         call, had = self.open_call(args, kwargs), set(self.writer.roots)
+        self.catalog.placement.used_gpu = self.used_gpu
         with undisturbed(), without_compilation():
             if not self.entry:
                 self.start()
-            encode = Encoder(self.refer, self.name_class)
+            encode = Encoder(self.refer, self.name_class, self.catalog.placement.stays_on_cpu)
             call.update(args=encode(list(args)), kwargs=encode(dict(kwargs)))
             if changes := self.changes(encode, set(self.writer.roots) - (had if self.calls else set())):
                 call["state"] = changes
-        slots = list(walk({key: value for key, value in call.items() if key != "rng"}, "call"))
+        slots = list(walk({key: value for key, value in call.items() if not key.endswith("rng")}, "call"))
         texts = (digest(slot.value) if isinstance(slot.value, torch.Tensor) else repr(slot.value) for slot in slots)
         summary = hashlib.sha256("".join(texts).encode()).hexdigest()
         if self.recent[-MOST_REPEATS:] == [summary] * MOST_REPEATS:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 CUDA = re.compile(r"cuda(:\d+)?")
+PLACED = re.compile(r"torch\.(device|Generator)")
 LAMBDA_LINES = 1_000_000
 # Library calls that make a function of a function. The result has no source, so the call itself is quoted.
 TRANSFORM = re.compile(
@@ -90,6 +91,10 @@ class ForRecording(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         text = ast.unparse(node).replace("__cuda__()", "'cuda'") if TRANSFORM.search(ast.unparse(node.func)) else None
         self.generic_visit(node)
+        where = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if PLACED.fullmatch(ast.unparse(node.func)) and len(where) == 1 and not isinstance(where[0], ast.Starred):
+            literal = getattr(where[0], "value", None) == "cpu"
+            return ast.copy_location(call("__placed__", node.func, where[0], literal), node)
         return ast.copy_location(call("__transformed__", node, text), node) if text else node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:

@@ -27,7 +27,7 @@ from ..core.jobs import Moment, RecordedRepro, RecordedScript, RecordScript
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics.walk import tensor_slots, walk
-from ..subjects.program import seed_everything
+from ..subjects.device import seed_everything
 from . import global_settings, main, modules, rewrite, without_gpu
 from .catalog import Catalog
 from .reads import ReadLog
@@ -65,10 +65,9 @@ class Recorder:
         self.calls = self.depth = self.resets = 0
         self.reported = time.monotonic()
         self.first_dtypes: dict[Any, Any] = {}
-        self.wants_cuda = False
 
     def cuda(self) -> str:
-        self.wants_cuda = True
+        self.catalog.placement.wants_cuda = True
         return "cuda" if torch.cuda.is_initialized() or os.environ.get("CUDA_VISIBLE_DEVICES") else StandInDevice("cpu")
 
     def compile(self, model: Any = None, **arguments: Any) -> Any:
@@ -175,14 +174,14 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     torch_private.import_compiler()
     torch.set_num_threads(1)
     if "triton" in script.text and not context.gpu:
-        os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments. The cells themselves need a GPU.
+        os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments.
     tree = ast.parse(script.text, script.path)
     rewrite.number_lambdas(tree)
     args = script.args if context.gpu else without_gpu.on_cpu(script.args)
     namespace = main.become_main(script, args)
     catalog = Catalog(tree, namespace)
     recorder = Recorder(catalog, context)
-    recorder.wants_cuda = args != script.args
+    catalog.placement.wants_cuda = args != script.args
     device = (
         rewrite.ReplaceCuda("__cuda__()") if context.gpu else without_gpu.WithoutGpu("__cuda__()", script.pretend_gpu)
     )
@@ -196,8 +195,9 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     recorder.install()
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy")
-    hooks = {"__decorate__": catalog.decorate, "__build_class__": catalog.build_class}
-    namespace["__builtins__"] = {**vars(builtins), **hooks, "__transformed__": catalog.transformed}
+    hooks: dict[str, Any] = {"__decorate__": catalog.decorate, "__build_class__": catalog.build_class}
+    hooks |= {"__transformed__": catalog.transformed, "__placed__": catalog.placement.made}
+    namespace["__builtins__"] = {**vars(builtins), **hooks}
     seed_everything(0)  # So that a script which sets no seed gives the same bundle each time.
     ReadLog(context).start()
     failure = None
@@ -218,7 +218,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
         notes.append(f"The script stopped early, with {failure.type}: {failure.message[:200]}")
     called = [key for key, recording in recorder.recordings.items() if recording.calls or key in recorder.problems]
     repros = [write_repro(context, recorder, key, number, notes) for number, key in enumerate(called)]
-    return RecordedScript(repros, recorder.wants_cuda)
+    return RecordedScript(repros, catalog.placement.wants_cuda)
 
 
 def write_repro(context: Context, recorder: Recorder, key: Any, number: int, notes: list[str]) -> RecordedRepro:
@@ -228,7 +228,7 @@ def write_repro(context: Context, recorder: Recorder, key: Any, number: int, not
     try:
         bundle = recording.bundle("Recorded from a script by repromatrix.")
         bundle.meta["notes"] = [*notes, *bundle.meta["notes"]]
-        if recorder.wants_cuda or recording.used_gpu:
+        if recorder.catalog.placement.wants_cuda or recording.used_gpu:
             bundle.meta["reported_on"] = {"device": "cuda"}
         bundle.write(context.path(str(number)))
     except Refusal as refusal:

@@ -33,7 +33,8 @@ class Writer(BaseWriter):
         if isinstance(value, torch.optim.Optimizer):
             return self.assign(value, hint, self.optimizer(value), name)
         if isinstance(value, torch.Generator):
-            name = self.assign(value, hint, "torch.Generator()", name)
+            where = "" if self.catalog.placement.stays_on_cpu(value) else "DEVICE"
+            name = self.assign(value, hint, f"torch.Generator({where})", name)
             self.source.run(f"{name}.manual_seed({value.initial_seed()})")
             return name
         return self.instance(value, hint, name)

@@ -70,7 +70,7 @@ class BaseWriter(abc.ABC):
         if hasattr(kind, "stands_for_cuda") or (kind is str and re.fullmatch(r"cuda(:\d+)?", value)):
             return "DEVICE"
         if kind is torch.device:
-            return "torch.device(DEVICE)"
+            return 'torch.device("cpu")' if self.catalog.placement.stays_on_cpu(value) else "torch.device(DEVICE)"
         if kind is float and not math.isfinite(value):
             return f'float("{value}")'
         if kind in (bool, int, float, complex, str, bytes, type(None), range, slice, type(Ellipsis)):

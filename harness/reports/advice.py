@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 
-from ..core.verdict import CLEAN
+from ..core.devices import INTERPRETER, UNSUPPORTED, is_jetson
+from ..core.verdict import CLEAN, COMPARED
 from ..core.words import count, share
 from ..results.record import Record, Subject
 from .conclusion import listing
 
+INTERPRETED = (
+    f"On {INTERPRETER}, inductor's Triton kernels ran in Triton's interpreter, against eager on the CPU. That shows "
+    "the logic of the generated code, and not a GPU's rounding, races, matmul templates or cuBLAS."
+)
 SEEN = {"output": "results", "gradient": "gradients", "input": "changes to inputs", "state": "changes to state"}
+
+
+def device_notes(records: Sequence[Record]) -> list[str]:
+    """What a verdict on each unusual device is worth."""
+    ran = [record for record in records if record.verdict in COMPARED]
+    untested = [UNSUPPORTED[record.device][0] for record in ran if record.device in UNSUPPORTED]
+    untested += ["Jetson" for r in ran if r.device == "cuda" and is_jetson(r.machine["gpu"] or "")]
+    notes = [f"Untested ground: repromatrix has never been calibrated on {listing(untested)}."] if untested else []
+    return notes + [INTERPRETED] * any(record.device == INTERPRETER for record in ran)
 
 
 def what_was_checked(records: Sequence[Record]) -> str:
@@ -37,6 +51,9 @@ def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:
     rounds = any(record.verdict == "rounding" for record in passed)
     ideas = {
         f"Run it on {device}, if that is where you saw it: compiled code differs by device.": device not in devices,
+        f"Without a GPU, --device {INTERPRETER} checks the logic of its Triton kernels.": (
+            on.device == "cuda" and not devices & {"cuda", INTERPRETER}
+        ),
         "Try the release that you saw it on (--torch), or all of them (repromatrix bisect).": len(releases) == 1,
         "Try other inputs: --trials 20.": not any(record.evidence.trials for record in passed),
         "If you saw it in training, call backward() in the script: no gradient was compared.": not has_gradients,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from ..core.devices import INTERPRETER
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..core.words import ALIKE, count
 from ..results.record import Record, Subject
@@ -109,6 +110,10 @@ def conclude(subject: Subject, records: Sequence[Record]) -> str:
             finding += ", not worth filing"
     if unanswered:
         finding += f"; {count(len(unanswered), 'cell')} gave no answer ({listing(r.verdict for r in unanswered)})"
+    if elsewhere and any(record.device == INTERPRETER for record in ran):
+        shows = any(record.device == INTERPRETER and record.verdict in FAILING for record in ran)
+        limit = "" if shows else ", and no run without it can clear it"
+        return f"Reported on {reported}, which did not run here{limit}; on {listing(r.device for r in ran)}, {finding}."
     if elsewhere:
         devices = listing(record.device for record in ran)
         return (

@@ -13,7 +13,7 @@ from ..core.words import count
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
 from . import evidence, markdown, templates
-from .advice import what_to_try, what_was_checked
+from .advice import device_notes, what_to_try, what_was_checked
 from .conclusion import conclude
 from .grid import build_grid, machine_labels, machine_name
 
@@ -134,7 +134,7 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "failing": any(record.verdict in FAILING for record in records),
         "checked": what_was_checked(records),
         "to_try": what_to_try(subject, records),
-        "notes": some(subject.meta.notes, allowance.lines, "note"),
+        "notes": some([*device_notes(records), *subject.meta.notes], allowance.lines, "note"),
         "grid": grid,
         "flag_sets": some(
             [(name, spell(settings)) for name, settings in flag_sets.items() if settings],

@@ -17,6 +17,7 @@ from typing import get_args
 
 from ..config import names
 from ..config.schema import ReproFile
+from ..core.devices import DEVICES
 from ..core.files import write_atomically
 from ..core.serial import Json, from_json
 from ..errors import InputError
@@ -49,7 +50,7 @@ def read_record(path: Path) -> Record | None:
         for name in (record.repro, record.env, record.flags, record.machine["id"]):
             names.label(name)
         parse_version(record.torch)
-        return record if record.dtype in names.DTYPES and record.device in names.DEVICES else None
+        return record if record.dtype in names.DTYPES and record.device in DEVICES else None
     except ValueError:
         return None
 

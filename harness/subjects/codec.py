@@ -60,8 +60,13 @@ def library_name(value: Any) -> str:
 class Encoder:
     """Takes a snapshot of one call's arguments. `refer` names what model.py itself provides."""
 
-    def __init__(self, refer: Callable[[Any], str | None], name_class: Callable[[type], str] = library_name) -> None:
-        self.refer, self.name_class = refer, name_class
+    def __init__(
+        self,
+        refer: Callable[[Any], str | None],
+        name_class: Callable[[type], str] = library_name,
+        stays_on_cpu: Callable[[Any], bool] = lambda value: False,
+    ) -> None:
+        self.refer, self.name_class, self.stays_on_cpu = refer, name_class, stays_on_cpu
         self.copy = Converter("cpu", copy=True)
         self.done: dict[int, tuple[Any, Any]] = {}
 
@@ -99,6 +104,8 @@ class Encoder:
             data.requires_grad_()
         if marks := torch_private.shape_marks(value):
             extras["marks"] = marks
+        if self.stays_on_cpu(value):
+            extras["cpu"] = True
         if not value.is_leaf:
             extras["computed"] = True
         if isinstance(value, torch.nn.Parameter):
@@ -109,7 +116,7 @@ class Encoder:
         if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
             return {TAG: "torch", "name": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
-            return {TAG: "device"}
+            return {TAG: "device", "cpu": True} if self.stays_on_cpu(value) else {TAG: "device"}
         if isinstance(value, enum.Enum):
             return {TAG: "enum", "class": self.name_class(type(value)), "name": value.name}
         if type(value).__module__ == "numpy":
@@ -154,6 +161,7 @@ class Decoder:
 
     def __init__(self, convert: Converter, lookup: Callable[[str], Any]) -> None:
         self.convert, self.lookup = convert, lookup
+        self.on_cpu = self if convert.device == "cpu" else Decoder(Converter("cpu", convert.dtype, True), lookup)
         self.done: dict[int, Any] = {}
         self.leaves: dict[int, torch.Tensor] = {}  # By the id of the computed tensor that stands before each.
 
@@ -175,6 +183,8 @@ class Decoder:
         return value
 
     def tagged(self, value: dict[str, Any]) -> Any:
+        if value.get("cpu") and self.on_cpu is not self:
+            return self.on_cpu(value)
         kind = value[TAG]
         makers: dict[str, Callable[[], Any]] = {
             "tensor": lambda: self.tensor(value),
@@ -254,7 +264,7 @@ def calls_of(stored: Any) -> list[StoredCall]:
         calls = stored["__calls__"]
         if not isinstance(calls, (list, tuple)) or not calls or not all(isinstance(call, dict) for call in calls):
             raise Refusal('input.pt: "__calls__" must be a non-empty list of {"args": [...], "kwargs": {...}}')
-        known = {"args", "kwargs", "grad", "autocast", "rng", "state"}
+        known = {"args", "kwargs", "grad", "autocast", "rng", "device_rng", "on_device", "state"}
         for call in calls:
             if set(call) - known:
                 raise Refusal(f"input.pt: a call has the unknown key {min(map(str, set(call) - known))!r}")

@@ -72,6 +72,12 @@ class Eager(abc.ABC):
         except Exception:
             return self.observe(wanted, wide=True)  # Higher-order operators do not run under a mode.
 
+    def operators(self) -> set[str]:
+        """By the profiler, which also sees into what no replay can enter."""
+        with torch.autograd.profiler.profile() as profile:
+            self.observe(())
+        return {event.name for event in profile.function_events}
+
     def uses_numpy(self) -> bool:
         """Whether an array passes to or from torch while the program runs, or is among its values."""
         crossings = list[bool]()

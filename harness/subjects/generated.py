@@ -10,6 +10,8 @@ from pathlib import Path
 from ..core.evidence import Compilation
 
 LIMIT = 2 << 20
+# Older releases quote a Triton kernel in a call of async_compile, and newer ones write it straight into the module.
+KERNEL = re.compile(r"= async_compile\.(?!triton)\w+\(|@triton_heuristics\.\w+\(")
 
 
 def essence(source: str) -> str:
@@ -48,6 +50,6 @@ class GeneratedCode:
         return replace(
             counted,
             code_digest=hashlib.sha256(code.encode()).hexdigest()[:16] if self.sources else None,
-            kernels=len(re.findall(r"= async_compile\.\w+\(", code)),
+            kernels=len(KERNEL.findall(code)),
             library_calls=sorted(set(re.findall(r"(?:extern_kernels|torch\.ops\.aten)\.(\w+)[.(]", code)))[:20],
         )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import copy
-import random
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -17,20 +18,16 @@ from unittest import mock
 import torch
 
 from .. import torch_private
+from ..core import devices, flags
 from ..core.failures import Refusal
 from ..core.files import decode_python
 from ..core.jobs import ProgramSpec
 from ..numerics.tensors import Converter, convert_in_place, is_castable
 from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
-from . import weights
+from . import device, weights
 from .codec import Decoder, StoredCall, calls_of, load_tensor_file
 
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
+UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
 
 
 @contextlib.contextmanager
@@ -58,8 +55,34 @@ def without_compilation() -> Iterator[None]:
 
 
 def is_step_count(slot: Slot) -> bool:
-    """Optimizers keep their step as a float32 tensor on the CPU, whatever the parameters are."""
+    """Optimizers keep their step in float32, whatever the parameters are."""
     return isinstance(slot.holder, torch.optim.Optimizer) and slot.path.endswith("['step']")
+
+
+def place_step_counts(slots: list[Slot], device: str) -> None:
+    """A fused or capturable optimizer needs them beside its parameters, and any other on the CPU."""
+    for slot in filter(is_step_count, tensor_slots(slots)):
+        if any(group.get("fused") or group.get("capturable") for group in slot.holder.param_groups) and slot.put:
+            slot.put(slot.value.to(device))
+
+
+def until_replayed(calls: list[StoredCall]) -> list[StoredCall]:
+    """With each shape of call made often enough that its CUDA graph is replayed."""
+    alike = collections.defaultdict(list)
+    for call in calls:
+        alike[tuple(slot.value.shape for slot in tensor_slots(walk([call["args"], call["kwargs"]], "")))].append(call)
+    return calls + [copy.deepcopy(same[-1]) for same in alike.values() for _ in range(UNTIL_REPLAY - len(same))]
+
+
+def with_device(source: str, path: str, device: str) -> types.CodeType:
+    """DEVICE is the cell's from the start, since decorators and registrations read it as the file runs."""
+    tree = ast.parse(source, path)
+    for node in tree.body:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and re.match(r"DEVICE( =|:)", ast.unparse(node)):
+            for part in ast.walk(node):
+                if isinstance(part, ast.Constant) and re.fullmatch(r"cpu|cuda(:\d+)?", str(part.value)):
+                    part.value = device
+    return compile(tree, path, "exec", dont_inherit=True)
 
 
 @dataclass
@@ -86,7 +109,11 @@ class Instance:
     def assign(self, path: str, value: Any) -> None:
         """A tensor is changed in place where it can be, as the optimizer or `load_state_dict` did."""
         if path.endswith(".get_state()"):
-            self.lookup(path.removesuffix(".get_state()")).set_state(value.cpu())
+            generator = self.lookup(path.removesuffix(".get_state()"))
+            if generator.get_state().shape == value.shape:
+                generator.set_state(value.cpu())
+            else:  # It was recorded on another kind of device.
+                generator.manual_seed(int(value.sum()))
             return
         try:
             old = self.lookup(path)
@@ -112,11 +139,15 @@ class Program:
     def __init__(self, spec: ProgramSpec) -> None:
         self.spec = spec
         self.folder = Path(spec.folder)
-        self.device = spec.device
+        self.device = devices.torch_device(spec.device)
         self.dtype = None if spec.dtype == "native" else getattr(torch, spec.dtype)
         self.seed = spec.seed
         self.source = decode_python((self.folder / "model.py").read_bytes())
         self.calls = calls_of(load_tensor_file(self.folder / "input.pt"))
+        if self.device == "cuda" and flags.uses_cuda_graphs(spec.settings):
+            self.calls = until_replayed(self.calls)
+        if spec.device == devices.INTERPRETER:
+            device.prepare(spec.device)
         self.widened = False
         self.module: types.ModuleType | None = None
         sys.path[:0] = [str(self.folder / "original"), str(self.folder)]
@@ -128,8 +159,12 @@ class Program:
     def autocast(self, call: StoredCall) -> torch.dtype | None:
         name = call.get("autocast", self.spec.settings.get("autocast"))
         if name is True:
-            name = "float16" if self.device == "cuda" else "bfloat16"
+            name = "bfloat16" if self.device == "cpu" else "float16"
         return getattr(torch, name) if name and not self.widened else None
+
+    def lacks_triton(self) -> bool:
+        """Whether it has kernels of its own, and the device cannot run them."""
+        return self.spec.device == "cpu" and self.has_triton_kernels()
 
     def has_triton_kernels(self) -> bool:
         functions = (node for node in ast.walk(ast.parse(self.source, "model.py")) if isinstance(node, ast.FunctionDef))
@@ -151,13 +186,13 @@ class Program:
         vars(module)["__repro_module__"] = module
         sys.modules[MODEL_MODULE] = module
         operators = torch_private.operator_count() if "library" in self.source else None
-        exec(compile(self.source, module.__file__, "exec", dont_inherit=True), vars(module))
+        exec(with_device(self.source, module.__file__, self.device), vars(module))
         if operators is not None and torch_private.operator_count() != operators:
             self.module = module
         return module
 
     def build(self) -> tuple[Any, dict[str, Any]]:
-        seed_everything(self.seed)
+        device.seed_everything(self.seed, self.device)
         with without_compilation():
             namespace = vars(self.execute())
             if not callable(namespace.get("build")):
@@ -193,3 +228,4 @@ def convert_instance(instance: Instance, dtype: torch.dtype | None) -> None:
     tensors = [slot.value for slot in tensor_slots(instance.state()) if not is_step_count(slot)]
     gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     convert_in_place(tensors + gradients, instance.device, dtype)
+    place_step_counts(instance.state(), instance.device)

@@ -18,8 +18,9 @@ from ..numerics.observe import Key, Observation, fingerprint
 from ..numerics.tensors import convert_in_place, dense, digest, is_plain
 from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
+from .device import generator_state, seed_everything, synchronize
 from .observer import Observer
-from .program import Instance, Program, seed_everything, without_compilation
+from .program import Instance, Program, place_step_counts, without_compilation
 
 
 def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
@@ -30,8 +31,7 @@ def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
 
 
 def random_state(device: str) -> str:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
-    return "".join(map(digest, states))
+    return "".join(digest(state) for state in (torch.get_rng_state(), generator_state(device)) if state is not None)
 
 
 def grad_context(mode: str) -> Any:
@@ -54,7 +54,7 @@ class Run(Observer):
     calls_done: int = 0
 
     def observe(self) -> Observation:
-        seed_everything(self.program.seed if self.seed is None else self.seed)
+        seed_everything(self.program.seed if self.seed is None else self.seed, self.instance.device)
         decode, default = self.instance.decoder(), torch.get_default_dtype()
         initial = self.fingerprints(self.state())
         earlier: list[Slot] = []
@@ -96,8 +96,12 @@ class Run(Observer):
             convert_in_place(given + leaves, self.instance.device, torch.float64)
         if "rng" in call:
             torch.set_rng_state(call["rng"])
+        if "device_rng" in call and self.instance.device == "cuda":
+            torch.cuda.set_rng_state(call["device_rng"])
         for path, value in changes.items():
             self.instance.assign(path, value)
+        if changes and self.instance.device != "cpu":
+            place_step_counts(self.instance.state(), self.instance.device)
         return args, kwargs
 
     def call(
@@ -153,6 +157,8 @@ class Run(Observer):
             stack.enter_context(grad_context(self.program.grad_mode(call)))
             if autocast:
                 stack.enter_context(torch.autocast(device, autocast))
+            if call.get("on_device") and device != "cpu":
+                stack.enter_context(torch.device(device))
             if self.function is None:
                 stack.enter_context(without_compilation())
             if self.mode is not None:
@@ -160,8 +166,7 @@ class Run(Observer):
             out = (self.instance.entry if self.function is None else self.function)(*args, **kwargs)
             if isinstance(out, types.GeneratorType):
                 out = list(out)
-        if device == "cuda":
-            torch.cuda.synchronize()
+        synchronize(device)
         self.seen.streams.append(random_state(device))
         self.seen.random |= self.seen.streams[-1] != drawn
         return list(walk(out, "out"))
@@ -176,3 +181,4 @@ class Run(Observer):
         if outputs:
             with self.mode if self.mode is not None else contextlib.nullcontext():
                 torch.autograd.backward([slot.value for slot in outputs], cotangents)
+            synchronize(self.instance.device)

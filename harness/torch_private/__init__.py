@@ -25,12 +25,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.evidence import Compilation
+from ..core.failures import Unavailable
 from ..core.flags import CONFIGS, Settings, config_of
 
 __all__ = ["DispatchMode", "tree_leaves", "tree_map"]
 
 MARKS = {"_dynamo_dynamic_indices": "mark_dynamic", "_dynamo_weak_dynamic_indices": "maybe_mark_dynamic"}
-MARKS["_dynamo_static_indices"] = "mark_static"
+MARKS |= {"_dynamo_static_indices": "mark_static", "_dynamo_unbacked_indices": "mark_unbacked"}
+MARKS["_dynamo_strict_unbacked_indices"] = "strict_unbacked"
+INTERPRETER = f"{__name__}.triton_interpreter"
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 Overload = Any
 
@@ -183,14 +186,52 @@ def is_compiler_bookkeeping(name: str) -> bool:
     return name.startswith(("_dynamo", "_torchdynamo", "_is_torch_compile", "__"))
 
 
-def shape_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
-    return {mark: sorted(getattr(tensor, name)) for name, mark in MARKS.items() if getattr(tensor, name, None)}
+def shape_marks(tensor: torch.Tensor) -> dict[str, list[Any]]:
+    marks = {mark: sorted(getattr(tensor, name)) for name, mark in MARKS.items() if getattr(tensor, name, None)}
+    ranges = getattr(tensor, "_dynamo_dynamic_range", ())
+    if bounds := [[one.dim, one.min, one.max] for one in ranges if (one.min, one.max) != (None, None)]:
+        marks["bounds"] = sorted(bounds, key=lambda bound: bound[0])
+    if address := getattr(tensor, "_dynamo_static_input_type", None):
+        marks["static_address"] = [address == "guarded"]
+    return marks
 
 
-def apply_shape_marks(tensor: torch.Tensor, marks: dict[str, list[int]]) -> None:
-    for mark in MARKS.values():
-        for dim in marks.get(mark, []):
-            getattr(dynamo(), mark)(tensor, dim)
+def mark_statements(name: str, marks: dict[str, list[Any]]) -> list[str]:
+    """Workers execute the very text that an exported script shows."""
+    bounds = {dim: f", min={low!r}, max={high!r}" for dim, low, high in marks.get("bounds", ())}
+    forms: dict[str, Callable[[Any], str]] = {
+        "mark_dynamic": lambda dim: f"mark_dynamic({name}, {dim!r}{bounds.get(dim, '')})",
+        "maybe_mark_dynamic": lambda dim: f"maybe_mark_dynamic({name}, {dim!r})",
+        "mark_static": lambda dim: f"mark_static({name}, {dim!r})",
+        "mark_unbacked": lambda dim: f"decorators.mark_unbacked({name}, {dim!r})",
+        "strict_unbacked": lambda dim: f"decorators.mark_unbacked({name}, {dim!r}, strict=True)",
+        "static_address": lambda guard: f"mark_static_address({name}, guard={guard!r})",
+    }
+    return [f"torch._dynamo.{form(value)}" for mark, form in forms.items() for value in marks.get(mark, ())]
+
+
+def apply_shape_marks(tensor: torch.Tensor, marks: dict[str, list[Any]]) -> None:
+    exec("\n".join(mark_statements("tensor", marks)), {"torch": torch, "tensor": tensor})
+
+
+def has_default_device() -> bool:
+    """Whether the program chose where new tensors go, by `set_default_device` or `with torch.device(...)`."""
+    return any(type(mode).__name__ == "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def has_xpu() -> bool:
+    return bool(getattr(torch._C, "_has_xpu", False))
+
+
+def interpret_triton() -> None:
+    if not optional("triton.runtime.interpreter", "interpreter_semantic"):
+        raise Unavailable("triton-interpreter needs Triton 3.4 or later, which comes with torch 2.8 or later on Linux")
+    import_compiler()
+    importlib.import_module(INTERPRETER).install()
+
+
+def is_triton_kernel(value: Any) -> bool:
+    return any(kind.__name__ == "KernelInterface" for kind in type(value).__mro__)
 
 
 def dynamo() -> Any:
@@ -287,6 +328,8 @@ def control_flow_owners(name: str) -> list[Any]:
 def clear_counters() -> None:
     if "torch._dynamo" in sys.modules:
         dynamo().utils.counters.clear()
+    if INTERPRETER in sys.modules:
+        sys.modules[INTERPRETER].launches[0] = 0
 
 
 def compile_counters() -> Compilation:
@@ -303,6 +346,7 @@ def compile_counters() -> Compilation:
         recompile_limit=any(re.search(r"(recompile|cache_size)[ _]limit", reason, re.I) for reason in reasons),
         break_reasons=list(dict.fromkeys(str(reason).strip().split("\n")[0][:200] for reason in reasons))[:5],
         passes={name: int(count) for name, count in sorted(counters["inductor"].items()) if "cache" not in name},
+        launches=sys.modules[INTERPRETER].launches[0] if INTERPRETER in sys.modules else None,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import types
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.devices import INTERPRETER, INTERPRETS
 from ..core.evidence import Comparison, EagerRun, Evidence, Mismatch, Output, Proof, Stage, Tolerance
 from ..core.failures import Refusal, describe_error
 from ..numerics import answer
@@ -223,7 +225,8 @@ class LiveCall:
         """None for results that were judged before, as in a timing loop."""
         if (pair := (first.digest(), compiled.digest())) in self.compared:
             return None
-        differs, device = bool(unsteady_keys(first, compiled)), "cuda" if "cuda" in self.first.devices else "cpu"
+        differs = bool(unsteady_keys(first, compiled))
+        device = min(self.first.devices - {"cpu", "meta"}, default=INTERPRETER if INTERPRETS in os.environ else "cpu")
         precision = working_precision(device, torch_private.is_freezing()) if differs else Precision()
         again = self.eager.plain() if differs else first
         comparer = Comparer(self.eager, (first, again), compiled, precision, self.tolerance)

@@ -71,14 +71,14 @@ def in_modes(modes: Modes, wide: bool = False) -> Iterator[None]:
 class RandomState:
     def __init__(self) -> None:
         self.python, self.cpu = random.getstate(), torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
         self.numpy = sys.modules["numpy"].random.get_state() if "numpy.random" in sys.modules else None
 
     def restore(self) -> None:
         random.setstate(self.python)
         torch.set_rng_state(self.cpu)
         if self.cuda is not None:
-            torch.cuda.set_rng_state(self.cuda)
+            torch.cuda.set_rng_state_all(self.cuda)
         if self.numpy is not None:
             sys.modules["numpy"].random.set_state(self.numpy)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
-from ..core import flags, protocol
+from ..core import devices, flags, protocol
 from ..core.failures import OWN_FRAMES, describe_error
 from ..core.files import PACKAGE, is_users, write_atomically
 from ..core.jobs import Moment, Tally, WatchScript
@@ -39,7 +39,7 @@ class Process:
         self.job, self.context, self.name = job, context, name
         self.tally, self.moment, self.file = Tally(), Moment(), -1
         self.reads, self.hooks = ReadLog(context), ImportHooks()
-        self.on_cpu = not context.gpu
+        self.on_cpu = not devices.is_accelerator(job.device)
         os.register_at_fork(after_in_child=self.forked)
         sys.dont_write_bytecode = True
         tempfile.tempdir = str(context.path("tmp"))
@@ -75,8 +75,8 @@ class Process:
 
     def watch(self, torch: Any) -> None:
         from .. import torch_private
+        from ..subjects.device import seed_everything
         from ..subjects.generated import GeneratedCode
-        from ..subjects.program import seed_everything
         from ..subjects.settings import apply_shared
         from ..torch_private import shortcuts
         from ..torch_private.entry_points import EntryPoints
@@ -101,6 +101,9 @@ class Process:
         self.hooks.after(shortcuts.COMPILER, use_caches)
         # Inductor fixes the place of its precompiled headers when this is imported.
         self.hooks.around[shortcuts.CODECACHE] = lambda: mock.patch.object(tempfile, "tempdir", os.environ["TMPDIR"])
+        if self.job.device == devices.INTERPRETER:
+            torch_private.interpret_triton()
+            torch_private.clear_counters()
 
     def compiling(self) -> Any:
         return self.reads.paused() if self.job.judges else contextlib.nullcontext()

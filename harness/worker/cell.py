@@ -34,6 +34,7 @@ from ..numerics.observe import Observation
 from ..numerics.precision import Precision, tf32_state, working_precision
 from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
+from ..subjects import device
 from ..subjects.candidates import candidate_for
 from ..subjects.eager import EagerSide
 from ..subjects.generator import follow_from_other_draws, test_generator
@@ -89,18 +90,17 @@ class CellRun:
         self.seconds: dict[str, float] = {}
         self.stage, self.since = Stage.START, time.monotonic()
         self.enter(Stage.SETUP)
-        if job.program.device == "cuda" and not torch.cuda.is_available():
-            raise Unavailable(f"torch {torch.__version__} finds no usable CUDA device")
+        device.prepare(job.program.device)
         self.candidate = candidate_for(job, context)
         gc.freeze()  # No later collection need look through torch itself.
         apply_shared(self.settings)
         self.enter(Stage.LOAD)
         self.program = Program(job.program)
-        if self.program.device != "cuda" and self.program.has_triton_kernels():
-            raise Unavailable("the repro has its own Triton kernels, which need a GPU")
+        if self.program.lacks_triton():
+            raise Unavailable("the repro has its own Triton kernels, which need a GPU or --device triton-interpreter")
         self.side = EagerSide(self.program)
         seen_by_eager = {key: value for key, value in self.settings.items() if flags.affects_eager(key)}
-        self.eager_key = [context.build, replace(job.program, settings=seen_by_eager)]
+        self.eager_key = [context.build, replace(job.program, settings=seen_by_eager), len(self.program.calls)]
 
     def enter(self, stage: Stage) -> None:
         now = time.monotonic()
@@ -189,7 +189,7 @@ class CellRun:
             gc.collect()  # If a kernel wrote out of bounds, freeing its memory should fail in this stage.
         self.enter(Stage.JUDGE)
         keep_freed_memory()
-        precision = working_precision(self.program.device, bool(self.settings.get("freezing")))
+        precision = working_precision(self.job.program.device, bool(self.settings.get("freezing")))
         # Flag sets that give the very same results need to be judged only once.
         results = described.eager_answer.digest, compiled.digest()
         key = [self.eager_key, results, repr(precision), self.job.tolerance, self.job.listed]

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from .. import torch_private
+from ..core import devices
 from ..subjects.candidates import torch_compile
 from ..torch_private import shortcuts
 from . import cell
@@ -23,10 +24,12 @@ def sample(image: torch.Tensor, kernel: torch.Tensor, weight: torch.Tensor) -> t
     return (torch.conv2d(image, kernel).flatten(1) @ weight).abs().sum(1)
 
 
-def compile_sample() -> None:
+def compile_sample(interprets: bool) -> None:
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder, torch.no_grad():
         shortcuts.keep_graph_caches_in(Path(folder))
         try:
+            if interprets:
+                torch_private.interpret_triton()
             torch.compile(sample)(torch.ones(2, 1, 8, 8), torch.ones(1, 1, 1, 1), torch.ones(64, 32))
         except Exception:
             traceback.print_exc()  # Each cell meets the same trouble, and reports it.
@@ -51,13 +54,14 @@ def build_header_ahead() -> int | None:
 def warm_up(compile_once: bool) -> None:
     # A parent that has used several threads, or run a backward pass, hangs or breaks its children.
     torch.set_num_threads(1)
-    helper = build_header_ahead() if compile_once else None
+    interprets = devices.INTERPRETS in os.environ
+    helper = build_header_ahead() if compile_once and not interprets else None
     torch_private.import_compiler()
     gc.freeze()
     if compile_once:  # Otherwise torch stays as it was installed, and each child chooses.
         shortcuts.install()
         shortcuts.load_ahead()
-        compile_sample()
+        compile_sample(interprets)
         torch.compiler.reset()
     if helper:
         os.waitpid(helper, 0)

@@ -6,6 +6,7 @@ from ..cells.cell import Cell
 from ..core.verdict import COMPARED, FAILING, WORST_FIRST
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
+from ..hosts.execution.obstacles import obstacle
 from ..hosts.execution.runner import Runner
 from ..results.expectations import declared
 from ..results.record import Record, Subject
@@ -39,7 +40,11 @@ def known_failures(runner: Runner, plan: Plan) -> list[Cell]:
     if not found and first.bundle.meta.expected:
         offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
         tried = (replace(cell, release=release) for release in offered for cell in combinations.values())
-        found = [c for c in tried if declared(first.bundle.meta.expected, c) in FAILING and not runner.obstacle(c)]
+        found = [
+            c
+            for c in tried
+            if declared(first.bundle.meta.expected, c) in FAILING and not obstacle(c, runner.pool.machine)
+        ]
     return sorted(found, key=lambda cell: cell.release.order, reverse=True)[:1]
 
 
@@ -48,7 +53,7 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     cells, expected = plan.cells, plan.cells[0].bundle.meta.expected
     newest_first = sorted(cells, key=lambda cell: cell.release.order, reverse=True)
     known = [(c, r.verdict if (r := runner.stored(c)) else declared(expected, c)) for c in newest_first]
-    likely = [cell for cell, verdict in known if verdict in FAILING and not runner.obstacle(cell)]
+    likely = [cell for cell, verdict in known if verdict in FAILING and not obstacle(cell, runner.pool.machine)]
     seen: list[tuple[Cell, Record]] = []
     releases = dict.fromkeys(cell.release for cell in newest_first)
     rounds = [

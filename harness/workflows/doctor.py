@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from ..core.devices import packages
 from ..core.evidence import SelfCheck
 from ..errors import MachineError
-from ..hosts.execution.doctor import CHECKS
+from ..hosts.execution.doctor import checks_for
+from ..hosts.execution.obstacles import device_obstacle
 from ..hosts.execution.scheduling import work_through
 from .planning import Planner
 
@@ -21,14 +23,15 @@ def examine(planner: Planner) -> list[Examined]:
     axes.check()
     found = []
     for release, device in ((r, d) for r in releases for d in planner.overrides.devices or axes.present):
+        requirements = (*planner.requirements, *packages(device))
         try:
-            if device not in axes.present:
-                raise MachineError("this machine has no CUDA GPU")
-            runner.pool.provider.get(release, planner.requirements)
+            if ruled_out := device_obstacle(device, release, runner.pool.machine):
+                raise MachineError(ruled_out.reason)
+            runner.pool.provider.get(release, requirements)
         except MachineError as error:
             found.append(Examined(release.name, device, SelfCheck("environment", False, str(error))))
             continue
-        questions = [(name, release, planner.requirements, device) for name in CHECKS]
+        questions = [(name, release, requirements, device) for name in checks_for(device)]
         checks = work_through(questions, lambda question: runner.doctor.check(*question, again=True), runner.pool.jobs)
         found += [Examined(release.name, device, check) for check in checks]
     return found

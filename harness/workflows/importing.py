@@ -24,6 +24,7 @@ from ..errors import InputError, MachineError, ReproMatrixError
 from ..files import digest_of, own_code, read_json, write_json
 from ..hosts.execution import reads
 from ..hosts.execution.as_written import alone, spec_for
+from ..hosts.execution.obstacles import device_obstacle
 from ..hosts.execution.runner import Runner
 from ..sources.scripts import compiles_on
 
@@ -121,7 +122,13 @@ class Importer:
         raise failures[0]
 
     def cell(self, release: Release, bundle: Bundle, on_gpu: bool) -> Cell:
-        return Cell(bundle, release, "cuda" if on_gpu and self.pool.machine.gpus else "cpu", "native", "default", {})
+        if on_gpu and not device_obstacle("cuda", release, self.pool.machine) and self.cuda_works(release):
+            return Cell(bundle, release, "cuda", "native", "default", {})
+        return Cell(bundle, release, "cpu", "native", "default", {})
+
+    def cuda_works(self, release: Release) -> bool:
+        """Where it does not, the cells say why."""
+        return self.runner.doctor.check("counters", release, self.source.requirements, "cuda").ok
 
     def attempt(self, release: Release, spec: ScriptSpec) -> list[Bundle]:
         manifest, folders = self.record(release, spec)
@@ -137,7 +144,7 @@ class Importer:
         if failure and NEEDS_TORCHRUN.search(failure.message) and not spec.one_rank:
             return self.attempt(release, replace(spec, one_rank=True))
         # It may compile nothing unless it believes that there is a GPU.
-        if not seen.calls and "is_available" in spec.text and not (spec.pretend_gpu or self.pool.machine.gpus):
+        if not seen.calls and "is_available" in spec.text and not (spec.pretend_gpu or cell.device == "cuda"):
             with contextlib.suppress(InputError):
                 return self.attempt(release, replace(spec, pretend_gpu=True))
         # Compiling ahead of any call may fail by itself.
@@ -176,7 +183,7 @@ class Importer:
             except ReproMatrixError as error:
                 problems.append(f"compiled object {number}: " * (len(result.repros) > 1) + str(error).rstrip("."))
         # A recording passes over `assert torch.cuda.is_available()`, which the script as written would not.
-        spec = replace(spec, pretend_gpu=spec.pretend_gpu or (result.wants_cuda and not self.pool.machine.gpus))
+        spec = replace(spec, pretend_gpu=spec.pretend_gpu or (result.wants_cuda and cell.device == "cpu"))
         return Manifest(spec, read, list(folders), problems[0] if problems else None), folders
 
     def check(self, folder: Path, release: Release, outputs: Digests) -> None:

@@ -112,7 +112,8 @@ class Planner:
         def resolve(entry: ReleaseEntry, folder: Path) -> list[Release]:
             return releases.resolve(entry, self.runner.pool.provider.indexes, folder)
 
-        present = ["cpu", "cuda"] if self.runner.pool.machine.gpus else ["cpu"]
+        machine = self.runner.pool.machine
+        present = ["cpu", *["cuda"] * bool(machine.gpus or machine.gpu_doubt)]
         return AxisChooser(self.matrix, self.overrides, present, resolve, list(self.problems), self.releases)
 
     def neighbours(self) -> list[Bundle]:

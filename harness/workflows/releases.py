@@ -10,6 +10,7 @@ from ..core.files import write_atomically
 from ..core.verdict import FAILING
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
+from ..hosts.execution.obstacles import obstacle
 from ..hosts.execution.runner import Runner
 from ..releases import bisect as bisection
 from ..releases import diff as difference
@@ -47,7 +48,7 @@ def bisect_range(planner: Planner, first: str | None, last: str | None) -> list[
 
 def worth_searching(runner: Runner, plan: Plan) -> list[Cell]:
     """One combination that is known to fail is enough, unless the user chose the axes."""
-    runnable = [cell for cell in plan.cells if not runner.obstacle(cell)] or list(plan.cells)
+    runnable = [cell for cell in plan.cells if not obstacle(cell, runner.pool.machine)] or list(plan.cells)
     if plan.overrides.devices or plan.overrides.dtypes or plan.overrides.flags:
         return runnable
     bundle = plan.cells[0].bundle

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...cells.cell import Cell
 from ...config.bundle import Script
+from ...core.devices import is_accelerator, packages, torch_device
 from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Tolerance
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
@@ -29,7 +30,8 @@ locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 def runs_as_written(cell: Cell) -> bool:
     """A script cannot be cast, nor moved to a GPU."""
-    movable = cell.device == "cpu" or cell.bundle.is_script_only or cell.bundle.meta.reported_on.device == "cuda"
+    written_for_it = cell.bundle.meta.reported_on.device == torch_device(cell.device)
+    movable = not is_accelerator(cell.device) or cell.bundle.is_script_only or written_for_it
     return cell.bundle.script is not None and cell.dtype == "native" and movable
 
 
@@ -73,8 +75,9 @@ def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRu
     if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
         found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
     unavailable = [t.unavailable for t in tallies.values()] + [outcome.reply and outcome.reply.unavailable]
+    wanted = torch_device(job.device)
     devices = {device for tally in tallies.values() for device in tally.devices}
-    unavailable.append(f"the script does not use {job.device}" if devices and job.device not in devices else None)
+    unavailable.append(f"the script does not use {job.device}" if devices and wanted not in devices else None)
     main = moments.get("main", Moment())
     if exit.killed_for or exit.trouble or (main.stage and not failure):
         found.append(Evidence(main.stage or Stage.EAGER, exit, place=main.place))
@@ -109,7 +112,8 @@ class AsWritten:
         assert script
         ways = compiles, judges, substitutes, self.tolerance, self.pool.settings.timeout / 3
         job = WatchScript(spec_for(self.pool, script), cell.device, cell.flag_set, *ways)
-        task = replace(self.task(job), requirements=script.requirements, doing=f"{cell.id}, as written")
+        requirements = (*script.requirements, *packages(cell.device))
+        task = replace(self.task(job), requirements=requirements, doing=f"{cell.id}, as written")
         with alone(script):
             outcome = self.pool.perform(task)
         evidence, seen = gather(outcome, job)

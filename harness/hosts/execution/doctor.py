@@ -4,11 +4,12 @@ import threading
 from collections import defaultdict
 from dataclasses import replace
 
+from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, SelfCheck
 from ...core.flags import Settings, uses_inductor
 from ...core.jobs import Probe, RunProbes
 from ...core.judge import judge
-from ...core.verdict import TRANSIENT
+from ...core.verdict import CLEAN, FAILING, TRANSIENT, Verdict
 from ...core.words import count
 from ...environments.releases import Release
 from ...errors import ReproMatrixError
@@ -22,6 +23,21 @@ SYMBOLIC = """def BACKEND(graph, inputs):
     wrong = any(isinstance(value, torch.SymInt) for value in inputs)
     return lambda *args: [y + wrong for y in graph(*args)]
 f = torch.sin"""
+ARITHMETIC = """import triton
+import triton.language as tl
+@triton.jit
+def kernel(given, out, scale, N: tl.constexpr):
+    x = tl.load(given + tl.arange(0, N))
+    tl.store(out + tl.arange(0, N), tl.maximum(x * x, x) + (x.to(tl.float32) * scale).to(x.dtype))
+def f(x):
+    if not is_compiling():
+        return torch.maximum(x * x, x) + x * 0.5
+    kernel[(1,)](x, out := torch.empty_like(x), 0.5, x.numel())
+    return out"""
+FLOAT8 = "f = lambda x: [(x / 8).to(kind).float() for kind in (torch.float8_e4m3fn, torch.float8_e5m2)]"
+SCALARS = """def f(x):
+    wide = (x > 0).long()
+    return wide * (wide.shape[0] << 24) * wide.shape[0], wide.cumsum(1), wide.argmax(0)"""
 # Each inner list is one job. Faults are planted behind is_compiling().
 CHECKS: dict[str, list[list[Probe]]] = {
     "counters": [
@@ -51,12 +67,29 @@ CHECKS: dict[str, list[list[Probe]]] = {
             Probe("f = lambda x: x.relu() + 1 if is_compiling() else x.relu() + 1.001", "diverges", backend="inductor"),
         ],
     ],
+    # Unrepaired, it truncates to bfloat16, misrounds float8, computes on their bits, and types numbers by value.
+    "interpreter": [
+        [
+            Probe("f = lambda x: (x * 1.5).bfloat16()", "identical", backend="inductor"),
+            Probe(FLOAT8, "identical", backend="inductor"),
+            Probe(SCALARS, "identical", backend="inductor", marked=True),
+            Probe(ARITHMETIC, "identical", "bfloat16"),
+            Probe("f = lambda x: x.erf().log_softmax(1).var(0)", "rounding", backend="inductor"),
+        ]
+    ],
 }
 
 
-def rests_on(evidence: Evidence, settings: Settings) -> list[str]:
-    """The checks without which this cell's pass would mean nothing."""
+def checks_for(device: str) -> list[str]:
+    return [name for name in CHECKS if name != "interpreter" or device == INTERPRETER]
+
+
+def rests_on(evidence: Evidence, settings: Settings, verdict: Verdict) -> list[str]:
+    """The checks without which this verdict would mean nothing."""
+    if verdict not in CLEAN:
+        return ["interpreter"] if verdict in FAILING and evidence.interpreted else []
     needs = {
+        "interpreter": evidence.interpreted,
         "counters": evidence.compilation,
         "replays": evidence.comparison and evidence.comparison.differing_outputs,
         "marks": evidence.eager and evidence.eager.has_marks,
@@ -91,11 +124,13 @@ class Doctor:
         with self.locks[key]:
             if not again and (known := read_json(memo, SelfCheck)):
                 return known
-            task = Task(release, RunProbes([], device), requirements, compiles=name == "caches", gpu=device == "cuda")
+            compiles = name in ("caches", "interpreter")
+            on = "cpu" if device == INTERPRETER and not compiles else device  # These launch no kernel.
+            task = Task(release, RunProbes([], on), requirements, compiles=compiles, device=on)
             seen: list[tuple[Probe, Evidence]] = []
             try:
                 for probes in CHECKS[name]:
-                    outcome = self.pool.perform(replace(task, job=RunProbes(probes, device), timeout=DEFAULT_TIMEOUT))
+                    outcome = self.pool.perform(replace(task, job=RunProbes(probes, on), timeout=DEFAULT_TIMEOUT))
                     seen += zip(probes, outcome.value("running its programs"), strict=True)
             except ReproMatrixError as error:
                 return SelfCheck(name, False, str(error))

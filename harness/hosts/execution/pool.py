@@ -57,7 +57,7 @@ class WorkerPool:
         self.settings, self.provider, self.machine = settings, provider, provider.indexes.machine
         self.jobs, memory = settings.jobs or machine.cores(), machine.usable_memory()
         self.memory_limit = settings.memory or max(GIB, int(memory * 0.9))
-        self.budget = Budget(self.jobs, memory, [gpu.uuid for gpu in self.machine.gpus])
+        self.budget = Budget(self.jobs, memory, [gpu.selector for gpu in self.machine.gpus])
         self.parents: dict[object, Parent] = {}
         self.spares: dict[object, object] = {}
         self.caches: dict[CompileCache, IO[str]] = {}
@@ -82,7 +82,7 @@ class WorkerPool:
         return cache
 
     def start_parent(self, task: Task[A], environment: Environment, empty_cache: bool) -> Parent:
-        cache, folder = self.cache_for(environment, task.variables), self.scratch.new_folder("parent")
+        cache, folder = self.cache_for(environment, task.at_start), self.scratch.new_folder("parent")
         kernels, weights = folder / "kernels" if empty_cache else cache.kernels, self.settings.root / "weights"
         weights.mkdir(exist_ok=True)
         if empty_cache:
@@ -91,7 +91,7 @@ class WorkerPool:
         if self.settings.sandbox:
             writable = [self.scratch.folder, cache.kernels, cache.toolchain, weights]
             command = sandbox.wrap(command, environment, writable, task.gpu)
-        own = {**(cache.probed() if empty_cache else {}), **task.variables}
+        own = {**(cache.probed() if empty_cache else {}), **task.at_start}
         return Parent(command, worker_variables(kernels, cache.toolchain, own, task.gpu), folder)
 
     @contextlib.contextmanager
@@ -119,7 +119,7 @@ class WorkerPool:
             if alone:
                 parent.close()
                 copy_isa_probes(
-                    parent.log.parent / "kernels", self.cache_for(environment, task.variables).folder / "probes"
+                    parent.log.parent / "kernels", self.cache_for(environment, task.at_start).folder / "probes"
                 )
                 shutil.rmtree(parent.log.parent, ignore_errors=True)
 
@@ -197,7 +197,7 @@ class WorkerPool:
         stock = alone and not (isinstance(task.job, RunCell) and task.job.watch_code)
         with (
             self.parent_for(task, environment) as parent,
-            self.budget.claim(task.threads, task.memory, task.gpu) as card,
+            self.budget.claim(task.threads, task.memory, task.device == "cuda") as card,
         ):
             folder = self.scratch.new_folder("job")
             context = protocol.Context(str(folder), environment.identity, card, shared, stock, task.environ)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from ...cells.cell import Cell
 from ...config.bundle import own_files
 from ...console import Console
+from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, Tolerance
 from ...core.flags import READ_AT_IMPORT, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RunBisector, RunCell, WatchScript
@@ -26,6 +27,7 @@ from ...results.record import Record, Subject
 from ...results.store import Store
 from .as_written import AsWritten, runs_as_written
 from .doctor import Doctor, rests_on
+from .obstacles import obstacle, unused
 from .pool import WorkerPool
 from .reads import ReadMemo
 from .scheduling import work_through
@@ -85,7 +87,7 @@ class Runner:
             },
             doing=cell.id if isinstance(job, RunCell) else None,
             compiles=isinstance(job, RunCell | RunBisector | WatchScript) and uses_inductor(cell.settings),
-            gpu=cell.device == "cuda",
+            device=cell.device,
             isolate=isolate,
             threads=cell.settings.get("threads", 1),
             memory=GIB + 6 * cell.bundle.size,
@@ -119,20 +121,12 @@ class Runner:
             finished=round(time.time(), 3),
         )
 
-    def obstacle(self, cell: Cell) -> Judgement | None:
-        """What rules a cell out before anything is installed."""
-        if cell.device == "cuda" and not self.pool.machine.gpus:
-            return Judgement("skipped", "this machine has no CUDA GPU, and a CPU run says nothing about one")
-        if not self.pool.machine.compiler and uses_inductor(cell.settings):
-            return Judgement("error", "there is no C++ compiler, which inductor needs. Install g++, or set CXX")
-        return None
-
     def judged(self, cell: Cell, evidence: Evidence) -> tuple[Evidence, Judgement]:
-        """A pass holds only if the build passes the checks that it rests on."""
-        if judge(evidence, cast=cell.dtype != "native").verdict in CLEAN:
-            needed = rests_on(evidence, cell.settings)
-            checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
-            evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
+        """A verdict holds only if the build passes the checks that it rests on."""
+        evidence = replace(evidence, interpreted=cell.device == INTERPRETER or None)
+        needed = rests_on(evidence, cell.settings, judge(evidence, cast=cell.dtype != "native").verdict)
+        checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
+        evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
         return evidence, judge(evidence, cast=cell.dtype != "native")
 
     def as_written(self, cell: Cell, isolate: bool = False) -> AsWritten:
@@ -143,7 +137,7 @@ class Runner:
         script, started = cell.bundle.script, time.monotonic()
         assert script
         own, code = self.measure(cell) if script.recorded and not isolate else (None, None)
-        if (own and own.verdict == "skipped") or self.obstacle(cell):
+        if (own and own.verdict == "skipped") or obstacle(cell, self.pool.machine):
             return own or self.measure(cell)[0], code
 
         @functools.cache
@@ -168,8 +162,8 @@ class Runner:
 
     def measure(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
         """Run one cell's bundle without storing it. Also returns the code that was generated."""
-        if obstacle := self.obstacle(cell):
-            return self.record(cell, obstacle), None
+        if ruled_out := obstacle(cell, self.pool.machine):
+            return self.record(cell, ruled_out), None
         task = task or self.cell_task(cell, trials=self.options.trials, losses=True)
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
@@ -177,7 +171,7 @@ class Runner:
         environment = self.pool.provider.described(cell.release, cell.requirements)
         if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
             damaged = re.findall(r"(/[^\n:'\"]+\.so)\b", evidence.failure.message if evidence.failure else "")
-            self.pool.cache_for(environment, task.variables).discard(damaged)
+            self.pool.cache_for(environment, task.at_start).discard(damaged)
             return self.measure(cell, replace(task, isolate=True))
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
@@ -196,8 +190,8 @@ class Runner:
 
     def settle(self, cell: Cell) -> Record | None:
         """The cell's record, if it can be had without running anything."""
-        if obstacle := self.obstacle(cell):
-            record, old = self.record(cell, obstacle), self.store.find(cell.id, self.machine["id"])
+        if ruled_out := obstacle(cell, self.pool.machine):
+            record, old = self.record(cell, ruled_out), self.store.find(cell.id, self.machine["id"])
             if old and replace(old, finished=record.finished) == record:
                 return replace(old, cached=old.verdict == "skipped")
             return self.store.save(record)
@@ -217,6 +211,8 @@ class Runner:
         if pending:
             if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
                 self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
+            for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
+                self.console.note(unused(device))
             self.install_ahead(pending)
             with self.console.progress(len(pending)) as advance:
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...core.files import PACKAGE
 from ...environments.environment import Environment
+from ...environments.machine import output_of
 from ...errors import InputError
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys")
@@ -43,12 +44,19 @@ def interpreter_folders(environment: Environment) -> list[Path]:
     return [folder for folder in folders if folder != Path("/") and not any(map(folder.is_relative_to, SYSTEM))]
 
 
+def gpu_files(dev: Path = Path("/dev")) -> list[Path]:
+    """CUDA makes nvidia-uvm when it first starts, which it cannot do from inside. WSL has only dxg."""
+    if not (dev / "nvidia-uvm").exists():
+        output_of("nvidia-modprobe", "-u", "-c", "0")
+    return sorted(path for pattern in ("nvidia*", "dxg", "kfd", "dri") for path in dev.glob(pattern))
+
+
 def wrap(command: list[str], environment: Environment, writable: Iterable[Path], gpu: bool) -> list[str]:
     wrapped = [*base_command(), "--tmpfs", str(Path.home())] if Path.home() != Path("/") else base_command()
     for folder in (*interpreter_folders(environment), PACKAGE):
         wrapped += ["--ro-bind", str(folder), str(folder)]
     for folder in writable:
         wrapped += ["--bind", str(folder), str(folder)]
-    for device in Path("/dev").glob("nvidia*") if gpu else ():
+    for device in gpu_files() if gpu else ():
         wrapped += ["--dev-bind", str(device), str(device)]
     return [*wrapped, "--", *command]

@@ -19,7 +19,8 @@ class Stopped(Exception):
 class Budget:
     def __init__(self, cores: int, memory: int, gpus: Sequence[str]) -> None:
         self.total = (cores, memory)
-        self.cores, self.memory, self.gpus = cores, memory, list(gpus)
+        self.cores, self.memory = cores, memory
+        self.gpus = list(gpus) or ["0"]  # A Jetson may have no nvidia-smi.
         self.changed = threading.Condition()
 
     @contextlib.contextmanager

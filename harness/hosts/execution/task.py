@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic
 
-from ...core import words
+from ...core import devices, words
 from ...core.evidence import Death, Evidence, Stage
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import A, Job
@@ -22,7 +22,7 @@ class Task(Generic[A]):
     requirements: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)  # Set before the interpreter starts.
     compiles: bool = False
-    gpu: bool = False
+    device: str = "cpu"
     isolate: bool = False  # In a new interpreter, with an empty cache and stock torch.
     threads: int = 1
     memory: int = GIB  # An estimate, for scheduling.
@@ -33,7 +33,15 @@ class Task(Generic[A]):
     @property
     def family(self) -> object:
         """Tasks of one family can be forked from one parent. Variables are read at import, so they count."""
-        return self.release, self.requirements, tuple(sorted(self.variables.items())), self.gpu
+        return self.release, self.requirements, tuple(sorted(self.variables.items())), self.device
+
+    @property
+    def gpu(self) -> bool:
+        return devices.is_accelerator(self.device)
+
+    @property
+    def at_start(self) -> dict[str, str]:
+        return {**self.variables, **devices.variables(self.device)}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 ALLOWED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|HF_HOME|HF_HUB_(CACHE|OFFLINE)"
     r"|HF_HUB_(DISABLE_XET|\w+_TIMEOUT)|XDG_CACHE_HOME|SDKROOT|OPENBLAS_(CORETYPE|L2_SIZE)"
+    r"|(HIP|ROCR)_VISIBLE_DEVICES|HSA_OVERRIDE_GFX_VERSION|ROCM_PATH|ZE_AFFINITY_MASK"
 )
 # Needed to find compilers and libraries. They can change an answer, so they are part of a result's key.
 TOOLCHAIN = ("CXX", "CC", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CPLUS_INCLUDE_PATH")
@@ -36,7 +37,7 @@ def worker_variables(kernels: Path, toolchain: Path, own: dict[str, str], gpu: b
         "TMPDIR": str(toolchain),  # Precompiled headers go here, whatever the cache folder is.
         "REPROMATRIX_TOOLCHAIN": str(toolchain),
         "TORCH_WARM_POOL": "0",
-        **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        **({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
         **own,
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A forked child would hang on its parent's pool.
     }

@@ -33,7 +33,7 @@ def collect_versions(pool: WorkerPool, store: Store, cells: Sequence[Cell], reco
             if (known := read_json(memo, str)) is None:
                 listed = (f"{name}=={number}" for name, number in environment.contents["packages"].items())
                 job = CollectEnv("\n".join(filter(RELEVANT_PACKAGES.search, listed)))
-                task = Task(release, job, requirements, gpu=bool(pool.machine.gpus))
+                task = Task(release, job, requirements, device="cuda" if pool.machine.gpus else "cpu")
                 write_json(memo, known := pool.perform(task).value("collect_env"))
             store.save_versions(record, known)
 

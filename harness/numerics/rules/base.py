@@ -140,6 +140,7 @@ class OpRule:
     compares: bool = False  # It rounds a constant to the tensor's type first.
     decides: bool = False  # Its result's shape depends on the values.
     gives_indices: bool = False
+    atomic: bool = False  # A GPU adds its terms into memory one by one.
     kind: ClassVar[Kind] = Kind.COMPOUND
 
     def kind_of(self, call: Call) -> Kind:
@@ -171,6 +172,20 @@ class OpRule:
         )
         return int(first.numel() if whole else max(first.shape, default=1))
 
+    def collisions(self, call: Call) -> int:
+        """The most terms that an atomic operator adds into one element."""
+        return call.length
+
+    def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
+        """How many partial sums of one result are rounded to this 16-bit type, and not kept in float32."""
+        adds = self.atomic and call.precision.atomics and call.kind is Kind.COMPOUND and dtype in HALVES
+        return count if adds and (count := self.collisions(call)) > 1 else 0
+
+    def narrow_error(self, call: Call, dtype: torch.dtype) -> float:
+        """Relative to each term, for terms that cancel, and also to the result, for those that do not."""
+        count = self.narrow_sums(call, dtype)
+        return unit_roundoff(dtype) * GROWTH * math.sqrt(count) if count else 0.0
+
     def is_exact(self, call: Call) -> bool:
         """Whether no partial sum can leave the whole numbers that the accumulator holds: 2^24, or 2^53."""
         if not self.additive or not all(map(whole_numbers, call.operands)):
@@ -178,7 +193,8 @@ class OpRule:
         if any(call.bound.get(name, 1) != 1 for name in ("alpha", "beta")):
             return False
         largest = math.prod(max(1.0, float(tensor.abs().max())) for tensor in call.operands if tensor.numel())
-        limit = 2**53 if all(tensor.dtype == torch.float64 for tensor in call.operands) else 2**24
+        limit: float = 2**53 if all(tensor.dtype == torch.float64 for tensor in call.operands) else 2**24
+        limit = min([limit, *(1 / unit_roundoff(t.dtype) for t in call.operands if self.narrow_sums(call, t.dtype))])
         # Operands cut to bfloat16 keep whole numbers up to 256.
         return largest * call.length <= limit and (largest <= 256 or not self.cut(call, torch.float32))
 
@@ -202,7 +218,7 @@ class OpRule:
     def operand_error(self, call: Call, dtype: torch.dtype) -> float:
         """Relative. Narrow operators accumulate in float32."""
         working = unit_roundoff(torch.float32 if dtype.itemsize <= 2 else dtype)
-        return working * call.growth + CUT_ERROR * self.cut(call, dtype)
+        return working * call.growth + CUT_ERROR * self.cut(call, dtype) + self.narrow_error(call, dtype)
 
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
         """Relative, and the same for equal values: adding one term many times errs the same way each time."""

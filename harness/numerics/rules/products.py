@@ -12,6 +12,8 @@ from ..noise import unit_roundoff
 from ..tensors import HALVES
 from .base import CUT_ERROR, Call, OpRule
 
+FEWEST_PER_SPLIT, MOST_SPLITS = 64, 32  # Of a sum that cuBLAS divides among several blocks.
+
 
 class Product(OpRule):
     def reduced(self, call: Call) -> float:
@@ -38,6 +40,10 @@ class Matmul(Product):
     def terms(self, call: Call, first: torch.Tensor) -> int:
         left = next(call.bound[key] for key in ("mat1", "batch1", "mat", "self", "input") if key in call.bound)
         return int(left.shape[-1])
+
+    def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
+        splits = min(call.length // FEWEST_PER_SPLIT, MOST_SPLITS)
+        return splits if dtype in call.precision.split_sums and splits > 1 else 0
 
     def keeps_dtype(self, call: Call) -> bool:
         return "out_dtype" not in call.bound  # Asking would be slow: many CPUs emulate 16-bit products.
@@ -86,6 +92,9 @@ class ScaledMatmul(Matmul):
 class Convolution(Matmul):
     def reduced(self, call: Call) -> float:
         return call.precision.conv
+
+    def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
+        return 0
 
     def addend(self, call: Call) -> torch.Tensor | None:
         return call.bound.get("bias")

@@ -36,8 +36,11 @@ class Centring(OpRule):
     def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
         return result.abs()
 
+    def centred(self, call: Call) -> torch.Tensor:
+        return call.bound.get("grad_output", call.operands[0])  # cuDNN's backward takes the input first.
+
     def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
-        if call.length == 1 or not call.operands or (first := call.operands[0]).shape != result.shape:
+        if call.length == 1 or not call.operands or (first := self.centred(call)).shape != result.shape:
             return None
         groups = self.groups(call, list(first.shape))
         error = (unit_roundoff(result.dtype) * call.growth + self.coherent_error(call, first)) / 2
@@ -66,15 +69,32 @@ class BatchNorm(Centring):
         return [1, shape[1]]
 
     def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
-        bound, gradient = call.bound, call.operands[0]
-        if not call.backward or not bound.get("train") or bound.get("save_invstd") is None:
+        bound, gradient = call.bound, self.centred(call)
+        inverse = bound.get("save_invstd", bound.get("save_var"))  # The same thing, whatever cuDNN calls it.
+        if not call.backward or not bound.get("train", bound.get("update", True)) or inverse is None:
             return result.abs()
         # Where the gradient is nearly constant over a channel, the result is far smaller than its terms.
-        gain = bound["save_invstd"] * (1 if bound.get("weight") is None else bound["weight"])
+        gain = inverse * (1 if bound.get("weight") is None else bound["weight"])
         return result.abs().add_((gradient * gain.view(-1, *[1] * (gradient.dim() - 2))).abs())
 
 
-class AdaptivePool(OpRule):
+class Scatter(OpRule):
+    def collisions(self, call: Call) -> int:
+        index, shape = call.bound["index"].long(), call.bound["self"].shape
+        counts = index.new_zeros(shape).scatter_add_(call.bound["dim"], index, torch.ones_like(index))
+        return int(counts.max()) if counts.numel() else 0
+
+
+class Spreading(OpRule):
+    """Its backward pass adds each gradient to the few neighbours that it came from."""
+
+    def collisions(self, call: Call) -> int:
+        image = call.bound.get("self", call.bound.get("input"))
+        elements = math.prod(call.bound.get("input_size", ())) if image is None else image.numel()
+        return int(4 * math.ceil(call.operands[0].numel() / max(elements, 1))) if call.backward else 0
+
+
+class AdaptivePool(Spreading):
     def terms(self, call: Call, first: torch.Tensor) -> int:
         if "output_size" not in call.bound:
             return super().terms(call, first)
@@ -87,7 +107,7 @@ class ImageGrid(OpRule):
         return int(max(first.shape[2:], default=1) ** 2)
 
 
-class Resampling(ImageGrid):
+class Resampling(ImageGrid, Spreading):
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
         return 0.0  # It sums only a few neighbours.
 
@@ -105,7 +125,12 @@ class NllLoss(OpRule):
 
 
 RULES = [
-    OpRule("sum nansum cumsum index_add scatter_add trace", additive=True, reduces=True),
+    OpRule("sum nansum cumsum trace", additive=True, reduces=True),
+    OpRule("index_add", additive=True, reduces=True, atomic=True),
+    OpRule("index_reduce _embedding_bag*backward", atomic=True),
+    Scatter("scatter_add", additive=True, reduces=True, atomic=True),
+    Scatter("scatter_reduce", atomic=True),
+    Spreading("*_pad?d_backward avg_pool3d_backward", atomic=True),
     OpRule("mean prod", reduces=True),
     Softmax("_softmax _safe_softmax", exponential=True, at_most_one=True),
     LogSoftmax("_log_softmax logsumexp logcumsumexp"),
@@ -113,8 +138,8 @@ RULES = [
     LayerNorm("*layer_norm*"),
     GroupNorm("*group_norm*"),
     BatchNorm("*batch_norm*"),
-    AdaptivePool("*adaptive*"),
+    AdaptivePool("*adaptive*", atomic=True),
     ImageGrid("affine_grid*"),
-    Resampling("upsample* _upsample* grid_sampler*"),
+    Resampling("upsample* _upsample* grid_sampler*", atomic=True),
     NllLoss("nll_loss*"),
 ]

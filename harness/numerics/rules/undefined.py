@@ -186,9 +186,9 @@ RULES = [
     Resize("resize"),
     Sort("sort topk", gives_indices=True),
     Rank("kthvalue median nanmedian mode", gives_indices=True),
-    Put("index_put _index_put_impl _unsafe_index_put", additive=True, reduces=True),
-    Put("scatter", source="src", read=lambda tensor, bound: tensor.gather(bound["dim"], bound["index"])),
-    Put("put", source="source", read=lambda tensor, bound: tensor.take(bound["index"])),
+    Put("index_put _index_put_impl _unsafe_index_put", additive=True, reduces=True, atomic=True),
+    Put("scatter", atomic=True, source="src", read=lambda tensor, bound: tensor.gather(bound["dim"], bound["index"])),
+    Put("put", atomic=True, source="source", read=lambda tensor, bound: tensor.take(bound["index"])),
     IndexCopy(
         "index_copy", source="source", read=lambda tensor, bound: tensor.index_select(bound["dim"], bound["index"])
     ),

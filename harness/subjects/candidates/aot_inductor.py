@@ -10,6 +10,7 @@ import torch
 
 from ... import torch_private
 from ...core import flags, words
+from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, Failure, Proof
 from ...core.failures import Unavailable, describe_error
 from ...core.jobs import RunCell
@@ -30,6 +31,8 @@ class AotInductor(TorchCompile):
         super().__init__(job, context)
         if not torch_private.optional("torch._inductor", "aoti_load_package"):
             raise Unavailable(f"torch {torch.__version__} lacks AOTInductor's packages")
+        if job.program.device == INTERPRETER:
+            raise Unavailable("AOTInductor needs compiled kernels, which Triton's interpreter does not make")
         if self.settings.get("dynamic") or not flags.uses_inductor(self.settings):
             raise Unavailable("AOTInductor takes neither `dynamic` nor another backend")
 

@@ -34,6 +34,10 @@ def proof_of(counted: Compilation) -> Proof:
         lacking = f"dynamo compiled no graph{reasons}, so nothing was compared"
     elif counted.suppressed_errors:
         lacking = "the compiler failed, and suppress_errors ran that code in eager"
+    elif counted.launches == 0:
+        lacking = "no Triton kernel was launched, so the interpreter checked nothing"
+    if counted.passes.get("cudagraph_skips"):
+        caveat = "inductor declined to use CUDA graphs for some of it"
     if counted.recompile_limit:
         caveat = "dynamo hit its recompile limit, so later calls ran in eager"
     elif counted.fallback_frames > 0:
@@ -112,7 +116,7 @@ class TorchCompile(Candidate):
 
     def evidence(self, failure: Failure | None) -> Evidence:
         counted, broken, isa = self.code.summary(torch_private.compile_counters()), None, None
-        if failure and any(name in failure.traceback for name in BUILD_FAILURES):
+        if failure and counted.launches is None and any(name in failure.traceback for name in BUILD_FAILURES):
             broken = not torch_private.can_build_a_kernel(self.context.path("health"))
         if not failure and self.code.sources and self.job.program.device == "cpu":
             isa = torch_private.vector_isa()

@@ -1,0 +1,64 @@
+"""Making a cell's device ready, waiting for it, and its random numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core import devices
+from ..core.failures import DeviceUnusable, Unavailable
+
+
+def prepare(device: str) -> None:
+    """A build without the device is no fault. One that has it and cannot use it is the machine's."""
+    if device == devices.INTERPRETER:
+        torch_private.interpret_triton()
+    if not devices.is_accelerator(device):
+        return
+    built = {"cuda": torch.version.cuda, "rocm": torch.version.hip, "mps": torch.backends.mps.is_built()}
+    if not built.get(device, hasattr(torch, "xpu") and torch_private.has_xpu()):
+        hint = "; it is a ROCm build, so pass --device rocm" if torch.version.hip else ""
+        raise Unavailable(f"torch {torch.__version__} was built without {device}{hint}")
+    try:
+        torch.zeros(1, device=devices.torch_device(device)).add_(1).item()
+    except Exception as error:
+        raise DeviceUnusable(f"torch {torch.__version__} on {device}: {error}") from error
+
+
+def synchronize(device: str) -> None:
+    """A kernel's error surfaces only here."""
+    if device != "cpu":
+        getattr(torch, "accelerator", getattr(torch, device)).synchronize()
+
+
+def generator_state(device: str) -> torch.Tensor | None:
+    return None if device == "cpu" else getattr(torch, device).get_rng_state()
+
+
+def seed_everything(seed: int, device: str | None = None) -> None:
+    """With a device, no other card is touched: in `capture`, those are the user's."""
+    random.seed(seed)
+    torch.manual_seed(seed) if device is None else torch.default_generator.manual_seed(seed)
+    if device not in (None, "cpu"):
+        getattr(torch, str(device)).manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def kept_random_state() -> Iterator[None]:
+    numpy: Any = sys.modules.get("numpy.random")
+    python, array = random.getstate(), numpy and numpy.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        if numpy:
+            numpy.set_state(array)
