@@ -36,3 +36,28 @@ def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
 def test_adam_with_a_tensor_for_its_rate_rounds_its_bias_correction_too():
     code = STEP.format(1).replace("lr=0.01", "lr=torch.tensor(0.01)")
     assert judge(measured(code, "grad: enabled", 3)).verdict == "rounding"
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "inconclusive"), (1.1, "diverges")])
+def test_a_step_that_backward_works_out_again_from_a_rounded_value_is_no_alarm(gain, verdict):
+    code = f"""
+    def logits(total):
+        return (total * 7).round() / 7 + total
+    class Recomputes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            total = x.float().square().cumsum(1) / 4
+            ctx.save_for_backward(x, total.to(x), logits(total).logsumexp(1, keepdim=True))
+            return logits(total).softmax(1).to(x)
+        @staticmethod
+        def backward(ctx, gradient):
+            x, total, normaliser = ctx.saved_tensors
+            share = (logits(total.float()) - normaliser).exp()
+            inner = share * (gradient - (gradient * share).sum(1, keepdim=True))
+            return (inner.flip(1).cumsum(1).flip(1) * x / 2 * {gain}).to(x)
+    w = torch.randn(64, 32, requires_grad=True)
+    f = lambda x: Recomputes.apply(w) if compiling() else logits(w.square().cumsum(1) / 4).softmax(1)
+    """
+    found = judge(measured(code, "grad: backward\nmatrix: {dtypes: float16}"))
+    assert found.verdict == verdict, found.reason
+    assert ("may have worked round out again" in found.reason) == (gain == 1)

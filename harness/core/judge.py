@@ -1,6 +1,7 @@
 """The one function that turns evidence into a verdict. It is pure, and whatever did not run is never a pass."""
 
 import enum
+import math
 import re
 import signal
 from dataclasses import dataclass, replace
@@ -59,6 +60,7 @@ FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP
 REPROS_OWN = (Stage.LOAD, Stage.EAGER)
 SHARP = 0.05  # A check that a larger error of a whole result would have passed proves nothing by itself.
 BLUNT = 0.5  # Beyond this it would pass zeros or a wrong sign, and no run in another dtype makes up for that.
+FLIPPED = 3.0  # Times eager's own RMS error. A gradient within this may come of a step that flipped in backward.
 NEGLIGIBLE, SMALL = 1e-6, 0.1  # Of a fault's size. The first is ten roundings of float32.
 
 
@@ -181,6 +183,14 @@ def doubt(output: Output) -> Doubt:
     return Doubt.SLIGHT if bounds.suspect else Doubt.NONE
 
 
+def may_have_flipped(fault: Output) -> bool:
+    """Backward may work a `round` out again from a value that was saved in 16 bits. Replays run it only once."""
+    found = fault.differences
+    if fault.role != "gradient" or fault.step not in ("round", "floor", "ceil", "trunc") or not found:
+        return False
+    return found.alike_finite and (found.compiled_error or math.inf) <= FLIPPED * (found.eager_error or 0)
+
+
 def severity(comparison: Comparison) -> Severity:
     size = 1.0 if comparison.largest_fault is None else comparison.largest_fault
     if size < NEGLIGIBLE:
@@ -243,6 +253,9 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     eager, caveats = evidence.eager, words.caveats(comparison, proof) + words.generator(evidence)
     if evidence.generator and evidence.generator.other_draws:
         return Judgement("inconclusive", words.other_draws(faults[0], eager, evidence.generator) + caveats)
+    narrow = any("float16" in dtype for dtype in eager.dtypes)
+    if narrow and 0 < len(faults) == comparison.faulty_outputs and all(map(may_have_flipped, faults)):
+        return Judgement("inconclusive", words.flipped(faults[0], eager) + caveats)
     # Dynamo can change a result even where it emits no graph, so a fault comes first.
     if faults and proof.engaged:
         grade = severity(comparison)

@@ -207,6 +207,14 @@ def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
     return f"{why_blunt(output, run)}. {shown}. To decide it, {remedy}"
 
 
+def flipped(output: Output, run: EagerRun) -> str:
+    assert output.differences
+    return (
+        f"{name(output, run)} differs by more than the replays do{closeness(output.differences)}. The backward pass "
+        f"may have worked {output.step} out again from a rounded value. To decide it, set emulate_precision_casts"
+    )
+
+
 def cleared(output: Output, run: EagerRun) -> str:
     text = f"; {why_blunt(output, run)}, but in float64 the two sides agree"
     return f"{text}, which clears the logic and says nothing of this dtype's own kernels"
