@@ -74,8 +74,13 @@ def on_values(method: Any) -> Any:
     return call
 
 
+def on_copies(method: Any) -> Any:
+    """Atomics read each operand as if it were contiguous, which a broadcast or transposed one is not."""
+    return lambda *args: method(*(Handle(a.data.copy(), a.dtype) if isinstance(a, Handle) else a for a in args))
+
+
 def repair_arithmetic() -> None:
-    atomic = BUILDER.create_atomic_rmw
+    atomic, BUILDER.create_atomic_cas = on_copies(BUILDER.create_atomic_rmw), on_copies(BUILDER.create_atomic_cas)
 
     def add_atomically(builder: Any, op: Any, pointers: Any, terms: Any, mask: Any, *order: Any) -> Any:
         if terms.dtype.scalar.name not in PACKED:

@@ -38,6 +38,17 @@ FLOAT8 = "f = lambda x: [(x / 8).to(kind).float() for kind in (torch.float8_e4m3
 SCALARS = """def f(x):
     wide = (x > 0).long()
     return wide * (wide.shape[0] << 24) * wide.shape[0], wide.cumsum(1), wide.argmax(0)"""
+ATOMICS = """import triton
+import triton.language as tl
+@triton.jit
+def kernel(given, out, N: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.atomic_add(out + at, tl.load(given + at), tl.full([1], 1, tl.int1))
+def f(x):
+    if not is_compiling():
+        return x + 1
+    kernel[(1,)](x, out := torch.ones_like(x), x.numel())
+    return out"""
 # Each inner list is one job. Faults are planted behind is_compiling().
 CHECKS: dict[str, list[list[Probe]]] = {
     "counters": [
@@ -74,6 +85,7 @@ CHECKS: dict[str, list[list[Probe]]] = {
             Probe(FLOAT8, "identical", backend="inductor"),
             Probe(SCALARS, "identical", backend="inductor", marked=True),
             Probe(ARITHMETIC, "identical", "bfloat16"),
+            Probe(ATOMICS, "identical"),
             Probe("f = lambda x: x.erf().log_softmax(1).var(0)", "rounding", backend="inductor"),
         ]
     ],
