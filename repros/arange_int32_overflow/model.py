@@ -4,7 +4,7 @@ import torch
 
 
 def f(x):
-    return x + torch.arange(11, device=x.device) * torch.tensor([10 ** 9], device=x.device)
+    return x + torch.arange(11, device=x.device) * torch.tensor([10**9], device=x.device)
 
 
 def build():
