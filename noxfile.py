@@ -77,7 +77,7 @@ def slurm(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """A benchmark: speed (the default), scale, isolation, sensitivity, false_alarms, operators, models or minimize."""
+    """A benchmark of benchmarks/, by name: speed by default."""
     install(session)
     name, *rest = session.posargs or ["speed"]
     session.run("python", "-m", f"benchmarks.{name}", *rest)

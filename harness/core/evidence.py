@@ -260,6 +260,13 @@ class GeneratorTest:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """A candidate that is another program, and not this one compiled."""
+
+    own_rounding: bool = False  # Whether sharp replays of the candidate itself explain the faults.
+
+
+@dataclass(frozen=True)
 class Losses:
     """A training run's loss at each step."""
 
@@ -339,6 +346,7 @@ class Evidence:
     comparison: Optional[Comparison] = field(default=None, metadata=FLAT)
     wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
     generator: Optional[GeneratorTest] = None
+    rewrite: Optional[Rewrite] = None
     losses: Optional[Losses] = None
     undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
     failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.

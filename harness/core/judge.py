@@ -61,6 +61,7 @@ REPROS_OWN = (Stage.LOAD, Stage.EAGER)
 SHARP = 0.05  # A check that a larger error of a whole result would have passed proves nothing by itself.
 BLUNT = 0.5  # Beyond this it would pass zeros or a wrong sign, and no run in another dtype makes up for that.
 FLIPPED = 3.0  # Times eager's own RMS error. A gradient within this may come of a step that flipped in backward.
+LESS_ACCURATE = 8.0  # Times the reference's error, or three bits: how much more a rewrite's own rounding may cost.
 NEGLIGIBLE, SMALL = 1e-6, 0.1  # Of a fault's size. The first is ten roundings of float32.
 
 
@@ -103,6 +104,8 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     suspect = found.verdict in CLEAN or (found.verdict in FAILING and evidence.interpreted and evidence.failed_checks)
     if suspect and (flaw := words.flaw_of_check(evidence)):
         found = Judgement("inconclusive", f"{flaw}. As measured, {found.reason}")
+    if evidence.rewrite and not evidence.failure:
+        found = replace(found, reason=words.of_rewrite(found.reason))
     resolution = evidence.comparison.coarsest if evidence.comparison else None
     return replace(found, reason=words.failing_trial(evidence) + found.reason, resolution=resolution)
 
@@ -191,6 +194,14 @@ def may_have_flipped(fault: Output) -> bool:
     return found.alike_finite and (found.compiled_error or math.inf) <= FLIPPED * (found.eager_error or 0)
 
 
+def least_accurate(faults: list[Output]) -> Optional[Output]:
+    """None where a fault is not a matter of accuracy."""
+    measured = all(
+        (d := fault.differences) and d.alike_finite and d.eager_error and d.compiled_error for fault in faults
+    )
+    return max(faults, key=words.error_ratio) if measured else None
+
+
 def severity(comparison: Comparison) -> Severity:
     size = 1.0 if comparison.largest_fault is None else comparison.largest_fault
     if size < NEGLIGIBLE:
@@ -236,7 +247,8 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
     if evidence.toolchain_broken:
         return Judgement("error", f"the C++ compiler cannot build even a trivial kernel here: {summary}")
     if evidence.stage is Stage.COMPILED:
-        return Judgement("crashes", f"eager runs; compiled raises {summary}", f"raises {failure.type}")
+        sides = "the reference runs; the candidate" if evidence.rewrite else "eager runs; compiled"
+        return Judgement("crashes", f"{sides} raises {summary}", f"raises {failure.type}")
     if evidence.stage not in REPROS_OWN:
         return Judgement("error", f"repromatrix failed {where}: {summary}")
     if failure.type == "ModuleNotFoundError":
@@ -256,6 +268,12 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     narrow = any("float16" in dtype for dtype in eager.dtypes)
     if narrow and 0 < len(faults) == comparison.faulty_outputs and all(map(may_have_flipped, faults)):
         return Judgement("inconclusive", words.flipped(faults[0], eager) + caveats)
+    if evidence.rewrite and faults and (worst := least_accurate(faults)):
+        within = evidence.rewrite.own_rounding and words.error_ratio(worst) <= LESS_ACCURATE
+        accuracy = words.less_accurate(worst, evidence.rewrite.own_rounding)
+        if within and len(faults) == comparison.faulty_outputs:
+            return Judgement("rounding", accuracy + caveats)
+        caveats = f"; {accuracy}{caveats}"
     # Dynamo can change a result even where it emits no graph, so a fault comes first.
     if faults and proof.engaged:
         grade = severity(comparison)

@@ -1,5 +1,6 @@
 """Why a cell got its verdict, in words and figures. Nothing here decides anything."""
 
+import re
 import signal
 from collections.abc import Sequence
 from typing import Optional, Union
@@ -26,6 +27,7 @@ STAGES: dict[Optional[Stage], str] = {
     Stage.COMPILED: "in the compiled run",
     Stage.JUDGE: "while judging",
 }
+SIDES = re.compile(r"""(\d )?(?<![\w.'"])(compiled|eager)(?![\w.\["])""")  # Not as part of a result's path.
 AGGREGATES = {
     "rms": "has an RMS error of",
     "scale": "is off in scale by",
@@ -197,6 +199,7 @@ def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
     shown = {
         "agrees": "In float64 the two sides agree, which clears the logic but not this dtype's own kernels",
         "failed": f"It could not be run in float64 ({wide and wide.detail})",
+        "": "Nothing was run again in float64",
     }.get(wide.outcome if wide else "", "float64 does not settle it either")
     unreplayed = output.bounds and not output.bounds.replayed
     remedy = (
@@ -215,6 +218,24 @@ def flipped(output: Output, run: EagerRun) -> str:
     )
 
 
+def error_ratio(output: Output) -> float:
+    found = output.differences
+    assert found and found.eager_error and found.compiled_error
+    return found.compiled_error / found.eager_error
+
+
+def less_accurate(output: Output, own_rounding: bool) -> str:
+    text = f"against float64, compiled errs {number(error_ratio(output))} times as much as eager in {output.path}"
+    if own_rounding:
+        return f"{text}. Its own rounding explains that, so it is a less accurate algorithm for the same thing"
+    return f"{text}, which no rounding in its torch operators explains. Only a less accurate kernel rightly would"
+
+
+def of_rewrite(reason: str) -> str:
+    names = {"compiled": "the candidate", "eager": "the reference"}
+    return SIDES.sub(lambda side: (f"{side[1]}in " if side[1] else "") + names[side[2]], reason)
+
+
 def cleared(output: Output, run: EagerRun) -> str:
     text = f"; {why_blunt(output, run)}, but in float64 the two sides agree"
     return f"{text}, which clears the logic and says nothing of this dtype's own kernels"
@@ -230,7 +251,8 @@ def flaw_of_check(evidence: Evidence) -> str:
 
 
 def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
-    text = f"{name(output, run)} is random, and compiled draws other numbers than eager even with fallback_random"
+    text = f"{name(output, run)} is random, and compiled draws other numbers than eager"
+    text += " even with fallback_random" * run.fallback_random
     shown = f"They are distributed alike over {test.runs} runs" if test.runs else "Their distribution is untested"
     return f"{text}. {shown}. To decide it, pass the random values in as inputs"
 

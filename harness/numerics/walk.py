@@ -27,6 +27,7 @@ PRINTABLE_TOO = (decimal.Decimal, fractions.Fraction, pathlib.PurePath, type(Ell
 MODEL_MODULE = "repro_model"
 RESERVED = ("model", "out", "args", "kwargs")
 MAX_DEPTH = 60
+RUNNERS = ("_pytest.", "pluggy.", "unittest.case", "IPython.", "ipykernel.")  # Their objects reach a whole session.
 
 Setter = Callable[[Any], None]
 Part = tuple[str, Any, "Setter | None"]
@@ -164,6 +165,8 @@ def simple(value: Any) -> Any:
         return value
     if isinstance(value, type):
         return Label(f"class {value.__qualname__}")
+    if type(value).__module__.startswith(RUNNERS):
+        return Label(type(value).__name__)
     if torch_private.is_triton_kernel(value):  # Its caches fill when it is first launched.
         return Label("a Triton kernel")
     if isinstance(value, (set, frozenset)) and all(isinstance(item, (*PRIMITIVES, tuple)) for item in value):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import os
-import shutil
 import sys
 import tempfile
 import tokenize
@@ -21,7 +20,6 @@ from ..core.jobs import ProgramSpec
 from ..subjects.codec import StoredCall
 from ..subjects.program import Program
 from . import global_settings
-from .bundle import RecordedBundle
 from .catalog import Catalog
 from .check import differing_outputs
 from .exported import ExportRecording
@@ -38,6 +36,30 @@ def main_catalog() -> Catalog:
             return Catalog(ast.parse(file.read()), namespace)
     except (KeyError, OSError, SyntaxError):
         return Catalog(ast.Module([], []), namespace)
+
+
+def write_checked(recording: Recording | ExportRecording, path: Path, title: str, backward: bool) -> list[str]:
+    """Returns the results in which the bundle, in eager, differs from what was recorded."""
+    bundle = recording.bundle(title)
+    for call in bundle.calls:  # The backward pass, if there is to be one, has not happened yet.
+        if backward and call["grad"] == "enabled" and recording.differentiable:
+            call["grad"] = "backward"
+    meta, device = bundle.meta, "cuda" if recording.used_gpu else "cpu"
+    meta["reported_on"] = {"torch": str(torch.__version__), "device": device}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".capture") as scratch:
+        bundle.write(folder := Path(scratch, "bundle"))
+        spec = ProgramSpec(str(folder), device, "native", meta["settings"], meta.get("train", False), meta["grad"])
+        search, bytecode = list(sys.path), sys.dont_write_bytecode
+        try:
+            with undisturbed():
+                differing = differing_outputs(Program(spec), bundle.outputs)
+        except Exception as error:
+            raise Refusal(f"the bundle does not run ({type(error).__name__}: {error})") from error
+        finally:
+            sys.path[:], sys.dont_write_bytecode = search, bytecode
+        folder.replace(path)
+    return differing
 
 
 class Capture:
@@ -104,33 +126,16 @@ class Capture:
             return
         if self.recording is None or not self.recording.calls:
             raise Refusal("the module was not called. Call it as module(...), not as module.forward(...).")
-        bundle = self.recording.bundle(f"{type(self.module).__name__}, captured by repromatrix.")
-        for call in bundle.calls:  # The backward pass, if there is to be one, has not happened yet.
-            call["grad"] = "backward" if call["grad"] == "enabled" and self.recording.differentiable else call["grad"]
-        device = "cuda" if self.recording.used_gpu else "cpu"
-        bundle.meta["reported_on"] = {"torch": str(torch.__version__), "device": device}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=".capture") as scratch:
-            bundle.write(Path(scratch, "bundle"))
-            self.check(Path(scratch, "bundle"), bundle, device)
-            shutil.move(os.path.join(scratch, "bundle"), self.path)
-        self.done = True
-
-    def check(self, folder: Path, bundle: RecordedBundle, device: str) -> None:
-        meta = bundle.meta
-        spec = ProgramSpec(str(folder), device, "native", meta["settings"], meta.get("train", False), meta["grad"])
-        path, bytecode = list(sys.path), sys.dont_write_bytecode
+        title = f"{type(self.module).__name__}, captured by repromatrix."
         try:
-            with undisturbed():
-                differing = differing_outputs(Program(spec), bundle.outputs)
-        except Exception as error:
-            raise Refusal(f"the bundle does not run ({type(error).__name__}: {error}). Try the other route.") from error
-        finally:
-            sys.path[:], sys.dont_write_bytecode = path, bytecode
+            differing = write_checked(self.recording, self.path, title, backward=True)
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}. Try the other route.") from refusal
         if differing:
             warnings.warn(
                 f"repromatrix.capture: in eager, the bundle differs from your program in {differing[0]}", stacklevel=2
             )
+        self.done = True
 
     def __enter__(self) -> Capture:
         return self

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -63,15 +64,30 @@ def defaults() -> Settings:
     return {**snapshot(), **torch_private.config_defaults(), **DEFAULTS, "env": {}}
 
 
+def spelling(value: Any) -> str:
+    return repr(sorted(value, key=repr) if isinstance(value, set) else value)
+
+
 def changed_since(before: Settings) -> Settings:
     now = snapshot()
     now["env"] = {k: v for k, v in now["env"].items() if before["env"].get(k) != v and not INCIDENTAL.search(k)}
-    changed = {key: value for key, value in now.items() if key in before and repr(value) != repr(before[key])}
+    changed = {key: value for key, value in now.items() if key in before and spelling(value) != spelling(before[key])}
     if not now["env"]:
         changed.pop("env", None)
     if "torch.float32_matmul_precision" in changed:  # It sets these as well, and older releases lack them.
         changed.pop("torch.backends.mkldnn.matmul.fp32_precision", None)
     return {key: value for key, value in changed.items() if not INCIDENTAL.search(key)}
+
+
+def with_arguments(changed: Settings, arguments: dict[str, Any], backends: Collection[str]) -> Settings:
+    """Lay torch.compile's over them. A backend that a new process would not know by name becomes the function."""
+    given = {key: arguments.get(key) for key in ("mode", "backend", "dynamic", "fullgraph")}
+    ordinary = {"mode": "default", "backend": "inductor", "fullgraph": False}
+    settings = {key: value for key, value in given.items() if value is not None and value != ordinary.get(key)}
+    if isinstance(settings.get("backend"), str) and settings["backend"] not in backends:
+        settings["backend"] = torch_private.lookup_backend(settings["backend"])
+    options = {key.replace("-", "_"): value for key, value in (arguments.get("options") or {}).items()}
+    return {**changed, **options, **settings}
 
 
 def is_plain_data(value: Any) -> bool:

@@ -96,13 +96,7 @@ class Recorder:
         self.resets += 1
 
     def settings(self, arguments: dict[str, Any]) -> Settings:
-        given = {key: arguments.get(key) for key in ("mode", "backend", "dynamic", "fullgraph")}
-        ordinary = {"mode": "default", "backend": "inductor", "fullgraph": False}
-        settings = {key: value for key, value in given.items() if value is not None and value != ordinary.get(key)}
-        if isinstance(settings.get("backend"), str) and settings["backend"] not in self.backends:
-            settings["backend"] = torch_private.lookup_backend(settings["backend"])
-        options = {key.replace("-", "_"): value for key, value in (arguments.get("options") or {}).items()}
-        return {**global_settings.changed_since(self.baseline), **options, **settings}
+        return global_settings.with_arguments(global_settings.changed_since(self.baseline), arguments, self.backends)
 
     def subject(self, model: Any, args: Any) -> tuple[Any, Any]:
         """A compiled method belongs with its object, and a module's forward is the module."""

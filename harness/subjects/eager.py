@@ -54,6 +54,12 @@ class Eager(abc.ABC):
     @abc.abstractmethod
     def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation: ...
 
+    @abc.abstractmethod
+    def initial(self, wanted: Collection[Key]) -> dict[Key, Any]: ...
+
+    @abc.abstractmethod
+    def autocasts(self) -> list[torch.dtype]: ...
+
     def release(self) -> None:  # noqa: B027
         """Drop whatever a failed run may have spoilt."""
 

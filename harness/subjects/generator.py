@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..core import words
-from ..core.evidence import GeneratorTest, Mismatch, Output
+from ..core.evidence import Comparison, Evidence, GeneratorTest, Mismatch, Output
 from ..numerics.envelope import numbers, real_dtype, rms
 from ..numerics.observe import Key, Observation, unsteady_keys
-from ..numerics.walk import tensor_slots, walk
+from ..numerics.walk import Slot, tensor_slots, walk
 from .candidates import Candidate
 from .program import Program, without_compilation
 from .run import Run, cotangent
@@ -29,49 +31,66 @@ FIGURES = (
 )
 
 
-class Sampler:
-    """One side, run again and again on the first call and from the same state."""
+Move = Callable[[list[Slot]], None]  # Changes the inputs and the state just before a call.
 
-    def __init__(self, program: Program, candidate: Candidate | None) -> None:
-        self.program, self.candidate, self.instance = program, candidate, program.instantiate()
-        self.function = (
-            candidate.build(self.instance) if candidate else without_compilation()(self.instance.entry.__call__)
-        )
-        self.start: Observation | None = None
 
-    def run(self, seed: int, function: Callable[..., Any] | None = None) -> Observation:
-        run = Run(self.program, self.instance, function or self.function, follows=self.start, seed=seed)
-        return self.candidate.observe(run) if self.candidate else run.observe()
+class Sampler(abc.ABC):
+    """One side, run again and again on one call and from the same state."""
+
+    cotangent_seed = 0
+
+    @abc.abstractmethod
+    def sample(self, seed: int, move: Move | None = None) -> Observation: ...
 
     def shifted(self, seed: int, gradients: dict[str, torch.Tensor], step: float) -> tuple[float, float]:
         """Run with inputs and parameters moved along the gradient. Returns the loss, and its change as foreseen."""
         moved: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            for slot in tensor_slots([*walk(list(args), "args"), *walk(kwargs, "kwargs"), *self.instance.state()]):
+        def move(slots: list[Slot]) -> None:
+            for slot in tensor_slots(slots):
                 if slot.path in gradients:
                     moved.append((slot.value, slot.value.detach().clone(), gradients[slot.path].to(slot.value.device)))
             sizes, slopes = (sum(float(entry[part].double().square().sum()) for entry in moved) for part in (1, 2))
             for tensor, old, gradient in moved:
                 tensor.data.copy_(old + gradient * (step * ((sizes or 1.0) / slopes) ** 0.5))
             foreseen.extend(float(((new.data.double() - old) * gradient).sum()) for new, old, gradient in moved)
-            return self.function(*args, **kwargs)
 
         foreseen: list[float] = []
-        end = self.run(seed, call)
+        end = self.sample(seed, move)
         for tensor, old, _ in moved:
             tensor.data.copy_(old)
         results = ((end.values[key], key[1]) for key in end.differentiable)
-        loss = sum(float((value.double() * cotangent(value, path, self.program.seed)).sum()) for value, path in results)
+        loss = sum(
+            float((value.double() * cotangent(value, path, self.cotangent_seed)).sum()) for value, path in results
+        )
         return loss, sum(foreseen)
 
     def slope(self, seed: int, step: float) -> float:
         """The results' real change over what the gradient says. It is 1 only if both passes use the same draws."""
-        seen = self.run(seed)
+        seen = self.sample(seed)
         given = ((key[1], value) for key, value in seen.values.items() if seen.roles[key] == "gradient")
         gradients = {path.removesuffix(".grad"): value.double() for path, value in given if value is not None}
         up, down = (self.shifted(seed, gradients, sign * step) for sign in (1, -1))
         return (up[0] - down[0]) / (up[1] - down[1])
+
+
+class BundleSampler(Sampler):
+    def __init__(self, program: Program, candidate: Candidate | None) -> None:
+        self.program, self.candidate, self.instance = program, candidate, program.instantiate()
+        self.function = (
+            candidate.build(self.instance) if candidate else without_compilation()(self.instance.entry.__call__)
+        )
+        self.cotangent_seed = program.seed
+        self.start: Observation | None = None
+
+    def sample(self, seed: int, move: Move | None = None) -> Observation:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if move:
+                move([*walk(list(args), "args"), *walk(kwargs, "kwargs"), *self.instance.state()])
+            return self.function(*args, **kwargs)
+
+        run = Run(self.program, self.instance, call, follows=self.start, seed=seed)
+        return self.candidate.observe(run) if self.candidate else run.observe()
 
 
 def correlation(left: torch.Tensor, right: torch.Tensor) -> float:
@@ -83,7 +102,7 @@ def figures_of(sampler: Sampler, keys: list[Key]) -> dict[Key, list[list[float]]
     found: dict[Key, list[list[float]]] = {key: [] for key in keys}
     for seed in range(RUNS):
         pair = [
-            sampler.run(2 * seed + half).values for half in range(2)
+            sampler.sample(2 * seed + half).values for half in range(2)
         ]  # Its own pair, so that runs stay independent.
         for key in keys:
             flat, other = (torch.zeros(1) if (n := numbers(one.get(key))) is None or not len(n) else n for one in pair)
@@ -115,7 +134,14 @@ def with_free_draws(program: Program, calls: int) -> Program:
     return program
 
 
-def follow_from_other_draws(faults: list[Output], program: Program, eager: Observation, compiled: Observation) -> bool:
+def seeded_run(program: Program, seed: int) -> Observation:
+    program = with_free_draws(program, len(program.calls))
+    return Run(program, program.instantiate(), seed=seed).observe()
+
+
+def follow_from_other_draws(
+    faults: list[Output], sample: Callable[[int], Observation], eager: Observation, compiled: Observation
+) -> bool:
     """Whether compiled drew more or fewer numbers than eager, and only random results differ.
 
     Where the outputs agree, forward drew the same ones, and a wrong gradient or state is a fault.
@@ -124,23 +150,29 @@ def follow_from_other_draws(faults: list[Output], program: Program, eager: Obser
     in_forward = any(fault.role == "output" and fault.call == first for fault in faults)
     if eager.streams[first] == compiled.streams[first] or not in_forward:
         return False
-    program = with_free_draws(program, len(program.calls))
-    random = unsteady_keys(*(Run(program, program.instantiate(), seed=seed).observe() for seed in range(2)))
+    random = unsteady_keys(sample(0), sample(1))
     return all(fault.kind == "values" and (fault.call, fault.path) in random for fault in faults)
 
 
 def test_generator(program: Program, candidate: Candidate) -> tuple[GeneratorTest, list[Output]]:
     """The candidate must have been told to use its own. Returns the faults too."""
     program = with_free_draws(program, 1)
-    sides = Sampler(program, None), Sampler(program, candidate)
-    seen, _ = (side.run(0) for side in sides)
+    sides = BundleSampler(program, None), BundleSampler(program, candidate)
+    seen, _ = (side.sample(0) for side in sides)
     state = [key for key, role in seen.roles.items() if role == "state"]
     for side in sides:  # As the state before call 0.
         side.start = Observation(
             {(-1, key[1]): seen.values[key] for key in state}, {(-1, key[1]): "state" for key in state}
         )
+    return compare_generators(sides, seen, bool(program.autocast(program.calls[0])))
+
+
+def compare_generators(
+    sides: tuple[Sampler, Sampler], seen: Observation, autocast: bool
+) -> tuple[GeneratorTest, list[Output]]:
+    """Takes eager first, and one run of it."""
     keys = [key for key, value in seen.values.items() if numbers(value) is not None][:MOST_RESULTS]
-    narrow = bool(seen.dtypes & {"float16", "bfloat16"} or program.autocast(program.calls[0]))
+    narrow = bool(seen.dtypes & {"float16", "bfloat16"} or autocast)
     eager, compiled = (figures_of(side, keys) for side in sides)
     found = {key: unlike(eager[key], compiled[key], 0.03 if narrow else 1e-3) for key in keys}
     same_mask, graded = None, [key for key in keys if seen.roles[key] == "gradient" and real_dtype(seen.values[key])]
@@ -156,3 +188,11 @@ def test_generator(program: Program, candidate: Candidate) -> tuple[GeneratorTes
                 found[graded[0]] = Mismatch("mask", *(words.share(abs(statistics.median(side))) for side in slopes))
     faults = [Output(*key, seen.roles[key], True, False, wrong, None, None) for key, wrong in found.items() if wrong]
     return GeneratorTest(RUNS, same_mask), faults
+
+
+def with_generator_test(evidence: Evidence, test: GeneratorTest, faults: list[Output]) -> Evidence:
+    assert evidence.eager
+    if not faults:
+        return replace(evidence, generator=replace(test, other_draws=bool(evidence.faults)))
+    found = Comparison(faults, len(faults), len(faults), len(faults), 0, None, None)
+    return replace(evidence, eager=replace(evidence.eager, fallback_random=False), generator=test, comparison=found)

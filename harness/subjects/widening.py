@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from ..core.evidence import Comparison, Output, WideRun
+from ..core.evidence import Comparison, Output, Proof, WideRun
 from ..core.judge import Doubt, doubt
 from ..numerics.compare import Comparer, trouble
 from ..numerics.envelope import finite_gap, finite_rms, rms, unequal
@@ -12,7 +13,7 @@ from ..numerics.observe import Observation
 from ..numerics.openness import comparable
 from ..numerics.precision import Precision
 from .candidates import Candidate
-from .eager import EagerSide
+from .eager import Eager, EagerSide
 from .program import Program
 from .run import Run
 
@@ -34,23 +35,38 @@ def further_off(output: Output) -> bool:
     return bool(found and found.eager_error is not None and (found.compiled_error or 0) > 2 * found.eager_error)
 
 
-def judge_wide(
+def judge_bundle_wide(
     program: Program, candidate: Candidate, narrow: Observation, found: Comparison
 ) -> tuple[WideRun, Comparison]:
-    """Also returns the comparison to report, which is the new one if that has a fault."""
+    side = EagerSide(program.in_float64())
+
+    def run_candidate(eager: Observation) -> tuple[Observation, Proof | None]:
+        side.follows = eager
+        side.release()
+        try:
+            instance = side.program.instantiate()
+            compiled = candidate.observe(Run(side.program, instance, candidate.build(instance), follows=eager))
+        finally:
+            candidate.release()
+        return compiled, candidate.evidence(None).proof
+
+    return judge_wide(side, run_candidate, narrow, found)
+
+
+def judge_wide(
+    side: Eager,
+    run_candidate: Callable[[Observation], tuple[Observation, Proof | None]],
+    narrow: Observation,
+    found: Comparison,
+) -> tuple[WideRun, Comparison]:
+    """Takes both sides in float64. Also returns the comparison to report, which is the new one if that has a fault."""
     if not narrow.dtypes - {"float64", "complex128", "bool", "int64", "int32"} and "float64" in narrow.dtypes:
         return WideRun("unclear"), found
-    side = EagerSide(program.in_float64())
     try:
-        side.follows = eager = side.plain()
-        side.release()
-        instance = side.program.instantiate()
-        compiled = candidate.observe(Run(side.program, instance, candidate.build(instance), follows=eager))
+        eager = side.plain()
+        compiled, proof = run_candidate(eager)
     except Exception as error:
         return WideRun("failed", trouble(error)), found
-    finally:
-        candidate.release()
-    proof = candidate.evidence(None).proof
     if not proof or proof.lacking or not proof.whole:
         return WideRun("failed", "it was not compiled"), found
     erase_small_differences(eager, compiled, narrow)

@@ -94,6 +94,11 @@ def eager_fields(module: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
 
 
+def compiled_parts(module: torch.nn.Module) -> list[Any]:
+    """Where torch.compile may have been applied to a module as a whole."""
+    return [module, vars(module).get("_compiled_call_impl"), vars(module).get("forward")]
+
+
 def buffer_names(module: torch.nn.Module) -> set[str]:
     return set(module._buffers)
 
@@ -137,6 +142,8 @@ def unwrapped(value: Any) -> Any:
         home = value.__globals__.get("__name__", "")
         if home.startswith(("torch.", f"{__name__.partition('.')[0]}.")):
             return unwrapped(vars(value)["_torchdynamo_orig_callable"])
+    if isinstance(value, types.FunctionType) and value.__globals__.get("__name__") == "torch._dynamo.external_utils":
+        return unwrapped(vars(value)["__wrapped__"]) if "__wrapped__" in vars(value) else value  # A frame to trace.
     return value
 
 
@@ -377,8 +384,12 @@ def overhear_generated_code(receive: Callable[[str], object]) -> None:
 def can_build_a_kernel(folder: Path) -> bool:
     """Tell code that inductor generated wrongly from a C++ compiler that cannot build anything."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-    unique = 2 + os.getpid()  # So that no library already loaded in this process can answer.
     dynamo().reset()
+    return builds_a_kernel()
+
+
+def builds_a_kernel() -> bool:
+    unique = 2 + os.getpid()  # So that no library already loaded in this process can answer.
     try:
         torch.compile(lambda x: x * unique)(torch.ones(64, dtype=torch.float32, device="cpu"))
     except Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import types
 from collections.abc import Collection
@@ -27,7 +28,9 @@ from ..subjects.observer import Observer
 from ..subjects.run import random_state
 from ..torch_private.entry_points import Subject
 from .modes import Modes, RandomState, autocasts, in_modes, read_modes
-from .snapshot import Call, Snapshot
+from .snapshot import COPIES, Call, Snapshot, require_memory
+
+BYTES_TO_JUDGE = 140  # One element of a result that differs: its envelope and the temporaries, all in float64.
 
 
 class NoCollectives(torch_private.DispatchMode):
@@ -42,6 +45,22 @@ class NoCollectives(torch_private.DispatchMode):
 def has_other_ranks() -> bool:
     distributed = torch.distributed
     return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+
+
+def generators() -> str:
+    return random_state("cuda" if torch.cuda.is_initialized() else "cpu")
+
+
+def describe_run(seen: Observation) -> EagerRun:
+    tf32 = tf32_state() if "cuda" in seen.devices else None
+    return EagerRun(
+        1, sorted(seen.dtypes), sorted(seen.devices), seen.random, seen.random, tf32, answer.summarise(seen)
+    )
+
+
+def precision_of(seen: Observation, freezing: bool = False) -> Precision:
+    device = min(seen.devices - {"cpu", "meta"}, default=INTERPRETER if INTERPRETS in os.environ else "cpu")
+    return working_precision(device, freezing or torch_private.is_freezing())
 
 
 @dataclass
@@ -59,6 +78,9 @@ class CallObserver(Observer):
         slots = self.call.inputs()
         return slots + gradient_slots(slots)
 
+    def results(self, out: Any) -> list[Slot]:
+        return list(walk(self.subject.results(out), "out"))
+
     def before(self) -> None:
         self.given, self.held = self.inputs(), self.state()
         self.marks = self.fingerprints(self.given), self.fingerprints(self.held)
@@ -69,7 +91,7 @@ class CallObserver(Observer):
         """Returns all that the caller can now reach."""
         if isinstance(out, types.GeneratorType):
             raise Refusal("it returns a generator, which runs only later")
-        results = list(walk(self.subject.results(out), "out"))
+        results = self.results(out)
         for slot in results:
             self.keep(0, slot, "output")
         inputs, state = self.inputs(), self.state()
@@ -89,30 +111,36 @@ class EagerCall(Eager):
         self.left = modes  # As the latest run left them.
         self.raised: Exception | None = None
 
+    def invoke(self, call: Call) -> Any:
+        return call.target(*call.args, **call.kwargs)
+
+    def observer(self, call: Call, wanted: Collection[Key] | None, mode: Any = None) -> CallObserver:
+        return CallObserver(call, self.subject, wanted, steps_seen_by(mode))
+
     def run(self, observer: CallObserver, mode: Any = None, wide: bool = False) -> tuple[Any, list[Slot]]:
-        call, device = observer.call, "cuda" if torch.cuda.is_initialized() else "cpu"
         observer.before()
         self.random.restore()
-        drawn, self.raised = random_state(device), None
+        drawn, self.raised = generators(), None
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_modes(self.modes, wide))
             if mode is not None:
                 stack.enter_context(plain_control_flow({}))
                 stack.enter_context(mode)
             try:
-                out = call.target(*call.args, **call.kwargs)
+                out = self.invoke(observer.call)
             except Exception as error:
                 self.raised = error
                 raise
             finally:
                 self.left = read_modes()
-        observer.seen.random = random_state(device) != drawn
+        observer.seen.streams = [generators()]
+        observer.seen.random = observer.seen.streams != [drawn]
         return out, observer.after(out)
 
     def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
         guard = NoCollectives() if has_other_ranks() else contextlib.nullcontext()
         with self.snapshot.copy(torch.float64 if wide else None) as call, guard:
-            forward = CallObserver(call, self.subject, wanted if self.cotangents is None else (), steps_seen_by(mode))
+            forward = self.observer(call, wanted if self.cotangents is None else (), mode)
             reached = {slot.path: slot.value for slot in self.run(forward, mode, wide)[1]}
             if self.cotangents is None:
                 return forward.seen
@@ -131,7 +159,7 @@ class EagerCall(Eager):
 
     def initial(self, wanted: Collection[Key]) -> dict[Key, Any]:
         with self.snapshot.copy() as call:
-            observer = CallObserver(call, self.subject, wanted)
+            observer = self.observer(call, wanted)
             observer.before()
             observer.after(())
             return observer.seen.values
@@ -156,10 +184,12 @@ class LiveCall:
         modes: Modes,
         tolerance: Tolerance | None,
         compared: set[tuple[str, str]],
+        memory: float = math.inf,
     ) -> None:
         """Before the compiled call. `compared` holds the pairs of results that have been judged before."""
-        self.tolerance, self.compared = tolerance, compared
-        self.snapshot = Snapshot(subject.eager, subject.arguments(args), kwargs)
+        self.tolerance, self.compared, self.memory = tolerance, compared, memory
+        self.freezing = False  # Whether the call's own options ask for it.
+        self.snapshot = Snapshot(subject.eager, subject.arguments(args), kwargs, memory)
         if has_other_ranks() and not self.snapshot.all_plain:
             raise Refusal("its tensors may be spread over several ranks. Try it with one rank")
         self.eager = EagerCall(subject, self.snapshot, modes, RandomState())
@@ -173,17 +203,12 @@ class LiveCall:
                 raise
             self.raised = error
         self.left = self.eager.left
-        paths = {id(slot.value): slot.path for slot in reversed(self.observer.given + self.observer.held)}
         tensors = self.snapshot.original.leaves
         self.sources = {number: tensor for number, tensor in tensors.items() if tensor.requires_grad}
-        self.paths = {number: paths.get(id(tensor), f"tensor{number}") for number, tensor in self.sources.items()}
+        self.paths = self.snapshot.original.paths() if self.sources else {}
 
     def described(self, found: Evidence) -> Evidence:
-        seen, tf32 = self.first, tf32_state() if "cuda" in self.first.devices else None
-        ran = EagerRun(
-            1, sorted(seen.dtypes), sorted(seen.devices), seen.random, seen.random, tf32, answer.summarise(seen)
-        )
-        return replace(found, eager=ran, proof=Proof(), stage=found.stage or Stage.DONE)
+        return replace(found, eager=describe_run(self.first), proof=Proof(), stage=found.stage or Stage.DONE)
 
     def mode_mismatches(self, modes: Modes) -> list[tuple[str, Mismatch]]:
         changed = (name for name, value in modes.items() if value != self.left[name])
@@ -226,8 +251,10 @@ class LiveCall:
         if (pair := (first.digest(), compiled.digest())) in self.compared:
             return None
         differs = bool(unsteady_keys(first, compiled))
-        device = min(self.first.devices - {"cpu", "meta"}, default=INTERPRETER if INTERPRETS in os.environ else "cpu")
-        precision = working_precision(device, torch_private.is_freezing()) if differs else Precision()
+        if differs:
+            elements = sum(value.numel() for value in first.values.values() if isinstance(value, torch.Tensor))
+            require_memory(COPIES * self.snapshot.size + BYTES_TO_JUDGE * elements, self.memory)
+        precision = precision_of(self.first, self.freezing) if differs else Precision()
         again = self.eager.plain() if differs else first
         comparer = Comparer(self.eager, (first, again), compiled, precision, self.tolerance)
         comparison = comparer.run(measured=differs)

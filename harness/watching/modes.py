@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import io
 import random
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,15 @@ def autocasts(modes: Modes) -> dict[str, torch.dtype]:
     return {device: modes[f"torch.get_autocast_dtype({device!r})"] for device in enabled}
 
 
+def with_gradients(modes: Modes, plain: bool = False) -> Modes:
+    """`plain` is also without autocast and on the CPU, as the judge's own arithmetic needs."""
+    found = {**modes, "torch.is_grad_enabled()": True, "torch.is_inference_mode_enabled()": False}
+    if plain:
+        found.update({f"torch.is_autocast_enabled({device!r})": False for device in DEVICES})
+        found["torch.get_default_device()"] = torch.device("cpu")
+    return found
+
+
 def set_shared(modes: Modes) -> None:
     """Those that all threads share."""
     torch.set_default_dtype(modes["torch.get_default_dtype()"])
@@ -63,7 +73,7 @@ def in_modes(modes: Modes, wide: bool = False) -> Iterator[None]:
         for device in DEVICES:
             enabled, dtype = device in autocasts(modes) and not wide, modes[f"torch.get_autocast_dtype({device!r})"]
             stack.enter_context(torch.autocast(device, dtype, enabled))
-        if (device := modes["torch.get_default_device()"]).type != "cpu":
+        if (device := modes["torch.get_default_device()"]) != torch.get_default_device():
             stack.enter_context(device)
         yield
 
@@ -83,24 +93,45 @@ class RandomState:
             sys.modules["numpy"].random.set_state(self.numpy)
 
 
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Without warnings, and with the random generators put back afterwards."""
+    state = RandomState()
+    try:
+        # The device's own autograd thread may be the one that is waiting.
+        with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        state.restore()
+
+
+def silenced() -> Any:
+    return contextlib.redirect_stdout(io.StringIO())
+
+
 def aside(work: Callable[[], T]) -> T:
     """Do it in a new thread and wait. That has none of the caller's modes and hooks, and can leave none behind."""
     result: Future[T] = Future()
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def run() -> None:
         try:
-            # The device's own autograd thread may be the one that is waiting.
-            with torch.autograd.set_multithreading_enabled(False):
-                result.set_result(work())
+            with unnoticed(), silenced(), contextlib.nullcontext() if card is None else torch.cuda.device(card):
+                found = work()
+            result.set_result(found)
         except BaseException as error:
             result.set_exception(error)
 
-    if torch.cuda.is_initialized():
+    if card is not None:
         torch.cuda.synchronize()
-    state, thread = RandomState(), threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
+    try:
         thread.start()
-        thread.join()
-    state.restore()
+        wait([result])
+    except BaseException:  # The program's variables point at copies until that thread has unwound.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        if thread.is_alive():
+            thread.join()
+        raise
     return result.result()

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import dis
 import functools
 import io
 import logging
+import math
 import pickle
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,13 +29,15 @@ from .. import torch_private
 from ..core.failures import Refusal
 from ..core.files import is_users
 from ..numerics.tensors import Converter, is_plain
-from ..numerics.walk import PRIMITIVES, Slot, global_path, gradient_slots, walk
+from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, global_path, gradient_slots, walk
+from ..torch_private.compiled_functions import compiled_later, compiles, context_of
 
 ABSENT = object()
 OURS = f"{__name__.partition('.')[0]}."
 CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType, types.CodeType)
 SHARED = (*CODE, weakref.ref, logging.Logger, torch.jit.ScriptModule, torch.dtype, torch.device)
 COMPILERS_OWN = ("torch._dynamo", "torch._inductor", "torch._ops", "torch._library", "torch.fx", "torch.export")
+COPIES = 6  # The snapshot, the copy that runs, and a float64 one of 16-bit values.
 UNCOPIED = {types.GeneratorType: "a generator", threading.local: "thread-local state"}
 
 
@@ -103,6 +107,17 @@ def same(value: Any) -> Any:
     return value
 
 
+def require_memory(needed: float, allowed: float) -> None:
+    if needed > allowed:
+        left = f"{max(allowed, 0) / 1e6:,.0f} MB"
+        raise Refusal(f"judging it would take about {needed / 1e6:,.0f} MB, and the memory limit leaves {left}")
+
+
+def holds_its_object(function: Any) -> bool:
+    """Whether it is a compiled method, which would act on the original if it were shared with a copy."""
+    return compiles(context_of(function)) and not isinstance(torch_private.unwrapped(function), CODE)
+
+
 def fill(module: torch.nn.Module, fields: dict[str, Any]) -> None:
     vars(module).update(fields)
 
@@ -110,21 +125,24 @@ def fill(module: torch.nn.Module, fields: dict[str, Any]) -> None:
 class Saver(pickle.Pickler):
     """Leaves out tensors, and what is shared between the original and its copies."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, keeps_compiled: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.keeps_compiled = keeps_compiled
         self.kept: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.code: list[Any] = []  # Whose variables are still to be saved.
 
     def is_kept(self, value: Any) -> bool:
         if isinstance(value, (torch.Tensor, *SHARED)) or value is ABSENT:
-            return True
+            return not holds_its_object(value)
         if isinstance(value, (torch.nn.Module, types.MethodType)):
             return False
         if (what := UNCOPIED.get(type(value))) is not None:
             raise Refusal(f"it uses {what}, which cannot be copied")
-        if type(value).__module__.startswith(COMPILERS_OWN) or type(value).__name__ == "_Environ":
+        if type(value).__module__.startswith(COMPILERS_OWN + RUNNERS) or type(value).__name__ == "_Environ":
             return True
+        if hasattr(type(value), "__del__") or torch_private.is_triton_kernel(value):
+            return True  # A copy would close or free what the original owns.
         try:
             return isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
         except Exception:  # A lock, a file, a process group.
@@ -153,12 +171,16 @@ class Saver(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType, (value.__func__, value.__self__)
-        if not isinstance(value, torch.nn.Module):
+        if not isinstance(value, (torch.nn.Module, types.FunctionType)):
             return NotImplemented
-        if (inner := torch_private.unwrapped(value)) is not value:
-            return same, (inner,)
+        context, inner = context_of(value), torch_private.unwrapped(value)
+        if isinstance(value, types.FunctionType):
+            return (compiled_later, (context, inner)) if self.keeps_compiled else (same, (inner,))
+        if inner is not value:
+            return context if context and (self.keeps_compiled or not compiles(context)) else same, (inner,)
+        fields = dict(vars(value)) if self.keeps_compiled else torch_private.eager_fields(value)
         # As it is: a module's own way of being pickled may retrace it, or refuse.
-        return object.__new__, (type(value),), torch_private.eager_fields(value), None, None, fill
+        return object.__new__, (type(value),), fields, None, None, fill
 
 
 class Attach(torch.autograd.Function):
@@ -200,6 +222,12 @@ class TensorCopier:
         return copy.requires_grad_(tensor.requires_grad), copy
 
 
+def size_of(tensors: Collection[torch.Tensor]) -> int:
+    """In bytes, with their gradients."""
+    held = [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None)]
+    return sum({torch_private.storage_id(t): t.untyped_storage().nbytes() for t in held if is_plain(t)}.values())
+
+
 @dataclass
 class Call:
     """The original, or a copy while it is in place."""
@@ -221,11 +249,19 @@ class Call:
         slots = [slot for path, value in data for slot in walk(value, path, seen)]
         return slots + gradient_slots(slots)
 
+    def paths(self) -> dict[int, str]:
+        """Of its tensors, by number."""
+        found = {id(slot.value): slot.path for slot in reversed(self.inputs() + self.state())}
+        return {number: found.get(id(tensor), f"tensor{number}") for number, tensor in self.leaves.items()}
+
 
 class Snapshot:
-    def __init__(self, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, target: Any, args: Any, kwargs: dict[str, Any], memory: float = math.inf, keeps_compiled: bool = False
+    ) -> None:
+        """Unless it `keeps_compiled`, copies of compiled modules and methods are plain ones."""
         file, variables = io.BytesIO(), dict[tuple[int, str], Variable]()
-        saver, taken = Saver(file), collections.Counter[str]()
+        saver, taken = Saver(file, keeps_compiled), collections.Counter[str]()
         saver.dump((target, args, kwargs))
         for code in saver.code:  # It grows meanwhile.
             for variable in variables_of(code):
@@ -234,14 +270,16 @@ class Snapshot:
                     suffix = f"@{taken[variable.path]}" if taken[variable.path] > 1 else ""
                     variables[key] = replace(variable, path=variable.path + suffix)
                     saver.dump(variable.get())
-        self.pickled, self.kept = file.getvalue(), saver.kept
+        self.pickled, self.kept, self.code = file.getvalue(), saver.kept, saver.code
         tensors = {number: value for number, value in enumerate(self.kept) if isinstance(value, torch.Tensor)}
         self.variables, self.is_leaf = list(variables.values()), {n: t.is_leaf for n, t in tensors.items()}
         self.original = Call(target, args, kwargs, self.variables, tensors)
         self.all_plain = all(map(is_plain, tensors.values()))
-        copy = TensorCopier()
+        self.size = len(self.pickled) + size_of(tensors.values())
+        require_memory(COPIES * self.size, memory)
+        copier = TensorCopier()
         for number, tensor in tensors.items():
-            self.kept[number] = copy(tensor, True)[0]
+            self.kept[number] = copier(tensor, True)[0]
 
     @contextlib.contextmanager
     def copy(self, dtype: torch.dtype | None = None) -> Iterator[Call]:
@@ -251,6 +289,8 @@ class Snapshot:
 
         class Loader(pickle.Unpickler):
             def persistent_load(self, key: int) -> Any:
+                if isinstance(kept[key], torch.jit.ScriptModule):
+                    return copy.deepcopy(kept[key])
                 return copies[key][0] if key in copies else kept[key]
 
         loader = Loader(io.BytesIO(self.pickled))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import gc
 import hashlib
 import json
@@ -37,13 +38,13 @@ from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..subjects import device
 from ..subjects.candidates import candidate_for
 from ..subjects.eager import EagerSide
-from ..subjects.generator import follow_from_other_draws, test_generator
+from ..subjects.generator import follow_from_other_draws, seeded_run, test_generator, with_generator_test
 from ..subjects.program import Program
 from ..subjects.run import Run
 from ..subjects.settings import apply_shared
 from ..subjects.training import is_training, measure_losses
 from ..subjects.trials import fresh_calls
-from ..subjects.widening import judge_wide
+from ..subjects.widening import judge_bundle_wide
 
 torch_private.import_compiler()  # See `perform`.
 
@@ -153,20 +154,16 @@ class CellRun:
         """Users compile without fallback_random, so what fails here fails for them."""
         assert evidence.eager and evidence.comparison
         self.enter(Stage.COMPILED)
-        unforced = replace(evidence, eager=replace(evidence.eager, fallback_random=False))
         try:
             self.candidate.observe(self.compiled_run(None))
         except Exception as error:
-            return self.failed(error, unforced)
+            return self.failed(error, Evidence(eager=replace(evidence.eager, fallback_random=False)))
         self.enter(Stage.JUDGE)
         try:
             test, faults = test_generator(self.program, self.candidate)
         except Exception as error:  # A program may refuse some draws, or to be called again.
             test, faults = GeneratorTest(0, None, trouble(error)), []
-        if not faults:
-            return replace(evidence, generator=replace(test, other_draws=bool(evidence.faults)))
-        counts = len(faults), len(faults), len(faults), 0, None, None
-        return replace(unforced, generator=test, comparison=Comparison(faults, *counts))
+        return with_generator_test(evidence, test, faults)
 
     def run(self) -> Evidence:
         eager = self.run_eager()
@@ -199,7 +196,7 @@ class CellRun:
         if self.job.trials:
             evidence = self.trials(run, precision, evidence)
         if not evidence.failure and not evidence.faults and any(map(doubt, comparison.outputs)):
-            wide, comparison = judge_wide(self.program, self.candidate, eager[0], comparison)
+            wide, comparison = judge_bundle_wide(self.program, self.candidate, eager[0], comparison)
             evidence = replace(evidence, wide=wide, comparison=comparison)
         if self.job.losses and described.is_training and not evidence.failure:
 
@@ -208,7 +205,8 @@ class CellRun:
 
             evidence = replace(evidence, losses=measure_losses(self.side, eager[0], compiled_run, precision))
         if eager[0].random and not evidence.failure:
-            stands = evidence.faults and not follow_from_other_draws(evidence.faults, self.program, eager[0], compiled)
+            sample = functools.partial(seeded_run, self.program)
+            stands = evidence.faults and not follow_from_other_draws(evidence.faults, sample, eager[0], compiled)
             if not stands and self.candidate.use_own_generator():
                 evidence = self.with_own_generator(evidence)
         self.enter(Stage.COMPILED if evidence.failure else Stage.DONE)

@@ -1,0 +1,8 @@
+"""The public names. They work in the caller's process, with the caller's torch."""
+
+from ..recording.capture import capture
+from .checking import assert_agrees, check
+from .result import Result
+from .watching import Watch, watch
+
+__all__ = ["Result", "Watch", "assert_agrees", "capture", "check", "watch"]

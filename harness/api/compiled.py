@@ -1,0 +1,87 @@
+"""`check` of torch.compile. It takes the steps that a cell of the matrix takes."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core import flags
+from ..core.evidence import Evidence, GeneratorTest, Proof, Stage
+from ..core.failures import describe_error
+from ..core.judge import doubt
+from ..numerics.compare import Comparer, trouble
+from ..numerics.observe import Observation, unsteady_keys
+from ..numerics.precision import Precision
+from ..subjects.candidates.torch_compile import BUILD_FAILURES, proof_of
+from ..subjects.generator import compare_generators, follow_from_other_draws, with_generator_test
+from ..subjects.widening import judge_wide
+from ..torch_private.compiled_functions import context_of, has_own_generator, separate_compiler_state
+from ..watching.call import precision_of
+from ..watching.snapshot import Snapshot
+from .sides import Check, Side
+
+
+class CompileCheck(Check):
+    def __init__(self, program: Any, args: Any, kwargs: dict[str, Any], backward: bool, arguments: dict[str, Any]):
+        super().__init__(program, args, kwargs, backward)
+        self.compile = functools.partial(torch.compile, **arguments)
+        self.options = arguments.get("options") or {}
+        context = context_of(self.compile(lambda: None))
+        self.has_own_generator = bool(context) and flags.uses_inductor(arguments) and has_own_generator(context)
+        self.imposed: flags.Settings = {}
+
+    def eager_side(self, snapshot: Snapshot) -> Side:
+        return Side(snapshot, self.modes, self.random, self.backward)
+
+    def compiled_side(self, widened: bool = False) -> Side:
+        return self.eager.changed(build=self.compile, stage=Stage.COMPILED, widened=widened)
+
+    def observe(self, widened: bool) -> tuple[Observation, Proof]:
+        with separate_compiler_state(self.imposed):
+            return self.compiled_side(widened).plain(), proof_of(torch_private.compile_counters())
+
+    def run_candidate(self, first: Observation) -> Observation:
+        self.imposed = {"fallback_random": True} if first.random else {}
+        seen, self.proof = self.observe(False)
+        return seen
+
+    def failed(self, evidence: Evidence) -> Evidence:
+        if evidence.failure and any(name in evidence.failure.traceback for name in BUILD_FAILURES):
+            with separate_compiler_state({}):
+                return replace(evidence, toolchain_broken=not torch_private.builds_a_kernel())
+        return evidence
+
+    def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence:
+        differs = bool(unsteady_keys(first, other))
+        precision = precision_of(first, bool(self.options.get("freezing"))) if differs else Precision()
+        eager = first, self.eager.plain() if differs else first
+        comparison = Comparer(self.eager, eager, other, precision).run(measured=differs)
+        evidence = replace(evidence, proof=self.proof, comparison=comparison)
+        if not evidence.faults and any(map(doubt, comparison.outputs)):
+            wide, comparison = judge_wide(
+                self.eager.changed(widened=True), lambda _: self.observe(True), first, comparison
+            )
+            evidence = replace(evidence, wide=wide, comparison=comparison)
+        if not first.random or not self.has_own_generator:
+            return evidence
+        stands = evidence.faults and not follow_from_other_draws(evidence.faults, self.eager.sample, first, other)
+        return evidence if stands else self.with_own_generator(first, evidence)
+
+    def with_own_generator(self, first: Observation, evidence: Evidence) -> Evidence:
+        side = self.compiled_side()
+        with separate_compiler_state({}):
+            try:
+                side.plain()
+            except Exception as error:
+                return Evidence(Stage.COMPILED, eager=evidence.eager, failure=describe_error(error))
+            try:
+                test, faults = compare_generators((self.eager, side), first, bool(self.eager.autocasts()))
+            except Exception as error:  # A program may refuse some draws.
+                test, faults = GeneratorTest(0, None, trouble(error)), []
+            if not faults and not (proof := proof_of(torch_private.compile_counters())).whole:
+                test = GeneratorTest(0, None, proof.caveat)
+        return with_generator_test(evidence, test, faults)

@@ -1,0 +1,63 @@
+"""Where a call of a compiled function goes: to the compiled code, to eager, or to an open `watch`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import torch_private
+from ..core.evidence import Stage
+from ..torch_private.compiled_functions import CompiledFunction, diverted_to
+
+Receiver = Callable[[CompiledFunction, Any, dict[str, Any]], Any]
+
+
+class Thread(threading.local):
+    side: Stage | None = None  # None between calls.
+
+
+class Diversion:
+    """One for the process, in force while anyone needs it."""
+
+    def __init__(self) -> None:
+        self.users, self.stack, self.lock = 0, contextlib.ExitStack(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.stack.enter_context(diverted_to(route))
+            self.users += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.stack.close()
+
+
+thread, diversion = Thread(), Diversion()
+receivers: list[Receiver] = []  # The innermost gets the call.
+judging = threading.RLock()  # A program's variables point at copies while it is held.
+os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
+
+
+@contextlib.contextmanager
+def on_side(side: Stage) -> Iterator[None]:
+    before, thread.side = thread.side, side
+    try:
+        yield
+    finally:
+        thread.side = before
+
+
+def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    if thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
+        return (function.eager if thread.side is Stage.EAGER else function.compiled)(*args, **kwargs)
+    with on_side(Stage.COMPILED):
+        # Within a backward pass, it is a checkpoint's repetition of a call.
+        if receivers and torch_private.backward_pass() is None:
+            return receivers[-1](function, args, kwargs)
+        return function.compiled(*args, **kwargs)

@@ -1,0 +1,99 @@
+"""Writing a call that was judged as a bundle."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import shutil
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core import words
+from ..core.evidence import Stage
+from ..core.failures import Refusal, describe_error
+from ..core.files import is_users
+from ..recording import global_settings
+from ..recording.capture import write_checked
+from ..recording.catalog import Catalog
+from ..recording.exported import ExportRecording
+from ..recording.recording import Recording
+from ..torch_private.entry_points import name_of
+from ..watching.modes import Modes, RandomState, in_modes, silenced, unnoticed, with_gradients
+from ..watching.snapshot import Snapshot
+from . import routing
+
+TORCHS_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs")
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def catalog_of(snapshot: Snapshot, backend: Any) -> Catalog:
+    """The file or notebook in which the call's own code begins is quoted. Other modules are copied or pinned."""
+    functions = [code for code in (*snapshot.code, backend) if isinstance(code, types.FunctionType)]
+    namespace = next((function.__globals__ for function in functions if is_users(function.__globals__)), {})
+    files = dict.fromkeys(function.__code__.co_filename for function in functions if function.__globals__ is namespace)
+    body = [node for file in files for node in ast.parse("".join(linecache.getlines(file))).body]
+    compiled = {
+        id(kept): (kept, inner) for kept in snapshot.kept if (inner := torch_private.unwrapped(kept)) is not kept
+    }
+    return Catalog(ast.Module(body, []), namespace, compiled)
+
+
+class KeptCall:
+    def __init__(
+        self, snapshot: Snapshot, modes: Modes, random: RandomState, backward: bool, arguments: dict[str, Any]
+    ) -> None:
+        """Made while the call's settings are still in force."""
+        self.snapshot, self.modes, self.random, self.backward = snapshot, modes, random, backward
+        changed = global_settings.changed_since(global_settings.defaults())
+        self.settings = global_settings.with_arguments(changed, arguments, TORCHS_BACKENDS)
+
+    def save(self, path: Path) -> None:
+        """From its source if that can be quoted, since only that shows dynamo's bugs. Otherwise as a trace."""
+        problems, existed = [], path.exists()
+        for route in ("from its source", "as a trace"):
+            try:
+                with routing.judging, routing.diversion, routing.on_side(Stage.EAGER), unnoticed(), silenced():
+                    differing = self.write(path, traced=route == "as a trace")
+            except Exception as error:
+                problems += [
+                    f"{route}, {error if isinstance(error, Refusal) else words.exception(describe_error(error))}"
+                ]
+                continue
+            if not differing:
+                return
+            shutil.rmtree(path)
+            if existed:
+                path.mkdir()
+            problems += [f"{route}, it gives another {differing[0]} in eager"]
+        raise RuntimeError(f"no bundle can be saved: {'; '.join(problems)}")
+
+    def write(self, path: Path, traced: bool) -> list[str]:
+        recording: Recording | ExportRecording
+        with in_modes(with_gradients(self.modes, plain=True)), self.snapshot.copy() as call:
+            target = torch_private.called_module(call.target)
+            if not traced:
+                recording = Recording(catalog_of(self.snapshot, self.settings.get("backend")), target, self.settings)
+            elif unwritten := [key for key, value in self.settings.items() if not global_settings.is_plain_data(value)]:
+                raise Refusal(f"its own {unwritten[0]} cannot be written")
+            else:
+                recording = ExportRecording(
+                    target if isinstance(target, torch.nn.Module) else Function(target), self.settings
+                )
+            self.random.restore()
+            with in_modes(self.modes):
+                stored = recording.before(call.args, call.kwargs)
+                assert stored is not None
+                recording.after(stored, target(*call.args, **call.kwargs))
+            return write_checked(recording, path, f"{name_of(target)}, saved by repromatrix.", self.backward)
