@@ -18,6 +18,7 @@ from repromatrix.reports.conclusion import conclude
 from repromatrix.reports.grid import build_grid
 from repromatrix.reports.issue import render_issue
 from repromatrix.reports.junit import render_junit
+from repromatrix.reports.terminal import render_terminal
 from repromatrix.reports.write import write_reports
 from repromatrix.results import privacy
 from repromatrix.results.store import Store
@@ -252,3 +253,28 @@ def test_the_step_summary_never_passes_what_github_keeps(tmp_path, monkeypatch):
         add_step_summary("a line\n" * 100_000)
     assert (tmp_path / "step").stat().st_size <= 1 << 20
     assert "Cut short" in (tmp_path / "step").read_text()
+
+
+def test_the_terminal_ends_with_a_grid_then_findings_then_what_was_skipped():
+    known = subject("known", expected=[{"verdict": "diverges"}])
+    cuda = {"device": "cuda", "reason": "there is no GPU"}
+    results = [
+        (known, [record("diverges", "2.9.1", repro="known"), record("diverges", repro="known")]),
+        (subject("new"), [record("skipped", "2.9.1", repro="new", **cuda), record("crashes", repro="new")]),
+        (subject("open"), [record("timeout", repro="open"), record("skipped", repro="open", **cuda)]),
+    ]
+    assert render_terminal(results, verbose=False) == [
+        "       2.9.1     2.16.0",
+        "known  diverges  diverges",
+        "new    skipped   crashes",
+        "open             timeout",
+        "",
+        "Unexpected:",
+        "  new/2.16.0/cpu/float32/default crashes: because",
+        "No answer:",
+        "  open/2.16.0/cpu/float32/default timeout: because",
+        "As repro.yaml declares:",
+        "  known/2.16.0/cpu/float32/default (and 1 more) diverges",
+        "Skipped: 2 because there is no GPU.",
+    ]
+    assert render_terminal(results, verbose=True)[0].startswith("known: Diverges")

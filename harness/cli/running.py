@@ -27,6 +27,7 @@ def shard_number(context: click.Context, parameter: click.Parameter, value: str 
 @click.option("--atol", type=click.FloatRange(0, 1e30), help="Likewise.")
 @click.option("--force", is_flag=True, help="Run cells even where a stored result still holds.")
 @click.option("--no-script", is_flag=True, help="Do not write and verify a standalone script for each failure.")
+@click.option("-v", "--verbose", is_flag=True, help="With several repros, also print each one's conclusion.")
 @click.option("--git-bisect", is_flag=True, help="Exit as `git bisect run` expects: 0 good, 1 bad, 125 untestable.")
 @click.option("--shard", callback=shard_number, metavar="I/N", help="Run only this share of the matrix; see `merge`.")
 @click.option("--host", default="local", metavar="NAME", help="Where cells run: local, the default, or slurm.")
@@ -69,7 +70,7 @@ def run(repros: tuple[str, ...], select: tuple[str, ...], list_only: bool, as_js
         from ..reports.junit import render_junit
 
         write_atomically(given["junit"], render_junit(done.results))
-    options.emit(as_json, done.to_json, done.to_text)
+    options.emit(as_json, done.to_json, lambda: done.to_text(given["verbose"]))
     return done.git_bisect_status if given["git_bisect"] else done.status
 
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from .. import errors
 from ..core.serial import Json
-from ..core.verdict import FAILING, INCOMPLETE
 from ..core.words import count
 from ..hosts import HostOptions, find_host
 from ..hosts.execution.runner import Runner
 from ..reports.ci import add_step_summary
-from ..reports.conclusion import conclude
 from ..reports.grid import changed_code
 from ..reports.summary import Results, render_summary, tally
+from ..reports.terminal import render_terminal
 from ..reports.write import write_reports
 from ..results.expectations import declared, exit_status, git_bisect_status
 from ..results.record import FORMAT, Record, Subject
@@ -68,14 +67,8 @@ class MatrixRun:
         refused = [{"source": source, "reason": str(error)} for source, error in self.plan.not_imported.items()]
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}
 
-    def to_text(self) -> str:
-        lines = []
-        for subject, records in self.results:
-            lines.append(f"{subject.name}: {conclude(subject, records)}")
-            failing, rounding = ([r for r in records if r.verdict in kinds] for kinds in (FAILING, {"rounding"}))
-            shown = (failing or rounding)[-1:]
-            for record in shown + [r for r in records if r.verdict in INCOMPLETE and len(records) > 1][:1]:
-                lines.append(f"  {record.id}: {record.reason}")
+    def to_text(self, verbose: bool = False) -> str:
+        lines = render_terminal(self.results, verbose)
         if self.records:
             store, reused = self.store, sum(record.cached for record in self.records)
             page = (
