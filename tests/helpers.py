@@ -167,12 +167,21 @@ def record(verdict="identical", torch=NEW, **fields):
 
 @contextlib.contextmanager
 def serve(pages):
-    """A loopback server. Yields its address and the requests that it gets, as (path, headers)."""
+    """A loopback server. Yields its address and the requests that it gets, as (path, headers).
+
+    A page that is a str is a redirect to that address.
+    """
     requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             requests.append((self.path, self.headers))
+            if isinstance(pages.get(self.path), str):
+                self.send_response(301)
+                self.send_header("Location", pages[self.path])
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+                return
             self.send_response(200 if self.path in pages else 404)
             self.send_header("Content-Type", "text/html" if self.path.endswith("/") else "application/octet-stream")
             self.send_header("Content-Length", str(len(pages.get(self.path, b""))))
@@ -180,7 +189,7 @@ def serve(pages):
 
         def do_GET(self):
             self.do_HEAD()
-            self.wfile.write(pages.get(self.path, b""))
+            self.wfile.write(page if isinstance(page := pages.get(self.path), bytes) else b"")
 
         def log_message(self, *details):
             pass

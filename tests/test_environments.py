@@ -14,9 +14,10 @@ from repromatrix.hosts.execution.pool import PoolSettings, open_pool
 from repromatrix.releases.bisect import anchors_of, releases_between
 
 NIGHTLIES = [f"2.17.0.dev202612{day:02}" for day in (1, 2, 3, 4)]
+SHADOWING = {"extra": ["0.5"], "numpy": ["1.26"], "torchvision": ["0.31+cpu"], "torchtune": ["0.1"]}
 INDEXES = {
-    "/whl/cpu": {"torch": ["2.3.1+cpu", "2.15.0+cpu", "2.15.1+cpu", "2.16.0+cpu"]},
-    "/whl/nightly/cpu": {"torch": [f"{version}+cpu" for version in NIGHTLIES]},
+    "/whl/cpu": {"torch": ["2.3.1+cpu", "2.15.0+cpu", "2.15.1+cpu", "2.16.0+cpu"], **SHADOWING},
+    "/whl/nightly/cpu": {"torch": [f"{version}+cpu" for version in NIGHTLIES], **SHADOWING},
     "/whl/test/cpu": {"torch": ["2.16.1+cpu"]},
     "/simple": {
         "torch": ["2.15.1", "2.16.0"],
@@ -24,6 +25,7 @@ INDEXES = {
         "setuptools": ["80"],
         "triton": ["3.7.1"],
         "extra": ["1.0"],
+        "torchvision": ["0.32"],
     },
 }
 
@@ -119,6 +121,27 @@ def test_requirements_need_consent_and_triton_can_be_chosen(index):
     cli("run", "--yes", status=3)  # This torch cannot run anything.
     packages = json.loads(next(Path("cache/envs").glob("*.json")).read_text())["packages"]
     assert (packages["extra"], packages["triton"]) == ("1.0", "3.7.1")
+
+
+@pytest.mark.parametrize("release", ["2.16.0", NIGHTLIES[0]])
+def test_pytorchs_index_does_not_shadow_other_packages(index, release):
+    cli("envs", "path", release, *(f"--with={name}" for name in SHADOWING), status=0)
+    packages = json.loads(next(Path("cache/envs").glob("*.json")).read_text())["packages"]
+    assert [packages[name] for name in ("torch", *SHADOWING)] == [f"{release}+cpu", "1.0", "2.0", "0.31+cpu", "0.1"]
+
+
+@pytest.mark.parametrize(
+    "text", ['index-url = "URL"', '[pip]\r\nindex-url = "URL"', '[[index]]\nurl = "URL"\ndefault = true']
+)
+def test_a_users_uv_toml_chooses_the_index_before_pips_settings(index, project, monkeypatch, text):
+    (project / "config/uv").mkdir(parents=True)
+    (project / "config/uv/uv.toml").write_text(text.replace("URL", f"{index[0]}/simple"))
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(project / "config"))
+    monkeypatch.setenv("PIP_INDEX_URL", f"{index[0]}/pips")
+    cli("envs", "path", "latest", "--index", "default", status=0)
+    assert list(installed().values()) == ["2.16.0"]
+    assert not [path for path, _ in index[2] if path.startswith("/pips")]
 
 
 def test_the_least_recently_used_goes_first_with_its_downloads_but_not_one_in_use(index):

@@ -33,15 +33,40 @@ def without_credentials(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s@]+@", "", text)
 
 
-def configured_index() -> str | None:
-    """The index that the user chose for uv or pip, if any."""
-    for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
+def config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def uv_index() -> str | None:
+    """The first that uv asks by itself. A project's own uv.toml is not read, since it may be a stranger's."""
+    for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"):
         if os.environ.get(variable):
             return re.sub(r"^[\w-]+=", "", os.environ[variable])
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    usual = [] if os.environ.get("UV_NO_CONFIG") else [config_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]
+    for path in filter(Path.is_file, [Path(named)] if (named := os.environ.get("UV_CONFIG_FILE")) else usual):
+        import tomlkit
+
+        try:
+            settings = tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap()
+            listed = [entry for entry in settings.get("index", []) if not entry.get("explicit")]
+            urls = [entry["url"] for entry in sorted(listed, key=lambda entry: bool(entry.get("default")))]
+            urls += [settings.get("pip", {}).get("index-url"), settings.get("index-url")]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise MachineError(f"{path} cannot be read as uv's settings: {error}") from error
+        if url := next(filter(None, urls), None):
+            return str(url)
+    return None
+
+
+def configured_index() -> str | None:
+    """The index that the user chose for uv or pip, if any."""
+    return uv_index() or os.environ.get("PIP_INDEX_URL") or pip_index()
+
+
+def pip_index() -> str | None:
     parser = configparser.ConfigParser(interpolation=None)
     with contextlib.suppress(configparser.Error, UnicodeDecodeError):
-        usual = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", home / "pip/pip.conf"]
+        usual = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", config_home() / "pip/pip.conf"]
         parser.read([*map(str, usual), os.environ.get("PIP_CONFIG_FILE", "")])
     return parser.get("install", "index-url", fallback=None) or parser.get("global", "index-url", fallback=None)
 

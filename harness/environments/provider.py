@@ -156,23 +156,30 @@ class Provider:
         shutil.rmtree(cached.folder, ignore_errors=True)
         pins = cache_folder() / "pins" / f"{digest_of(sorted(requirements))}.json"
         install = ["pip", "install", "--quiet", "--python", str(cached.python)]
-        install += ["--index", url] if url else []
-        install += ["--refresh-package", "torch"] if release.channel == "rc" else []
+        install += ["--prerelease", "if-necessary"] if version.is_prerelease else []
+        from_torchs = [*install, *(["--index", url] if url else [])]
+        from_torchs += ["--refresh-package", "torch"] if release.channel == "rc" else []
+        names = {text: canonicalize_name(Requirement(text).name) for text in requirements}
         # The compiler imports setuptools, and torch uses numpy, but not every release declares them.
-        packages = [f"torch=={version}", "numpy", "setuptools", *requirements]
-        packages += [f"{name}=={number}" for name, number in (read_json(pins, dict[str, str]) or {}).items()]
+        packages = [f"torch=={version}", "numpy", "setuptools", *(t for t in requirements if names[t] in TIED_TO_TORCH)]
+        others = [text for text in requirements if names[text] not in TIED_TO_TORCH]
+        others += [f"{name}=={number}" for name, number in (read_json(pins, dict[str, str]) or {}).items()]
         try:
             with FileLock(cache_folder() / "uv.lock"):
                 uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(cached.folder))
-                uv.run(*install, *(["--prerelease", "if-necessary"] if version.is_prerelease else []), "--", *packages)
+                uv.run(*from_torchs, "--", *packages, *([] if url else others))
+                if url and others:  # PyTorch's index has old copies of many packages, which would shadow the new.
+                    newest = [f"--upgrade-package={name}" for name in set(names.values()) - {"torch", *TIED_TO_TORCH}]
+                    built = f"torch=={read_contents(str(cached.python))['torch']}"
+                    uv.run(*install, *newest, "--", built, *packages[1:], *others, fallback=url)
                 if release.triton:
-                    uv.run(*install, "--no-deps", f"triton=={release.triton}")
+                    uv.run(*from_torchs, "--no-deps", f"triton=={release.triton}")
             contents = read_contents(str(cached.python))
         except MachineError:
             shutil.rmtree(cached.folder, ignore_errors=True)
             raise
         if requirements and not pins.exists():  # Other releases get the same versions, save those tied to torch's.
-            wanted = {canonicalize_name(Requirement(text).name) for text in requirements} - TIED_TO_TORCH
+            wanted = set(names.values()) - TIED_TO_TORCH
             write_json(pins, {name: number for name, number in contents["packages"].items() if name in wanted})
         write_json(cached.beside("json"), contents)
 

@@ -60,9 +60,8 @@ def batches(cells: Sequence[Cell], size: int) -> list[list[Cell]]:
 
 def queued(jobs: Sequence[Any]) -> set[str] | None:
     """Asks squeue, since sacct needs accounting. None where it does not answer."""
-    done = subprocess.run(
-        ["squeue", "--noheader", "--array", "--user", str(os.getuid()), "--format=%i"], capture_output=True, text=True
-    )
+    options = ["--all", "--noheader", "--array", "--format=%i"]  # Without --all, it leaves out hidden partitions.
+    done = subprocess.run(["squeue", *options, "--user", str(os.getuid())], capture_output=True, text=True)
     return {job.job_id for job in jobs} & set(done.stdout.split()) if done.returncode == 0 else None
 
 

@@ -8,6 +8,7 @@ from ..environments.index import Indexes
 from ..environments.releases import Release
 from ..errors import InputError
 from ..results.findings import Bisection, ReleaseChange
+from ..sources.github import commit_on_main
 from . import search
 from .probing import Prober, why_untestable
 
@@ -39,6 +40,13 @@ def anchors_of(order: Sequence[Release], fast: bool) -> list[Release]:
     return [order[0], order[-1], *([] if fast else newest.values())]
 
 
+def compare_link(ends: Sequence[Release], commits: Sequence[str | None]) -> str | None:
+    """None where a nightly's commit on main cannot be learnt: a link between nightlies' own would mislead."""
+    pairs = zip(ends, commits, strict=True)
+    found = [commit_on_main(commit) if commit and release.channel == "nightly" else commit for release, commit in pairs]
+    return COMPARE.format(*found) if all(found) else None
+
+
 def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChange:
     ends = (boundary.before, boundary.after)
     repeats = [prober.confirm(release) for release in ends if prober.state(release) != search.CLEAN]
@@ -55,7 +63,7 @@ def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChang
         "states": states,
         "flaky": not all(repeats),
         "commits": commits,
-        "compare": COMPARE.format(*commits) if all(commits) else None,
+        "compare": compare_link(ends, commits),
         "sentence": text + ("." if all(repeats) else "; the failure is flaky, so this is uncertain."),
     }
 
