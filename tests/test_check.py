@@ -106,6 +106,7 @@ def test_whatever_did_not_run_is_no_pass(torch, x):
     assert repromatrix.check(lambda x: x > 0, (x,), backward=True).verdict == "broken"
     numbers = (n for n in range(9))
     assert "it uses a generator" in repromatrix.check(lambda: next(numbers)).reason
+    assert "call it once first" in repromatrix.check(torch.nn.LazyLinear(2), (x,)).reason
     with pytest.raises(AssertionError, match="uncompiled"):
         repromatrix.assert_agrees(lambda x: x + 1, (x,), disable=True)
 
@@ -150,8 +151,8 @@ REWRITES = {
     "order": (lambda x: x.sum(1), lambda x: sum(x.unbind(1)), "float32", "rounding", "the candidate"),
     "online": (softmax, online_softmax, "float32", "rounding", "could hide"),
     "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times as much as the reference"),
-    "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "no rounding in its"),
-    "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "no rounding in its"),
+    "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "No rounding in its"),
+    "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "No rounding in its"),
     "cancels": (
         lambda x: (x + 100).var(1, correction=0),
         one_pass_variance,
@@ -160,6 +161,15 @@ REWRITES = {
         "less accurate alg",
     ),
     "half_inside": (softmax, lambda x: x.half().softmax(1).float(), "float32", "diverges", "times as much"),
+    "exact_reference": (lambda x: x * 2, lambda x: x / 3 * 6, "float32", "rounding", "as one rounding of the result"),
+    "number": (lambda x: x.sum(), lambda x: x.numpy().sum(0).sum(), "float32", "rounding", "could hide"),
+    "other_draws": (
+        lambda x: x.clone().normal_(),
+        lambda x: x.repeat(2, 1).normal_()[64:],
+        "float32",
+        "inconclusive",
+        "the reference.",
+    ),
     "writes_its_input": (lambda x: x * 2, lambda x: x.mul_(2), "float32", "diverges", "args[0]"),
     "leaves_a_row": (
         lambda x: x * 2,

@@ -119,6 +119,17 @@ def test_a_call_that_ran_in_eager_is_no_pass(torch, x):
     with repromatrix.watch() as empty:
         torch.compile(lambda x: x)(x)
     assert verdicts(seen) + verdicts(empty) == ["uncompiled"] * 2
+    f = torch.compile(lambda x, text: x + len(text), backend="eager")
+    with repromatrix.watch() as limited:
+        for length in range(9):
+            f(x, "a" * length)
+    assert verdicts(limited) == ["identical"] * 8 + ["uncompiled"]
+
+
+def test_a_numpy_scalar_may_come_back_as_an_array(torch, x):
+    with repromatrix.watch() as seen:
+        torch.compile(lambda array: array.max(), backend="eager")(x.numpy())
+    assert verdicts(seen) == ["identical"]
 
 
 def test_what_torch_compiles_for_itself_and_a_check_inside_are_not_the_jobs_calls(torch, x):

@@ -6,16 +6,18 @@ It is only ever given the dtypes of the call, since a kernel may take any memory
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..core.evidence import Comparison, Evidence, GeneratorTest, Proof, Rewrite, Stage
+from ..core.evidence import Comparison, Evidence, GeneratorTest, Output, Proof, Rewrite, Stage
 from ..core.judge import Doubt, doubt
 from ..numerics.compare import Comparer
+from ..numerics.envelope import real_dtype
 from ..numerics.facts import ProgramFacts
+from ..numerics.noise import unit_roundoff
 from ..numerics.observe import Key, Observation, root, unsteady_keys
 from ..numerics.precision import Precision
 from ..numerics.tensors import bitwise_equal
@@ -25,6 +27,8 @@ from ..subjects.generator import follow_from_other_draws
 from ..watching.call import CallObserver, precision_of
 from ..watching.snapshot import Call, Snapshot
 from .sides import Check, Side
+
+ONE_ROUNDING = 0.29  # Its RMS error at the head of a binade, where it is least, in unit roundoffs.
 
 
 def is_session(candidate: Any) -> bool:
@@ -42,8 +46,7 @@ class RewriteObserver(CallObserver):
     """Sees only what two programs can be asked to agree on: values, and the tensors that both have."""
 
     shared: dict[int, str] = field(default_factory=dict)
-    result_paths: list[str] = field(default_factory=list)  # The reference's, where this is the candidate.
-    device: str | None = None  # For arrays.
+    expected: Mapping[str, Any] = field(default_factory=dict)  # The reference's results, where this is the candidate.
 
     def state(self) -> list[Slot]:
         held = ((number, path) for number, path in self.shared.items() if root(path) not in ("args", "kwargs"))
@@ -51,20 +54,24 @@ class RewriteObserver(CallObserver):
 
     def results(self, out: Any) -> list[Slot]:
         slots = [s for s in super().results(out) if s.value is not None and not isinstance(s.value, Label)]
-        if len(slots) == len(self.result_paths) and {slot.path for slot in slots} != set(self.result_paths):
-            slots = [replace(slot, path=path) for slot, path in zip(slots, self.result_paths)]
-        for slot in tensor_slots(slots) if self.device else ():
-            slot.value = slot.value.to(self.device)
+        if len(slots) == len(self.expected) and {slot.path for slot in slots} != set(self.expected):
+            slots = [replace(slot, path=path) for slot, path in zip(slots, self.expected)]
+        for slot in slots:
+            if isinstance(like := self.expected.get(slot.path), torch.Tensor):
+                if isinstance(slot.value, torch.Tensor):
+                    slot.value = slot.value.to(like.device)
+                elif isinstance(slot.value, float if like.is_floating_point() else int):  # As NumPy reduces to.
+                    slot.value = like.new_tensor(slot.value)
         return slots
 
 
 class RewriteSide(Side):
-    result_paths: tuple[str, ...] = ()
-    device: str | None = None
+    expected: Mapping[str, Any] = {}
 
     def observer(self, call: Call, wanted: Collection[Key] | None, mode: Any = None) -> CallObserver:
-        naming = self.paths, list(self.result_paths), self.device
-        return RewriteObserver(call, self.subject, wanted, steps_seen_by(mode), Observation(), *naming)
+        return RewriteObserver(
+            call, self.subject, wanted, steps_seen_by(mode), Observation(), self.paths, self.expected
+        )
 
     def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
         seen = super().observe(wanted, mode, wide)
@@ -92,6 +99,17 @@ def shared_tensors(reference: Side, candidate: Side) -> dict[int, int]:
     return found
 
 
+def least_accurate(faults: list[Output], reference: Observation) -> Rewrite:
+    measured = []
+    for fault in faults:
+        found, dtype = fault.differences, real_dtype(reference.values.get((fault.call, fault.path)))
+        if not (found and dtype and found.alike_finite and found.magnitude and found.compiled_error):
+            return Rewrite()
+        rounding, own = ONE_ROUNDING * unit_roundoff(dtype) * found.magnitude, found.eager_error or 0
+        measured.append(Rewrite(False, fault.path, found.compiled_error / max(own, rounding), own < rounding))
+    return max(measured, key=lambda rewrite: rewrite.factor)
+
+
 class RewriteCheck(Check):
     def __init__(
         self, program: Any, args: Any, kwargs: dict[str, Any], backward: bool, candidate: Any, replays_it: bool = True
@@ -111,9 +129,7 @@ class RewriteCheck(Check):
         return side
 
     def run_candidate(self, first: Observation) -> Observation:
-        self.other.result_paths = tuple(key[1] for key, role in first.roles.items() if role == "output")
-        places = {v.device for k, v in first.values.items() if first.roles[k] == "output" and torch.is_tensor(v)}
-        self.other.device = str(places.pop()) if len(places) == 1 else None
+        self.other.expected = {key[1]: first.values[key] for key, role in first.roles.items() if role == "output"}
         return self.other.changed(stage=Stage.COMPILED).plain()
 
     def failed(self, evidence: Evidence) -> Evidence:
@@ -132,10 +148,11 @@ class RewriteCheck(Check):
             return evidence
         if first.random and follow_from_other_draws(evidence.faults, self.eager.sample, first, other):
             return replace(evidence, generator=GeneratorTest(0, None, other_draws=True))
-        if self.replays_it and (own := self.against_own_rounding(first, other, precision)):
+        rewrite = least_accurate(evidence.faults, first)
+        if rewrite.path and self.replays_it and (own := self.against_own_rounding(first, other, precision)):
             found = replace(found, coarsest=max(found.coarsest or 0, own.coarsest or 0))
-            return replace(evidence, comparison=found, rewrite=Rewrite(own_rounding=True))
-        return evidence
+            return replace(evidence, comparison=found, rewrite=replace(rewrite, own_rounding=True))
+        return replace(evidence, rewrite=rewrite)
 
     def against_own_rounding(self, first: Observation, other: Observation, precision: Precision) -> Comparison | None:
         """The comparison the other way round, if it is a sharp pass. Replays reach only torch's own operators."""

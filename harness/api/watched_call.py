@@ -85,7 +85,8 @@ class WatchedCall:
                 self.conclude(live, functools.partial(live.judge_exception, error, read_modes()), False)
             raise
         finally:
-            self.function.made_graph |= graphs_compiled() > graphs
+            self.made_graph = graphs_compiled() > graphs
+            self.function.made_graph |= self.made_graph
         if live:
             self.conclude(live, functools.partial(self.judge_results, live, out, read_modes(), generators()), False)
         if live and tap and self.worst and self.worst.verdict not in FAILING and hasattr(live, "reached"):
@@ -118,8 +119,8 @@ class WatchedCall:
     def proof(self) -> Proof:
         if compiled_functions.is_compiler_off() or not self.function.has_graph():
             return Proof(lacking="dynamo has compiled no graph of it, so nothing was compared")
-        if torch_private.compile_counters().recompile_limit:
-            return Proof(caveat="dynamo has hit its recompile limit, so this call may have run in eager", whole=False)
+        if not self.made_graph and self.function.is_at_limit():
+            return Proof(lacking="dynamo has hit its recompile limit, so this call may have run in eager")
         return Proof()
 
     def conclude(self, live: LiveCall, work: Callable[[], Evidence | None], backward: bool) -> None:

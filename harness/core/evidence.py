@@ -264,6 +264,9 @@ class Rewrite:
     """A candidate that is another program, and not this one compiled."""
 
     own_rounding: bool = False  # Whether sharp replays of the candidate itself explain the faults.
+    path: Optional[str] = None  # The least accurate result, where every fault is a matter of accuracy.
+    factor: float = 0.0  # Its RMS error against float64, over the reference's.
+    exact: bool = False  # The reference errs less than one rounding there, which then takes its place.
 
 
 @dataclass(frozen=True)

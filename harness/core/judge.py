@@ -194,14 +194,6 @@ def may_have_flipped(fault: Output) -> bool:
     return found.alike_finite and (found.compiled_error or math.inf) <= FLIPPED * (found.eager_error or 0)
 
 
-def least_accurate(faults: list[Output]) -> Optional[Output]:
-    """None where a fault is not a matter of accuracy."""
-    measured = all(
-        (d := fault.differences) and d.alike_finite and d.eager_error and d.compiled_error for fault in faults
-    )
-    return max(faults, key=words.error_ratio) if measured else None
-
-
 def severity(comparison: Comparison) -> Severity:
     size = 1.0 if comparison.largest_fault is None else comparison.largest_fault
     if size < NEGLIGIBLE:
@@ -268,12 +260,11 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     narrow = any("float16" in dtype for dtype in eager.dtypes)
     if narrow and 0 < len(faults) == comparison.faulty_outputs and all(map(may_have_flipped, faults)):
         return Judgement("inconclusive", words.flipped(faults[0], eager) + caveats)
-    if evidence.rewrite and faults and (worst := least_accurate(faults)):
-        within = evidence.rewrite.own_rounding and words.error_ratio(worst) <= LESS_ACCURATE
-        accuracy = words.less_accurate(worst, evidence.rewrite.own_rounding)
-        if within and len(faults) == comparison.faulty_outputs:
-            return Judgement("rounding", accuracy + caveats)
-        caveats = f"; {accuracy}{caveats}"
+    if (rewrite := evidence.rewrite) and rewrite.path:
+        if rewrite.own_rounding and rewrite.factor <= LESS_ACCURATE:
+            return Judgement("rounding", words.less_accurate(rewrite) + caveats)
+        if rewrite.own_rounding or severity(comparison) != "large":
+            caveats = f"; {words.less_accurate(rewrite)}{caveats}"
     # Dynamo can change a result even where it emits no graph, so a fault comes first.
     if faults and proof.engaged:
         grade = severity(comparison)

@@ -15,6 +15,7 @@ from .evidence import (
     Mismatch,
     Output,
     Proof,
+    Rewrite,
     Stage,
 )
 from .verdict import Severity
@@ -27,7 +28,7 @@ STAGES: dict[Optional[Stage], str] = {
     Stage.COMPILED: "in the compiled run",
     Stage.JUDGE: "while judging",
 }
-SIDES = re.compile(r"""(\d )?(?<![\w.'"])(compiled|eager)(?![\w.\["])""")  # Not as part of a result's path.
+SIDES = re.compile(r"""(\d )?(?<![\w.'"])(compiled|eager)(?![\w\["]|\.\w)""")  # Not as part of a result's path.
 AGGREGATES = {
     "rms": "has an RMS error of",
     "scale": "is off in scale by",
@@ -218,17 +219,12 @@ def flipped(output: Output, run: EagerRun) -> str:
     )
 
 
-def error_ratio(output: Output) -> float:
-    found = output.differences
-    assert found and found.eager_error and found.compiled_error
-    return found.compiled_error / found.eager_error
-
-
-def less_accurate(output: Output, own_rounding: bool) -> str:
-    text = f"against float64, compiled errs {number(error_ratio(output))} times as much as eager in {output.path}"
-    if own_rounding:
+def less_accurate(rewrite: Rewrite) -> str:
+    yardstick = "one rounding of the result" if rewrite.exact else "eager"
+    text = f"against float64, compiled errs {number(rewrite.factor)} times as much as {yardstick} in {rewrite.path}"
+    if rewrite.own_rounding:
         return f"{text}. Its own rounding explains that, so it is a less accurate algorithm for the same thing"
-    return f"{text}, which no rounding in its torch operators explains. Only a less accurate kernel rightly would"
+    return f"{text}. No rounding in its torch operators explains that, though a less accurate kernel may"
 
 
 def of_rewrite(reason: str) -> str:

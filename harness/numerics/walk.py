@@ -157,8 +157,8 @@ def simple(value: Any) -> Any:
     if isinstance(value, (*PRINTABLE, *PRINTABLE_TOO)):
         return Label(repr(value))
     if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
-        try:
-            return torch.from_numpy(value.copy()) if type(value).__name__ == "ndarray" else value.item()
+        try:  # Compiled NumPy code gives an array of no dimensions for a scalar, as torch documents.
+            return torch.from_numpy(value.copy()) if getattr(value, "ndim", 0) else value.item()
         except TypeError:
             return Label(repr(value.tolist()))
     if isinstance(value, (*PRIMITIVES, Label)):

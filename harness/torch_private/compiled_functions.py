@@ -88,12 +88,19 @@ class CompiledFunction:
         self.eager = unwrapped(function)
         self.made_graph = False  # In a call that was seen.
 
+    def entries(self) -> list[list[Any]]:
+        """Dynamo's, for each frame in which it may begin."""
+        frames = self.first_frame, getattr(called_module(self.eager), "forward", None)
+        return [cache_entries(frame.__code__) for frame in frames if frame is not None and hasattr(frame, "__code__")]
+
     def has_graph(self) -> bool:
-        owner = called_module(self.first_frame)
-        frames = self.first_frame, getattr(owner, "forward", None)
-        codes = [frame.__code__ for frame in frames if frame is not None and hasattr(frame, "__code__")]
-        names = (name for code in codes for entry in cache_entries(code) for name in entry.code.co_names)
+        names = (
+            name for entries in self.entries() for entry in entries for name in getattr(entry.code, "co_names", ())
+        )
         return self.made_graph or any(name.startswith(("__compiled_fn", "__resume_at")) for name in names)
+
+    def is_at_limit(self) -> bool:
+        return max(map(len, self.entries()), default=0) >= int(dynamo().config.cache_size_limit)
 
 
 def never_trace(code: types.CodeType) -> None:

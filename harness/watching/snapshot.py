@@ -272,6 +272,8 @@ class Snapshot:
                     saver.dump(variable.get())
         self.pickled, self.kept, self.code = file.getvalue(), saver.kept, saver.code
         tensors = {number: value for number, value in enumerate(self.kept) if isinstance(value, torch.Tensor)}
+        if any(map(torch.nn.parameter.is_lazy, tensors.values())):
+            raise Refusal("it has lazy layers without weights yet; call it once first")
         self.variables, self.is_leaf = list(variables.values()), {n: t.is_leaf for n, t in tensors.items()}
         self.original = Call(target, args, kwargs, self.variables, tensors)
         self.all_plain = all(map(is_plain, tensors.values()))
