@@ -4,6 +4,7 @@ Parts: `bundles` sets `check` beside `run` on repros/; `suite` runs einops's tes
 fault planted in inductor; `cost` times `check`, and downloads two models once. All three by default.
 """
 
+import itertools
 import json
 import os
 import re
@@ -17,13 +18,14 @@ import uv
 
 from .common import PROGRAMS, RELEASE, ROOT, product, row, timed
 
-EINOPS = "0.8.1"
-# Inductor's C++ for a maximum gives a minimum. It is loaded as a plugin, so that the suite stays as it is.
+EINOPS = "0.9.0.dev0"  # Earlier ones' tests never reach inductor.
+# Every sum is a little too large: by half of what allclose allows. It is loaded as a plugin, so the suite is unedited.
 FAULT = """import os
 os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
-from torch._inductor import lowering
 import torch
-lowering.lowerings[torch.ops.aten.amax.default] = lowering.lowerings[torch.ops.aten.amin.default]
+from torch._inductor import lowering
+real = lowering.lowerings[key := torch.ops.aten.sum.dim_IntList]
+lowering.lowerings[key] = lambda *args, **kwargs: lowering.mul(real(*args, **kwargs), 1.000005)
 """
 
 
@@ -54,16 +56,13 @@ def suite(folder: Path) -> None:
         archive.extractall(folder)
     source = folder / f"einops-{EINOPS}"
     (source / "planted_fault.py").write_text(FAULT)
-    command = [python, "-m", "pytest", "-q", "--tb=line", "--ignore", "einops/tests/test_notebooks.py", "einops/tests"]
-    row("run", "tests", "calls")
-    for name, options in (("as it is", []), ("watched", ["--repromatrix"]), ("planted", ["-p", "planted_fault"])):
-        for more in ([], ["--repromatrix"]) if name == "planted" else ([],):
-            output = timed(
-                [*command, *options, *more], cwd=source, env={**os.environ, "EINOPS_TEST_BACKENDS": "torch,numpy"}
-            )[1]
-            print(output[-4000:], file=sys.stderr)
-            judged = re.findall(r".* judged, .*", output)
-            row(name + " and watched" * bool(more), output.splitlines()[-1], *judged or [""])
+    command = [python, "-m", "pytest", "-q", "--tb=line", "einops/tests"]
+    variables = {**os.environ, "EINOPS_TEST_BACKENDS": "torch,numpy"}
+    row("options", "tests", "calls")
+    for planted, watched in itertools.product(([], ["-p", "planted_fault"]), ([], ["--repromatrix"])):
+        output = timed([*command, *planted, *watched], cwd=source, env=variables)[1]
+        print(output[-4000:], file=sys.stderr)
+        row(" ".join(planted + watched), output.splitlines()[-1], *re.findall(r".* judged, .*", output) or [""])
 
 
 def cost(folder: Path) -> None:
