@@ -15,3 +15,6 @@ if not TYPE_CHECKING:
         if name in __all__:  # On demand, since they import torch and the driver never does.
             return getattr(importlib.import_module(".api", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]
