@@ -78,15 +78,14 @@ class Watching:
             return
         results, marker = self.seen.results, item.get_closest_marker(MARKER)
         diverging = [result for result in results if result.verdict == "diverges"]
-        if diverging and not self.reported and not report.skipped:
+        if diverging and not self.reported:
             self.reported = True
-            if marker and report.passed:
-                why = marker.kwargs.get("reason", *marker.args[:1]) or diverging[0].reason
-                report.outcome, report.wasxfail = "skipped", str(why)
+            if report.passed and (marker or hasattr(report, "wasxfail")):
+                why = marker.kwargs.get("reason", *marker.args[:1]) if marker else report.wasxfail
+                report.outcome, report.wasxfail = "skipped", str(why or diverging[0].reason)
             elif report.passed:
                 report.outcome, report.longrepr = "failed", self.describe(item, diverging)
-                vars(report).pop("wasxfail", None)
-            else:
+            elif report.failed:
                 report.sections.append(("repromatrix", self.describe(item, diverging)))
         if report.when == "teardown":
             remarks = [f"{r.verdict}: {r.reason}" for r in results if not r and r.verdict != "diverges"][:1]

@@ -176,7 +176,7 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
         assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
     assert "only the script as written" in cli("explain", "leaves_mode.py", *options[1:], cwd=folder, status=3).stderr
-    assert "still failing" in cli("verify", *options, cwd=folder).stdout
+    assert "new failure: it diverges" in cli("verify", *options, cwd=folder, status=1).stdout
 
 
 def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):

@@ -84,6 +84,8 @@ def test_the_callers_compiled_code_is_neither_used_nor_lost_nor_added_to(torch, 
     counters = copy.deepcopy(torch._dynamo.utils.counters)
     for rows in range(2, 14):  # More than dynamo's limit of recompiles.
         assert [repromatrix.check(g, (x[:rows],), backend=backend).verdict for g in (f, later)] == ["identical"] * 2
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert repromatrix.check(later, (x,), backend="eager")
     assert torch._dynamo.utils.counters == counters
     compiled(x)
     torch.compile(later, backend=backend)(x)

@@ -1,5 +1,6 @@
 """bisect and verify with real torch. A loopback index offers just the two releases that the tests install."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def offering(tmp_path):
     pages = {"/whl/cpu/torch/": links(OLD, NEW), "/simple/torch/": links(OLD, NEW)}
     with serve(pages) as (address, _):
         variables = {"REPROMATRIX_PYTORCH_INDEX": f"{address}/whl", "UV_DEFAULT_INDEX": f"{address}/simple"}
+        variables["GITHUB_API_URL"] = address
         yield pages, {"cwd": tmp_path, "env": {**variables, "REPROMATRIX_CACHE": str(tmp_path / "cache")}}
 
 
@@ -55,6 +57,9 @@ def test_nightlies_are_bisected_down_to_two_commits(tmp_path, offering):
         folder = Path(python(release)).parents[1]
         for suffix in ("", ".json"):
             (tmp_path / f"cache/envs/{folder.name.replace(release, nightly)}{suffix}").symlink_to(f"{folder}{suffix}")
+        commit = json.loads(Path(f"{folder}.json").read_text())["commit"]
+        message = {"message": f"nightly release ({commit[::-1]})"}
+        pages[f"/repos/pytorch/pytorch/git/commits/{commit}"] = json.dumps(message).encode()
     write_bundle(
         tmp_path / "repros/bug",
         f"f = lambda x: x + (compiling() and {ON_OLD})",
@@ -64,7 +69,8 @@ def test_nightlies_are_bisected_down_to_two_commits(tmp_path, offering):
         "boundaries"
     ]
     assert (boundary["before"], boundary["after"], boundary["change"]) == (*nightlies[1:3], "regressed")
-    assert boundary["compare"] == "https://github.com/pytorch/pytorch/compare/{}...{}".format(*boundary["commits"])
+    on_main = (commit[::-1] for commit in boundary["commits"])
+    assert boundary["compare"] == "https://github.com/pytorch/pytorch/compare/{}...{}".format(*on_main)
     assert len(set(boundary["commits"])) == 2
 
 

@@ -126,6 +126,12 @@ def test_a_call_that_ran_in_eager_is_no_pass(torch, x):
     assert verdicts(limited) == ["identical"] * 8 + ["uncompiled"]
 
 
+def test_gradients_that_cannot_be_followed_are_no_pass(torch, x):
+    with repromatrix.watch() as seen, torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda x: x.sin(), backend="eager")(x.requires_grad_())
+    assert verdicts(seen) == ["inconclusive"]
+
+
 def test_a_numpy_scalar_may_come_back_as_an_array(torch, x):
     with repromatrix.watch() as seen:
         torch.compile(lambda array: array.max(), backend="eager")(x.numpy())
@@ -205,6 +211,11 @@ def test_known():
 def test_mended():
     compile(torch.sin, backend="eager")(X)
 
+@pytest.mark.xfail
+@pytest.mark.parametrize("holds", [True, False])
+def test_expected_to_fail(holds):
+    assert wrong(X).numel() and holds
+
 def test_expects_an_error():
     with pytest.raises(Exception):
         compile(lambda x: print(x), fullgraph=True)(X)
@@ -228,8 +239,8 @@ def run_python(torch, folder, *arguments):
 def test_an_unedited_suite(torch, tmp_path, workers):
     (tmp_path / "test_suite.py").write_text(SUITE)
     done = run_python(torch, tmp_path, "-m", "pytest", "--repromatrix", "--strict-markers", "-n", workers)
-    assert "3 failed, 3 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
-    assert "7 of 7 compiled calls judged, in 7 tests: 1 crashes, 4 diverges, 2 identical" in done.stdout
+    assert "3 failed, 3 passed, 3 xfailed" in done.stdout, done.stdout + done.stderr
+    assert "9 of 9 compiled calls judged, in 9 tests: 1 crashes, 6 diverges, 2 identical" in done.stdout
     assert "test_mended: marked repromatrix_known, but no call diverges" in done.stdout
     assert re.search(r"call 1 \(wrong, from test_suite.py:\d+\) diverges from eager: element", done.stdout)
     saved = sorted((tmp_path / "repromatrix-bundles").iterdir())

@@ -94,6 +94,9 @@ class WatchedCall:
             tap.attach(ends, functools.partial(self.after_backward, live, tap))
             live.forget_original()
             held(live.snapshot)
+            if torch_private.has_compiled_autograd():
+                reason = "compiled autograd leaves no hook by which to follow its gradients"
+                self.note(Result("inconclusive", reason, place=f"the backward pass of {self.place}"))
         return out
 
     def judge_results(self, live: LiveCall, out: Any, modes: Modes, drawn: str) -> Evidence | None:

@@ -189,6 +189,13 @@ def compiled_autograd_ran() -> bool:
     return "torch._dynamo" in sys.modules and bool(dynamo().utils.counters["compiled_autograd"])
 
 
+def has_compiled_autograd() -> bool:
+    """Whether a backward pass is likely to run under it."""
+    return bool(
+        getattr(dynamo().config, "compiled_autograd", False) or dynamo().utils.counters.get("compiled_autograd")
+    )
+
+
 def is_compiler_bookkeeping(name: str) -> bool:
     return name.startswith(("_dynamo", "_torchdynamo", "_is_torch_compile", "__"))
 

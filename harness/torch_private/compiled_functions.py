@@ -188,6 +188,8 @@ def separate_compiler_state(options: dict[str, Any]) -> Iterator[None]:
             pgo = sys.modules[learnt.__module__]
             stack.enter_context(mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(learnt)))
         stack.enter_context(importlib.import_module("torch._inductor.config").patch(options))
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("default"))
         counters.clear()
         try:
             yield
