@@ -132,6 +132,16 @@ def test_gradients_that_cannot_be_followed_are_no_pass(torch, x):
     assert verdicts(seen) == ["inconclusive"]
 
 
+def test_a_machine_that_can_build_nothing_is_no_crash(torch, x, monkeypatch):
+    def fail(*args, **kwargs):
+        raise ImportError("the builder lacks a module")
+
+    monkeypatch.setattr(torch._inductor.cpp_builder.CppBuilder, "__init__", fail)
+    with repromatrix.watch() as seen, pytest.raises(Exception, match="lacks a module"):
+        torch.compile(lambda x: x.sin() * 1.2345)(x)
+    assert [*verdicts(seen), repromatrix.check(lambda x: x.cos() * 1.2345, (x,)).verdict] == ["error"] * 2
+
+
 def test_a_numpy_scalar_may_come_back_as_an_array(torch, x):
     with repromatrix.watch() as seen:
         torch.compile(lambda array: array.max(), backend="eager")(x.numpy())
@@ -266,3 +276,4 @@ def test_the_python_in_the_manual_runs(torch, tmp_path):
     assert done.returncode == 0, done.stderr
     assert len(blocks) >= 4
     assert done.stdout.startswith("rounding: torch.compile of")
+    assert done.stdout.endswith("2 of 20 compiled calls judged, 2 rounding\n")

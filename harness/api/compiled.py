@@ -22,7 +22,16 @@ from ..subjects.widening import judge_wide
 from ..torch_private.compiled_functions import context_of, has_own_generator, separate_compiler_state
 from ..watching.call import precision_of
 from ..watching.snapshot import Snapshot
+from .routing import on_side
 from .sides import Check, Side
+
+
+def with_toolchain(evidence: Evidence) -> Evidence:
+    """A machine that can build nothing is not the compiler's crash."""
+    if evidence.failure and any(name in evidence.failure.traceback for name in BUILD_FAILURES):
+        with separate_compiler_state({}), on_side(Stage.COMPILED):
+            return replace(evidence, toolchain_broken=not torch_private.builds_a_kernel())
+    return evidence
 
 
 class CompileCheck(Check):
@@ -50,10 +59,7 @@ class CompileCheck(Check):
         return seen
 
     def failed(self, evidence: Evidence) -> Evidence:
-        if evidence.failure and any(name in evidence.failure.traceback for name in BUILD_FAILURES):
-            with separate_compiler_state({}):
-                return replace(evidence, toolchain_broken=not torch_private.builds_a_kernel())
-        return evidence
+        return with_toolchain(evidence)
 
     def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence:
         differs = bool(unsteady_keys(first, other))

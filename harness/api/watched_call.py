@@ -24,6 +24,7 @@ from ..watching.gradients import BackwardTap
 from ..watching.modes import Modes, aside, read_modes, silenced, unnoticed
 from ..watching.snapshot import Snapshot
 from . import routing
+from .compiled import with_toolchain
 from .result import Result, result_of
 from .saving import KeptCall
 
@@ -133,7 +134,7 @@ class WatchedCall:
             place = f"the backward pass of {self.place}" if backward else self.place
             if evidence.comparison and not evidence.comparison.differing_outputs:
                 evidence = replace(evidence, proof=self.proof())
-            result = result_of(evidence, place, "")
+            result = result_of(with_toolchain(evidence), place, "")
             if result.verdict in FAILING:
                 kept = KeptCall(live.snapshot, live.eager.modes, live.eager.random, backward, self.arguments)
                 result = replace(result, _call=kept)
