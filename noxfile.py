@@ -46,9 +46,9 @@ def bisect(session: nox.Session) -> None:
 
 @nox.session
 def quick(session: nox.Session) -> None:
-    """The judge, the numerics and the driver's logic, in under a minute. It installs one torch release on first use."""
+    """The judge, the numerics and the driver's logic, in about a minute. It installs one torch release on first use."""
     install(session, "test")
-    session.run("pytest", "-n", "2", "-m", "not workers and not slurm", *session.posargs)
+    session.run("pytest", "-n", "2", "-m", "not workers and not slow and not slurm", *session.posargs)
 
 
 @nox.session

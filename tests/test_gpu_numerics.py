@@ -7,7 +7,7 @@ from measuring import measured
 from repromatrix.core.judge import judge
 from repromatrix.core.verdict import CLEAN
 
-pytestmark = pytest.mark.usefixtures("torch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 ATOMICS = """
 rows, index = torch.randn({terms} * 4, 32) + {mean}, torch.arange({terms} * 4) % 4
 @torch.compiler.disable

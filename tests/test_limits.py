@@ -10,6 +10,7 @@ FAULTY = [name for name, case in CASES.items() if case[2] == "diverges" and name
 
 
 @pytest.mark.parametrize("broken", [["Replay"], ["Replay", "Widen"]], ids=["replays", "float64 too"])
+@pytest.mark.slow
 def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
     from repromatrix.numerics import reference, replay
 
@@ -20,6 +21,7 @@ def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
     assert "no replay could be run" in judge(measured.__wrapped__(*CASES["reordered_sum"][:2])).reason
 
 
+@pytest.mark.slow
 def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
     healthy, faulty = (measured(TRAIN.format(fault), "grad: enabled", 8) for fault in (0, 0.02))
     assert (judge(healthy).verdict, judge(healthy).resolution < 1e-4) == ("rounding", True)
