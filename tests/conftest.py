@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 import hypothesis
 import pytest
@@ -27,6 +28,14 @@ def torch():
 @pytest.fixture(autouse=True)
 def no_step_summary(monkeypatch):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def own_generator_again():
+    """Cells and watched scripts set fallback_random for their whole process, which here is the next test's too."""
+    yield
+    if config := sys.modules.get("torch._inductor.config"):
+        config.fallback_random = False
 
 
 @pytest.fixture
