@@ -13,14 +13,12 @@ from ..core import flags
 from ..core.evidence import Evidence, GeneratorTest, Proof, Stage
 from ..core.failures import describe_error
 from ..core.judge import doubt
-from ..numerics.compare import Comparer, trouble
-from ..numerics.observe import Observation, unsteady_keys
-from ..numerics.precision import Precision
+from ..numerics.compare import trouble
+from ..numerics.observe import Observation
 from ..subjects.candidates.torch_compile import BUILD_FAILURES, proof_of
 from ..subjects.generator import compare_generators, follow_from_other_draws, with_generator_test
 from ..subjects.widening import judge_wide
 from ..torch_private.compiled_functions import context_of, has_own_generator, separate_compiler_state
-from ..watching.call import precision_of
 from ..watching.snapshot import Snapshot
 from .routing import on_side
 from .sides import Check, Side
@@ -62,10 +60,7 @@ class CompileCheck(Check):
         return with_toolchain(evidence)
 
     def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence:
-        differs = bool(unsteady_keys(first, other))
-        precision = precision_of(first, bool(self.options.get("freezing"))) if differs else Precision()
-        eager = first, self.eager.plain() if differs else first
-        comparison = Comparer(self.eager, eager, other, precision).run(measured=differs)
+        comparison, _ = self.against_eager(first, other, freezing=bool(self.options.get("freezing")))
         evidence = replace(evidence, proof=self.proof, comparison=comparison)
         if not evidence.faults and any(map(doubt, comparison.outputs)):
             wide, comparison = judge_wide(

@@ -24,7 +24,7 @@ from ..numerics.tensors import bitwise_equal
 from ..numerics.walk import Label, Slot, tensor_slots, walk
 from ..subjects.eager import steps_seen_by
 from ..subjects.generator import follow_from_other_draws
-from ..watching.call import CallObserver, precision_of
+from ..watching.call import CallObserver
 from ..watching.snapshot import Call, Snapshot
 from .sides import Check, Side
 
@@ -137,10 +137,7 @@ class RewriteCheck(Check):
 
     def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence:
         assert evidence.eager
-        differs = bool(unsteady_keys(first, other))
-        precision = precision_of(first) if differs else Precision()
-        eager = first, self.eager.plain() if differs else first
-        found = Comparer(self.eager, eager, other, precision).run(len(first.values) + len(other.values), differs)
+        found, precision = self.against_eager(first, other, len(first.values) + len(other.values))
         found = replace(found, unobserved=found.unobserved + self.unshared)
         ran = replace(evidence.eager, fallback_random=False)
         evidence = replace(evidence, eager=ran, proof=Proof(), comparison=found, rewrite=Rewrite())

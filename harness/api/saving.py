@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..core import words
 from ..core.evidence import Stage
-from ..core.failures import Refusal, describe_error
+from ..core.failures import Refusal, in_words
 from ..core.files import is_users
 from ..recording import global_settings
 from ..recording.capture import write_checked
@@ -67,9 +66,7 @@ class KeptCall:
                 with routing.judging, routing.diversion, routing.on_side(Stage.EAGER), unnoticed(), silenced():
                     differing = self.write(path, traced=route == "as a trace")
             except Exception as error:
-                problems += [
-                    f"{route}, {error if isinstance(error, Refusal) else words.exception(describe_error(error))}"
-                ]
+                problems += [f"{route}, {in_words(error)}"]
                 continue
             if not differing:
                 return

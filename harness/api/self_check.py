@@ -7,7 +7,8 @@ import functools
 import torch
 
 from ..core.evidence import SelfCheck
-from ..core.judge import judge
+from ..core.judge import misjudged
+from ..core.verdict import Verdict
 from ..watching.modes import aside
 from .rewrites import RewriteCheck
 
@@ -18,13 +19,15 @@ def net(x: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
 
 def complaint() -> str | None:
     x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    probes = [(x, 1 + 2.0**-22, "rounding"), (x, 1.0001, "diverges"), (x.bfloat16(), 1.02, "diverges")]
+    probes: list[tuple[torch.Tensor, float, Verdict]] = [
+        (x, 1 + 2.0**-22, "rounding"),
+        (x, 1.0001, "diverges"),
+        (x.bfloat16(), 1.02, "diverges"),
+    ]
     for values, factor, verdict in probes:
         evidence = RewriteCheck(net, (values,), {}, False, functools.partial(net, factor=factor), False).run()
-        if (found := judge(evidence)).verdict != verdict:
-            return f"a program that should be {verdict} is {found.verdict}: {found.reason}"
-        if evidence.comparison and (problem := next(filter(None, vars(evidence.comparison.problems).values()), None)):
-            return f"a replay or the float64 run failed: {problem}"
+        if found := misjudged(evidence, verdict):
+            return found
     return None
 
 

@@ -12,15 +12,18 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..core.evidence import Evidence, Stage
+from ..core.evidence import Comparison, Evidence, Stage
 from ..core.failures import Refusal, describe_error
-from ..numerics.observe import Key, Observation
+from ..core.jobs import LISTED
+from ..numerics.compare import Comparer
+from ..numerics.observe import Key, Observation, unsteady_keys
+from ..numerics.precision import Precision
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.device import seed_everything, synchronize
 from ..subjects.generator import Move, Sampler
 from ..subjects.run import cotangent
 from ..torch_private.entry_points import Subject
-from ..watching.call import EagerCall, NoCollectives, describe_run, has_other_ranks
+from ..watching.call import EagerCall, NoCollectives, describe_run, has_other_ranks, precision_of
 from ..watching.modes import Modes, RandomState, in_modes, read_modes, silenced, unnoticed, with_gradients
 from ..watching.snapshot import Call, Snapshot
 from .routing import on_side
@@ -31,7 +34,8 @@ class Side(EagerCall, Sampler):
 
     def __init__(self, snapshot: Snapshot, modes: Modes, random: RandomState, backward: bool) -> None:
         super().__init__(Subject(None, ""), snapshot, modes, random)
-        self.paths, self.backward = snapshot.original.paths(), backward
+        call = snapshot.original
+        self.paths, self.backward = call.paths(call.inputs() + call.state()), backward
         self.stage = Stage.EAGER
         self.build: Callable[[Any], Any] = lambda target: target
         self.widened = False
@@ -96,6 +100,15 @@ class Check(abc.ABC):
 
     @abc.abstractmethod
     def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence: ...
+
+    def against_eager(
+        self, first: Observation, other: Observation, listed: int = LISTED, freezing: bool = False
+    ) -> tuple[Comparison, Precision]:
+        """Equal results need no second run of eager, and nothing measured."""
+        differs = bool(unsteady_keys(first, other))
+        precision = precision_of(first, freezing) if differs else Precision()
+        eager = first, self.eager.plain() if differs else first
+        return Comparer(self.eager, eager, other, precision).run(listed, differs), precision
 
     def run(self) -> Evidence:
         """Raises Refusal where the call cannot be judged. It stays in the caller's thread, as CUDA graphs need."""

@@ -12,7 +12,7 @@ import torch
 from .. import torch_private
 from ..core import words
 from ..core.evidence import Evidence, Proof, Stage
-from ..core.failures import Refusal, describe_error
+from ..core.failures import Refusal, describe_error, in_words
 from ..core.verdict import FAILING, WORST_FIRST
 from ..numerics.observe import unsteady_keys
 from ..numerics.walk import tensor_slots
@@ -62,8 +62,7 @@ class WatchedCall:
         try:
             return aside(in_eager)
         except Exception as error:
-            why = error if isinstance(error, Refusal) else words.exception(describe_error(error))
-            self.note(Result("inconclusive", f"it could not be judged: {why}", place=self.place))
+            self.note(Result("inconclusive", f"it could not be judged: {in_words(error)}", place=self.place))
             return None
 
     def run(self, args: Any, kwargs: dict[str, Any], memory: float, held: Callable[[Snapshot], None]) -> Any:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..core.verdict import FAILING
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
@@ -21,7 +21,6 @@ from . import routing
 from .result import Result, free_folder
 from .watched_call import WatchedCall
 
-T = TypeVar("T")
 log = logging.getLogger("repromatrix")
 
 

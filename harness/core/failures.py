@@ -3,6 +3,7 @@
 import re
 import traceback
 
+from . import words
 from .evidence import Failure
 from .files import PACKAGE
 
@@ -32,3 +33,8 @@ def describe_error(error: BaseException) -> Failure:
     text = OWN_FRAMES.sub("", "".join(traceback.format_exception(type(error), error, error.__traceback__)))
     text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
     return Failure(type(inner).__name__, str(inner).strip()[:2000], theirs[-1] if theirs else "", text)
+
+
+def in_words(error: Exception) -> str:
+    """A refusal is its own reason."""
+    return str(error) if isinstance(error, Refusal) else words.exception(describe_error(error))

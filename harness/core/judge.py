@@ -110,6 +110,15 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     return replace(found, reason=words.failing_trial(evidence) + found.reason, resolution=resolution)
 
 
+def misjudged(evidence: Evidence, verdict: Verdict) -> Optional[str]:
+    """What is amiss, for a program whose verdict is known."""
+    if (found := judge(evidence)).verdict != verdict:
+        return f"a program that should be {verdict} is {found.verdict}: {found.reason}"
+    if evidence.comparison and (problem := next(filter(None, vars(evidence.comparison.problems).values()), None)):
+        return f"a replay or the float64 run failed: {problem}"
+    return None
+
+
 def contradicts(script: ScriptRun) -> bool:
     """Whether the script fails because of the compiler, and not of itself or of our watching."""
     ending = script.unwatched or script.ending

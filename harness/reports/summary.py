@@ -35,6 +35,13 @@ def overall(records: Sequence[Record]) -> Markdown:
     return Markdown(f"**{verdict}**{part}" if verdict in FAILING else f"{verdict}{part}")
 
 
+def by_release(records: Sequence[Record]) -> dict[str, list[Record]]:
+    columns: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.release_order):
+        columns.setdefault(record.env, []).append(record)
+    return columns
+
+
 def headline(results: Results) -> str:
     failing = sum(any(record.verdict in FAILING for record in records) for _, records in results)
     new = sum(any(is_surprise(record, subject.meta.expected) for record in records) for subject, records in results)
@@ -49,9 +56,7 @@ def headline(results: Results) -> str:
 
 def render_summary(results: Results, project: Path, links: bool = True) -> str:
     everything = [record for _, records in results for record in records]
-    columns: dict[str, list[Record]] = {}
-    for record in sorted(everything, key=lambda record: record.release_order):
-        columns.setdefault(record.env, []).append(record)
+    columns = by_release(everything)
     envs = keep_worst(columns, COLUMNS)
     rows = []
     for subject, records in sorted(results, key=lambda result: WORST_FIRST.index(worst(result[1]).verdict) > 1):

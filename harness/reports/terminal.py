@@ -9,7 +9,7 @@ from ..results.expectations import declared
 from ..results.record import Record
 from .conclusion import conclude
 from .grid import keep_worst
-from .summary import Results, overall
+from .summary import Results, by_release, overall
 
 COLUMNS = 6
 
@@ -25,9 +25,7 @@ def sentences(results: Results) -> list[str]:
 
 
 def grid(results: Results) -> list[str]:
-    columns: dict[str, list[Record]] = {}
-    for record in sorted((r for _, records in results for r in records), key=lambda record: record.release_order):
-        columns.setdefault(record.env, []).append(record)
+    columns = by_release([record for _, records in results for record in records])
     envs = keep_worst(columns, COLUMNS)
     rows = [["", *envs]]
     for subject, records in results:

@@ -186,14 +186,12 @@ def is_freezing() -> bool:
 
 
 def compiled_autograd_ran() -> bool:
-    return "torch._dynamo" in sys.modules and bool(dynamo().utils.counters["compiled_autograd"])
+    return "torch._dynamo" in sys.modules and bool(dynamo().utils.counters.get("compiled_autograd"))
 
 
 def has_compiled_autograd() -> bool:
     """Whether a backward pass is likely to run under it."""
-    return bool(
-        getattr(dynamo().config, "compiled_autograd", False) or dynamo().utils.counters.get("compiled_autograd")
-    )
+    return bool(getattr(dynamo().config, "compiled_autograd", False)) or compiled_autograd_ran()
 
 
 def is_compiler_bookkeeping(name: str) -> bool:

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from . import called_module, dynamo, optional, unwrapped
+from . import backends, called_module, dynamo, optional, unwrapped
 from .entry_points import ACTS_FOR_USER, Function
 
 CALLS_DYNAMO = ("torch", "torch._dynamo.eval_frame", "torch._dynamo.decorators", __name__)
@@ -53,7 +53,7 @@ def compile_arguments(context: Any) -> dict[str, Any]:
     if type(backend).__name__ == "_TorchCompileInductorWrapper":
         found = {"options": dict(backend.config) or None}
     elif type(backend).__name__ == "_TorchCompileWrapper":
-        named = backend.compiler_name in torch.compiler.list_backends(exclude_tags=())
+        named = backend.compiler_name in backends()
         found = {"backend": backend.compiler_name if named else backend.compiler_fn, **backend.kwargs}
     else:
         found = {"backend": backend}

@@ -205,7 +205,7 @@ class LiveCall:
         self.left = self.eager.left
         tensors = self.snapshot.original.leaves
         self.sources = {number: tensor for number, tensor in tensors.items() if tensor.requires_grad}
-        self.paths = self.snapshot.original.paths() if self.sources else {}
+        self.paths = self.snapshot.original.paths(self.observer.given + self.observer.held)
 
     def described(self, found: Evidence) -> Evidence:
         return replace(found, eager=describe_run(self.first), proof=Proof(), stage=found.stage or Stage.DONE)

@@ -249,9 +249,9 @@ class Call:
         slots = [slot for path, value in data for slot in walk(value, path, seen)]
         return slots + gradient_slots(slots)
 
-    def paths(self) -> dict[int, str]:
-        """Of its tensors, by number."""
-        found = {id(slot.value): slot.path for slot in reversed(self.inputs() + self.state())}
+    def paths(self, slots: list[Slot]) -> dict[int, str]:
+        """Of its tensors, by number, given its inputs and state."""
+        found = {id(slot.value): slot.path for slot in reversed(slots)}
         return {number: found.get(id(tensor), f"tensor{number}") for number, tensor in self.leaves.items()}
 
 

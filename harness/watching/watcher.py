@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import torch
 
 from .. import torch_private
-from ..core import flags, words
+from ..core import flags
 from ..core.evidence import Evidence, Proof, Stage
-from ..core.failures import Refusal, describe_error
+from ..core.failures import describe_error, in_words
 from ..core.files import is_users
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.judge import judge
@@ -158,7 +158,7 @@ class Watcher:
             with self.within(Stage.JUDGE):
                 return aside(marked)
         except Exception as error:
-            self.skip(place, str(error) if isinstance(error, Refusal) else words.exception(describe_error(error)))
+            self.skip(place, in_words(error))
             return None
         finally:
             self.seconds += time.monotonic() - started

@@ -8,7 +8,7 @@ from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, SelfCheck
 from ...core.flags import Settings, uses_inductor
 from ...core.jobs import Probe, RunProbes
-from ...core.judge import judge
+from ...core.judge import judge, misjudged
 from ...core.verdict import CLEAN, FAILING, TRANSIENT, Verdict
 from ...core.words import count
 from ...environments.releases import Release
@@ -111,11 +111,8 @@ def rests_on(evidence: Evidence, settings: Settings, verdict: Verdict) -> list[s
 
 
 def complaint(probe: Probe, evidence: Evidence) -> str | None:
-    found = judge(evidence)
-    if found.verdict != probe.verdict:
-        return f"a program that should be {probe.verdict} is {found.verdict}: {found.reason}"
-    if evidence.comparison and (problem := next(filter(None, vars(evidence.comparison.problems).values()), None)):
-        return f"a replay or the float64 run failed: {problem}"
+    if found := misjudged(evidence, probe.verdict):
+        return found
     if probe.backend == "inductor" and not (evidence.compilation and evidence.compilation.kernels):
         return "inductor was not seen to generate a kernel, so a cached graph may have been served"
     return None
