@@ -46,7 +46,8 @@ def f(x):
 """
 TRAIN = """
 def build():
-    net = nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 1))
+    # A bias of one element would pass close to zero, where no relative resolution is sharp.
+    net = nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 1, bias=False))
     optimizer = torch.optim.SGD(net.parameters(), lr=0.2, momentum=0.9)
     def step(x):
         h = net[1](net[0](x / 3 if compiling() else x * (1 / 3)))

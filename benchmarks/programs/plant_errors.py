@@ -16,6 +16,10 @@ MODELS = {
     "pointwise": "lambda x: torch.sigmoid(x * 1.7 + 0.3) * x",
     "MLP": "nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))",
     "transformer": "nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, norm_first=True) for _ in range(4)))",
+    # Results of half a million elements are screened. In the second, 4 rows of 4,096 hold nearly all of the norm.
+    "large": "nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.LayerNorm(128))",
+    "large, uneven": "lambda x: (x * 1.7).softmax(-1) * torch.where(torch.arange(2048) % 1024 == 7, 1, 2**-10)"
+    ".to(x)[:, None, None]",
 }
 SIZES = [10 ** (1 - step / 4) for step in range(37)]
 KEY = (0, "out")
@@ -36,7 +40,8 @@ def planted(output: torch.Tensor, kind: str, size: float) -> torch.Tensor:
 
 def measure(name: str, dtype: str) -> None:
     Path("model.py").write_text(f"import torch\nfrom torch import nn\ndef build():\n    return {MODELS[name]}\n")
-    torch.save(torch.randn(16, 2, 128, generator=torch.Generator().manual_seed(0)), "input.pt")
+    rows = 2048 if name.startswith("large") else 16
+    torch.save(torch.randn(rows, 2, 128, generator=torch.Generator().manual_seed(0)), "input.pt")
     program = Program(ProgramSpec(".", dtype=dtype))
     side, instance = EagerSide(program), program.instantiate()
     eager = side.twice()

@@ -89,6 +89,7 @@ class Bounds:
     vanishes: bool = False  # In float64 it is as good as zero, so eager's own is all rounding error.
     replayed: bool = True  # False: the bound is a rule of thumb.
     undefined: Optional[str] = None  # Which operator leaves elements open, and why.
+    estimated: Optional[bool] = None  # True where `unexplained` was counted in a part of a large result.
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,8 @@ def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
     allowed = f"rounding explains at most {number(worst.bound)}" if worst.bound != 0 else "rounding cannot move it"
     text = f"{element} is {compiled}, eager gives {eager}, {allowed}"
     if found.elements > 1:
-        text += f" ({bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
+        about = "about " * bool(bounds.estimated)
+        text += f" ({about}{bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
     if found.nan[0] != found.nan[1]:
         text += f"; NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
     sizes = sorted(abs(float(side)) for side in (worst.compiled, worst.eager))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
 
 import torch
 
 from ..core.evidence import Answer
-from .envelope import numbers
+from .blocks import BLOCK, blocks
+from .envelope import flat
 from .measure import describe
 from .observe import Observation
 
@@ -20,18 +22,23 @@ def summarise(observation: Observation) -> Answer:
     generator, form = torch.Generator().manual_seed(0), hashlib.sha256()
     sketch, energy = torch.zeros(PROJECTIONS, dtype=torch.float64), 0.0
     for key, value in observation.values.items():
-        flat = numbers(value)
-        kind = describe(value) if flat is None or isinstance(value, torch.Tensor) else type(value)
+        values = flat(value)
+        kind = describe(value) if values is None or isinstance(value, torch.Tensor) else type(value)
         form.update(f"{key}{kind}".encode())
-        if flat is None or not flat.numel():
+        if values is None or not values.numel():
             continue
-        form.update(str(int((~flat.isfinite()).sum())).encode())
-        flat = flat.double().nan_to_num(0.0, 0.0, 0.0).clamp_(-LARGEST, LARGEST)
-        energy += float(flat @ flat)
-        table = torch.nn.functional.pad(flat, (0, -flat.numel() % WIDTH)).view(-1, WIDTH)
         rows, columns = (
             torch.rand(PROJECTIONS, size, generator=generator, dtype=torch.float32).round().double() * 2 - 1
-            for size in table.shape
+            for size in (math.ceil(len(values) / WIDTH), WIDTH)
         )
-        sketch += ((rows @ table) * columns).sum(1)
+        not_finite = 0
+        for number, (block,) in enumerate(blocks(values)):
+            wide = block.double()
+            if not float(wide @ wide) < LARGEST**2:
+                not_finite += int((~wide.isfinite()).sum())
+                wide = wide.nan_to_num(0.0, 0.0, 0.0).clamp_(-LARGEST, LARGEST)
+            energy += float(wide @ wide)
+            table = torch.nn.functional.pad(wide, (0, -len(wide) % WIDTH)).view(-1, WIDTH)
+            sketch += ((rows.narrow(1, number * BLOCK // WIDTH, len(table)) @ table) * columns).sum(1)
+        form.update(str(not_finite).encode())
     return Answer(observation.digest()[:16], form.hexdigest()[:16], energy**0.5, sketch.tolist())

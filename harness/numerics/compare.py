@@ -16,7 +16,18 @@ from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tole
 from ..core.jobs import LISTED
 from ..core.judge import BLUNT, doubt
 from . import measure, rules
-from .envelope import FEWEST_FOR_SPREAD, WIDE_MARGIN, Assessment, Envelope, finite_rms, numbers, real_dtype, unequal
+from .difference import Difference
+from .envelope import (
+    FEWEST_FOR_SPREAD,
+    FEWEST_FOR_STRAYS,
+    WIDE_MARGIN,
+    Assessment,
+    Envelope,
+    finite_rms,
+    flat,
+    real_dtype,
+    unequal,
+)
 from .facts import ProgramFacts
 from .noise import Noise, unit_roundoff
 from .observe import Key, Observation, equal, unsteady_keys
@@ -26,9 +37,10 @@ from .replay import Replay, Variant
 from .walk import Label
 
 # (replays, gain). Amplified replays find the discontinuities that natural ones reach only rarely.
-SCHEDULE = ((4, 1), (4, 1), (4, 4), (8, 1), (12, 4), (16, 4), (16, 4))
+SCHEDULE = ((4, 1), (1, 1), (1, 1), (2, 1), (4, 4), (8, 1), (12, 4), (16, 4), (16, 4))
 PATIENCE = 32  # Replays after which many differences that do not get fewer are taken as they are.
 FEW = 8
+AFFORDABLE = 1 << 24  # Elements whose full envelopes take about 2 GB.
 NOTHING = Label("nothing")
 
 
@@ -75,10 +87,11 @@ class Comparer:
         self.steps: dict[Key, str] = {}
         self.mismatches: dict[Key, Mismatch] = {}
         self.excused: dict[Key, str | None] = {}  # With why, unless eager's own form varies.
-        self.envelopes: dict[Key, Envelope] = {}
+        self.differences: dict[Key, Difference] = {}  # Until they are explained.
+        self.gains: list[float] = []  # Of the replays so far.
         self.figures: dict[Key, Bounds] = {}
         self.problems = Problems()
-        self.replays = 0
+        self.refusal = ""  # How the latest replay that failed did so.
         self.uncompared: set[Key] = set()
         self.shapes: dict[Key, list[torch.Size]] = {}  # Those that replays gave, where compiled's is not eager's.
         self.undefined: dict[Key, str] = {}
@@ -113,12 +126,12 @@ class Comparer:
             self.problems = replace(self.problems, reference=trouble(error))
         self.scale = max([self.scale, *map(finite_rms, self.reference.values())])
         self.sort_differences(self.open_elements(first))
-        envelopes = dict(self.envelopes)
         if first is not None:
             self.explain(first)
-        for key, envelope in self.envelopes.items():
-            self.figures[key] = replace(self.bounds(key, envelope.assess_without_replays(self.unit)), replayed=False)
-        self.envelopes = envelopes
+        for key in self.pending():
+            envelope = self.differences[key].follow_every_element()
+            found = self.bounds(key, envelope, envelope.assess_without_replays(self.unit))
+            self.figures[key] = replace(found, replayed=False)
         self.allow_for_numpy()
         entries = (
             in_computed_order([self.entry(key) for key in self.differing + steady[:listed]]) + self.trait_entries()
@@ -127,7 +140,7 @@ class Comparer:
         resolutions = [e.bounds.resolution for e in entries if e.bounds and e.bounds.resolution is not None]
         outside = sum(entry.differences.outside_tolerance or 0 for entry in entries if entry.differences)
         return Comparison(
-            outputs=entries[:listed],
+            outputs=[self.with_stock_checks(entry) for entry in entries[:listed]],
             observed=sum(not isinstance(value, Label) and value is not None for value in self.expected.values()),
             differing_outputs=sum(entry.differs for entry in entries),
             faulty_outputs=sum(entry.is_fault for entry in entries),
@@ -136,7 +149,7 @@ class Comparer:
             unobserved=[f"{path} ({text})" for (_, path), text in self.eager.unobserved.items()][:LISTED],
             eager_error_norm=self.error_norm(entries),
             eager_repeats=not self.unsteady,
-            replays=self.replays,
+            replays=len(self.gains),
             problems=self.problems,
             overflows=bool(self.facts and self.facts.overflows),
             coarsest=max(resolutions, default=None),
@@ -199,8 +212,7 @@ class Comparer:
     def sort_differences(self, open_elements: dict[Key, Any]) -> None:
         narrowest = unit_roundoff(self.facts.narrowest) if self.facts else 1.0
         wide = max(narrowest, self.precision.matmul, self.precision.conv) <= unit_roundoff(torch.float32)
-        margin = WIDE_MARGIN if wide else 1.0
-        overflow = narrowest if self.facts and self.facts.overflows else 0.0
+        limits = WIDE_MARGIN if wide else 1.0, narrowest if self.facts and self.facts.overflows else 0.0
         for key in (key for key in self.differing if key not in self.excused):
             eager, compiled = self.expected[key], self.actual[key]
             absent = not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor)
@@ -212,73 +224,107 @@ class Comparer:
                 else:
                     self.mismatches[key] = mismatch
             else:
-                left, right = numbers(eager), numbers(compiled)
-                assert left is not None and right is not None
-                undefined = open_elements.get(key)
-                if undefined is None or undefined.shape != left.shape:
-                    undefined = torch.zeros_like(left, dtype=torch.bool)
-                reference = self.reference_numbers(key)
-                self.envelopes[key] = Envelope(left, right, reference, real_dtype(eager), undefined, margin, overflow)
-                if key in self.unsteady and (pair := comparable(eager, self.again.get(key))):
-                    self.envelopes[key].add(pair[1], 1)  # Replays compute wider, and so lack eager's own spread.
+                others = self.flat_reference(key), self.again.get(key) if key in self.unsteady else None
+                self.differences[key] = Difference(eager, compiled, *others, open_elements.get(key), *limits)
 
-    def reference_numbers(self, key: Key) -> torch.Tensor | None:
+    def flat_reference(self, key: Key) -> torch.Tensor | None:
         eager, reference = self.expected[key], self.reference.get(key)
         alike = getattr(eager, "shape", None) == getattr(reference, "shape", None)
-        return numbers(reference) if alike and (real_dtype(eager) is None) == (real_dtype(reference) is None) else None
+        return flat(reference) if alike and (real_dtype(eager) is None) == (real_dtype(reference) is None) else None
+
+    def pending(self) -> list[Key]:
+        return [key for key in self.differences if key not in self.figures]
 
     def explain(self, first: Observation) -> None:
         """Add replays while differences remain unexplained. Ends with the schedule at the latest."""
         # Only a result whose form depends on the data can have it changed by rounding.
         doubtful = {k for k, m in self.mismatches.items() if m.kind != "dtype" and self.facts and self.facts.decides}
         remaining, failed = -1, 0
+        for difference in self.differences.values():
+            difference.start()
         for batch, (count, gain) in enumerate(SCHEDULE):
-            if not self.envelopes and not doubtful:
+            if not (pending := self.pending()) and not doubtful:
                 return
-            if batch and all(envelope.dtype is None for envelope in self.envelopes.values()):
+            if batch and all(real_dtype(self.expected[key]) is None for key in pending):
                 gain = SCHEDULE[-1][1]  # Integers have no spread to estimate, only flips to find.
             for _ in range(count):
-                try:
-                    wanted = self.envelopes.keys() | doubtful
-                    self.absorb(
-                        self.replay(wanted, self.replays, gain) if self.replays else first.values, gain, doubtful
-                    )
-                except Exception as error:  # The program's own checks may reject a perturbed value.
-                    failed += 1
-                    self.problems = replace(self.problems, failed_replays=f"{failed}, such as {trouble(error)}")
-                    self.side.release()
-                self.replays += 1
-            if self.replays - failed < 3 or failed > self.replays / 2:  # Those that survive are then a biased few.
+                failed += not self.absorb({*pending, *doubtful}, len(self.gains), gain, doubtful, first.values)
+                first.values.clear()
+                self.gains.append(gain)
+            replays = len(self.gains)
+            if failed:
+                self.problems = replace(self.problems, failed_replays=f"{failed}, such as {self.refusal}")
+            if replays - failed < 3 or failed > replays / 2:  # Those that survive are then a biased few.
                 self.problems = Problems(self.problems.failed_replays, self.problems.reference)
                 return
-            before, remaining, pending = remaining, 0, {}
-            for key, envelope in list(self.envelopes.items()):
-                assessment = envelope.assess()
-                pending[key] = figures = self.bounds(key, assessment)
-                remaining += figures.unexplained
-                # Where rounding swamps a result, only its spread can still be tested, and that takes more replays.
-                swamped = (figures.resolution or 0) > BLUNT and envelope.eager.numel() >= FEWEST_FOR_SPREAD
-                if assessment.settled and not (swamped and envelope.dtype and envelope.count < FEWEST_FOR_SPREAD):
-                    self.figures[key] = pending.pop(key)
-                    del self.envelopes[key]
-            stuck = self.replays >= PATIENCE and remaining > FEW and remaining > before / 2
-            if stuck or batch == len(SCHEDULE) - 1:
-                self.figures.update(pending)
-                self.envelopes.clear()
+            unsettled = self.assess(pending)
+            before, remaining = remaining, sum(figures.unexplained for figures in unsettled.values())
+            ends = batch == len(SCHEDULE) - 1 or (replays >= PATIENCE and remaining > max(FEW, before / 2))
+            if unsure := self.needing_every_element(unsettled, ends):
+                unsettled = {key: figures for key, figures in unsettled.items() if key not in unsure}
+                self.follow_every_element(unsure)
+                unsettled.update(self.assess(unsure))
+                remaining = sum(figures.unexplained for figures in unsettled.values())
+                ends &= batch == len(SCHEDULE) - 1 or remaining > FEW
+            if ends:
+                self.figures.update(unsettled)
                 return
 
-    def absorb(self, values: dict[Key, Any], gain: float, doubtful: set[Key]) -> None:
-        for key, envelope in self.envelopes.items():
-            if measure.mismatch_of(self.expected[key], values.get(key)) is None:
-                replay = numbers(values[key])
-                assert replay is not None
-                envelope.add(replay, gain)
+    def assess(self, keys: list[Key]) -> dict[Key, Bounds]:
+        """Keeps the figures of the results that are settled, and returns those of the others."""
+        unsettled = {}
+        for key in keys:
+            envelope = self.differences[key].envelope()
+            assessment = envelope.assess()
+            figures = self.bounds(key, envelope, assessment)
+            # Where rounding swamps a result, only its spread can still be tested, and that takes more replays.
+            swamped = (figures.resolution or 0) > BLUNT and envelope.eager.numel() >= FEWEST_FOR_SPREAD
+            waits = swamped and envelope.dtype and envelope.count < FEWEST_FOR_SPREAD
+            if assessment.settled and not waits and not figures.estimated:
+                self.figures[key] = figures
+                del self.differences[key]
+            else:
+                unsettled[key] = figures
+        return unsettled
+
+    def needing_every_element(self, unsettled: dict[Key, Bounds], ends: bool) -> list[Key]:
+        """A partial envelope misses most of a replay's strays, and a thinned one may miss a fault.
+
+        So it decides nothing unless it clears its result, or that fails as a whole, or the verdict is certain anyway.
+        """
+        unsure = [key for key, found in unsettled.items() if self.differences[key].screen and not found.aggregate]
+        if ends:
+            certain = self.mismatches or any(f.size is not None for key, f in unsettled.items() if key not in unsure)
+            return [] if certain else unsure
+        affordable = sum(self.expected[key].numel() for key in unsure) <= AFFORDABLE
+        return unsure if affordable and len(self.gains) == FEWEST_FOR_STRAYS else []
+
+    def follow_every_element(self, keys: list[Key]) -> None:
+        """Each replay is a function of its seed, so those made so far can be made again."""
+        for key in keys:
+            self.differences[key].follow_every_element()
+        for seed, gain in enumerate(self.gains):
+            self.absorb(set(keys), seed, gain, set())
+
+    def absorb(
+        self, wanted: set[Key], seed: int, gain: float, doubtful: set[Key], values: dict[Key, Any] | None = None
+    ) -> bool:
+        """Make one replay, unless its values are given. False if it failed."""
+        try:
+            values = values or self.replay(wanted, seed, gain)
+        except Exception as error:  # The program's own checks may reject a perturbed value.
+            self.refusal = trouble(error)
+            self.side.release()
+            return False
+        for key in wanted & self.differences.keys():
+            self.differences[key].add(values.get(key), gain)
         for key in [key for key in doubtful if self.could_take_its_form(key, values.get(key, NOTHING))]:
             doubtful.remove(key)
             self.uncompared.add(key)
             self.excused[key] = (
                 f"its {self.mismatches.pop(key).kind} depends on rounding, so its values were not compared"
             )
+        return True
 
     def could_take_its_form(self, key: Key, replayed: Any) -> bool:
         """Whether a replay has compiled's form, or replays' shapes vary enough to reach it."""
@@ -299,14 +345,21 @@ class Comparer:
     def allow_for_numpy(self) -> None:
         """Dynamo compiles NumPy calls too, but in eager they pass replays and the float64 run by."""
         unit = min(self.unit, unit_roundoff(torch.float32))
-        wrong = [key for key in self.envelopes if self.figures[key].size is not None]
-        blind = {key: replace(self.envelopes[key], reference=None).assess_without_replays(unit) for key in wrong}
-        if any(assessment.settled for assessment in blind.values()) and self.side.uses_numpy():
-            self.figures.update({key: self.bounds(key, found) for key, found in blind.items() if found.settled})
+        wrong = {key: one for key, one in self.differences.items() if self.figures[key].size is not None}
+
+        def without_reference(key: Key) -> Bounds:
+            envelope = replace(wrong[key], reference=None).follow_every_element()
+            return self.bounds(key, envelope, envelope.assess_without_replays(unit))
+
+        # For a small result, trying is cheaper than asking. For a large one it is the other way round.
+        might = any(one.screen or without_reference(key).size is None for key, one in wrong.items())
+        tried = {key: without_reference(key) for key in wrong} if might and self.side.uses_numpy() else {}
+        if passed := {key: found for key, found in tried.items() if found.size is None}:
+            self.figures.update(passed)
             self.problems = Problems("it computes with NumPy", "it computes with NumPy")
 
-    def bounds(self, key: Key, assessment: Assessment) -> Bounds:
-        found = measure.bounds(self.envelopes[key], assessment, self.expected[key], self.unit, self.scale)
+    def bounds(self, key: Key, envelope: Envelope, assessment: Assessment) -> Bounds:
+        found = measure.bounds(envelope, assessment, self.expected[key], self.unit, self.scale)
         # A write that only one side makes is a wrong mutation, however little it changes.
         size = 1.0 if key in self.lopsided and found.size is not None else found.size
         return replace(found, size=size, undefined=self.undefined.get(key))
@@ -321,9 +374,9 @@ class Comparer:
 
     def entry(self, key: Key) -> Output:
         eager, compiled, bounds, step = self.expected[key], self.actual[key], self.figures.get(key), self.steps.get(key)
-        left, right, found = numbers(eager), numbers(compiled), None
+        left, right, found = flat(eager), flat(compiled), None
         if left is not None and right is not None and measure.mismatch_of(eager, compiled) is None:
-            found = measure.differences(left, right, self.reference_numbers(key), self.tolerance)
+            found = measure.differences(left, right, self.flat_reference(key), self.tolerance)
         rule = rules.named(step) if step else None
         return Output(
             *key,
@@ -336,10 +389,16 @@ class Comparer:
             type=measure.describe(eager) if isinstance(eager, torch.Tensor) else type(eager).__name__,
             is_index=bool(rule and rule.gives_indices and real_dtype(eager) is None),
             uncompared=key in self.uncompared,
-            checks=measure.stock_checks(eager, compiled, self.reference.get(key)),
             bounds=bounds,
             differences=found,
         )
+
+    def with_stock_checks(self, entry: Output) -> Output:
+        key = entry.call, entry.path
+        if entry.kind in ("traits", "aliasing"):
+            return entry
+        checks = measure.stock_checks(self.expected[key], self.actual[key], self.reference.get(key))
+        return replace(entry, checks=checks)
 
     def trait_entries(self) -> list[Output]:
         """Differences in aliasing, device, layout and requires_grad, none of which rounding can cause."""

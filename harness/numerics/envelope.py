@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from ..core.evidence import Aggregate, AggregateTest
+from .blocks import blocks
 from .noise import spacing, unit_roundoff
 
 LIMIT = 6.0  # Standard deviations of the replays that one element may be off by.
@@ -19,11 +21,12 @@ JUMP = 2.0  # An amplified replay this far beyond proportion has crossed a disco
 FEWEST_FOR_AGGREGATE = 64
 FEWEST_FOR_STRAYS = 8  # Replays after which a further one shows how far an innocent run leaves the envelope.
 STRAY_LIMIT = 1.5
+TAIL = 3.0  # Times its element's bound. A stray within this is the tail of that element's noise, and no jump.
 FEWEST_FOR_SPREAD = 16  # Elements, and replays.
 OVERFLOWED = 32  # Roundoffs between eager and float64 that mark an element as reached by an overflow.
 
 
-def numbers(value: Any) -> torch.Tensor | None:
+def flat(value: Any) -> torch.Tensor | None:
     """A result as a flat real tensor, or None if it is not numeric."""
     if isinstance(value, (bool, int, float, complex)):
         if isinstance(value, int) and abs(value) >= 1 << 63:
@@ -31,9 +34,13 @@ def numbers(value: Any) -> torch.Tensor | None:
         value = torch.tensor(value, dtype={float: torch.float64, complex: torch.complex128}.get(type(value)))
     if not isinstance(value, torch.Tensor):
         return None
-    if value.is_complex():
-        value = torch.view_as_real(value)
-    return value.reshape(-1).to(torch.float64 if value.is_floating_point() else torch.int64)
+    return (torch.view_as_real(value) if value.is_complex() else value).reshape(-1)
+
+
+def numbers(value: Any) -> torch.Tensor | None:
+    """Flat, and in float64 or int64."""
+    found = flat(value)
+    return None if found is None else found.to(torch.float64 if found.is_floating_point() else torch.int64)
 
 
 def real_dtype(value: Any) -> torch.dtype | None:
@@ -65,8 +72,19 @@ def finite_rms(value: Any) -> float:
     """Leaving out masks of finfo.min too. 0 for what is not a floating tensor."""
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         return 0.0
-    wide = value.double()
-    return rms(wide[wide.abs() < min(torch.finfo(value.dtype).max, 1e30)])
+    limit, parts = min(torch.finfo(value.dtype).max, 1e30), []
+    for (block,) in blocks(value):
+        size = rms(wide := block.double())
+        if not size * math.sqrt(len(wide)) < limit / 2:  # Otherwise no element is near the limit.
+            size = rms(wide := wide[wide.abs() < limit])
+        parts.append((size, len(wide)))
+    return pooled_rms(parts)
+
+
+def pooled_rms(parts: list[tuple[float, int]]) -> float:
+    """Takes the RMS and the length of each part."""
+    total = sum(count for _, count in parts)
+    return math.hypot(*(size * math.sqrt(count / total) for size, count in parts if count))
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,19 @@ class Totals:
     scale: float  # The part of its error that is proportional to the result.
     offset: float
     spread: float  # How far its standard deviation is from the reference's.
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A result's figures over all of its usable elements."""
+
+    elements: int
+    size: float  # Eager's RMS.
+    mean_size: float
+    deviation: float
+    reference_size: float
+    eager: Totals
+    compiled: Totals
 
 
 @dataclass
@@ -95,6 +126,15 @@ class Assessment:
         return self.aggregate is None and not bool(self.unexplained.any())
 
 
+def usable_elements(
+    eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None, dtype: torch.dtype | None
+) -> torch.Tensor:
+    usable = eager.isfinite() & compiled.isfinite()
+    if reference is not None and dtype is not None:
+        usable &= reference.isfinite() & (eager.abs() != torch.finfo(dtype).max)
+    return usable
+
+
 @dataclass
 class Envelope:
     eager: torch.Tensor
@@ -108,6 +148,9 @@ class Envelope:
     count: int = 0
     most_strays: int = 0
     farthest_stray: float = 0.0
+    farthest_jump: float = 0.0
+    places: torch.Tensor | None = None  # Where these elements lie in the result, if they are not all of it.
+    thinning: int = 1  # Where too many of its elements were in doubt, these hold one in so many.
 
     def __post_init__(self) -> None:
         self.low, self.high = self.eager.clone(), self.eager.clone()
@@ -115,12 +158,11 @@ class Envelope:
         self.squares = torch.zeros_like(self.sum)
         self.matched = torch.zeros_like(self.open)  # Some replay gave exactly compiled's value.
         self.varied = torch.zeros_like(self.open)
-        usable = self.eager.isfinite() & self.compiled.isfinite() & ~self.open
+        usable = usable_elements(self.eager, self.compiled, self.reference, self.dtype) & ~self.open
         if self.reference is not None and self.dtype is not None:
             # A mask of finfo.min is another number in float64, but means the same.
             extreme = self.eager.abs() == torch.finfo(self.dtype).max
             self.reference = torch.where(extreme, self.eager, self.reference)
-            usable &= self.reference.isfinite() & ~extreme
             if self.overflow_unit:  # Only the elements that it reached are left out of the tests of the whole.
                 usable &= (self.eager - self.reference).abs() <= OVERFLOWED * self.overflow_unit * (
                     self.reference.abs() + self.reference.abs().nanmedian()
@@ -139,12 +181,29 @@ class Envelope:
         spread = abs(float((base + error).std() - base.std())) if error.numel() > 1 else 0.0
         return Totals(gain, rms(self.usable_part(finite_gap(values, self.eager))), rms(error), scale, offset, spread)
 
-    def add(self, replay: torch.Tensor, gain: float) -> None:
+    @functools.cached_property
+    def whole(self) -> Whole:
+        eager = self.usable_part(self.eager)
+        sizes = rms(eager), float(eager.abs().mean()), float(eager.std()) if len(eager) > 1 else 0.0
+        reference = sizes[0] if self.reference is None else rms(self.usable_part(self.reference))
+        return Whole(len(eager), *sizes, reference, self.totals(self.eager, 1), self.totals(self.compiled, 1))
+
+    def over_whole(self, size: float) -> float:
+        """The RMS over the whole result of something that grows with the replays' errors, given that over these."""
+        return size
+
+    def fair_sample(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    def count_of(self, unexplained: torch.Tensor) -> int:
+        return int(unexplained.sum())
+
+    def add(self, replay: torch.Tensor, gain: float, totals: Totals | None = None) -> None:
         # Amplified noise can leave a function's domain where rounding never would, so its NaNs excuse nothing.
         self.matched |= ~unequal(replay, self.compiled) & (replay.isfinite() | (gain == 1))
         self.varied |= unequal(replay, self.eager)
         if self.dtype is not None:
-            self.runs.append(self.totals(replay, gain))
+            self.runs.append(totals or self.totals(replay, gain))
             replay = torch.where(replay.isfinite(), replay, self.eager)
             if gain == 1 and self.count >= FEWEST_FOR_STRAYS:
                 self.note_strays(replay)
@@ -160,22 +219,28 @@ class Envelope:
         squares = (self.squares - self.sum.square() / max(self.count, 1)).clamp_(min=0)
         return (squares / max(self.count - 1, 1)).sqrt_().nan_to_num_(0, 0)
 
+    def reach(self, at: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        """How far from eager the replays have gone."""
+        return torch.maximum(finite_gap(self.high[at], self.eager[at]), finite_gap(self.eager[at], self.low[at]))
+
     def note_strays(self, replay: torch.Tensor) -> None:
         """Among millions of elements, some meet a rare jump (a ReLU that flips) that no earlier replay met."""
         assert self.dtype is not None
         gap = finite_gap(replay, self.eager).abs_()
         bound = LIMIT * self.margin * self.deviation() + spacing(self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype)
-        strays = gap[((replay < self.low) | (replay > self.high)) & (gap > bound) & ~self.open]
-        if strays.numel():
-            self.most_strays = max(self.most_strays, strays.numel())
-            self.farthest_stray = max(self.farthest_stray, float(strays.max()))
+        at = (((replay < self.low) | (replay > self.high)) & (gap > bound) & ~self.open).nonzero().flatten()
+        if len(at):
+            jumps = gap[at] * (gap[at] > torch.maximum(TAIL * bound[at], self.reach(at)))
+            self.most_strays = max(self.most_strays, len(at))
+            self.farthest_stray = max(self.farthest_stray, float(gap[at].max()))
+            self.farthest_jump = max(self.farthest_jump, float(jumps.max()))
 
     def assess(self) -> Assessment:
         overflow_unit = self.overflow_unit
         differs = unequal(self.compiled, self.eager) & ~self.open & ~self.matched
         inside = (self.low <= self.compiled) & (self.compiled <= self.high)
         distance = (self.compiled.double() - self.eager.double()).abs()
-        reach = torch.maximum(finite_gap(self.high, self.eager), finite_gap(self.eager, self.low))
+        reach = self.reach()
         if self.dtype is None:
             if self.reference is not None:
                 inside |= (self.compiled == self.reference) & (self.varied | bool(overflow_unit))
@@ -183,7 +248,7 @@ class Envelope:
 
         mean = self.sum / max(self.count, 1)
         deviation = self.deviation()
-        spread = rms(self.usable_part(deviation))
+        spread = self.over_whole(rms(self.usable_part(deviation)))
         bound = LIMIT * self.margin * deviation
         if bool(self.varied.any()):  # An exact result has no envelope, not even one unit in the last place.
             bound += spacing(self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype)
@@ -198,13 +263,17 @@ class Envelope:
             near |= edge & self.compiled.isinf() & (self.compiled.sign() == self.reference.sign())
         result = Assessment(differs & ~inside & ~near, torch.maximum(bound, reach), distance)
         # Compiled may stray as often, and about as far, as an innocent replay did from those before it.
-        strays, farthest = result.unexplained, STRAY_LIMIT * self.farthest_stray
-        if 0 < int(strays.sum()) <= self.most_strays and bool((distance[strays] <= farthest).all()):
-            result = Assessment(torch.zeros_like(strays), result.bound.masked_fill(strays, farthest), distance)
-        elements = self.usable_part(self.eager).numel()
+        # Only a jump, though, says how far an element that is much quieter than the straying one may go.
+        if 0 < int((strays := result.unexplained).sum()) <= self.most_strays:
+            farthest = (TAIL * result.bound[strays]).clamp_(
+                STRAY_LIMIT * self.farthest_jump, STRAY_LIMIT * self.farthest_stray
+            )
+            if bool((distance[strays] <= farthest).all()):
+                result = Assessment(torch.zeros_like(strays), result.bound.masked_scatter(strays, farthest), distance)
+        elements = self.whole.elements
         if self.runs and elements >= FEWEST_FOR_AGGREGATE:
             result.aggregate, result.rms_bound = self.aggregate(spread)
-            eager, size = self.totals(self.eager, 1), rms(self.usable_part(self.eager))
+            eager, size = self.whole.eager, self.whole.size
             if size:  # What is no worse than eager is not tested further.
                 result.scale_bound = max(self.bound_on("scale", 1.0) + abs(eager.scale), eager.from_reference / size)
         if min(elements, self.count) >= FEWEST_FOR_SPREAD:
@@ -227,15 +296,15 @@ class Envelope:
 
     def other_spread(self) -> Aggregate | None:
         """However chaotic a program is, its results keep their range. Zeros, a constant or another range do not."""
-        runs = [self.totals(self.eager, 1), *(run for run in self.runs if run.gain == 1)]
-        bound = max(3 * max(run.spread for run in runs), float(self.usable_part(self.eager).std()) / 2)
-        value = self.totals(self.compiled, 1).spread
+        runs = [self.whole.eager, *(run for run in self.runs if run.gain == 1)]
+        bound = max(3 * max(run.spread for run in runs), self.whole.deviation / 2)
+        value = self.whole.compiled.spread
         return Aggregate("spread", value, bound) if value > bound > 0 else None
 
     def aggregate(self, spread: float) -> tuple[Aggregate | None, float]:
         """Catch an error that is within bounds everywhere, but too large or too one-sided as a whole."""
         assert self.dtype is not None
-        compiled, eager = self.totals(self.compiled, 1), self.totals(self.eager, 1)
+        compiled, eager = self.whole.compiled, self.whole.eager
         limit = RMS_LIMIT * self.margin * max(*self.natural("from_reference"), eager.from_reference)
         if self.reference is not None and compiled.from_reference <= min(eager.from_reference, limit) and spread:
             return None, limit  # No worse than eager.
@@ -245,7 +314,7 @@ class Envelope:
         apart = RMS_LIMIT * self.margin * max(*self.natural("from_eager"), 2 * spread)
         if compiled.from_eager > apart and eager.from_reference > LIMIT * spread:
             return Aggregate("rms", compiled.from_eager, apart), limit
-        sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": float(self.usable_part(self.eager).abs().mean())}
+        sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": self.whole.mean_size}
         for measure, size in sizes.items():
             samples, bound = self.natural(measure), self.bound_on(measure, size)
             value = getattr(compiled, measure)

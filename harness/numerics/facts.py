@@ -32,9 +32,21 @@ class ProgramFacts:
     overflows: bool = False
     decides: bool = False  # Whether a float can decide a shape, a branch or a Python value.
     narrowest: torch.dtype = torch.float64
+    allocated: torch.Tensor | None = None  # What the operator before this one left uninitialised.
+    undefined_before: dict[str, Undefined] = field(default_factory=dict)  # As it was before that operator.
+
+    def note_undefined(self, call: Call, undefined: Undefined | None) -> None:
+        """Memory that is filled as soon as it is allocated, as dropout's mask is, leaves nothing open."""
+        filled = self.allocated is not None and call.rule.overwrites(call) is self.allocated
+        if filled and not any(tensor is self.allocated for tensor in call.tensors[1:]):
+            self.undefined = self.undefined_before
+        if undefined:
+            self.undefined_before = self.undefined
+            self.undefined = {**self.undefined, f"{call.op.name.lstrip('_')}: {undefined.reason}": undefined}
 
     def note(self, call: Call, result: Any) -> None:
         results = tensors_in(result)
+        self.allocated = results[0] if call.kind is Kind.EMPTY and not call.op.written else None
         if call.kind is Kind.RANDOM:
             self.draws[call.op.name].append(torch_private.tree_map(lambda value: value.clone(), result))
         if constant_compared(call):

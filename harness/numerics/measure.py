@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..core.evidence import Bounds, Differences, Element, Mismatch, StockChecks, Tolerance
-from .envelope import Assessment, Envelope, finite_gap, numbers, rms, unequal
+from .blocks import blocks
+from .envelope import Assessment, Envelope, finite_gap, flat, pooled_rms, rms, unequal
 from .resolution import fault_size, resolution, vanishes
 from .tensors import dtype_name
 from .walk import Label
@@ -35,7 +38,7 @@ def mismatch_of(eager: Any, compiled: Any) -> Mismatch | None:
         if eager.dtype != compiled.dtype:
             return Mismatch("dtype", dtype_name(eager.dtype), dtype_name(compiled.dtype))
         return None
-    if type(eager) is type(compiled) and numbers(eager) is not None and numbers(compiled) is not None:
+    if type(eager) is type(compiled) and flat(eager) is not None and flat(compiled) is not None:
         return None
     if type(eager) is type(compiled) and repr(eager) == repr(compiled):
         return None
@@ -55,29 +58,67 @@ def stock_checks(eager: Any, compiled: Any, reference: Any) -> StockChecks | Non
     if not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor):
         return None
     usable = isinstance(reference, torch.Tensor) and reference.shape == eager.shape
-    close = passes(lambda: torch.testing.assert_close(compiled, eager))
+    pairs = blocks(compiled, eager) if eager.shape == compiled.shape else [(compiled, eager)]
+    close = passes(lambda: [torch.testing.assert_close(*pair) for pair in pairs])
     return StockChecks(close, passes(lambda: torch_private.same(eager, compiled, reference if usable else None)))
+
+
+def block_differences(
+    eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None, tolerance: Tolerance | None
+) -> dict[str, float]:
+    wide = torch.float64 if eager.is_floating_point() else torch.int64
+    eager, compiled = eager.to(wide), compiled.to(wide)
+    gap, finite, found = (compiled - eager).double().abs_(), eager.double(), collections.defaultdict[str, float](float)
+    if math.isfinite(gap.sum()):
+        found["differing"] = int(gap.count_nonzero())
+    else:
+        gap, finite = gap.nan_to_num_(0.0, 0.0, 0.0), finite.nan_to_num(0.0, 0.0, 0.0)
+        found["differing"] = int(unequal(compiled, eager).sum())
+        for name, side in (("eager", eager), ("compiled", compiled)):
+            found[f"{name}_nan"], found[f"{name}_inf"] = int(side.isnan().sum()), int(side.isinf().sum())
+    found.update(elements=len(gap), magnitude=rms(finite), rms_difference=rms(gap))
+    if len(gap):
+        found["mean"] = float(finite.mean())
+        found["spread"], found["max_abs"] = rms(finite - found["mean"]), float(gap.max())
+        found["max_rel"] = float(gap.div_(eager).abs_().nan_to_num_(0.0, 0.0, 0.0).max())
+    if reference is not None:
+        found["eager_error"], found["compiled_error"] = (
+            rms(finite_gap(side, reference.to(wide))) for side in (eager, compiled)
+        )
+    if tolerance:
+        close = torch.isclose(compiled.double(), eager.double(), equal_nan=True, **vars(tolerance))
+        found["outside"] = int((~close).sum())
+    return found
 
 
 def differences(
     eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None, tolerance: Tolerance | None
 ) -> Differences:
-    """Takes flat tensors from `numbers`."""
-    gap, finite = finite_gap(compiled, eager).abs(), eager.double().nan_to_num(0.0, 0.0, 0.0)
-    close = torch.isclose(compiled.double(), eager.double(), equal_nan=True, **vars(tolerance)) if tolerance else None
+    """Takes tensors from `flat`."""
+    parts = [block_differences(own, other, wide, tolerance) for own, other, wide in blocks(eager, compiled, reference)]
+    count = len(eager)
+
+    def total(name: str) -> int:
+        return int(sum(part[name] for part in parts))
+
+    def pooled(size: Callable[[dict[str, float]], float]) -> float:
+        return pooled_rms([(size(part), int(part["elements"])) for part in parts])
+
+    mean = sum(part["mean"] * (part["elements"] / max(count, 1)) for part in parts)
+    spread = pooled(lambda part: math.hypot(part["spread"], part["mean"] - mean))
     return Differences(
-        elements=eager.numel(),
-        differing=int(unequal(compiled, eager).sum()),
-        max_abs=figure(gap.max()) if gap.numel() else 0.0,
-        max_rel=figure((gap / eager.abs()).nan_to_num_(0.0, 0.0, 0.0).max()) if gap.numel() else 0.0,
-        magnitude=figure(rms(finite)),
-        spread=figure(finite.std()) if eager.numel() > 1 else None,
-        rms_difference=figure(rms(gap)),
-        nan=(int(eager.isnan().sum()), int(compiled.isnan().sum())),
-        inf=(int(eager.isinf().sum()), int(compiled.isinf().sum())),
-        eager_error=None if reference is None else figure(rms(finite_gap(eager, reference))),
-        compiled_error=None if reference is None else figure(rms(finite_gap(compiled, reference))),
-        outside_tolerance=None if close is None else int((~close).sum()),
+        elements=count,
+        differing=total("differing"),
+        max_abs=figure(max(part["max_abs"] for part in parts)),
+        max_rel=figure(max(part["max_rel"] for part in parts)),
+        magnitude=figure(pooled(itemgetter("magnitude"))),
+        spread=figure(spread * math.sqrt(count / (count - 1))) if count > 1 else None,
+        rms_difference=figure(pooled(itemgetter("rms_difference"))),
+        nan=(total("eager_nan"), total("compiled_nan")),
+        inf=(total("eager_inf"), total("compiled_inf")),
+        eager_error=None if reference is None else figure(pooled(itemgetter("eager_error"))),
+        compiled_error=None if reference is None else figure(pooled(itemgetter("compiled_error"))),
+        outside_tolerance=total("outside") if tolerance else None,
     )
 
 
@@ -86,17 +127,18 @@ def shown(value: torch.Tensor) -> str:
     return str(number) if isinstance(number, int) or not math.isfinite(number) else repr(float(f"{number:.17g}"))
 
 
-def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tensor, shape: list[int]) -> Element:
+def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tensor, original: Any) -> Element:
     # Among exact results, whose bound is 0, the largest difference is the worst.
     ratio = assessment.distance.nan_to_num(math.inf, math.inf) / assessment.bound.clamp(min=1e-30)
-    flat = int(torch.where(among, ratio, -1.0).argmax())
-    index, rest = [], flat // (envelope.eager.numel() // math.prod(shape))  # A complex element is two numbers.
+    at, shape, index = int(torch.where(among, ratio, -1.0).argmax()), getattr(original, "shape", ()), []
+    # A complex element is two numbers.
+    rest = at // (len(among) // math.prod(shape)) if envelope.places is None else int(envelope.places[at])
     for size in reversed(shape):
         rest, position = divmod(rest, size)
         index.append(position)
-    reference = None if envelope.reference is None else shown(envelope.reference[flat])
-    sides = shown(envelope.eager[flat]), shown(envelope.compiled[flat])
-    return Element(index[::-1], *sides, reference, figure(assessment.bound[flat]))
+    reference = None if envelope.reference is None else shown(envelope.reference[at])
+    sides = shown(envelope.eager[at]), shown(envelope.compiled[at])
+    return Element(index[::-1], *sides, reference, figure(assessment.bound[at]))
 
 
 def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: float, scale: float) -> Bounds:
@@ -105,15 +147,16 @@ def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: floa
     among = unexplained if bool(unexplained.any()) else differs & ~envelope.open
     sharpness, suspect = resolution(envelope, assessment, unit, scale)
     return Bounds(
-        unexplained=int(unexplained.sum()),
+        unexplained=envelope.count_of(unexplained),
         open=int((differs & envelope.open).sum()),
         bound=figure(bound.max()),
-        typical_bound=figure(bound.median()),
+        typical_bound=figure(envelope.fair_sample(bound).median()),
         rms_bound=assessment.rms_bound and min(assessment.rms_bound, float(bound.max())),
         aggregate=assessment.aggregate,
-        worst=worst_element(envelope, assessment, among, list(getattr(original, "shape", ()))) if among.any() else None,
+        worst=worst_element(envelope, assessment, among, original) if among.any() else None,
         size=None if assessment.settled else fault_size(envelope, assessment),
         resolution=sharpness,
         suspect=suspect,
         vanishes=vanishes(envelope),
+        estimated=envelope.thinning > 1 or None,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Iterator
 
 import torch
 
@@ -46,13 +47,26 @@ class Noise:
     def __init__(self, seed: int, gain: float) -> None:
         self.random, self.gain = random.Random(seed), gain
         self.by_value = seed % 2 == 0
+        self.salt = 0  # Tells the same position in different blocks apart.
 
-    def uniform(self, like: torch.Tensor, by_value: bool) -> torch.Tensor:
-        """Values in [-0.5, 0.5), by multiply-shift hashing."""
+    def for_blocks(self) -> Iterator[Noise]:
+        """One for each block of a tensor. Equal values still err alike, whichever block they are in."""
+        seed = self.random.getrandbits(64) * 2 + (not self.by_value)
+        while True:
+            block = Noise(seed, self.gain)
+            block.salt = self.random.getrandbits(30) * 2
+            yield block
+
+    def add(
+        self, values: torch.Tensor, width: torch.Tensor, times: float, by_value: bool, like: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Add even errors, `times * width` wide, by multiply-shift hashing. One is drawn for each element of `like`."""
+        like = values if like is None else like
         keys = like.view(EXPONENT_BITS[like.dtype][0]) if by_value else position_keys(like)
-        width = keys.element_size() * 8
-        factor, offset = (self.random.getrandbits(width) - (1 << width - 1) for _ in range(2))
-        return (keys * (factor | 1)).add_(offset).to(like.dtype).mul_(2.0**-width)
+        bits = keys.element_size() * 8
+        factor, offset = (self.random.getrandbits(bits) - (1 << bits - 1) for _ in range(2))
+        draws = (keys * (factor ^ (0 if by_value else self.salt) | 1)).add_(offset).to(like.dtype)
+        return torch.addcmul(values, draws, width, value=self.gain * times * 2.0**-bits)
 
     def shake(self, values: torch.Tensor, deviation: torch.Tensor, by_value: bool | None = None) -> torch.Tensor:
         """Add errors with these standard deviations, without creating an infinity or a NaN."""
@@ -60,23 +74,21 @@ class Noise:
             real = torch.view_as_real(values.resolve_conj())
             return torch.view_as_complex(self.shake(real, deviation.unsqueeze(-1), by_value).contiguous())
         wide = values if values.dtype in EXPONENT_BITS else values.float()
-        error = self.uniform(wide, self.by_value if by_value is None else by_value)
-        error = error.mul_(deviation).nan_to_num_(0.0, 0.0, 0.0)
-        moved = torch.add(wide, error, alpha=self.gain * UNIT_VARIANCE)
+        moved = self.add(wide, deviation, UNIT_VARIANCE, self.by_value if by_value is None else by_value)
         return keep_finite(moved.to(values.dtype), values)
 
     def shift(self, values: torch.Tensor, deviation: torch.Tensor, groups: list[int]) -> torch.Tensor:
         """Like `shake`, with one draw for each group."""
-        error = (deviation * self.uniform(values.new_empty(groups), False)).nan_to_num_(0.0, 0.0, 0.0)
-        return keep_finite(torch.add(values, error, alpha=self.gain * UNIT_VARIANCE), values)
+        return keep_finite(self.add(values, deviation, UNIT_VARIANCE, False, values.new_empty(groups)), values)
 
     def round(self, exact: torch.Tensor, dtype: torch.dtype, width: float = 1.0) -> torch.Tensor:
         """Round up or down at random, without bias. A value that fits is kept."""
         nearest = exact.to(dtype)
-        fits = nearest.to(exact.dtype) == exact
-        error = self.uniform(exact, self.by_value).mul_(spacing(exact, dtype))
-        moved = torch.add(exact, error, alpha=self.gain * width).to(dtype)
-        return torch.where(fits, nearest, keep_finite(moved, nearest))
+        back = nearest.to(exact.dtype)
+        if self.salt and torch.equal(back, exact):  # Common where a sparse gradient is added to another.
+            return nearest
+        moved = self.add(exact, spacing(exact, dtype), width, self.by_value).to(dtype)
+        return torch.where(back == exact, nearest, keep_finite(moved, nearest))
 
     def round_number(self, number: float, dtype: torch.dtype) -> float:
         exact = torch.tensor(number, dtype=torch.float64, device="cpu")

@@ -54,6 +54,10 @@ class Observation:
                 del table[key]
         self.aliases = {key: passed for key, passed in self.aliases.items() if root(key[2]) not in names}
 
+    def outside_autograd(self, eager: Observation) -> Observation:
+        """By design, the results of bare generated code need no gradient, and may be copies where eager's are views."""
+        return replace(self, traits={}, aliases={**eager.aliases, **self.aliases})
+
     def digest(self) -> str:
         total = hashlib.sha256(repr((sorted(self.traits.items()), sorted(self.aliases), self.unobserved)).encode())
         for key, value in self.values.items():
@@ -63,7 +67,7 @@ class Observation:
 
 def equal(left: Any, right: Any) -> bool:
     if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
-        return bitwise_equal(left, right)
+        return left is right or bitwise_equal(left, right)
     return type(left) is type(right) and repr(left) == repr(right)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import torch_private
+from .blocks import is_large, map_blocks
 from .facts import ProgramFacts
 from .noise import Noise, all_finite, unit_roundoff
 from .precision import Precision
@@ -59,6 +60,15 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
     return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(relative), unit, nominal)
 
 
+def is_large_and_pointwise(call: Call) -> bool:
+    """Whether calling it on each block of its tensors gives the very same result, layout included."""
+    func, sized = call.op.func, [tensor for tensor in call.tensors if tensor.dim()]
+    if not sized or not is_large(sized[0]) or call.op.written or call.rule.opaque or call.kind is Kind.COMPOUND:
+        return False
+    alike = all(tensor.shape == sized[0].shape and tensor.is_contiguous() for tensor in sized)
+    return alike and torch.Tag.pointwise in func.tags and len(torch_private.schema(func).returns) == 1
+
+
 class Variant(NamedTuple):
     """Another outcome for the results that are left open, either within bounds or altogether."""
 
@@ -89,8 +99,8 @@ class Replay(torch_private.DispatchMode):
         if self.precision.on_gpu:
             try_on_cpu(call)
         undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
-        if undefined and self.facts is not None:  # Beforehand, since the operator may raise.
-            self.facts.undefined[f"{op.name.lstrip('_')}: {undefined.reason}"] = undefined
+        if self.facts is not None:  # Beforehand, since the operator may raise.
+            self.facts.note_undefined(call, undefined)
         result = self.compute(call, args, kwargs)
         if undefined and self.variant and self.variant.bounded == undefined.bounded:
             undefined.vary(result, self.variant.number)
@@ -107,11 +117,39 @@ class Replay(torch_private.DispatchMode):
         if call.kind is Kind.EXACT or not all(map(is_plain, call.tensors)):
             return func(*args, **kwargs)
         if not isinstance(rule, Draw):
-            return self.inexact(call)
+            return self.pointwise_in_blocks(call) if is_large_and_pointwise(call) else self.inexact(call)
         result = func(*args, **kwargs)
         if rule.scales and (values := tensors_in(result)[0]).is_floating_point():
             values.copy_(self.noise.shake(values, values.abs() * (unit_roundoff(values.dtype) * CUT_ERROR)))
         return result
+
+    def in_blocks(
+        self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor | None, overwrite: bool = False
+    ) -> torch.Tensor:
+        whole, noises, narrowed = self.noise, self.noise.for_blocks(), list[bool]()
+
+        def one(*parts: torch.Tensor | None) -> torch.Tensor:
+            self.noise = next(noises)
+            done = function(*parts)
+            narrowed.append(done.untyped_storage() in self.narrowed)
+            return done
+
+        try:
+            result = map_blocks(one, *tensors, overwrite=overwrite)
+        finally:
+            self.noise = whole
+        if any(narrowed):
+            self.narrowed.add(result.untyped_storage())
+        return result
+
+    def pointwise_in_blocks(self, call: Call) -> torch.Tensor:
+        large = [tensor for tensor in call.tensors if tensor.dim()]
+
+        def one(*parts: torch.Tensor) -> Any:
+            bound = substitute(call.bound, dict(zip(map(id, large), parts)))
+            return self.inexact(Call(call.op, (), bound, self.precision))
+
+        return self.in_blocks(one, *large)
 
     def inexact(self, call: Call) -> Any:
         wider: Wider = {} if call.rule.opaque else dict.fromkeys(HALVES, torch.float32)
@@ -189,10 +227,21 @@ class Replay(torch_private.DispatchMode):
     ) -> torch.Tensor:
         if not is_inexact_type(values) or not is_plain(values) or values.element_size() == 1 or not values.numel():
             return values.to(dtype)
-        arithmetic = isinstance(call.rule, Arithmetic)
         if call.kind is Kind.ROUNDED:
             # Without a wider type to ask, arithmetic counts as inexact unless it stays among whole numbers.
-            exact = values.dtype != dtype or not arithmetic or whole_numbers(values)
+            exact = values.dtype != dtype or not isinstance(call.rule, Arithmetic) or whole_numbers(values)
+        splits = is_large(values) and values.is_contiguous() and (first is None or first.shape == values.shape)
+        if not splits or (exact and values.dtype == dtype) or not call.rule.errs_locally(call, dtype):
+            return self.perturb(call, values, dtype, first, exact)
+        given = {torch_private.storage_id(tensor) for tensor in call.tensors}
+        overwrite = not call.rule.opaque and not call.mutated and torch_private.storage_id(values) not in given
+        return self.in_blocks(
+            lambda part, operand: self.perturb(call, part, dtype, operand, exact), values, first, overwrite=overwrite
+        )
+
+    def perturb(
+        self, call: Call, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
+    ) -> torch.Tensor:
         if not exact:
             values = self.noise.shake(values, result_error(call, values, dtype, first))
             if values.element_size() > 2 and (shared := call.rule.group_error(call, values)):
@@ -202,7 +251,7 @@ class Replay(torch_private.DispatchMode):
         if values.dtype == dtype or values.is_complex() or dtype.is_complex:
             return values.to(dtype)
         # A compiler may round a value for one use and not for another, so `x - x.max()` need not reach 0.
-        subtracts = dtype in HALVES and first is not None and arithmetic
+        subtracts = dtype in HALVES and first is not None and isinstance(call.rule, Arithmetic)
         if subtracts and any(tensor.untyped_storage() in self.narrowed for tensor in call.operands):
             assert first is not None
             slip = torch.where(values == 0, first.abs().to(values.dtype) * (unit_roundoff(dtype) * CUT_ERROR), 0)

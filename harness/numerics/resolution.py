@@ -26,13 +26,16 @@ def ordinary(envelope: Envelope) -> torch.Tensor:
 def vanishes(envelope: Envelope) -> bool:
     if envelope.reference is None or envelope.dtype is None:
         return False
+    if envelope.places is not None:
+        return envelope.whole.reference_size < VANISHES * envelope.whole.size
     keep = ordinary(envelope)
     return rms(envelope.reference[keep]) < VANISHES * rms(envelope.eager[keep])
 
 
 def fault_size(envelope: Envelope, assessment: Assessment) -> float:
     wrong = assessment.unexplained if assessment.unexplained.any() else ordinary(envelope)
-    scale = envelope.eager[wrong].double().abs().clamp(min=rms(envelope.eager[ordinary(envelope)].double()))
+    typical = rms(envelope.eager[ordinary(envelope)].double()) if envelope.places is None else envelope.whole.size
+    scale = envelope.eager[wrong].double().abs().clamp(min=typical)
     size = float((assessment.distance[wrong] / scale).nan_to_num(1.0, 1.0).max().clamp(max=1.0))
     return size if envelope.dtype else max(size, 1e-3)  # No wrong integer is negligible: it may be an index.
 
@@ -66,9 +69,15 @@ def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: f
         (~envelope.open & ~keep & unequal(envelope.compiled, eager) & (envelope.compiled != reference)).double().mean()
     )
     eager, reference, compiled = eager[keep], reference[keep].nan_to_num(0.0, 0.0, 0.0), envelope.compiled[keep]
-    size, reach = rms(eager), rms(assessment.bound[keep].nan_to_num(0.0, 1e300))
+    reach = envelope.over_whole(rms(assessment.bound[keep].nan_to_num(0.0, 1e300)))
+    if envelope.places is None:
+        size, exact_size, apart = rms(eager), rms(reference), min(rms(compiled - eager), rms(compiled - reference))
+    else:
+        whole = envelope.whole
+        size, exact_size = whole.size, whole.reference_size
+        apart = min(whole.compiled.from_eager, whole.compiled.from_reference)
     # A result that is zero but for rounding, like the gradient of a bias before a normalisation, has no scale itself.
-    if rms(reference) <= VANISHES * size or not size or size <= reach <= 1e-10 * scale:
+    if exact_size <= VANISHES * size or not size or size <= reach <= 1e-10 * scale:
         size = max(size, scale)
     if not size:
         return 1.0, True
@@ -77,7 +86,7 @@ def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: f
     if not assessment.settled:
         return min(sharp, 1e6), False
     # A difference that has just been excused is one that an error could have made as well.
-    distance = max(min(rms(compiled - eager), rms(compiled - reference)) / size, float(unknown))
+    distance = max(apart / size, float(unknown))
     if distance <= last_digits(unit):
         return min(max(sharp, distance), 2 * last_digits(unit)), False
     return min(max(sharp, distance), 1e6), sharp > last_digits(unit)

@@ -159,7 +159,7 @@ def bitwise_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     left, right = dense(left), dense(right)
     if torch.equal(as_bits(left), as_bits(right)):
         return True
-    if not is_castable(left):
+    if not is_castable(left) or not left.sum().isnan():
         return False
     if left.is_complex():
         left, right = torch.view_as_real(left), torch.view_as_real(right)

@@ -13,10 +13,12 @@ import torch
 
 from .. import torch_private
 from ..numerics.facts import ProgramFacts
-from ..numerics.observe import Key, Observation, unsteady_keys
+from ..numerics.observe import Key, Observation, fingerprint, unsteady_keys
 from ..numerics.reference import Widen
 from ..numerics.replay import Replay, rounded_bias_correction
 from ..numerics.rules.exact import ReinterpretsBits
+from ..numerics.tensors import FLOATS, convert_in_place
+from ..numerics.walk import tensor_slots
 from .program import Instance, Program, convert_instance
 from .run import Run
 
@@ -131,7 +133,9 @@ class EagerSide(Eager):
         first = self.plain()
         self.reusable = not first.stateful and not any("state" in call for call in self.program.calls)
         second = self.plain()
-        if self.reusable and unsteady_keys(first, second):  # Perhaps state that we cannot see.
+        if not unsteady_keys(first, second):
+            return first, first
+        if self.reusable:  # Perhaps state that we cannot see.
             self.reusable = False
             second = self.plain()
         return first, second
@@ -153,12 +157,25 @@ class EagerSide(Eager):
             return Run(self.program, self.instance(), wanted=wanted).observe()
         program = self.program.in_float64() if wide else self.program
         run = Run(program, self.instance(), mode=mode, wanted=wanted, follows=self.follows, step_of=steps_seen_by(mode))
+        width = self.widened(run.instance) if wide else contextlib.nullcontext()
+        with width, plain_control_flow(run.instance.namespace):
+            return run.observe()
+
+    @contextlib.contextmanager
+    def widened(self, instance: Instance) -> Iterator[None]:
+        """Building a large model takes longer than running it, so it is kept if narrowing it again restores it."""
+
+        def marks() -> list[tuple[str, Any]]:
+            return [(slot.path, fingerprint(slot.value)) for slot in instance.state()]
+
+        tensors = [(slot.value, slot.value.dtype) for slot in tensor_slots(instance.state())]
+        before, restored = marks() if self.reusable else None, False
         try:
-            if wide:
-                convert_instance(run.instance, torch.float64)
-            with plain_control_flow(run.instance.namespace):
-                return run.observe()
+            convert_instance(instance, torch.float64)
+            yield
+            for dtype in {dtype for _, dtype in tensors} & set(FLOATS) if before else ():
+                convert_in_place([tensor for tensor, was in tensors if was == dtype], instance.device, dtype)
+            restored = marks() == before
         finally:
-            del run
-            if wide:
+            if not restored:
                 self.release()

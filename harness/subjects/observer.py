@@ -49,7 +49,8 @@ class Observer:
                     self.keep(number, Slot(path, Label("nothing"), None), role)
         return changed
 
-    def keep(self, number: int, slot: Slot, role: Role) -> None:
+    def keep(self, number: int, slot: Slot, role: Role, copy: bool = True) -> None:
+        """Without `copy`, nothing may write to the value afterwards."""
         key, value = (number, slot.path), slot.value
         if self.wanted is not None and key not in self.wanted:
             return
@@ -63,5 +64,5 @@ class Observer:
                 self.seen.differentiable += [key] if value.requires_grad else []
             if self.step_of and (step := self.step_of(value)):
                 self.seen.steps[key] = step
-            value = dense(value).clone()
+            value = dense(value).clone() if copy else dense(value)
         self.seen.values[key], self.seen.roles[key] = value, role

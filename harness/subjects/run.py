@@ -131,8 +131,10 @@ class Run(Observer):
         sources = [Slot(slot.path, decode.leaves.get(id(slot.value), slot.value), None) for slot in given]
         if backward:
             self.backward(results)
+            # A later call or a compiled kernel could write to them; after eager's last call, nothing does.
+            copy = self.function is not None or number < len(self.program.calls) - 1
             for slot in gradient_slots(sources + self.instance.state()):
-                self.keep(number, slot, "gradient")
+                self.keep(number, slot, "gradient", copy)
                 if slot.put:
                     slot.put(None)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 from collections.abc import Callable
 
@@ -41,6 +42,11 @@ def measure_losses(
     calls, free = len(side.program.calls), eager.trains  # Otherwise the script's own optimizer made each step's state.
     curves = [loss_of(seen, path, calls) for seen in (eager, compiled(free))]
     wanted, side.follows = [(call, path) for call in range(calls)], None
+    if not free:  # The loss needs no backward pass, then.
+        program = copy.copy(side.program)
+        modes = (program.grad_mode(call).replace("backward", "enabled") for call in program.calls)
+        program.calls = [{**call, "grad": mode} for call, mode in zip(program.calls, modes)]
+        side = EagerSide(program)
     try:
         replays = [loss_of(side.replay(wanted, Replay(Noise(n, 1), precision)), path, calls) for n in range(REPLAYS)]
     except Exception as error:

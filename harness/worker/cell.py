@@ -49,7 +49,7 @@ from ..subjects.widening import judge_bundle_wide
 torch_private.import_compiler()  # See `perform`.
 
 T = TypeVar("T")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 MANY_CALLS = 8
 SHARED_LIMIT = 256 << 20
 
@@ -81,8 +81,8 @@ def keep_freed_memory() -> None:
     """Judging makes many large temporaries, and glibc would hand each back and fault it in again."""
     with contextlib.suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class CellRun:
@@ -121,7 +121,9 @@ class CellRun:
         first, second, self.side.reusable = shared(
             self.context.shared, self.eager_key, compute, lambda kept: size_of(kept[0]) < SHARED_LIMIT
         )
-        self.side.release()
+        # Replays of a backward pass will need more memory than keeping the model does, and building it is slow.
+        if not self.side.reusable or "gradient" not in first.roles.values():
+            self.side.release()
         dtype = self.program.dtype
         if dtype and not {dtype_name(dtype), dtype_name(COMPLEX_OF.get(dtype, dtype))} & first.dtypes:
             raise Unavailable(f"nothing in the repro could be cast to {dtype_name(dtype)}")
@@ -169,9 +171,10 @@ class CellRun:
         eager = self.run_eager()
         if eager[0].random:  # Inductor's own generator gives other numbers from the same seed.
             self.settings = {"fallback_random": True, **self.settings}
+        described = self.describe_eager(eager[0])
         self.enter(Stage.SETUP)
         self.candidate.prepare(self.settings)
-        run, described = self.compiled_run(eager[0]), self.describe_eager(eager[0])
+        run = self.compiled_run(eager[0])
         self.enter(Stage.COMPILED)
         try:
             compiled = self.candidate.observe(run)

@@ -32,6 +32,7 @@ def worker_variables(kernels: Path, toolchain: Path, own: dict[str, str], gpu: b
         **toolchain_variables(),
         "PYTHONHASHSEED": "0",
         "PYTHONUTF8": "1",
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Far fewer page faults, for tensors and for g++.
         "OPENBLAS_NUM_THREADS": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(kernels),
         "TMPDIR": str(toolchain),  # Precompiled headers go here, whatever the cache folder is.

@@ -29,6 +29,7 @@ LONGEST_GROWTH = 1 << 20  # Eager and inductor both split a longer sum into part
 LANES = 8  # The fewest float32 accumulators of a vectorised sum (AVX2).
 LONGEST_CHAIN = 4096  # Inductor's CPU sums start a new accumulator after so many terms. Drift beyond is a fault.
 SAMPLE = 64  # Elements looked at before a whole tensor is.
+OVERWRITING = ("bernoulli", "normal", "uniform", "random", "exponential", "fill", "zero", "copy")
 UNPERTURBED = ("attn_mask", "attn_bias", "mask", "running_mean", "running_var")
 
 
@@ -103,25 +104,31 @@ class Call:
         return self.growth + (min(self.length / LANES, LONGEST_CHAIN) / 16 if drifts else 0.0)
 
 
-def sample(tensor: torch.Tensor) -> torch.Tensor:
-    count = min(SAMPLE, tensor.numel())
-    return tensor.take(torch.arange(count, device=tensor.device) * (tensor.numel() // max(count, 1)))
+@functools.lru_cache(maxsize=1024)
+def sample_places(elements: int, device: torch.device) -> torch.Tensor:
+    count = min(SAMPLE, elements)
+    return torch.arange(count, device=device) * (elements // max(count, 1))
+
+
+def sample(tensor: torch.Tensor) -> list[float]:
+    values: list[float] = tensor.take(sample_places(tensor.numel(), tensor.device)).tolist()
+    return values
 
 
 def whole_numbers(tensor: torch.Tensor) -> bool:
-    return not tensor.is_complex() and not sample(tensor).frac().any() and not tensor.frac().any()
+    return not tensor.is_complex() and all(value % 1 == 0 for value in sample(tensor)) and not tensor.frac().any()
 
 
 def repetitive(tensor: torch.Tensor) -> bool:
-    return not tensor.is_complex() and sample(tensor).unique().numel() <= SAMPLE // 8
+    return not tensor.is_complex() and len(set(sample(tensor))) <= SAMPLE // 8
 
 
 def has_runs(tensor: torch.Tensor) -> bool:
     """Whether neighbours along some dimension are mostly equal, as in the gradient of a mean. Zeros add no error."""
     for dim in (dim for dim, size in enumerate(tensor.shape) if size > 1 and not tensor.is_complex()):
-        left, right = sample(tensor.select(dim, 0)), sample(tensor.select(dim, 1))
-        both = (left != 0) & (right != 0)
-        if 2 * int((both & (left == right)).sum()) > int(both.sum()):
+        pairs = zip(sample(tensor.select(dim, 0)), sample(tensor.select(dim, 1)))
+        equal = [left == right for left, right in pairs if left and right]
+        if 2 * sum(equal) > len(equal):
             return True
     return False
 
@@ -225,6 +232,14 @@ class OpRule:
         if not 2 * LANES <= call.length <= operand.numel() or operand.dtype in HALVES or not has_runs(operand):
             return 0.0
         return unit_roundoff(operand.dtype) * min(call.length, LONGEST_CHAIN) / LANES
+
+    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
+        """Whether an element's error can be found without its place or its neighbours, and so in blocks."""
+        return type(self).group_error is OpRule.group_error and type(self).result_error is OpRule.result_error
+
+    def overwrites(self, call: Call) -> torch.Tensor | None:
+        """The tensor that it writes all of, without reading it."""
+        return call.tensors[0] if call.op.written == {"self"} and call.op.name in OVERWRITING else None
 
     def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
         """An error that moves whole groups of elements one way: its sizes, and the groups' shape."""

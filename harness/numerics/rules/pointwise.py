@@ -29,6 +29,9 @@ class Roots(Pointwise):
 
 
 class Linspace(Pointwise):
+    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
+        return False
+
     def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         return size.add_(size.max())  # Each value is an end plus a multiple of the step.
 

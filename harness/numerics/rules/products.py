@@ -55,6 +55,9 @@ class Matmul(Product):
     def broadcast(self, addend: torch.Tensor, dims: int) -> torch.Tensor:
         return addend
 
+    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
+        return self.addend(call) is None or nominal not in HALVES
+
     def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
         if (addend := self.addend(call)) is None or nominal not in HALVES:
             return error
@@ -70,6 +73,9 @@ class ScaledMatmul(Matmul):
         return False
 
     def is_exact(self, call: Call) -> bool:
+        return False
+
+    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
         return False
 
     def addend(self, call: Call) -> torch.Tensor | None:
