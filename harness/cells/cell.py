@@ -64,7 +64,8 @@ class Cell:
 
     @property
     def requirements(self) -> tuple[str, ...]:
-        return (*self.bundle.meta.requirements, *devices.packages(self.device))
+        """A script's bundle runs where the script does, so that the two share an environment and its kernels."""
+        return (*(self.bundle.script or self.bundle.meta).requirements, *devices.packages(self.device))
 
     def to_json(self) -> dict[str, str]:
         axes = {"torch": self.torch, "env": self.env, "device": self.device, "dtype": self.dtype, "flags": self.flags}

@@ -7,6 +7,7 @@ from typing import get_args
 
 from ..cells.cell import Cell
 from ..config.bundle import load_bundle
+from ..core.devices import packages
 from ..core.jobs import Manner, RunScript, SpellTensors
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
@@ -100,7 +101,8 @@ class Exporter:
             runs, lambda run: self.verify(replace(cell, release=run[0]), record, script, saved, run[1]), 2
         )
         problem = next(filter(None, problems), None)
-        return Export(script, saved, spelled.exact, cell.env, clean.name if clean else None, problem, cell.requirements)
+        needs = (*cell.bundle.meta.requirements, *packages(cell.device))
+        return Export(script, saved, spelled.exact, cell.env, clean.name if clean else None, problem, needs)
 
     def verify(self, cell: Cell, record: Record, script: str, saved: Path | None, should_fail: bool) -> str | None:
         """Run the script alone in a folder, on stock torch with an empty cache. Return what was amiss."""

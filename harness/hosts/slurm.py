@@ -11,7 +11,7 @@ from typing import Any
 
 from ..cells.cell import Cell
 from ..console import Console
-from ..core.devices import is_accelerator, packages
+from ..core.devices import is_accelerator
 from ..core.judge import Judgement
 from ..environments.provider import Provider
 from ..errors import InputError, MachineError, interrupted
@@ -92,9 +92,6 @@ class Dispatcher:
             self.pool.cleanup.callback(provider.let_go)
             provider.approve(cell.release, cell.requirements, cell.repro)
             provider.get(cell.release, cell.requirements)
-            if script := cell.bundle.script:
-                provider.approve(cell.release, script.requirements, cell.repro)
-                provider.get(cell.release, (*script.requirements, *packages(cell.device)))
 
     def submit(self, work: list[Batch], attempt: int) -> None:
         extra = dict(option.lstrip("-").split("=", 1) for option in self.cluster.extra)

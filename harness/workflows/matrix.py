@@ -19,7 +19,7 @@ from ..results.expectations import declared, exit_status, git_bisect_status
 from ..results.record import FORMAT, Record, Subject
 from ..results.store import Store
 from .planning import Plan
-from .scripts import export_failures
+from .scripts import confirm_and_export
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,11 @@ class MatrixRun:
 
 
 def run_matrix(runner: Runner, plan: Plan, host: HostOptions, scripts: bool = True) -> MatrixRun:
-    done = MatrixRun(plan, find_host(host.name)(runner, plan.cells, host), runner.store)
     if scripts and host.name == "local":  # Verifying a script compiles, which a login node is not for.
-        export_failures(runner, plan.project, plan.cells, done.records)
+        records = confirm_and_export(runner, plan.project, plan.cells, runner.run(plan.cells))
+    else:
+        records = find_host(host.name)(runner, plan.cells, host)
+    done = MatrixRun(plan, records, runner.store)
     if plan.cells:
         write_reports(runner.store, plan.project)
         if "GITHUB_STEP_SUMMARY" in os.environ:

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,6 +104,19 @@ def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], record
     work_through(pending, export, runner.pool.jobs)
 
 
+def confirm_and_export(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> list[Record]:
+    """Each starts a new interpreter, so they run side by side."""
+    confirmed: list[Record] = []
+    steps: list[Callable[[], None]] = [
+        lambda: confirmed.extend(runner.confirm(cells, records)),
+        lambda: export_failures(runner, project, cells, records),
+    ]
+    work_through(steps, lambda step: step(), runner.pool.jobs)
+    if any(record.confirmed is False for record in confirmed):  # Another cell may make the better script.
+        export_failures(runner, project, cells, confirmed)
+    return confirmed
+
+
 def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Export:
     plan = one_repro(planner, argument)
     runner, cells = planner.runner, plan.cells
@@ -132,8 +145,7 @@ def pack(planner: Planner, argument: str, output: Path | None) -> Path:
         raise InputError(f"{output} is the repro itself. Choose another file with -o.")
     bundle.require_files()
     needed = packing.bundle_entries(bundle, runner.console.say)
-    records = runner.run_and_confirm(cells)
-    export_failures(runner, plan.project, cells, records)
+    confirm_and_export(runner, plan.project, cells, runner.run(cells))
     write_reports(store, plan.project)
     subject, folder = Subject.of(bundle), store.of(bundle.name)
     stored = store.records(subject)

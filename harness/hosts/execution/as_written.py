@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...cells.cell import Cell
 from ...config.bundle import Script
-from ...core.devices import is_accelerator, packages, torch_device
+from ...core.devices import is_accelerator, torch_device
 from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Tolerance
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
@@ -112,8 +112,7 @@ class AsWritten:
         assert script
         ways = compiles, judges, substitutes, self.tolerance, self.pool.settings.timeout / 3
         job = WatchScript(spec_for(self.pool, script), cell.device, cell.flag_set, *ways)
-        requirements = (*script.requirements, *packages(cell.device))
-        task = replace(self.task(job), requirements=requirements, doing=f"{cell.id}, as written")
+        task = replace(self.task(job), doing=f"{cell.id}, as written")
         with alone(script):
             outcome = self.pool.perform(task)
         evidence, seen = gather(outcome, job)
@@ -141,10 +140,13 @@ class AsWritten:
             control = self.run(compiles=False)
             script = replace(script, unfaithful=control.evidence.place if control.fails else None)
             script = replace(script, without_compiler=control.script.ending if script.ending.status else None)
-        if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled or explained():
+        if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled:
             return replace(first, script=script)
-        if script.fallback_random:
-            script = replace(script, unwatched=self.run(judges=False).script.ending)
+        # Before asking, which waits for the bundle's own run.
+        unwatched = self.run(judges=False).script.ending if script.fallback_random else None
+        if explained():
+            return replace(first, script=script)
+        script = replace(script, unwatched=unwatched)
         if (script.unwatched or script.ending).status:
             script = replace(script, without_compiler=self.run(compiles=False, judges=False).script.ending)
         if not contradicts(script):

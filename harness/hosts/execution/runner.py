@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from ...cells.cell import Cell
@@ -136,17 +137,21 @@ class Runner:
         """The bundle's verdict stands unless the script, as written, shows what no bundle of it does."""
         script, started = cell.bundle.script, time.monotonic()
         assert script
-        own, code = self.measure(cell) if script.recorded and not isolate else (None, None)
-        if (own and own.verdict == "skipped") or obstacle(cell, self.pool.machine):
-            return own or self.measure(cell)[0], code
+        if obstacle(cell, self.pool.machine):
+            return self.measure(cell)
 
         @functools.cache
         def explained() -> bool:
-            others = (replace(cell, bundle=bundle) for bundle in script.others)
-            records = itertools.chain([own], (self.stored(other) or self.measure(other)[0] for other in others))
+            others = (replace(cell, bundle=other) for other in script.others)
+            records = itertools.chain([bundle.result()[0]], (self.stored(o) or self.measure(o)[0] for o in others))
             return any(record and record.verdict in FAILING for record in records)
 
-        watched = self.as_written(cell, isolate).measure(explained, repeats=isolate)
+        with ThreadPoolExecutor(1) as thread:  # The two runs share the machine as any two cells do.
+            bundle = thread.submit(lambda: self.measure(cell) if script.recorded and not isolate else (None, None))
+            watched = self.as_written(cell, isolate).measure(explained, repeats=isolate)
+            own, code = bundle.result()
+        if own and own.verdict == "skipped":
+            return own, code
         evidence = replace(watched.evidence, script=watched.script, isolated=self.pool.settings.isolate)
         evidence, found = self.judged(cell, replace(evidence, tolerance=self.options.tolerance))
         if own and (not overrules(watched.script, found.verdict, own.verdict) or explained()):
