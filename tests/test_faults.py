@@ -27,6 +27,7 @@ def f(x):
 """
 # name: (action, whether in the compiled run, verdict, part of the reason)
 FAULTS = {
+    "interrupted": ("os.kill(os.getpid(), signal.SIGINT); time.sleep(9)", True, "error", "from outside"),
     "segfault": ("ctypes.string_at(0)", True, "crashes", "SIGSEGV"),
     "segfault_in_eager": ("ctypes.string_at(0)", False, "broken", "in eager"),
     "hang": ("time.sleep(999)", True, "timeout", "compiled run"),
@@ -130,6 +131,27 @@ def test_a_failing_compiler_is_an_error_not_a_crash(tmp_path):
     cell = cells("--python", python(), cwd=tmp_path, env=variables, status=3, process=True)["fine"]
     assert cell["verdict"] == "error", cell["reason"]
     assert "C++ compiler" in cell["reason"]
+
+
+@pytest.mark.parametrize("victim", ["g++", "cc1plus", "collect2"])
+def test_a_compiler_that_is_killed_is_an_error_not_a_crash(tmp_path, victim):
+    """The bundle puts itself between torch and g++, and between g++ and its programs, for its own kernel only."""
+    (wrapper := tmp_path / "wrapper").write_text(f'#!/bin/sh\ncase "$1" in *{victim}) kill $$;; esac\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    code = f"""
+import subprocess
+start, killed = subprocess.Popen.__init__, []
+def once(self, command, *args, **kwargs):
+    if not killed and any(str(word).endswith(".so") for word in command):
+        killed.append(command := [{str(wrapper)!r}, *command, "-wrapper", {str(wrapper)!r}])
+    start(self, command, *args, **kwargs)
+if not hasattr(subprocess, "is_wrapped"):
+    subprocess.Popen.__init__, subprocess.is_wrapped = once, True
+f = lambda x: x * {random.Random(str(tmp_path)).randrange(10**6, 10**7)}
+"""
+    write_bundle(tmp_path / "repros/fine", code)
+    cell = cells("--torch", NEW, cwd=tmp_path, status=3)["fine"]
+    assert (cell["verdict"], "stopped from outside" in cell["reason"]) == ("error", True), cell["reason"]
 
 
 def test_a_damaged_kernel_in_the_cache_is_not_a_compiler_crash(tmp_path):

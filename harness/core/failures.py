@@ -1,7 +1,9 @@
 """The ways in which a job ends without an answer."""
 
 import re
+import subprocess
 import traceback
+from typing import Optional
 
 from . import words
 from .evidence import Failure
@@ -31,6 +33,12 @@ def describe_error(error: BaseException) -> Failure:
     frames = traceback.extract_tb(inner.__traceback__ or error.__traceback__)
     theirs = [frame.name for frame in frames if not frame.filename.startswith(f"{PACKAGE}/")]
     text = OWN_FRAMES.sub("", "".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    cause: Optional[BaseException] = inner
+    while cause and not isinstance(cause, subprocess.CalledProcessError):
+        cause = cause.__context__
+    # Inductor reports only what g++ printed, which is nothing if it was killed.
+    if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
+        text += f"{subprocess.CalledProcessError(cause.returncode, '...')}\n"
     text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
     return Failure(type(inner).__name__, str(inner).strip()[:2000], theirs[-1] if theirs else "", text)
 

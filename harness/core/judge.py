@@ -19,6 +19,7 @@ class Cause(enum.Enum):
     DAMAGED_CACHE = "the compile cache is damaged"
     NO_COMPILER = "there is no working C++ compiler"
     COMPILER_MEMORY = "the C++ compiler ran out of memory"
+    INTERRUPTED = "a process of the cell was stopped from outside"
     NO_HEADERS = "Python's C headers are missing (install python3-dev)"
     EXHAUSTED = "the machine ran out of processes or files"
     NO_TRITON = "Triton cannot run here"
@@ -34,6 +35,8 @@ SIGNS = {
     r"|kernels/\S+: cannot open shared",
     Cause.NO_COMPILER: r"InvalidCxxCompiler|No working C\+\+ compiler",
     Cause.COMPILER_MEMORY: "Killed signal terminated program|virtual memory exhausted",
+    Cause.INTERRUPTED: r"(Terminated|Interrupt|Hangup) signal terminated program|\bKeyboardInterrupt\b"
+    r"|ld terminated with signal (1|2|9|15) |died with <Signals\.SIG(KILL|TERM|INT|HUP)",
     Cause.NO_HEADERS: r"Python\.h: No such file",
     Cause.EXHAUSTED: "Too many open files|Resource temporarily unavailable",
     Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler",
@@ -168,6 +171,8 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
         if not is_too_tight(script):
             return Judgement("inconclusive", script_words.unexplained(script, reason) + caveats)
         caveats = script_words.TOO_TIGHT * (found.verdict in CLEAN) + caveats
+    elif script.ending.status and not ending.status and not seen:
+        return Judgement("inconclusive", script_words.only_watched(script) + caveats)
     elif not script.calls or (not script.judged and not script.unjudged):
         return Judgement("broken" if ending.status else "uncompiled", script_words.no_calls(script) + caveats)
     elif ending.status and not seen and not script.unjudged:

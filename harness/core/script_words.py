@@ -55,6 +55,10 @@ def no_calls(script: ScriptRun) -> str:
     return "it never calls torch.compile, nor any other way into the compiler"
 
 
+def only_watched(script: ScriptRun) -> str:
+    return f"as written, the script {ended(script.ending)}, but only while it is watched, so no call could be judged"
+
+
 def worst_of(script: ScriptRun) -> str:
     return f"{words.count(script.judged, 'call')} judged; " if script.judged > 1 else ""
 
