@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import pytest
-from helpers import HEADER, NEW, OLD, cells, cli, cli_json
+from helpers import CACHE, HEADER, NEW, OLD, cells, cli, cli_json
 
 pytestmark = pytest.mark.workers
 FAST = "import functools\nfast = functools.partial(torch.compile, backend='eager')\nx = torch.arange(1.0, 65.0)\n"
@@ -101,6 +101,11 @@ CASES = {
     ),
     "compile_fx": (GRAPH + "compile_fx.compile_fx(graph, [x])(x)", "diverges", "(compile_fx, from"),
     "compile_fx_inner": (GRAPH + "compile_fx.compile_fx_inner(graph, [x])([x])", "diverges", "(compile_fx_inner, from"),
+    "no_autograd": (
+        GRAPH.replace("relu()", "abs()") + "compile_fx.compile_fx_inner(graph, [x])([x.requires_grad_()])",
+        "identical",
+        "bitwise equal",
+    ),
     "optimize": (
         "numbers = iter(range(9))\ntorch._dynamo.optimize('eager')(lambda x: x + compiling() + next(numbers))(x)",
         "diverges",
@@ -242,6 +247,21 @@ def test_a_notebook_runs(tmp_path):
     (tmp_path / "bug.ipynb").write_text(json.dumps(notebook))
     found = cells("bug.ipynb", "--torch", NEW, "--no-script", cwd=tmp_path, status=1)["bug"]
     assert (found["verdict"], found["evidence"]["script"]["verdict"]) == ("diverges", "diverges")
+
+
+def test_a_package_with_weights_needs_no_gradient_and_is_built_where_no_other_cell_overwrites_it(tmp_path):
+    code = """
+    import torch._inductor
+    package = torch._inductor.aoti_compile_and_package(torch.export.export(nn.Linear(64, 2), (x,)))
+    torch._inductor.aoti_load_package(package)(x)
+    """
+    write(tmp_path, "ahead", code)
+    write(tmp_path, "plain", "with torch.no_grad():\n    fast(nn.Linear(64, 2))(x)")
+    scripts = ["ahead.py", "plain.py", "--flags", "default", "--flags", "aot-inductor"]
+    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id").values()
+    assert [cell["verdict"] in ("identical", "rounding") for cell in found] == [True, False, True, True]
+    started = (tmp_path / "ahead.py").stat().st_mtime
+    assert [path for path in CACHE.glob("compile/*/kernels/*/*.pt2") if path.stat().st_mtime >= started] == []
 
 
 def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):

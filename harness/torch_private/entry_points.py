@@ -32,6 +32,7 @@ class Subject:
     is_graph: bool = False  # It may return a list for a tuple, and the other way round.
     boxed: bool = False  # It takes one list of arguments, and empties it.
     hides_state: bool = False  # It has its own copy of the parameters and buffers.
+    has_autograd: bool = True
 
     def arguments(self, args: Any) -> Any:
         return tuple(args[0]) if self.boxed else args
@@ -135,7 +136,7 @@ class EntryPoints:
 
     def compile_graph(self, real: Function, *args: Any, boxed: bool = False, **kwargs: Any) -> Any:
         graph, inputs = [*args, *kwargs.values()][:2]
-        subject = Subject(graph, real.__name__, is_graph=True, boxed=boxed)
+        subject = Subject(graph, real.__name__, is_graph=True, boxed=boxed, has_autograd=not boxed)
         if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
             subject.eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         compiled = self.watcher.build(
@@ -157,7 +158,9 @@ class EntryPoints:
 
     def load(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
-        subject = Subject(copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True)
+        subject = Subject(
+            copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True, has_autograd=False
+        )
         loaded = real(path, *args, **kwargs) if self.watcher.compiles or eager is None else eager
         if load_constants := getattr(loaded, "load_constants", None):
 

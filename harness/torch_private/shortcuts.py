@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import inspect
 import json
 import os
 from collections.abc import Callable
@@ -58,7 +59,10 @@ def remember_isa_probes() -> None:
     probe = getattr(isa, name)
 
     def check(self: Any, *code: str) -> bool:
-        works = bool(remembered(f"{self}{self.build_arch_flags()}{code}", lambda: probe(self, *code)))
+        def twice() -> Any:  # Torch takes a probe that was killed for an ISA that is missing.
+            return probe(self, *code) or probe(self, *code)
+
+        works = bool(remembered(f"{self}{self.build_arch_flags()}{code}", twice))
         (toolchain_folder() / ISA_PROBE_MARKS[not works]).touch()
         return works
 
@@ -138,10 +142,11 @@ def install() -> None:
 
 
 def keep_graph_caches_in(folder: Path) -> None:
-    """Give this process its own FX and AOTAutograd caches, leaving compiled kernels shared.
+    """Give this process its own FX and AOTAutograd caches and AOTInductor builds, leaving compiled kernels shared.
 
     Those caches stay on, as users have them, but their keys miss things that change the answer
     (thread count, monkeypatches), so no cell may be served another's graph. Kernels are keyed by source.
+    AOTInductor names its files after the graph alone, though they hold the weights, and rewrites them in place.
     """
 
     def place(name: str) -> str:
@@ -156,6 +161,14 @@ def keep_graph_caches_in(folder: Path) -> None:
         cache = optional(module, name)
         if cache is not None and hasattr(cache, "_get_tmp_dir"):
             cache._get_tmp_dir = staticmethod(functools.partial(place, name))
+    if split := optional(CODECACHE, "split_aot_inductor_output_path"):
+
+        @functools.wraps(split)
+        def build_path(path: str) -> tuple[str, str]:
+            directory, name = inspect.unwrap(split)(path)  # A forked child's folder replaces its parent's.
+            return place(directory), name
+
+        vars(importlib.import_module(CODECACHE))["split_aot_inductor_output_path"] = build_path
 
 
 def report_generated_code(receive: Callable[[str], Callable[[], None] | None]) -> None:

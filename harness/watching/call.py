@@ -30,7 +30,7 @@ from ..torch_private.entry_points import Subject
 from .modes import Modes, RandomState, autocasts, in_modes, read_modes
 from .snapshot import COPIES, Call, Snapshot, require_memory
 
-BYTES_TO_JUDGE = 140  # One element of a result that differs: its envelope and the temporaries, all in float64.
+BYTES_TO_JUDGE = 140  # One element of a result that differs, at worst: a full envelope and its temporaries.
 
 
 class NoCollectives(torch_private.DispatchMode):
@@ -154,7 +154,7 @@ class EagerCall(Eager):
     def of_gradients(self, gradients: dict[int, Any], wanted: Collection[Key] | None = None) -> Observation:
         observer = CallObserver(Call(None, (), {}, [], {}), self.subject, wanted)
         for number, path in self.sources.items():
-            observer.keep(0, Slot(f"{path}.grad", gradients[number], None), "gradient")
+            observer.keep(0, Slot(f"{path}.grad", gradients[number], None), "gradient", copy=wanted is None)
         return observer.seen
 
     def initial(self, wanted: Collection[Key]) -> dict[Key, Any]:
@@ -229,7 +229,8 @@ class LiveCall:
         self.reached = self.observer.after(out)
         if found := self.mode_mismatches(modes):
             return self.described(mismatches(found))
-        return self.compare(self.first, self.observer.seen)
+        seen = self.observer.seen
+        return self.compare(self.first, seen if self.eager.subject.has_autograd else seen.outside_autograd(self.first))
 
     def advance(self) -> None:
         """Where compiled keeps state of its own, eager's has to follow it from call to call."""

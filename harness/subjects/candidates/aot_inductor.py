@@ -61,9 +61,7 @@ class AotInductor(TorchCompile):
         eager, program = run.follows or Observation(), run.program
         if eager.stateful or any(program.grad_mode(call) == "backward" for call in program.calls):
             raise Unavailable("AOTInductor shows neither gradients nor changes to a model's state, and this has them")
-        compiled = super().observe(run)
-        # By design its results need no gradient, and may be copies where eager's are views.
-        return replace(compiled, traits={}, aliases={**eager.aliases, **compiled.aliases})
+        return super().observe(run).outside_autograd(eager)
 
     def evidence(self, failure: Failure | None) -> Evidence:
         return replace(super().evidence(failure), proof=Proof(), compilation=None)
