@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from repromatrix.results.store import read_record
 from repromatrix.workflows.matrix import run_matrix
 from repromatrix.workflows.planning import Options, open_planner
 
-from .common import RELEASE, ROOT, interpreter, product, row
+from .common import RELEASE, ROOT, interpreter, product, row, timed
 
 LARGE_MODEL = """
 from torch import nn
@@ -27,13 +28,13 @@ def build():
 """
 
 
-def many_cells(count: int) -> None:
-    """Every cell gets a real record from the tests' data, so that only the driver is timed."""
+def many_cells(count: int) -> tuple[float, float]:
+    """Every cell gets a real record, so that only the driver is timed. Returns seconds and MB."""
     start_quickly()  # As the command does.
     sample = next(
         r
         for path in sorted(ROOT.glob("tests/data/format1/results/sample/cells/*"))
-        if (r := read_record(path)) and r.verdict == "rounding"
+        if (r := read_record(path)) and r.verdict == "identical"
     )
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
@@ -53,8 +54,21 @@ def many_cells(count: int) -> None:
             runner.settle = settle  # type: ignore[method-assign]
             runner.store.save_versions(sample, "collect_env")
             assert len(run_matrix(runner, planner.plan([]), HostOptions()).records) == count
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        row(f"planning, storing and reporting {count:,} cells", f"{time.perf_counter() - started:.1f} s, {peak:.0f} MB")
+        return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def growth() -> None:
+    """Each count in a new process, five times in turn."""
+    runs: dict[int, list[list[float]]] = {1_000: [], 10_000: []}
+    for count in list(runs) * 5:
+        printed = timed([sys.executable, "-m", "benchmarks.scale", count], check=True)[1]
+        runs[count].append(list(map(float, printed.split())))
+    medians = {
+        count: [statistics.median(column) for column in zip(*found, strict=True)] for count, found in runs.items()
+    }
+    for count, (seconds, peak) in medians.items():
+        row(f"planning, storing and reporting {count:,} cells", f"{seconds:.1f} s, {peak:.0f} MB")
+    row("the ratio", f"{medians[10_000][0] / medians[1_000][0]:.1f}")
 
 
 def large_model() -> None:
@@ -86,8 +100,7 @@ def large_model() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        many_cells(int(sys.argv[1]))
+        print(*many_cells(int(sys.argv[1])))
     else:
-        for count in (1_000, 10_000):
-            subprocess.run([sys.executable, "-m", "benchmarks.scale", str(count)], check=True)
+        growth()
         large_model()

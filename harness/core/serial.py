@@ -13,10 +13,13 @@ Json = dict[str, object]
 Reader = Callable[[Any], Any]
 # Marks a group of fields that JSON holds among its owner's. The group is there if its first field is.
 FLAT = {"flat": True}
+SIMPLE = frozenset({str, int, float, bool, type(None)})
 
 
 def to_json(value: object) -> Any:
     """A field that is None by default is left out while it is None."""
+    if type(value) in SIMPLE:
+        return value
     if dataclasses.is_dataclass(value):
         written: Json = {}
         for field in dataclasses.fields(value):
