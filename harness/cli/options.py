@@ -73,6 +73,7 @@ running = combine(
     click.option("--memory", callback=size, metavar="SIZE", help="For one cell. Default: 90% of what is free."),
     click.option("--isolate", is_flag=True, help="Give every cell a new interpreter, stock torch and an empty cache."),
     click.option("--sandbox", is_flag=True, help="Run the repro's code without network or home folder."),
+    several("--allow-write", "PATH", "Let a script's writes under PATH reach the real files. No others do."),
     several("--with", "PACKAGE", "A package that a script needs.", "requirements"),
     click.option("--args", metavar="STRING", help="A script's own arguments, split as a shell would."),
     several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one."),

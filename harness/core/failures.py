@@ -21,6 +21,10 @@ class Unavailable(Exception):
     """This release or machine lacks something that the job needs."""
 
 
+class UnprotectedFiles(Exception):
+    """Nothing on this machine could keep a script from changing the user's files."""
+
+
 class DeviceUnusable(Exception):
     """The machine has the device and the build was made for it, but the two do not work together."""
 

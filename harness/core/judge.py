@@ -244,6 +244,8 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
         return Judgement("error", f"out of memory {where}: {summary}")
     if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
         return Judgement("error", f"{cause.value}: {summary}", cause=cause)
+    if failure.type == "UnprotectedFiles":
+        return Judgement("error", failure.message)
     if "InterpreterLimit" in failure.traceback:
         return Judgement("skipped", f"{failure.message.splitlines()[0][:200]}. Make the tensors smaller, or use a GPU")
     if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):

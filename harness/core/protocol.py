@@ -12,7 +12,17 @@ from .files import write_atomically
 from .jobs import A, Job
 from .serial import Json, from_json, to_json
 
-PROTOCOL = 2
+PROTOCOL = 3
+
+
+@dataclass(frozen=True)
+class FileAccess:
+    """What a job's private view of the files needs to know."""
+
+    writable: list[str] = field(default_factory=list)  # Besides the job's folder, only writes to these are real.
+    read_only: list[str] = field(default_factory=list)
+    project: Optional[str] = None  # The folder of the script, if the job runs one.
+    likely_places: list[str] = field(default_factory=list)  # For its other writes.
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,24 @@ class Context:
     shared: Optional[str] = None  # A folder for work that the jobs of one command have in common.
     stock: bool = True  # Leave torch exactly as it was installed.
     environ: dict[str, str] = field(default_factory=dict)
+    files: Optional[FileAccess] = None  # None: it gets no private view.
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
+
+    @property
+    def view(self) -> Path:
+        """Holds what the job has written to its private view."""
+        return self.path("view")
+
+    @property
+    def temporary_link(self) -> Path:
+        """A short name for the job's temporary folder. Sockets are made there, and their paths hold 107 bytes."""
+        return Path("/tmp", f"repromatrix-{Path(self.folder).name}")
+
+    @property
+    def temporary_folder(self) -> Path:
+        return self.temporary_link if self.temporary_link.exists() else self.path("tmp")
 
     def enter(self, stage: Stage) -> None:
         write_atomically(self.path("stage"), stage.value)

@@ -142,5 +142,6 @@ def materialise(runner: Runner, cell: Cell, traced: Trace | None, reduction: Red
     job = WriteVariant(
         runner.program(cell), str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors
     )
-    runner.pool.perform(runner.task(cell, job)).value("writing a smaller bundle")
+    task = replace(runner.task(cell, job), writes=(folder,))
+    runner.pool.perform(task).value("writing a smaller bundle")
     return replace(cell, bundle=load_bundle(folder, name=cell.repro), dtype=dtype, flags="default", flag_set={})

@@ -46,7 +46,9 @@ def bundle_entries(bundle: Bundle, warn: Callable[[str], None]) -> Entries:
 def trace_entries(runner: Runner, cell: Cell) -> Entries:
     """Run the cell once more, in a new interpreter with TORCH_TRACE set."""
     folder = runner.pool.scratch.new_folder("trace")
-    _, code = runner.measure(cell, replace(runner.cell_task(cell, isolate=True), environ={"TORCH_TRACE": str(folder)}))
+    task = runner.cell_task(cell, isolate=True)
+    task = replace(task, environ={**task.environ, "TORCH_TRACE": str(folder)}, writes=(folder,))
+    _, code = runner.measure(cell, task)
     log = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.log")) if not path.is_symlink())
     found = {"output_code.py": code, "torch_trace.log": log}
     return {name: scrub(text).encode() for name, text in found.items() if text}

@@ -18,6 +18,7 @@ from ..core.files import PACKAGE, STANDARD_LIBRARY, is_installed, stamp
 from ..core.jobs import Read
 from ..core.protocol import Context
 from ..core.serial import to_json
+from ..file_view import Originals
 
 SYSTEM = ("/proc/", "/sys/", "/dev/", f"{PACKAGE}/")
 TORCHS_OWN = ("torch", "functorch", "torchgen", "triton", "sympy", "numpy", __name__.partition(".")[0])
@@ -40,7 +41,8 @@ class ReadLog:
     def __init__(self, context: Context) -> None:
         self.file = os.open(context.path("reads"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         caches = (os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "REPROMATRIX_TOOLCHAIN"))
-        self.ignored = (*SYSTEM, *(f"{folder}/" for folder in (context.folder, *caches)))
+        self.ignored = (*SYSTEM, *(f"{folder}/" for folder in (context.folder, context.temporary_folder, *caches)))
+        self.originals = Originals(context)
         self.seen: set[tuple[str, str]] = set()
         self.inside = threading.local()
         variables = type(os.environ)
@@ -69,13 +71,14 @@ class ReadLog:
     def note(self, kind: Any, name: str) -> None:
         if (kind, name) not in self.seen:
             self.seen.add((kind, name))
-            read = Read(kind, name, stamp(name, kind == "listing") if kind in ("file", "listing") else "")
+            is_path = kind in ("file", "listing")
+            read = Read(kind, name, stamp(self.originals.readable_at(name), kind == "listing") if is_path else "")
             os.write(self.file, json.dumps(to_json(read)).encode() + b"\n")
 
     def note_path(self, kind: str, given: Any) -> None:
         if not isinstance(given, (str, bytes, os.PathLike)) or getattr(self.inside, "now", False):
             return
-        path = os.path.abspath(os.fsdecode(given))
+        path = self.originals.name(os.path.abspath(os.fsdecode(given)))
         if f"{path}/".startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
             return
         if is_installed(path) and asker(sys._getframe()) in TORCHS_OWN:
@@ -112,7 +115,7 @@ class ReadLog:
     def hear(self, event: str, details: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(details[0], (str, bytes, os.PathLike)):
             if details[2] & (os.O_TRUNC | os.O_EXCL):  # What it reads there later is its own.
-                self.seen.add(("file", os.path.abspath(os.fsdecode(details[0]))))
+                self.seen.add(("file", self.originals.name(os.path.abspath(os.fsdecode(details[0])))))
             elif not details[2] & os.O_WRONLY:
                 self.note_path("file", details[0])
         elif event in ("os.listdir", "os.scandir"):

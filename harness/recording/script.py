@@ -26,6 +26,7 @@ from ..core.flags import Settings
 from ..core.jobs import Moment, RecordedRepro, RecordedScript, RecordScript
 from ..core.protocol import Context
 from ..core.serial import to_json
+from ..file_view import writes
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.device import seed_everything
 from . import global_settings, main, modules, rewrite, without_gpu
@@ -167,6 +168,8 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     script = job.script
     torch_private.import_compiler()
     torch.set_num_threads(1)
+    os.environ["TMPDIR"] = str(context.temporary_folder)
+    torch_private.before_saving(writes.assist(context).before_writing).start()
     if "triton" in script.text and not context.gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments.
     tree = ast.parse(script.text, script.path)

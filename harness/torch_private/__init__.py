@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -179,6 +180,17 @@ def nodes_made_from_now() -> Callable[[Any], bool]:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def before_saving(listener: Callable[[object], None]) -> Any:
+    """A patch that tells of each file that torch.save is about to write from C++."""
+    open_writer = torch.serialization._open_zipfile_writer
+
+    def announce_and_open(target: object) -> Any:
+        listener(target)
+        return open_writer(target)
+
+    return mock.patch.object(torch.serialization, "_open_zipfile_writer", announce_and_open)
 
 
 def is_freezing() -> bool:

@@ -24,6 +24,7 @@ from ..core.files import PACKAGE, is_users, write_atomically
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.protocol import Context
 from ..core.serial import to_json
+from ..file_view import writes
 from ..recording import main, without_gpu
 from ..recording.reads import ReadLog
 from .imports import ImportHooks
@@ -42,7 +43,8 @@ class Process:
         self.on_cpu = not devices.is_accelerator(job.device)
         os.register_at_fork(after_in_child=self.forked)
         sys.dont_write_bytecode = True
-        tempfile.tempdir = str(context.path("tmp"))
+        tempfile.tempdir = os.environ["TMPDIR"] = str(context.temporary_folder)
+        self.linked_files = writes.assist(context)
         if self.on_cpu:
             without_gpu.rewrite_imports(self.compile)
         self.hooks.after("torch", self.watch)
@@ -87,6 +89,7 @@ class Process:
                 shortcuts.install()
                 shortcuts.keep_graph_caches_in(self.context.path("graphs"))
 
+        torch_private.before_saving(self.linked_files.before_writing).start()
         apply_shared(self.job.settings)
         seed_everything(0)
         self.hooks.after("numpy.random", lambda module: module.seed(0))
@@ -100,7 +103,8 @@ class Process:
             self.hooks.after(name, patch)
         self.hooks.after(shortcuts.COMPILER, use_caches)
         # Inductor fixes the place of its precompiled headers when this is imported.
-        self.hooks.around[shortcuts.CODECACHE] = lambda: mock.patch.object(tempfile, "tempdir", os.environ["TMPDIR"])
+        toolchain = str(shortcuts.toolchain_folder())
+        self.hooks.around[shortcuts.CODECACHE] = lambda: mock.patch.object(tempfile, "tempdir", toolchain)
         if self.job.device == devices.INTERPRETER:
             torch_private.interpret_triton()
             torch_private.clear_counters()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import importlib
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import file_view
 from ..core import jobs, protocol
 from ..core.evidence import Stage
 from ..core.failures import Refusal, Unavailable, describe_error
@@ -38,6 +41,21 @@ def become_script(job: jobs.RunScript, context: Context) -> None:
     os.execv(sys.executable, [sys.executable, job.path])
 
 
+def prepare_files(job: jobs.Job[Any], context: Context) -> jobs.Job[Any]:
+    """Returns the job as it is to be done in its private view, where a script may lie elsewhere."""
+    for name in ("cwd", "tmp"):
+        context.path(name).mkdir()
+    with contextlib.suppress(OSError):  # Then the long name has to do.
+        context.temporary_link.symlink_to(context.path("tmp"))
+    file_view.enter(context)
+    os.chdir(context.path("cwd"))
+    if isinstance(job, (jobs.RecordScript, jobs.WatchScript)):
+        script = replace(job.script, path=file_view.path_in_view(context, job.script.path))
+        job = replace(job, script=script)
+        protocol.write_job(job, context)  # The script's child processes read it.
+    return job
+
+
 def perform(folder: Path) -> None:
     try:
         job, context = protocol.read_job(folder)
@@ -48,16 +66,14 @@ def perform(folder: Path) -> None:
     os.environ.update(context.environ)
     if context.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = context.gpu
-    for name in ("cwd", "tmp"):
-        (folder / name).mkdir()
-    os.chdir(folder / "cwd")
     reply: Reply[Any]
     try:
         context.enter(Stage.START)
+        job = prepare_files(job, context)
         module, _, function = HANDLERS[type(job)].rpartition(".")
         handler = getattr(importlib.import_module(f"..{module}", __package__), function)
         # Only now: inductor fixes the place of its precompiled headers when it is imported.
-        tempfile.tempdir = str(folder / "tmp")
+        tempfile.tempdir = str(context.temporary_folder)
         reply = Reply(handler(job, context))
     except Refusal as refusal:
         reply = Reply(refused=str(refusal))

@@ -23,6 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .. import file_view
+
 LOG_LIMIT = 4 << 20
 LOG_KEPT = 64 << 10
 POLL_SECONDS = 0.02
@@ -184,6 +186,7 @@ class Server:
 
 
 def main() -> None:
+    file_view.overlays_work()  # Once for all jobs, and while this process is small enough to fork quickly.
     server = Server()
     try:
         server.serve()

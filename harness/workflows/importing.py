@@ -17,13 +17,14 @@ from ..config.bundle import Bundle, Script, load_bundle, write_meta
 from ..config.document import Document
 from ..config.schema import ReportedOn, ReproFile
 from ..core import script_words, words
+from ..core.failures import UnprotectedFiles
 from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
 from ..environments.releases import Release
 from ..errors import InputError, MachineError, ReproMatrixError
 from ..files import digest_of, own_code, read_json, write_json
 from ..hosts.execution import reads
-from ..hosts.execution.as_written import alone, spec_for
+from ..hosts.execution.as_written import one_execution
 from ..hosts.execution.obstacles import device_obstacle
 from ..hosts.execution.runner import Runner
 from ..sources.scripts import compiles_on
@@ -69,7 +70,7 @@ class Importer:
         self.runner, self.pool, self.source = runner, runner.pool, source
         exists = functools.partial(self.pool.provider.exists, requirements=source.requirements)
         self.releases = sorted(releases, key=lambda release: (exists(release), release.order), reverse=True)
-        given = source.spec, source.requirements, runner.options.variables
+        given = source.spec, source.requirements, runner.options.variables, self.pool.settings.allow_write
         self.home = self.pool.settings.root / "imports" / digest_of(given, bool(self.pool.machine.gpus), own_code())
 
     def remembered(self) -> list[Bundle] | None:
@@ -163,8 +164,8 @@ class Importer:
     def record(self, release: Release, spec: ScriptSpec) -> tuple[Manifest, dict[int, Path]]:
         cell = self.cell(release, self.source.unrecorded(Manifest(spec, [], [], None)), on_gpu=True)
         assert cell.bundle.script
-        task = self.runner.task(cell, RecordScript(spec_for(self.pool, cell.bundle.script)))
-        with alone(cell.bundle.script):
+        with one_execution(self.pool, cell.bundle.script) as executed:
+            task = self.runner.task(cell, RecordScript(executed))
             outcome = self.pool.perform(replace(task, doing=f"Recording {self.source.argument}"))
         read, folders, problems = reads.reads_of(outcome.folder, self.pool.settings.sandbox), {}, []
         if outcome.reply is None and not (outcome.exit.killed_for or outcome.exit.trouble):
@@ -172,6 +173,8 @@ class Importer:
                 spec, read, [], f"while it was recorded, its process {words.ending(outcome.exit.status)}"
             ), {}
         if outcome.reply and (failure := outcome.reply.failure):
+            if failure.type == UnprotectedFiles.__name__:
+                raise MachineError(f"{failure.message}.")
             return Manifest(spec, read, [], f"recording it failed with {words.exception(failure)}"), {}
         result = outcome.value("recording it")
         for number, repro in enumerate(result.repros, 1):

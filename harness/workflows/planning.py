@@ -53,6 +53,7 @@ class Options:
     memory: int | None = None
     isolate: bool = False
     sandbox: bool = False
+    allow_write: Sequence[str] = ()
     index: str | None = None
     disk_budget: int | None = None
     yes: bool = False
@@ -257,6 +258,19 @@ def given_variables(entries: Sequence[str], problems: list[str]) -> dict[str, st
     return found
 
 
+def writable_paths(options: Options, problems: list[str]) -> tuple[Path, ...]:
+    if options.allow_write and options.sandbox:
+        problems.append("--allow-write cannot go with --sandbox, in which a script sees none of your files.")
+    paths = []
+    for given in options.allow_write:
+        path = os.path.expanduser(given)
+        if os.path.exists(path):
+            paths.append(Path(path).resolve())
+        else:
+            problems.append(f'--allow-write: "{given}" does not exist. Make it first, or name the folder above it.')
+    return tuple(paths)
+
+
 @contextlib.contextmanager
 def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]:
     problems: list[str] = []
@@ -279,7 +293,14 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
         index = None
     timeout = options.timeout or matrix.file.timeout or DEFAULT_TIMEOUT
     settings = PoolSettings(
-        options.jobs, timeout, options.memory, options.isolate, options.sandbox, index, options.disk_budget
+        options.jobs,
+        timeout,
+        options.memory,
+        options.isolate,
+        options.sandbox,
+        index,
+        options.disk_budget,
+        writable_paths(options, problems),
     )
     console = Console(options.yes)
     with open_pool(settings, console) as pool:

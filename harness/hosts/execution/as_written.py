@@ -1,11 +1,11 @@
 """Running a script as it was written, and again in other ways where that decides what its ending means."""
 
+import contextlib
 import re
-import shutil
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from ...core.verdict import FAILING, WORST_FIRST
 from ...files import read_json
 from .pool import WorkerPool
 from .reads import reads_of, withheld
+from .scratch import copy_files, remove_folder
 from .task import Outcome, Task
 
 SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
@@ -35,16 +36,26 @@ def runs_as_written(cell: Cell) -> bool:
     return cell.bundle.script is not None and cell.dtype == "native" and movable
 
 
-def spec_for(pool: WorkerPool, script: Script) -> ScriptSpec:
-    """Under the sandbox it gets copies of the files beside it that it names, and no others."""
-    path = Path(script.spec.path)
-    nearby = path.parent.iterdir() if pool.settings.sandbox else ()
-    beside = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in script.spec.text and file.is_file()]
-    return replace(script.spec, path=str(pool.scratch.reachable(path.parent, [path, *beside]) / path.name))
+@contextlib.contextmanager
+def one_execution(pool: WorkerPool, script: Script) -> Iterator[ScriptSpec]:
+    """Under the sandbox it gets new copies of the files beside it that it names, and no others."""
+    with alone(script):
+        if not pool.settings.sandbox:
+            yield script.spec
+            return
+        path = Path(script.spec.path)
+        nearby = (file for file in path.parent.iterdir() if file.is_file())
+        named = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in script.spec.text]
+        copy = pool.scratch.new_folder("copy")
+        copy_files(path.parent, [path, *named], copy)
+        try:
+            yield replace(script.spec, path=str(copy / path.name))
+        finally:
+            remove_folder(copy)
 
 
 def alone(script: Script) -> threading.Lock:
-    """Two runs of one script would write the same files, and two distributed ones would take the same port."""
+    """Two runs of one script could take the same port, or meet in what --allow-write names."""
     return locks["a port" if "distributed" in script.spec.text else script.spec.path]
 
 
@@ -111,16 +122,16 @@ class AsWritten:
         cell, script = self.cell, self.cell.bundle.script
         assert script
         ways = compiles, judges, substitutes, self.tolerance, self.pool.settings.timeout / 3
-        job = WatchScript(spec_for(self.pool, script), cell.device, cell.flag_set, *ways)
-        task = replace(self.task(job), doing=f"{cell.id}, as written")
-        with alone(script):
+        with one_execution(self.pool, script) as spec:
+            job = WatchScript(spec, cell.device, cell.flag_set, *ways)
+            task = replace(self.task(job), doing=f"{cell.id}, as written")
             outcome = self.pool.perform(task)
         evidence, seen = gather(outcome, job)
         reads = reads_of(outcome.folder, self.pool.settings.sandbox) if judges else []
         seen = replace(seen, withheld=withheld(reads, {*task.variables, *task.environ}), unrecorded=script.unrecorded)
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
-        shutil.rmtree(outcome.folder, ignore_errors=True)
+        remove_folder(outcome.folder)
         return Watched(replace(evidence, peak_memory=outcome.peak_memory), seen, reads, text)
 
     def measure(self, explained: Callable[[], bool], repeats: bool = False) -> Watched:

@@ -40,7 +40,8 @@ class Ended:
 
 
 class Parent:
-    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path, caches: tuple[Path, ...]) -> None:
+        self.caches = caches  # Its jobs write to these.
         self.log = folder / "log"
         with self.log.open("wb") as log:
             self.process = Supervised(

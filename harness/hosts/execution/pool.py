@@ -1,7 +1,6 @@
 """The worker parents of one command, and doing a task in a child of one."""
 
 import contextlib
-import shutil
 import sys
 import threading
 import time
@@ -24,11 +23,12 @@ from ...errors import MachineError
 from ...files import cache_folder, read_json
 from . import sandbox
 from .caches import CompileCache, copy_isa_probes
+from .file_access import download_caches, file_access
 from .parent import Parent, ParentLost, tail
 from .scheduling import Budget, Stopped
-from .scratch import Scratch
+from .scratch import Scratch, remove_folder
 from .task import GIB, Outcome, Task
-from .variables import worker_variables
+from .variables import passed_on_variables, worker_variables
 
 DEFAULT_TIMEOUT = 600.0
 IDLE_PARENTS = 4
@@ -44,6 +44,7 @@ class PoolSettings:
     sandbox: bool = False
     index: str | None = None
     disk_budget: int | None = None
+    allow_write: tuple[Path, ...] = ()
 
     @property
     def root(self) -> Path:
@@ -92,7 +93,9 @@ class WorkerPool:
             writable = [self.scratch.folder, cache.kernels, cache.toolchain, weights]
             command = sandbox.wrap(command, environment, writable, task.gpu)
         own = {**(cache.probed() if empty_cache else {}), **task.at_start}
-        return Parent(command, worker_variables(kernels, cache.toolchain, own, task.gpu), folder)
+        kernels.mkdir(exist_ok=True)
+        variables = worker_variables(kernels, cache.toolchain, own, task.gpu)
+        return Parent(command, variables, folder, caches=(kernels, cache.toolchain, weights))
 
     @contextlib.contextmanager
     def parent_for(self, task: Task[A], environment: Environment) -> Iterator[Parent]:
@@ -121,7 +124,7 @@ class WorkerPool:
                 copy_isa_probes(
                     parent.log.parent / "kernels", self.cache_for(environment, task.at_start).folder / "probes"
                 )
-                shutil.rmtree(parent.log.parent, ignore_errors=True)
+                remove_folder(parent.log.parent)
 
     def spare_interpreter(self, task: Task[A]) -> None:
         """In the background, import torch in the interpreter that this family's next isolated task will get."""
@@ -191,20 +194,39 @@ class WorkerPool:
         finally:
             done.set()
 
+    def context_for(self, task: Task[A], environment: Environment, card: str | None) -> protocol.Context:
+        alone = task.isolate or self.settings.isolate
+        shared = self.scratch.folder / "shared"
+        context = protocol.Context(
+            str(self.scratch.new_folder("job")),
+            environment.identity,
+            card,
+            shared=None if alone else str(shared),
+            stock=alone and not (isinstance(task.job, RunCell) and task.job.watch_code),
+            environ=task.environ,
+        )
+        if self.settings.sandbox or Path("/") in self.settings.allow_write:
+            return context
+        downloads, moved = download_caches({**passed_on_variables(), **task.variables, **task.environ})
+        writable = [shared, *task.writes, *downloads, *self.settings.allow_write]
+        return replace(context, environ={**moved, **task.environ}, files=file_access(task, environment, writable))
+
     def attempt(self, task: Task[A]) -> Outcome[A]:
-        environment, alone = self.provider.get(task.release, task.requirements), task.isolate or self.settings.isolate
-        shared = None if alone else str(self.scratch.folder / "shared")
-        stock = alone and not (isinstance(task.job, RunCell) and task.job.watch_code)
+        environment = self.provider.get(task.release, task.requirements)
         with (
             self.parent_for(task, environment) as parent,
             self.budget.claim(task.threads, task.memory, task.device == "cuda") as card,
         ):
-            folder = self.scratch.new_folder("job")
-            context = protocol.Context(str(folder), environment.identity, card, shared, stock, task.environ)
+            context = self.context_for(replace(task, writes=(*task.writes, *parent.caches)), environment, card)
+            folder = Path(context.folder)
             protocol.write_job(task.job, context)
             started = time.monotonic()
-            with self.progress(task.doing, folder):
-                ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
+            try:
+                with self.progress(task.doing, folder):
+                    ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
+            finally:
+                context.temporary_link.unlink(missing_ok=True)
+                remove_folder(context.view)
         try:
             reply, stage = protocol.read_reply(folder, task.job), Stage(tail(folder / "stage") or "start")
         except ValueError as error:

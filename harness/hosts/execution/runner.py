@@ -51,9 +51,8 @@ class Runner:
     def __init__(self, pool: WorkerPool, store: Store, console: Console, options: RunOptions) -> None:
         self.pool, self.store, self.console, self.options = pool, store, console, options
         self.machine, self.doctor = pool.machine.description, Doctor(pool)
-        self.context = digest_of(
-            self.machine["id"], own_code(), options.trials, options.tolerance, toolchain_variables(), options.variables
-        )
+        given = options.trials, options.tolerance, options.variables, pool.settings.allow_write
+        self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")
 
     def key(self, cell: Cell, environment: Environment | None, reads: list[Read] | None = None) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import shutil
 import tempfile
 import threading
@@ -10,11 +11,30 @@ from pathlib import Path
 from ...files import cache_folder, digest_of
 
 
+def remove_folder(folder: Path) -> None:
+    """Also where an overlay or a script has left folders that their owner may not enter or change."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, subfolders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in subfolders):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def remove_abandoned(runs: Path) -> None:
     for folder in runs.iterdir():
         with contextlib.suppress(OSError), (folder / "use").open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
+
+
+def copy_files(folder: Path, files: list[Path], target: Path) -> None:
+    for path in files:
+        if path.resolve().is_relative_to(folder.resolve()):  # A link could lead back into the home folder.
+            copy = target / path.relative_to(folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 class Scratch:
@@ -31,7 +51,7 @@ class Scratch:
                 runs.mkdir(parents=True, exist_ok=True)
                 remove_abandoned(runs)
                 run = Path(tempfile.mkdtemp(dir=runs))
-                self.cleanup.callback(shutil.rmtree, run, ignore_errors=True)
+                self.cleanup.callback(remove_folder, run)
                 # It gets its name only once it is locked, so that no other run takes it for abandoned.
                 fcntl.flock(self.cleanup.enter_context((run / "held").open("w")), fcntl.LOCK_EX)
                 (run / "held").rename(run / "use")
@@ -48,8 +68,6 @@ class Scratch:
             return folder
         copy = self.folder / f"copy-{digest_of(folder, files)}"
         with self.lock:
-            for path in [] if copy.exists() else files:
-                if path.resolve().is_relative_to(folder.resolve()):  # A link could lead back into the home folder.
-                    (copy / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, copy / path.relative_to(folder))
+            if not copy.exists():
+                copy_files(folder, files, copy)
         return copy

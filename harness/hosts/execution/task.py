@@ -29,6 +29,7 @@ class Task(Generic[A]):
     timeout: float | None = None
     environ: dict[str, str] = field(default_factory=dict)  # Set in the job's own process.
     doing: str | None = None  # Said now and then while it runs, with how many calls it has made.
+    writes: tuple[Path, ...] = ()  # Folders besides its own in which it leaves something.
 
     @property
     def family(self) -> object:

@@ -18,6 +18,10 @@ def toolchain_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in TOOLCHAIN if os.environ.get(name)}
 
 
+def passed_on_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if ALLOWED.fullmatch(name)}
+
+
 def is_passed_on(name: str) -> bool:
     return bool(ALLOWED.fullmatch(name)) or name in TOOLCHAIN
 
@@ -28,7 +32,7 @@ def ignored_variables() -> list[str]:
 
 def worker_variables(kernels: Path, toolchain: Path, own: dict[str, str], gpu: bool) -> dict[str, str]:
     return {
-        **{name: value for name, value in os.environ.items() if ALLOWED.fullmatch(name)},
+        **passed_on_variables(),
         **toolchain_variables(),
         "PYTHONHASHSEED": "0",
         "PYTHONUTF8": "1",

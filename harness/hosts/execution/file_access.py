@@ -1,0 +1,61 @@
+"""Which real files a job may change: our caches, download caches, and what --allow-write names."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ...core.jobs import A, RecordScript, WatchScript
+from ...core.protocol import FileAccess
+from ...environments.environment import Environment
+from ...files import cache_folder
+from .task import Task
+
+# By the variable that moves each: its name in the user's cache folder, and the parts of it that hold only downloads.
+DOWNLOADS = {"HF_HOME": ("huggingface", ("hub", "xet")), "TORCH_HOME": ("torch", ("hub",))}
+
+
+def download_caches(variables: dict[str, str]) -> tuple[list[Path], dict[str, str]]:
+    """The folders, and the variables that name them. Where the user has no such cache, one of ours stands in."""
+    users_caches = Path(variables.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folders = [Path(variables["HF_HUB_CACHE"]).expanduser()] if variables.get("HF_HUB_CACHE") else []
+    moved = {}
+    for variable, (name, parts) in DOWNLOADS.items():
+        home = Path(variables.get(variable) or users_caches / name).expanduser()
+        if not variables.get(variable) and not os.path.isdir(home):
+            home = cache_folder() / "downloads" / name
+            moved[variable] = str(home)
+        folders += [home / part for part in parts]
+    absolute = [folder for folder in folders if folder.is_absolute()]
+    for folder in absolute:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+    return absolute, moved
+
+
+def named_places(script_folder: Path, words: Iterable[str]) -> list[str]:
+    """The places that a script's arguments and variables may name."""
+    values = (word.rpartition("=")[2] for word in words)
+    paths = [os.path.join(script_folder, os.path.expanduser(value)) for value in values]
+    return [place for path in paths for place in (path, os.path.dirname(path)) if os.path.exists(place)]
+
+
+def file_access(task: Task[A], environment: Environment, writable: Sequence[Path]) -> FileAccess:
+    project = None
+    places = [os.path.expanduser("~"), "/tmp", "/var/tmp"]
+    if isinstance(task.job, RecordScript | WatchScript):
+        project = Path(task.job.script.path).parent
+        places += named_places(project, [*task.job.script.args, *task.environ.values()])
+
+    # The libraries of torch must stay the very files that the parent has loaded, so no overlay may cover them.
+    # In an environment of our own, Python also keeps its bytecode there.
+    package = Path(environment.contents["location"])
+    # A source build may lie in the user's project, whose other files still get their overlay.
+    packages = package.parent if package.parent.name in ("site-packages", "dist-packages") else package
+    writable = [*writable, packages] if environment.managed else writable
+    return FileAccess(
+        writable=[str(path) for path in writable if os.path.exists(path)],
+        read_only=[] if environment.managed else [str(packages)],
+        project=str(project) if project else None,
+        likely_places=places,
+    )
