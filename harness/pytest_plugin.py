@@ -47,6 +47,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Summary())
 
 
+def remarks_on(item: pytest.Item, results: list[Result]) -> list[str]:
+    """For the summary, which names every test with a call that is no pass."""
+    worst = min(results, key=lambda result: WORST_FIRST.index(result.verdict), default=None)
+    if worst is None:
+        return []
+    if not worst:
+        return [f"{worst.verdict}: {worst.reason}"]
+    return [f"marked {MARKER}, but no call diverges"] if item.get_closest_marker(MARKER) else []
+
+
 class Watching:
     """Runs where the tests do. What it finds travels on their reports, as plain data."""
 
@@ -55,6 +65,7 @@ class Watching:
         self.folder = config.invocation_params.dir / Path(config.option.repromatrix_bundles).expanduser()
         self.seen: Watch | None = None
         self.reported = False
+        self.description = ""
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Hook:
@@ -63,7 +74,7 @@ class Watching:
         if self.seen is None:  # Finding the compiled functions takes a while, so it is done once.
             self.stack.enter_context(routing.diversion)
             logging.getLogger("repromatrix").disabled = True  # A test may assert that nothing is logged.
-        self.reported = False
+        self.description = ""
         with watch(every=self.options.repromatrix_every, memory=self.options.repromatrix_memory) as self.seen:
             yield
 
@@ -71,28 +82,39 @@ class Watching:
         self.stack.close()
         logging.getLogger("repromatrix").disabled = False
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """A rerun starts here. What diverged in an earlier attempt is still a divergence, and fails this one too."""
+        self.reported = False
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Hook:
         report = (yield).get_result()
-        if self.seen is None or report.when == "setup":
+        if self.seen is None or (report.when == "setup" and report.passed):
             return
-        results, marker = self.seen.results, item.get_closest_marker(MARKER)
-        diverging = [result for result in results if result.verdict == "diverges"]
+        diverging = [result for result in self.seen.results if result.verdict == "diverges"]
         if diverging and not self.reported:
             self.reported = True
-            if report.passed and (marker or hasattr(report, "wasxfail")):
-                why = marker.kwargs.get("reason", *marker.args[:1]) if marker else report.wasxfail
-                report.outcome, report.wasxfail = "skipped", str(why or diverging[0].reason)
-            elif report.passed:
-                report.outcome, report.longrepr = "failed", self.describe(item, diverging)
-            elif report.failed:
-                report.sections.append(("repromatrix", self.describe(item, diverging)))
+            self.report_divergence(item, report, diverging)
         if report.when == "teardown":
-            remarks = [f"{r.verdict}: {r.reason}" for r in results if not r and r.verdict != "diverges"][:1]
-            if marker and results and all(results):
-                remarks = [f"marked {MARKER}, but no call diverges"]
-            verdicts = dict(collections.Counter(result.verdict for result in results))
+            verdicts = dict(collections.Counter(result.verdict for result in self.seen.results))
+            remarks = remarks_on(item, self.seen.results)
             report.repromatrix = {"calls": self.seen.calls, "verdicts": verdicts, "remarks": remarks}
+
+    def report_divergence(self, item: pytest.Item, report: Any, diverging: list[Result]) -> None:
+        marker = item.get_closest_marker(MARKER)
+        if report.failed:
+            report.sections.append(("repromatrix", self.described(item, diverging)))
+        elif marker or hasattr(report, "wasxfail"):
+            why = marker.kwargs.get("reason", *marker.args[:1]) if marker else report.wasxfail
+            report.outcome, report.wasxfail = "skipped", str(why or diverging[0].reason)
+        else:  # Also where the test went on to skip itself.
+            report.outcome, report.longrepr = "failed", self.described(item, diverging)
+
+    def described(self, item: pytest.Item, diverging: list[Result]) -> str:
+        """Once a test, so that its reruns save no further bundles."""
+        self.description = self.description or self.describe(item, diverging)
+        return self.description
 
     def describe(self, item: pytest.Item, diverging: list[Result]) -> str:
         first, name = diverging[0], re.sub(r"\W+", "_", item.nodeid).strip("_")[-100:]
@@ -104,7 +126,9 @@ class Watching:
                     (folder := self.folder / (f"{name}_{number}" if number > 1 else name)).mkdir()
                     break
             try:
-                saved = f"Saved in {first.save(folder)}; `repromatrix triage` makes a report of it."
+                saved = (
+                    f"Saved in {first.save(folder)}, with its real tensors; `repromatrix triage` makes a report of it."
+                )
             except RuntimeError:
                 folder.rmdir()
                 raise
@@ -117,24 +141,23 @@ class Summary:
     """Runs where the terminal is."""
 
     def __init__(self) -> None:
-        self.calls = self.tests = 0
-        self.verdicts = collections.Counter[str]()
-        self.remarks: list[str] = []
+        self.tests: dict[str, dict[str, Any]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if found := getattr(report, "repromatrix", None):
-            self.calls += found["calls"]
-            self.tests += bool(found["calls"])
-            self.verdicts.update(found["verdicts"])
-            self.remarks += [f"{report.nodeid}: {remark}" for remark in found["remarks"]]
+            self.tests[report.nodeid] = found  # A rerun's figures include those of the attempts before it.
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("repromatrix")
-        verdicts = ", ".join(f"{self.verdicts[v]:,} {v}" for v in WORST_FIRST if self.verdicts[v])
-        judged = f"{sum(self.verdicts.values()):,} of {count(self.calls, 'compiled call')} judged"
-        lines = [f"{judged}, in {count(self.tests, 'test')}: {verdicts or 'no verdicts'}"]
-        lines += sorted(self.remarks)[: None if terminalreporter.verbosity > 0 else MOST_LISTED]
-        if (left := len(self.remarks) + 1 - len(lines)) > 0:
+        tests = {name: found for name, found in self.tests.items() if found["calls"]}
+        calls = sum(found["calls"] for found in tests.values())
+        counts = sum((collections.Counter(found["verdicts"]) for found in tests.values()), collections.Counter[str]())
+        remarks = [f"{name}: {remark}" for name, found in tests.items() for remark in found["remarks"]]
+        verdicts = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in WORST_FIRST if counts[verdict])
+        judged = f"{sum(counts.values()):,} of {count(calls, 'compiled call')} judged"
+        lines = [f"{judged}, in {count(len(tests), 'test')}: {verdicts or 'no verdicts'}"]
+        lines += sorted(remarks)[: None if terminalreporter.verbosity > 0 else MOST_LISTED]
+        if (left := len(remarks) + 1 - len(lines)) > 0:
             lines.append(f"and {left:,} more, which -v lists")
-        for line in lines if self.calls else ["No test called anything compiled, so nothing was judged."]:
+        for line in lines if calls else ["No test called anything compiled, so nothing was judged."]:
             terminalreporter.write_line(line)

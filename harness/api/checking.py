@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from ..core.evidence import Evidence, Stage
 from ..core.failures import Refusal, describe_error
 from ..torch_private.compiled_functions import compile_arguments, compiles, context_of
 from ..torch_private.entry_points import name_of
+from ..torch_private.own_kernels import is_interpreting, repaired_interpreter
 from . import routing
 from .compiled import CompileCheck
+from .onnx_session import SessionCaller, is_session
 from .result import Result, result_of
-from .rewrites import RewriteCheck, is_session, run_session
-from .saving import KeptCall
+from .rewrites import RewriteCheck
+from .saving import BEYOND_BUNDLES, KeptCall
 from .sides import Check
 
 
@@ -91,14 +94,15 @@ def check(
         place, work = f"torch.compile of {name_of(program)}", CompileCheck(program, given, named, backward, options)
     else:
         place = f"{name_of(candidate)} against {name_of(program)}"
-        function = candidate if callable(candidate) else functools.partial(run_session, candidate)
+        function = candidate if callable(candidate) else SessionCaller(candidate, program)
         work = RewriteCheck(program, given, named, backward, function)
         is_same = torch_private.unwrapped(candidate) is program
         arguments = compiled_with(candidate) if is_same else None
     place += f", on torch {torch.__version__}"
     with routing.judging, routing.diversion, routing.on_side(Stage.COMPILED):
         try:
-            evidence = work.run()
+            with repaired_interpreter() if is_interpreting() else contextlib.nullcontext():
+                evidence = replace(work.run(), interpreted=is_interpreting() or None)
         except Refusal as refusal:
             return Result("inconclusive", f"the call cannot be judged: {refusal}", place=place)
         except Exception as error:
@@ -106,6 +110,8 @@ def check(
         call: KeptCall | str = "a bundle sets eager against torch.compile, so it cannot hold another candidate"
         if work.snapshot is None:
             call = "the call could not be copied"
+        elif work.snapshot.tangents:
+            call = BEYOND_BUNDLES
         elif arguments is not None:
             call = KeptCall(work.snapshot, work.modes, work.random, backward, arguments)
         return result_of(evidence, place, call)

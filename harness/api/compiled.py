@@ -15,7 +15,8 @@ from ..core.failures import describe_error
 from ..core.judge import doubt
 from ..numerics.compare import trouble
 from ..numerics.observe import Observation
-from ..subjects.candidates.torch_compile import BUILD_FAILURES, proof_of
+from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
+from ..subjects.draw_order import follow_from_another_order
 from ..subjects.generator import compare_generators, follow_from_other_draws, with_generator_test
 from ..subjects.widening import judge_wide
 from ..torch_private.compiled_functions import context_of, has_own_generator, separate_compiler_state
@@ -25,11 +26,10 @@ from .sides import Check, Side
 
 
 def with_toolchain(evidence: Evidence) -> Evidence:
-    """A machine that can build nothing is not the compiler's crash."""
-    if evidence.failure and any(name in evidence.failure.traceback for name in BUILD_FAILURES):
-        with separate_compiler_state({}), on_side(Stage.COMPILED):
-            return replace(evidence, toolchain_broken=not torch_private.builds_a_kernel())
-    return evidence
+    if evidence.failure is None:
+        return evidence
+    with on_side(Stage.COMPILED):
+        return replace(evidence, toolchain_broken=is_toolchain_broken(evidence.failure))
 
 
 class CompileCheck(Check):
@@ -39,6 +39,7 @@ class CompileCheck(Check):
         self.options = arguments.get("options") or {}
         context = context_of(self.compile(lambda: None))
         self.has_own_generator = bool(context) and flags.uses_inductor(arguments) and has_own_generator(context)
+        self.asks_for_eagers_draws = flags.uses_inductor(arguments) and not self.has_own_generator
         self.imposed: flags.Settings = {}
 
     def eager_side(self, snapshot: Snapshot) -> Side:
@@ -67,10 +68,16 @@ class CompileCheck(Check):
                 self.eager.changed(widened=True), lambda _: self.observe(True), first, comparison
             )
             evidence = replace(evidence, wide=wide, comparison=comparison)
-        if not first.random or not self.has_own_generator:
+        faults = evidence.faults
+        if not first.random or (faults and self.asks_for_eagers_draws):
             return evidence
-        stands = evidence.faults and not follow_from_other_draws(evidence.faults, self.eager.sample, first, other)
-        return evidence if stands else self.with_own_generator(first, evidence)
+        other_numbers = bool(faults) and follow_from_other_draws(faults, self.eager.sample, first, other)
+        other_order = bool(faults) and not other_numbers and follow_from_another_order(faults, self.eager, first, other)
+        if faults and not (other_numbers or other_order):
+            return evidence
+        if self.has_own_generator:
+            return self.with_own_generator(first, evidence)
+        return with_generator_test(evidence, GeneratorTest(0, None), []) if other_order else evidence
 
     def with_own_generator(self, first: Observation, evidence: Evidence) -> Evidence:
         side = self.compiled_side()

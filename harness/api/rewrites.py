@@ -21,7 +21,8 @@ from ..numerics.noise import unit_roundoff
 from ..numerics.observe import Key, Observation, root, unsteady_keys
 from ..numerics.precision import Precision
 from ..numerics.tensors import bitwise_equal
-from ..numerics.walk import Label, Slot, tensor_slots, walk
+from ..numerics.walk import Label, Slot
+from ..subjects.draw_order import follow_from_another_order
 from ..subjects.eager import steps_seen_by
 from ..subjects.generator import follow_from_other_draws
 from ..watching.call import CallObserver
@@ -29,16 +30,6 @@ from ..watching.snapshot import Call, Snapshot
 from .sides import Check, Side
 
 ONE_ROUNDING = 0.29  # Its RMS error at the head of a binade, where it is least, in unit roundoffs.
-
-
-def is_session(candidate: Any) -> bool:
-    return all(hasattr(candidate, name) for name in ("run", "get_inputs"))
-
-
-def run_session(session: Any, *args: Any, **kwargs: Any) -> Any:
-    """An ONNX Runtime session takes the tensors in their order."""
-    arrays = [slot.value.detach().cpu().numpy() for slot in tensor_slots(walk([args, kwargs], "call"))]
-    return session.run(None, dict(zip((given.name for given in session.get_inputs()), arrays)))
 
 
 @dataclass
@@ -143,7 +134,8 @@ class RewriteCheck(Check):
         evidence = replace(evidence, eager=ran, proof=Proof(), comparison=found, rewrite=Rewrite())
         if not evidence.faults:
             return evidence
-        if first.random and follow_from_other_draws(evidence.faults, self.eager.sample, first, other):
+        other_numbers = first.random and follow_from_other_draws(evidence.faults, self.eager.sample, first, other)
+        if other_numbers or follow_from_another_order(evidence.faults, self.eager, first, other):
             return replace(evidence, generator=GeneratorTest(0, None, other_draws=True))
         rewrite = least_accurate(evidence.faults, first)
         if rewrite.path and self.replays_it and (own := self.against_own_rounding(first, other, precision)):

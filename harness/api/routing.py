@@ -57,7 +57,12 @@ def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
     if thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
         return (function.eager if thread.side is Stage.EAGER else function.compiled)(*args, **kwargs)
     with on_side(Stage.COMPILED):
-        # Within a backward pass, it is a checkpoint's repetition of a call.
-        if receivers and torch_private.backward_pass() is None:
+        if not receivers or torch_private.repeats_a_call():
+            return function.compiled(*args, **kwargs)
+        # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.
+        if not judging.acquire(blocking=torch_private.backward_pass() is None):
+            return function.compiled(*args, **kwargs)
+        try:
             return receivers[-1](function, args, kwargs)
-        return function.compiled(*args, **kwargs)
+        finally:
+            judging.release()

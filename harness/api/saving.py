@@ -25,6 +25,7 @@ from ..watching.modes import Modes, RandomState, in_modes, silenced, unnoticed, 
 from ..watching.snapshot import Snapshot
 from . import routing
 
+BEYOND_BUNDLES = "a bundle holds no forward-mode or higher-order derivatives; give `repromatrix run` a script"
 TORCHS_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs")
 
 

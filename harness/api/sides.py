@@ -23,7 +23,7 @@ from ..subjects.device import seed_everything, synchronize
 from ..subjects.generator import Move, Sampler
 from ..subjects.run import cotangent
 from ..torch_private.entry_points import Subject
-from ..watching.call import EagerCall, NoCollectives, describe_run, has_other_ranks, precision_of
+from ..watching.call import EagerCall, describe_run, precision_of
 from ..watching.modes import Modes, RandomState, in_modes, read_modes, silenced, unnoticed, with_gradients
 from ..watching.snapshot import Call, Snapshot
 from .routing import on_side
@@ -53,7 +53,7 @@ class Side(EagerCall, Sampler):
 
     def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
         wide = wide or self.widened
-        guard = NoCollectives() if has_other_ranks() and self.stage is Stage.EAGER else contextlib.nullcontext()
+        guard = self.guarded() if self.stage is Stage.EAGER else contextlib.nullcontext()
         with self.snapshot.copy(torch.float64 if wide else None) as call, on_side(self.stage), guard:
             if self.move:
                 self.move(call.inputs() + call.state())

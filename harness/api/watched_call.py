@@ -20,13 +20,13 @@ from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import Subject
 from ..watching.call import LiveCall, generators
-from ..watching.gradients import BackwardTap
+from ..watching.gradients import BackwardPass, BackwardTap
 from ..watching.modes import Modes, aside, read_modes, silenced, unnoticed
 from ..watching.snapshot import Snapshot
 from . import routing
 from .compiled import with_toolchain
 from .result import Result, result_of
-from .saving import KeptCall
+from .saving import BEYOND_BUNDLES, KeptCall
 
 T = TypeVar("T")
 OTHER_DRAWS = (
@@ -46,6 +46,7 @@ class WatchedCall:
         self.function, self.place, self.report, self.is_open = function, place, report, is_open
         self.arguments = compiled_functions.compile_arguments(function.context)
         self.worst: Result | None = None
+        self.drew_otherwise = False
 
     def note(self, result: Result) -> None:
         if self.worst is None or rank(result) < rank(self.worst):
@@ -89,9 +90,16 @@ class WatchedCall:
             self.function.made_graph |= self.made_graph
         if live:
             self.conclude(live, functools.partial(self.judge_results, live, out, read_modes(), generators()), False)
-        if live and tap and self.worst and self.worst.verdict not in FAILING and hasattr(live, "reached"):
+        if (
+            live
+            and tap
+            and self.worst
+            and self.worst.verdict not in FAILING
+            and hasattr(live, "reached")
+            and not self.drew_otherwise
+        ):
             ends = {slot.path: slot.value for slot in tensor_slots(live.reached)}
-            tap.attach(ends, functools.partial(self.after_backward, live, tap))
+            tap.attach(ends, functools.partial(self.after_backward, live))
             live.forget_original()
             held(live.snapshot)
             if torch_private.has_compiled_autograd():
@@ -105,7 +113,9 @@ class WatchedCall:
         own = compiled_functions.has_own_generator(self.function.context)
         if live.first.random and (own or live.first.streams != [drawn]):
             raise Refusal(OTHER_DRAWS)
-        return live.judge_results(out, modes)
+        evidence = live.judge_results(out, modes, not compiled_functions.is_inductor(self.function.context))
+        self.drew_otherwise = bool(evidence and evidence.generator)
+        return evidence
 
     def is_faithful(self, live: LiveCall) -> bool:
         """Whether eager gives on the original what it gave on the copy. It is tried only if it changes nothing."""
@@ -136,7 +146,7 @@ class WatchedCall:
             result = result_of(with_toolchain(evidence), place, "")
             if result.verdict in FAILING:
                 kept = KeptCall(live.snapshot, live.eager.modes, live.eager.random, backward, self.arguments)
-                result = replace(result, _call=kept)
+                result = replace(result, _call=BEYOND_BUNDLES if live.is_beyond_bundles else kept)
             return evidence, result
 
         if (found := self.judging(judged)) is None:
@@ -148,11 +158,7 @@ class WatchedCall:
             result = Result("inconclusive", reason, place=self.place)
         self.note(result)
 
-    def after_backward(self, live: LiveCall, tap: BackwardTap) -> None:
-        def work() -> Evidence | None:
-            cotangents, gradients = tap.cotangents(), tap.gradients()
-            return live.judge_gradients(cotangents, gradients) if cotangents and gradients else None
-
+    def after_backward(self, live: LiveCall, read: Callable[[], BackwardPass]) -> None:
         if not self.is_open():
             return
         # On a GPU this is the device's own thread, and the one that holds the lock may be waiting for it.
@@ -160,6 +166,6 @@ class WatchedCall:
             self.note(Result("inconclusive", "its backward pass runs within another compiled call", place=self.place))
             return
         try:
-            self.conclude(live, work, True)
+            self.conclude(live, lambda: live.judge_gradients(read()), True)
         finally:
             routing.judging.release()

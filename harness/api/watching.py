@@ -42,27 +42,26 @@ class Watch:
         return f"{len(self.results):,} of {self.calls:,} compiled calls judged{verdicts}"
 
     def _call(self, function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
-        with routing.judging:
-            line, graphs = f"{name_of(function.eager)[:80]}{users_line()}", graphs_compiled()
-            self.calls += 1
-            self._counts[line] += 1
-            if (self._counts[line] - 1) % self._every:
-                try:
-                    return function.compiled(*args, **kwargs)
-                finally:
-                    function.made_graph |= graphs_compiled() > graphs
-            index: list[int] = []
+        line, graphs = f"{name_of(function.eager)[:80]}{users_line()}", graphs_compiled()
+        self.calls += 1
+        self._counts[line] += 1
+        if (self._counts[line] - 1) % self._every:
+            try:
+                return function.compiled(*args, **kwargs)
+            finally:
+                function.made_graph |= graphs_compiled() > graphs
+        index: list[int] = []
 
-            def report(result: Result) -> None:
-                """Again for the backward pass, if that is the worse."""
-                if not index:
-                    index.append(len(self.results))
-                    self.results.append(result)
-                self.results[index[0]] = self._keep(result)
+        def report(result: Result) -> None:
+            """Again for the backward pass, if that is the worse."""
+            if not index:
+                index.append(len(self.results))
+                self.results.append(result)
+            self.results[index[0]] = self._keep(result)
 
-            room = self._memory - sum(copy.size for copy in self._copies)
-            call = WatchedCall(function, f"compiled call {self.calls} ({line})", report, lambda: self._open)
-            return call.run(args, kwargs, room, self._copies.add)
+        room = self._memory - sum(copy.size for copy in self._copies)
+        call = WatchedCall(function, f"compiled call {self.calls} ({line})", report, lambda: self._open)
+        return call.run(args, kwargs, room, self._copies.add)
 
     def _keep(self, result: Result) -> Result:
         """Copies are large, so only the first finding of each kind holds on to one."""

@@ -1,6 +1,5 @@
 """Commands about the environments that cells run in."""
 
-import shutil
 import time
 from typing import Any
 
@@ -61,7 +60,6 @@ def path(version: str, **shared: Any) -> None:
 def prune(versions: tuple[str, ...], disk_budget: int | None) -> None:
     """Remove the named environments, or enough to meet --disk-budget, or else all. Any in use is kept."""
     from ..environments import env_cache
-    from ..files import cache_folder
 
     installed = env_cache.installed()
     chosen = [] if versions or disk_budget is not None else installed
@@ -77,8 +75,7 @@ def prune(versions: tuple[str, ...], disk_budget: int | None) -> None:
     for cached in env_cache.shrink_to(disk_budget) if disk_budget is not None else ():
         click.echo(f"Removed {cached.name}.")
     if chosen is installed and not env_cache.installed():
-        for name in ("compile", "sandbox", "uv", "weights"):
-            shutil.rmtree(cache_folder() / name, ignore_errors=True)
+        env_cache.remove_caches()
 
 
 @click.command()

@@ -26,6 +26,15 @@ def size(context: click.Context, parameter: click.Parameter, value: str | None) 
     return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or "G"))
 
 
+def junit_file(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+    if path and path.is_file():
+        with path.open("rb") as file:
+            start = file.read(200)
+        if start and b'<testsuites name="repromatrix"' not in start:
+            raise click.BadParameter(f"{path} was not written by repromatrix. Remove it, or choose another name.")
+    return path
+
+
 def combine(*decorators: Decorator) -> Decorator:
     def apply(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
@@ -42,7 +51,7 @@ def several(name: str, metavar: str, description: str, variable: str | None = No
 PATH = click.Path(path_type=Path)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 results = click.option("--results", type=PATH, default="results", metavar="DIR", help="Where results are kept.")
-junit = click.option("--junit", type=PATH, metavar="FILE.xml", help="Also write JUnit XML.")
+junit = click.option("--junit", type=PATH, callback=junit_file, metavar="FILE.xml", help="Also write JUnit XML.")
 config = click.option("--config", type=PATH, metavar="FILE", help="Use this in place of ./matrix.yaml.")
 index = click.option(
     "--index", envvar="REPROMATRIX_INDEX", metavar="URL", help="Take torch from here; `default` is your own index."

@@ -61,7 +61,7 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
     if junit:
         write_atomically(junit, render_verifications(found))
     store, lines = planner.runner.store, [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
-    rows = [{**vars(one), "comment": str(store.of(one.repro) / "comment.md")} for one in found]
+    rows = [{**vars(one), "comment": str(store.own.place_for(store.of(one.repro) / "comment.md"))} for one in found]
     rows = [{key: value for key, value in row.items() if key != "records"} for row in rows]
     lines.append(f"Comments: {store.folder}/<repro>/comment.md")
     options.emit(as_json, lambda: {"repros": rows}, lambda: "\n".join(lines))

@@ -96,10 +96,10 @@ def merge(folders: tuple[Path, ...], results: Path, junit: Path | None) -> int:
     store = Store(results, Console().note)
     taken = merge_into(folders, store)
     merged = write_reports(store, Path())
-    add_step_summary(render_summary(merged, Path(), links=False))
+    add_step_summary(render_summary(merged, Path()))
     if junit:
         write_atomically(junit, render_junit(merged))
-    click.echo(f"Took {taken:,} cells. {headline(merged)} Report: {results / 'summary.md'}")
+    click.echo(f"Took {taken:,} cells. {headline(merged)} Report: {store.summary_path()}")
     return exit_status((record, subject.meta.expected) for subject, records in merged for record in records)
 
 
@@ -111,8 +111,9 @@ def report(results: Path) -> None:
     from ..reports.write import write_reports
     from ..results.store import Store
 
-    write_reports(Store(results, Console().note), Path())
-    click.echo(results / "summary.md")
+    store = Store(results, Console().note)
+    write_reports(store, Path())
+    click.echo(store.summary_path())
 
 
 COMMANDS = (run, merge, report)

@@ -20,6 +20,7 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 OWN_KEYS = (
     *("mode", "backend", "dynamic", "fullgraph", "tf32", "autocast", "threads", "env", "candidate"),
     *("torch.default_dtype", "torch.float32_matmul_precision", "torch.deterministic_algorithms"),
+    "torch.fill_uninitialized_memory",
 )
 PREFIXES = {
     "torch._inductor.config.": "",

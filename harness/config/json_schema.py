@@ -21,6 +21,7 @@ def flag_set_schema() -> dict[str, Any]:
         "torch.default_dtype": {"enum": list(names.DTYPES[1:])},
         "torch.float32_matmul_precision": {"enum": ["highest", "high", "medium"]},
         **{key: {"type": "boolean"} for key in ("fullgraph", "tf32", "torch.deterministic_algorithms")},
+        "torch.fill_uninitialized_memory": {"type": "boolean"},
     }
     for name, entry in flags.table().flags.items():
         known = set(entry.types) <= JSON_TYPES.keys()

@@ -48,7 +48,7 @@ class Death:
 class Mismatch:
     """A difference in something other than numbers."""
 
-    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception"]
+    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph"]
     eager: str
     compiled: str
     other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
@@ -238,6 +238,7 @@ class Trials:
     diverging: int = 0
     crashing: int = 0
     unusable: int = 0
+    inconclusive: int = 0
     outside_tolerance: int = 0
     new_graphs: int = 0
 
@@ -311,6 +312,9 @@ class ScriptRun:
     without_compiler: Optional[Ending] = None
     unwatched: Optional[Ending] = None  # With the compiler, and nothing judged or imposed.
     with_eager_values: Optional[Ending] = None  # With the compiler, and eager's numbers in place of the judged ones.
+    with_other_random_numbers: Optional[Ending] = None  # Without the compiler.
+    write_refused: Optional[bool] = None  # Whether it ended on a write that its private view could not take.
+    tests_left_out: Optional[int] = None  # They need fixtures.
     unfaithful: Optional[str] = None  # A call that differs from its copy even with the compiler off.
     # Where the cell's verdict is its bundle's, the script's own.
     verdict: Optional[Verdict] = None
@@ -356,6 +360,7 @@ class Evidence:
     failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
+    inconclusive_trial: Optional[int] = None  # Likewise.
     tolerance: Optional[Tolerance] = None
     place: Optional[str] = None  # Which of a script's calls this is about.
     script: Optional[ScriptRun] = None

@@ -17,6 +17,7 @@ SETTERS = {
     "torch.default_dtype": "torch.set_default_dtype(torch.{})",
     "torch.float32_matmul_precision": "torch.set_float32_matmul_precision({!r})",
     "torch.deterministic_algorithms": "torch.use_deterministic_algorithms({!r}, warn_only=True)",
+    "torch.fill_uninitialized_memory": "torch.utils.deterministic.fill_uninitialized_memory = {!r}",
 }
 READ_AT_IMPORT = re.compile(r"(PY)?TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|AOT_|INDUCTOR_|NVIDIA_")  # Variables.
 ARGUMENTS = ("candidate", "backend", "dynamic", "fullgraph", "mode")

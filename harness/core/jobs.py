@@ -140,7 +140,11 @@ class WatchScript(Job[None]):
     judges: bool = True
     substitutes: bool = False  # The script is handed eager's numbers in place of those that were judged.
     tolerance: Optional[Tolerance] = None
-    seconds: float = 200.0  # For judging. Later calls only run.
+    seconds: float = 200.0  # For judging. After that, only a call of a new kind is judged.
+    other_random_numbers: bool = False  # Each call draws other ones than its seed would give.
+    # What an earlier run met and could not judge, since that has to begin before the call.
+    new_graphs: list[str] = field(default_factory=list)  # The calls that compiled one.
+    transforms: list[str] = field(default_factory=list)  # The lines that apply torch.func to a compiled function.
 
 
 @dataclass
@@ -167,6 +171,11 @@ class Tally:
     device_changed: bool = False
     unavailable: Optional[str] = None
     failure: Optional[Failure] = None  # That ended the script.
+    toolchain_broken: Optional[bool] = None
+    beyond_bundles: bool = False  # Whether it takes derivatives of a kind that no bundle holds.
+    tests_left_out: int = 0
+    new_graphs: list[str] = field(default_factory=list)  # As in WatchScript.
+    transforms: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
         return judge_script(evidence, script)
     found = judge_run(evidence, cast)
     return (
-        replace(found, reason=found.reason + script_words.beside_bundle(script, found.verdict, is_too_tight(script)))
+        replace(found, reason=found.reason + script_words.beside_bundle(script, found.verdict, remark_on_check(script)))
         if script
         else found
     )
@@ -130,11 +130,31 @@ def contradicts(script: ScriptRun) -> bool:
 
 def overrules(script: ScriptRun, its_own: Verdict, bundles: Verdict) -> bool:
     """Whether a script's verdict takes the place of its bundle's."""
-    if its_own in FAILING or (its_own == "inconclusive" and contradicts(script) and not is_too_tight(script)):
+    if its_own in FAILING or (its_own == "inconclusive" and contradicts(script) and not is_explained(script)):
         return True
-    if script.unrecorded and bundles in CLEAN and its_own != "skipped":  # Then only the script covers every call.
-        return its_own not in CLEAN
-    return bundles in ("broken", "uncompiled") and its_own in CLEAN
+    if bundles not in CLEAN:
+        return bundles in ("broken", "uncompiled") and its_own in CLEAN
+    if its_own in CLEAN or its_own == "skipped":
+        return False
+    # A bundle's pass says nothing of what it does not hold, nor of what could not be seen of the script.
+    was_not_seen = its_own in ("error", "timeout") or bool(script.unjudged or script.unfaithful)
+    return was_not_seen or script.unrecorded is not None
+
+
+def expects_eagers_numbers(script: ScriptRun) -> bool:
+    """It passes with eager's random numbers. With others it fails in the same way, even without the compiler."""
+    return script.unwatched is not None and script.unwatched.is_like(script.with_other_random_numbers)
+
+
+def is_explained(script: ScriptRun) -> bool:
+    """Whether its own check is to blame for its failing with the compiler."""
+    return is_too_tight(script) or expects_eagers_numbers(script)
+
+
+def remark_on_check(script: ScriptRun) -> str:
+    if expects_eagers_numbers(script):
+        return script_words.EXPECTS_EAGERS_NUMBERS
+    return script_words.TOO_TIGHT if is_too_tight(script) else ""
 
 
 def is_too_tight(script: ScriptRun) -> bool:
@@ -150,7 +170,12 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     if found.verdict in ("skipped", "error", "timeout", "broken") or (
         evidence.failure and found.verdict == "inconclusive"
     ):
-        return replace(found, reason=found.reason + caveats)
+        return replace(found, reason=found.reason + script_words.until_then(script) + caveats)
+    if found.verdict not in FAILING and script.ending.failure:
+        if evidence.toolchain_broken:
+            return judge_exception(script.ending.failure, evidence, False)
+        if script.write_refused:
+            return Judgement("error", script_words.write_refused(script) + caveats)
     off = script.without_compiler
     in_compiler = ending.failure and COMPILERS_FRAME.search(ending.failure.traceback.rpartition('  File "')[2])
     other_type = any(o.kind == "exception" and o.mismatch and o.mismatch.compiled for o in evidence.faults)
@@ -168,9 +193,10 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
         if ending.failure and in_compiler:
             raised = judge_exception(ending.failure, Evidence(Stage.COMPILED, interpreted=evidence.interpreted), False)
             return replace(raised, reason=f"as written, {raised.reason}{caveats}")
-        if not is_too_tight(script):
+        if not is_explained(script):
             return Judgement("inconclusive", script_words.unexplained(script, reason) + caveats)
-        caveats = script_words.TOO_TIGHT * (found.verdict in CLEAN) + caveats
+        if found.verdict in CLEAN:
+            caveats = remark_on_check(script) + caveats
     elif script.ending.status and not ending.status and not seen:
         return Judgement("inconclusive", script_words.only_watched(script) + caveats)
     elif not script.calls or (not script.judged and not script.unjudged):
@@ -179,6 +205,8 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
         return Judgement("broken", script_words.no_calls(script) + caveats)
     if script.unjudged and (found.verdict in CLEAN or not seen):
         return Judgement("inconclusive", f"as written, {script.unjudged[0]}{caveats}")
+    if found.verdict in CLEAN:
+        caveats = script_words.limits(script) + caveats
     return replace(found, reason=f"as written, {script_words.worst_of(script)}{reason}{caveats}")
 
 

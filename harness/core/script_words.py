@@ -1,6 +1,8 @@
 """What a script did as it was written, in words. Nothing here decides anything."""
 
 import re
+from collections.abc import Sequence
+from typing import Optional
 
 from . import words
 from .evidence import Ending, ScriptRun
@@ -10,6 +12,13 @@ TOO_TIGHT = (
     "; the script's own check fails, but passes given eager's numbers in place of the very ones that were judged, "
     "so its tolerance is too tight"
 )
+EXPECTS_EAGERS_NUMBERS = (
+    "; the script's own check fails because it expects eager's random numbers, which inductor does not give: it passes "
+    "with fallback_random=True, and fails without the compiler too once the numbers are other ones"
+)
+# How two notes of a recorded bundle begin.
+CALLS_LEFT_OUT = "Only the first"
+BUNDLE_DIFFERS = "In eager this bundle differs from its script"
 # Modules whose package is known to have another name, or the same. Any other name would be a guess.
 PACKAGES = {
     **{"yaml": "pyyaml", "PIL": "pillow", "cv2": "opencv-python-headless", "sklearn": "scikit-learn"},
@@ -59,6 +68,45 @@ def only_watched(script: ScriptRun) -> str:
     return f"as written, the script {ended(script.ending)}, but only while it is watched, so no call could be judged"
 
 
+def write_refused(script: ScriptRun) -> str:
+    return (
+        f"the script {ended(script.ending)}. Its writes are kept from your real files, and here that may have refused "
+        "one. If it may write there, pass --allow-write with that path"
+    )
+
+
+def gap_in_bundle(notes: Sequence[str], beyond_bundles: bool) -> Optional[str]:
+    """Why a script's bundles do not stand for all that it does."""
+    if beyond_bundles:
+        return "a bundle holds no forward-mode or higher-order derivatives, nor a transform around the call"
+    if any(note.startswith(BUNDLE_DIFFERS) for note in notes):
+        return "its bundle gives other results in eager"
+    return "its bundle has only some of its calls" if any(note.startswith(CALLS_LEFT_OUT) for note in notes) else None
+
+
+def until_then(script: ScriptRun) -> str:
+    return f"; until then, {words.count(script.judged, 'compiled call')} had been judged" if script.judged else ""
+
+
+def not_seen(script: ScriptRun) -> list[str]:
+    """What a run without a finding says nothing about."""
+    found = []
+    if script.judged < script.calls:
+        found.append(f"only {script.judged:,} of the script's {script.calls:,} compiled calls were judged")
+    if script.ending.status and script.ending.is_like(script.without_compiler):
+        found.append("the script fails without the compiler too, and any calls after that point were not made")
+    if script.tests_left_out:
+        found.append(f"{words.count(script.tests_left_out, 'test')} with fixtures could not be run")
+    return found
+
+
+def limits(script: ScriptRun) -> str:
+    notes = not_seen(script)
+    if script.fallback_random and script.verdict is None:
+        notes.append("it was compared with eager's random numbers, and inductor's own were not tested")
+    return "".join(f"; {note}" for note in notes)
+
+
 def worst_of(script: ScriptRun) -> str:
     return f"{words.count(script.judged, 'call')} judged; " if script.judged > 1 else ""
 
@@ -76,8 +124,8 @@ def unexplained(script: ScriptRun, measured: str) -> str:
     text += ended(script.without_compiler)
     if script.fallback_random and not script.ending.is_like(script.unwatched):
         return (
-            f"{text}. It does not fail with fallback_random=True, so it may only expect eager's random numbers, which "
-            "inductor does not give. To decide it, set that flag in the script"
+            f"{text}. It does not fail with fallback_random=True, and other random numbers alone do not make "
+            "it fail in that way, so inductor's own may be at fault. To decide it, pass the random values in as inputs"
         )
     return (
         f"{text}. What it checks is not among what was judged ({script.unjudged[0] if script.unjudged else measured})."
@@ -99,11 +147,12 @@ def caveats(script: ScriptRun) -> str:
     return "".join(f"; {note}" for note in notes)
 
 
-def beside_bundle(script: ScriptRun, verdict: Verdict, tight: bool) -> str:
+def beside_bundle(script: ScriptRun, verdict: Verdict, remark_on_check: str) -> str:
     """Where the verdict is the bundle's, what the script's own run adds to it."""
     notes = withheld(script)
     if verdict in FAILING and script.verdict in CLEAN:
         notes.append("the script as written does not show this")
     if verdict in CLEAN and script.verdict in ("error", "timeout", "broken"):
         notes.append(f"the script as written gave no answer ({script.verdict}: {script.reason})")
-    return TOO_TIGHT * bool(tight and verdict in CLEAN) + "".join(f"; {note}" for note in notes)
+    remarks = remark_on_check + limits(script) if verdict in CLEAN else ""
+    return remarks + "".join(f"; {note}" for note in notes)

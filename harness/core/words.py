@@ -115,6 +115,8 @@ def mismatch(found: Mismatch, subject: str) -> str:
         return f"in eager, {subject} shares memory with {other}; compiled, it does not"
     if found.kind == "exception":
         return f"{subject} {f'raises {found.compiled}' if found.compiled else 'returns'}, eager raises {found.eager}"
+    if found.kind == "graph":
+        return f"{subject} has no graph despite create_graph=True, so the higher-order terms that eager has are lost"
     if found.kind == "distribution":
         return f"with the compiler's own random numbers, {subject} has {found.compiled}; in eager, {found.eager}"
     if found.kind == "mask":
@@ -176,7 +178,7 @@ def all_equal(comparison: Comparison) -> str:
 def left_open(output: Output, comparison: Comparison, run: EagerRun) -> str:
     bounds, found = output.bounds, output.differences
     if not bounds or not bounds.open or not found:
-        return f"{name(output, run)} differs no more than eager differs from itself"
+        return f"{name(output, run)} is left open, since eager differs from itself there too"
     text = f"{bounds.open:,} of {found.elements:,} elements of {name(output, run)} differ where the program leaves the "
     text += f"result open ({bounds.undefined or 'eager differs from itself there'})"
     return text + (
@@ -248,7 +250,7 @@ def flaw_of_check(evidence: Evidence) -> str:
 
 
 def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
-    text = f"{name(output, run)} is random, and compiled draws other numbers than eager"
+    text = f"{name(output, run)} is random, and compiled draws other numbers than eager or in another order"
     text += " even with fallback_random" * run.fallback_random
     shown = f"They are distributed alike over {test.runs} runs" if test.runs else "Their distribution is untested"
     return f"{text}. {shown}. To decide it, pass the random values in as inputs"
@@ -268,9 +270,9 @@ def generator(evidence: Evidence) -> str:
 def largest_difference(outputs: Sequence[Output]) -> Output:
     """A flipped code alarms people more than a last digit does; otherwise the largest relative difference."""
 
-    def weight(output: Output) -> tuple[bool, float]:
+    def weight(output: Output) -> tuple[bool, bool, float]:
         found = output.differences
-        return bool(output.step), (found.max_abs or 0) / (found.magnitude or 1) if found else 0
+        return not output.only_open, bool(output.step), (found.max_abs or 0) / (found.magnitude or 1) if found else 0
 
     return max((output for output in outputs if output.differs), key=weight)
 
@@ -313,7 +315,12 @@ def caveats(comparison: Comparison, proof: Proof) -> str:
 
 
 def failing_trial(evidence: Evidence) -> str:
-    if not evidence.failing_trial or not (trials := evidence.trials):
+    if not (trials := evidence.trials):
         return ""
-    failing = trials.diverging + trials.crashing
-    return f"the stored input passes, but {failing} of {trials.run} fresh ones fail; on the first, "
+    if evidence.failing_trial:
+        failing = trials.diverging + trials.crashing
+        return f"the stored input shows no fault, but {failing} of {trials.run} fresh ones fail; on the first, "
+    if evidence.inconclusive_trial:
+        undecided = f"{trials.inconclusive} of {trials.run} fresh ones could not be decided"
+        return f"the stored input passes, but {undecided}; on the first, "
+    return ""

@@ -67,7 +67,9 @@ class CachedEnvironment:
 
 def installed() -> list[CachedEnvironment]:
     """Least recently used first."""
-    found = [CachedEnvironment(path.name) for path in (cache_folder() / "envs").glob("*") if path.is_dir()]
+    folders = (path for path in (cache_folder() / "envs").glob("*") if path.is_dir())
+    # Ours are built under a lock. Any other folder there is the user's, and must never be evicted.
+    found = [CachedEnvironment(path.name) for path in folders if path.with_name(f"{path.name}.lock").exists()]
     return sorted(found, key=CachedEnvironment.last_used)
 
 
@@ -120,3 +122,15 @@ def shrink_to(budget: int, free: int = 0) -> list[CachedEnvironment]:
         if evict(cached):
             evicted.append(cached)
     return evicted
+
+
+def remove_caches() -> None:
+    """Only what has a name of our making, since REPROMATRIX_CACHE may name a folder that holds the user's work too."""
+    digest = "[0-9a-f]" * 20
+    for root in (cache_folder(), cache_folder() / "sandbox"):
+        for folder in root.glob(f"compile/{digest}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in root.glob(f"weights/{digest}.*"):
+            file.unlink(missing_ok=True)
+    if (cache_folder() / "uv" / "CACHEDIR.TAG").exists():
+        shutil.rmtree(cache_folder() / "uv", ignore_errors=True)

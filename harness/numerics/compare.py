@@ -16,6 +16,7 @@ from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tole
 from ..core.jobs import LISTED
 from ..core.judge import BLUNT, doubt
 from . import measure, rules
+from .clock import depend_on_time
 from .difference import Difference
 from .envelope import (
     FEWEST_FOR_SPREAD,
@@ -41,6 +42,7 @@ SCHEDULE = ((4, 1), (1, 1), (1, 1), (2, 1), (4, 4), (8, 1), (12, 4), (16, 4), (1
 PATIENCE = 32  # Replays after which many differences that do not get fewer are taken as they are.
 FEW = 8
 AFFORDABLE = 1 << 24  # Elements whose full envelopes take about 2 GB.
+UNREPEATABLE = 0.05  # Atomic additions in bfloat16 stay within this (docs/devices.md).
 NOTHING = Label("nothing")
 
 
@@ -71,7 +73,9 @@ class Comparer:
         compiled: Observation,
         precision: Precision,
         tolerance: Tolerance | None = None,
+        timed: dict[Key, torch.Tensor | None] | None = None,
     ) -> None:
+        self.runs, self.timed = eager, timed or {}
         self.side, self.precision, self.tolerance = side, precision, tolerance
         self.eager, self.compiled = eager[0], compiled
         self.again = eager[1].values
@@ -113,6 +117,33 @@ class Comparer:
 
     def run(self, listed: int = LISTED, measured: bool = True) -> Comparison:
         """Without `measured`, results that are equal are not set against float64."""
+        found = self.compare(listed, measured)
+        if not found.faulty_outputs or not (timed := self.timed_results()):
+            return found
+        again = Comparer(self.side, self.runs, self.compiled, self.precision, self.tolerance, timed)
+        return again.compare(listed, measured)
+
+    def timed_results(self) -> dict[Key, torch.Tensor | None]:
+        try:
+            return depend_on_time(self.side.plain, self.expected, self.differing)
+        except Exception as error:  # The program may have a deadline of its own.
+            trouble(error)
+            self.side.release()
+            return {}
+
+    def is_no_evidence(self, key: Key) -> bool:
+        """A Python number that eager does not repeat, like a duration or a process id, may be anything.
+
+        On a GPU it may also be a sum of atomic additions, which only moves a little and is judged as a tensor is.
+        """
+        if key in self.timed and self.timed[key] is None:
+            return True
+        eager, again = self.expected[key], self.again.get(key)
+        if key not in self.unsteady or not isinstance(eager, (int, float)) or not isinstance(again, (int, float)):
+            return False
+        return self.eager.devices <= {"cpu"} or not math.isclose(eager, again, rel_tol=UNREPEATABLE)
+
+    def compare(self, listed: int, measured: bool) -> Comparison:
         differing = set(self.differing)
         if differing and self.precision.conv:
             with contextlib.suppress(RuntimeError):  # The program has a profiler of its own running.
@@ -125,7 +156,12 @@ class Comparer:
         except Exception as error:
             self.problems = replace(self.problems, reference=trouble(error))
         self.scale = max([self.scale, *map(finite_rms, self.reference.values())])
-        self.sort_differences(self.open_elements(first))
+        open_elements = self.open_elements(first)
+        for key, timed in self.timed.items():
+            if timed is not None:
+                open_elements[key] = timed | open_elements.get(key, False)
+                self.undefined[key] = "it depends on the time"
+        self.sort_differences(open_elements)
         if first is not None:
             self.explain(first)
         for key in self.pending():
@@ -216,7 +252,11 @@ class Comparer:
         for key in (key for key in self.differing if key not in self.excused):
             eager, compiled = self.expected[key], self.actual[key]
             absent = not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor)
-            if key[1].endswith(".grad") and absent and is_zero_gradient(eager) and is_zero_gradient(compiled):
+            is_derivative = key[1].endswith((".grad", ".tangent"))
+            if self.is_no_evidence(key):
+                self.excused[key] = None
+                self.unsteady.add(key)
+            elif is_derivative and absent and is_zero_gradient(eager) and is_zero_gradient(compiled):
                 self.excused[key] = "the gradient is None on one side and zero on the other"
             elif mismatch := measure.mismatch_of(eager, compiled):
                 if key in self.unsteady and measure.mismatch_of(eager, self.again.get(key)):

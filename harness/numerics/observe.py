@@ -13,7 +13,7 @@ import torch
 from .. import torch_private
 from ..core.evidence import Role
 from .tensors import bitwise_equal, checksum, digest, is_plain, overlap
-from .walk import Slot, tensor_slots
+from .walk import Slot, tensor_slots, walk
 
 Key = tuple[int, str]  # The number of the call, and a path.
 
@@ -99,3 +99,14 @@ def root(path: str) -> str:
         while path.startswith(opener):
             path = path[len(opener) :]
     return "".join(itertools.takewhile(lambda letter: letter.isalnum() or letter == "_", path))
+
+
+def kind_of_call(args: Any, kwargs: dict[str, Any]) -> object:
+    """All about its tensors but their values. Calls of one kind mostly run the same code."""
+    with torch_private.outside_modes():
+        tensors = [slot.value for slot in tensor_slots(walk([args, kwargs], "call", {}))]
+        forms = tuple(
+            (type(t), t.dtype, t.device, t.layout, t.requires_grad, *((t.shape, t.stride()) if is_plain(t) else ()))
+            for t in tensors
+        )
+    return forms, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")

@@ -112,7 +112,8 @@ class Replay(torch_private.DispatchMode):
         rule, func = call.rule, call.op.func
         if isinstance(rule, Allocation):  # So that replays differ from each other only by their noise.
             fresh, result = rule.undefined(call), func(*args, **kwargs)
-            fresh.vary(result, 0)
+            if fresh:
+                fresh.vary(result, 0)
             return result
         if call.kind is Kind.EXACT or not all(map(is_plain, call.tensors)):
             return func(*args, **kwargs)

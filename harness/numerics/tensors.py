@@ -29,6 +29,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not exotic
 
 
+def is_subclass_instance(tensor: torch.Tensor) -> bool:
+    """Whether its class is not torch's own, and so may change what operators do."""
+    return type(tensor).__module__.partition(".")[0] != "torch"
+
+
+def subclass_fields(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not torch_private.is_compiler_bookkeeping(name)}
+
+
 def is_inexact_type(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 

@@ -227,3 +227,10 @@ def gradient_slots(slots: list[Slot]) -> list[Slot]:
         if tensor.requires_grad and tensor.is_leaf and id(tensor) not in found:
             found[id(tensor)] = Slot(f"{slot.path}.grad", tensor.grad, functools.partial(setattr, tensor, "grad"))
     return list(found.values())
+
+
+def tangent_slots(slots: list[Slot]) -> list[Slot]:
+    """A slot for the forward-mode derivative of each tensor that has one."""
+    tensors = tensor_slots(slots) if torch_private.in_dual_level() else []
+    tangents = ((slot.path, torch_private.tangent_of(slot.value)) for slot in tensors)
+    return [Slot(f"{path}.tangent", tangent, None) for path, tangent in tangents if tangent is not None]

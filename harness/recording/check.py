@@ -7,6 +7,7 @@ from ..core.jobs import CheckRecording, Digests
 from ..core.protocol import Context
 from ..numerics.facts import ProgramFacts
 from ..numerics.noise import Noise
+from ..numerics.observe import unsteady_keys
 from ..numerics.precision import Precision
 from ..numerics.replay import Replay
 from ..numerics.walk import Slot
@@ -17,15 +18,18 @@ from .bundle import output_digests
 
 
 def differing_outputs(program: Program, recorded: Digests) -> list[str]:
-    """Uninitialised memory aside."""
+    """Uninitialised memory aside, and what the bundle does not repeat itself, such as a duration."""
     side = EagerSide(program)
-    seen = side.plain({(number, path) for number, outputs in enumerate(recorded) for path in outputs})
-    differing = []
+    wanted = {(number, path) for number, outputs in enumerate(recorded) for path in outputs}
+    seen = side.plain(wanted)
+    keys = []
     for number, outputs in enumerate(recorded):
         found = output_digests(
             [Slot(path, value, None) for (call, path), value in seen.values.items() if call == number]
         )
-        differing += [f"{path} of call {number + 1}" for path in outputs if found.get(path) != outputs[path]]
+        keys += [(number, path) for path in outputs if found.get(path) != outputs[path]]
+    unsteady = unsteady_keys(seen, side.plain(wanted)) if keys else set()
+    differing = [f"{path} of call {number + 1}" for number, path in keys if (number, path) not in unsteady]
     if differing and ("empty" in program.source or "Tensor(" in program.source):
         facts = ProgramFacts()
         side.replay((), Replay(Noise(0, 1), Precision(), facts))

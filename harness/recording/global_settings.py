@@ -32,6 +32,7 @@ DEFAULTS: Settings = {
     "torch.default_dtype": "float32",
     "torch.float32_matmul_precision": "highest",
     "torch.deterministic_algorithms": False,
+    "torch.fill_uninitialized_memory": True,
     "torch.backends.cudnn.allow_tf32": True,
 }
 
@@ -41,6 +42,7 @@ def runtime_settings() -> Settings:
     found: Settings = {
         "torch.default_dtype": dtype_name(torch.get_default_dtype()),
         "torch.deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "torch.fill_uninitialized_memory": torch.utils.deterministic.fill_uninitialized_memory,
         "torch.backends.cudnn.allow_tf32": tf32["conv"],
         "torch.float32_matmul_precision": "high" if tf32["matmul"] else "highest",
     }

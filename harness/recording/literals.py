@@ -172,16 +172,21 @@ class Speller:
 
     def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, Any]:
         kind = value[TAG]
+        module, _, qualified = value.get("class", "").partition(":")
+        cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"
         if kind == "tensor":
             name, data = self.tensor(value["data"], shared, wrap=not value.get("fixed"))
             self.lines += [f"{name} = {name}.view(torch.{value['dtype']})"] if "dtype" in value else []
-            if value.get("parameter"):
+            if "class" in value:
+                fields, made_fields = self.spell(value["fields"], shared)
+                value = {**value, "fields": made_fields}
+                self.lines.append(f"{name} = {name}.detach().as_subclass({cls}).requires_grad_({data.requires_grad})")
+                self.lines += [f"vars({name}).update({fields})"] if made_fields else []
+            elif value.get("parameter"):
                 self.lines.append(f"{name} = torch.nn.Parameter({name}.detach(), {data.requires_grad})")
             self.lines += [f"{name} = {name}.clone()", f"{name}.retain_grad()"] if value.get("computed") else []
             self.lines += torch_private.mark_statements(name, value.get("marks", {}))
             return name, {**value, "data": data}
-        module, _, qualified = value.get("class", "").partition(":")
-        cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"
         if kind == "object":
             items, made_items = self.spell(value["items"], shared)
             fields, made_fields = self.spell(value["fields"], shared)

@@ -9,6 +9,7 @@ import os
 import sys
 import types
 import unittest
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..core.jobs import ScriptSpec
@@ -49,20 +50,27 @@ def parametrised(function: Any) -> list[dict[str, Any]]:
     return cases
 
 
-def run_tests_or_main(namespace: dict[str, Any]) -> None:
-    """For a file that only defines things, as a test module does. All are run, and then the first failure is raised."""
-    runs: list[Any] = []
+def tests_in(namespace: dict[str, Any]) -> Iterator[Callable[..., Any]]:
     for name, value in list(namespace.items()):
         if isinstance(value, type) and value.__module__ == "__main__":
             if issubclass(value, unittest.TestCase):
                 tests = unittest.defaultTestLoader.loadTestsFromTestCase(value)
-                runs += [(unittest.TestSuite([test]).debug, {}) for test in tests]
+                yield from (unittest.TestSuite([test]).debug for test in tests)
             elif name.startswith("Test"):
-                runs += [run for key in vars(value) if key.startswith("test") for run in calls(getattr(value(), key))]
+                yield from (getattr(value(), key) for key in vars(value) if key.startswith("test"))
         elif (
             inspect.isfunction(value) and value.__module__ == "__main__" and (name == "main" or name.startswith("test"))
         ):
-            runs += calls(value)
+            yield value
+
+
+def run_tests_or_main(namespace: dict[str, Any], leave_out: Callable[[], None] = lambda: None) -> None:
+    """For a file that only defines things, as a test module does. All are run, and then the first failure is raised."""
+    runs = []
+    for test in tests_in(namespace):
+        runs += (cases := calls(test))
+        if not cases:  # It needs a fixture.
+            leave_out()
     failures = []
     for function, arguments in runs:
         try:

@@ -14,7 +14,7 @@ from .. import torch_private
 from ..core.failures import Refusal
 from ..numerics.walk import attribute, fields, member, simple
 from .source import spread
-from .writer import BaseWriter, blank
+from .writer import BaseWriter
 
 CONSTRUCTED = "__constructed__"
 MISSING = object()
@@ -69,7 +69,7 @@ def constructor(writer: BaseWriter, module: Any) -> str:
         if isinstance(value, torch.nn.Module):
             return constructor(writer, value)
         if isinstance(value, torch.Tensor):
-            return blank(value)
+            return writer.blank(value)
         if isinstance(value, types.GeneratorType):
             return inline(list(module.children()) or list(module.parameters()), hint)
         return writer.literal(value, hint, inline) or writer.write(value, hint)

@@ -55,6 +55,21 @@ class ReadLog:
         sys.addaudithook(self.hear)
         self.patch(True)
 
+    def follow_torch(self, torch: Any) -> None:
+        """These map a file into memory from C++, unheard."""
+        for owner in (torch, torch.UntypedStorage):
+            real = owner.from_file
+            ours = self.mapping(real) if owner is torch else staticmethod(self.mapping(real))
+            self.patches.append((owner, "from_file", real if owner is torch else staticmethod(real), ours))
+        self.patch(True)
+
+    def mapping(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def from_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            self.note_path("file", filename)
+            return real(filename, *args, **kwargs)
+
+        return from_file
+
     def patch(self, on: bool) -> None:
         for owner, name, real, ours in self.patches:
             setattr(owner, name, ours if on else real)

@@ -15,7 +15,8 @@ from .. import torch_private
 from ..core.failures import Refusal
 from ..core.flags import Settings
 from ..core.jobs import Digests
-from ..numerics.observe import fingerprint
+from ..core.script_words import CALLS_LEFT_OUT
+from ..numerics.observe import fingerprint, kind_of_call
 from ..numerics.tensors import Converter, bitwise_equal, digest
 from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
 from ..subjects.codec import TAG, Encoder, StoredCall, library_name, script_class_name
@@ -29,6 +30,7 @@ from .values import Writer
 MOST_CALLS = 200
 MOST_REPEATS = 3  # Of one call in a row. CUDA graphs replay only from the third.
 MOST_BYTES = 256 << 20  # Beyond the first call.
+ROOM_FOR_NEW_KINDS = 1.25  # Times both limits, for calls with a new shape, dtype or layout.
 
 
 @contextlib.contextmanager
@@ -82,6 +84,7 @@ class Recording(CallLog):
         self.left: dict[str, Any] = {}  # The state as the last recorded call left it.
         self.recent: list[str] = []
         self.bytes = 0
+        self.kinds: set[object] = set()
 
     def start(self) -> None:
         writer = self.writer
@@ -155,8 +158,13 @@ class Recording(CallLog):
 
     def before(self, args: Any, kwargs: dict[str, Any]) -> StoredCall | None:
         """Return the call to pass to `after`, or None if it is not to be kept."""
-        if len(self.calls) >= MOST_CALLS or self.bytes > MOST_BYTES:
-            self.notes = [f"Only the first {len(self.calls)} calls were kept."]
+        kind = kind_of_call(args, kwargs)
+        room = 1 if kind in self.kinds else ROOM_FOR_NEW_KINDS
+        self.kinds.add(kind)
+        if len(self.calls) >= room * MOST_CALLS or self.bytes > room * MOST_BYTES:
+            first = f"{CALLS_LEFT_OUT} {len(self.calls)} calls were kept, and later ones with a new kind of tensor."
+            first += " Calls are numbered as they were kept."
+            self.notes = self.notes or [first]
             return None
         call, had = self.open_call(args, kwargs), set(self.writer.roots)
         self.catalog.placement.used_gpu = self.used_gpu

@@ -196,7 +196,9 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     hooks |= {"__transformed__": catalog.transformed, "__placed__": catalog.placement.made}
     namespace["__builtins__"] = {**vars(builtins), **hooks}
     seed_everything(0)  # So that a script which sets no seed gives the same bundle each time.
-    ReadLog(context).start()
+    reads = ReadLog(context)
+    reads.start()
+    reads.follow_torch(torch)
     failure = None
     context.enter(Stage.EAGER)
     try:

@@ -12,10 +12,11 @@ import torch
 
 from .. import torch_private
 from ..core.failures import Refusal
+from ..numerics.tensors import is_subclass_instance, subclass_fields
 from ..numerics.walk import fields
 from . import definitions, modules
 from .source import spread
-from .writer import BaseWriter, blank
+from .writer import BaseWriter
 
 
 class Writer(BaseWriter):
@@ -25,7 +26,9 @@ class Writer(BaseWriter):
         if text:
             return text
         if isinstance(value, torch.Tensor):
-            name = self.assign(value, hint, blank(value), name)
+            name = self.assign(value, hint, self.blank(value), name)
+            if is_subclass_instance(value) and (state := subclass_fields(value)):
+                self.source.run(spread(f"vars({name}).update(", self.arguments((), state), ")"))
             self.keep(value, self.source.evaluate(name), name)
             return name
         if isinstance(value, torch.nn.Module):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..core.failures import Refusal
-from ..numerics.tensors import Converter
+from ..numerics.tensors import Converter, is_plain, is_subclass_instance
 from .catalog import Catalog
 from .source import Source, spread
 
@@ -44,6 +44,12 @@ class BaseWriter(abc.ABC):
 
     def expression_of(self, value: Any) -> str | None:
         return self.known[id(value)][1] if id(value) in self.known else None
+
+    def blank(self, tensor: torch.Tensor) -> str:
+        if is_subclass_instance(tensor) and is_plain(tensor):
+            plain = blank(tensor.detach().as_subclass(torch.Tensor))
+            return f"{plain}.as_subclass({self.write(type(tensor))}).requires_grad_({tensor.requires_grad})"
+        return blank(tensor)
 
     def keep(self, live: torch.Tensor, rebuilt: torch.Tensor, path: str) -> None:
         if isinstance(live, torch.nn.parameter.UninitializedTensorMixin):

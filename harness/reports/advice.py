@@ -37,7 +37,7 @@ def what_was_checked(records: Sequence[Record]) -> str:
             f"{text} Even the coarsest check, {cell}, would not have passed an error of {share(coarsest)} of a result."
         )
     exact = all(record.verdict == "identical" for record in passed)
-    return f"{text} They are equal bit for bit, so any error would have shown." if exact else text
+    return f"{text} They are equal bit for bit, so any error in what was compared would have shown." if exact else text
 
 
 def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:

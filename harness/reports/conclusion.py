@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from ..core import script_words
 from ..core.devices import INTERPRETER
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..core.words import ALIKE, count
@@ -83,8 +84,21 @@ def no_failure(ran: list[Record]) -> str:
 def is_thorough(record: Record) -> bool:
     if (found := record.evidence.comparison) is None:
         return not record.evidence.partly_eager
+    if record.evidence.is_of_script and record.evidence.script and record.evidence.script.fallback_random:
+        return False  # Without a bundle, inductor's own generator is not tested.
     weak = found.differing_outputs and (found.problems.replays or found.problems.reference)
     return not (weak or found.unobserved or record.evidence.partly_eager)
+
+
+def not_seen(subject: Subject, records: Sequence[Record]) -> list[str]:
+    """Where a run was cut short, its passes claim only what it saw."""
+    runs = [run for record in records if (run := record.evidence.script) and run.verdict != "skipped"]
+    found = [limit for run in runs for limit in script_words.not_seen(run)][:1]
+    if not runs and any(note.startswith(script_words.CALLS_LEFT_OUT) for note in subject.meta.notes):
+        found.append("only some of the script's calls were kept and judged")
+    if not runs and any(note.startswith(script_words.BUNDLE_DIFFERS) for note in subject.meta.notes):
+        found.append("only its bundle was judged, which in eager gives other results than the script")
+    return found
 
 
 def conclude(subject: Subject, records: Sequence[Record]) -> str:
@@ -106,7 +120,9 @@ def conclude(subject: Subject, records: Sequence[Record]) -> str:
         finding = failures(records, ran)
     else:
         finding = no_failure(ran)
-        if not (elsewhere or unanswered or subject.is_part) and all(map(is_thorough, ran)):
+        if limits := not_seen(subject, ran):
+            finding = f"{limits[0]}; in what was compared, {finding}"
+        elif not (elsewhere or unanswered or subject.is_part) and all(map(is_thorough, ran)):
             finding += ", not worth filing"
     if unanswered:
         finding += f"; {count(len(unanswered), 'cell')} gave no answer ({listing(r.verdict for r in unanswered)})"

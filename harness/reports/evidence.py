@@ -84,9 +84,13 @@ def facts(record: Record) -> list[str]:
         outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
         text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
         text += f"{trials.diverging} diverge and {trials.crashing} crash."
+        text += f" {trials.inconclusive} could not be decided." if trials.inconclusive else ""
         text += f" Eager refused {trials.unusable} more." if trials.unusable else ""
-        saved = " The first failing input is saved as trial_input.pt; make it the bundle's input.pt to work on it."
-        found.append(text + saved if evidence.failing_trial else text)
+        saved = (
+            " The first such input, drawn from the values of the stored one, is saved as trial_input.pt; make it the"
+            " bundle's input.pt to work on it."
+        )
+        found.append(text + saved if evidence.failing_trial or evidence.inconclusive_trial else text)
     return found
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE, WORST_FIRST
@@ -54,14 +54,15 @@ def headline(results: Results) -> str:
     return f"{text}{'; ' + count(open_cells, 'cell') + ' gave no answer' if open_cells else ''}."
 
 
-def render_summary(results: Results, project: Path, links: bool = True) -> str:
+def render_summary(results: Results, project: Path, pages: Mapping[str, str] | None = None) -> str:
+    """`pages` has the file name of each repro's report. Without it there are no links."""
     everything = [record for _, records in results for record in records]
     columns = by_release(everything)
     envs = keep_worst(columns, COLUMNS)
     rows = []
     for subject, records in sorted(results, key=lambda result: WORST_FIRST.index(worst(result[1]).verdict) > 1):
         name = markdown.text(subject.name)
-        label = Markdown(f"[{name}]({urllib.parse.quote(subject.name)}/issue.md)") if links else name
+        label = Markdown(f"[{name}]({urllib.parse.quote(subject.name)}/{pages[subject.name]})") if pages else name
         by_env = collections.defaultdict(list)
         for record in records:
             by_env[record.env].append(record)

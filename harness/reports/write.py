@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ..core.files import write_atomically
 from ..errors import InputError
 from ..results.store import Store
 from .issue import render_issue
@@ -19,8 +18,10 @@ def load_results(store: Store) -> Results:
 
 def write_reports(store: Store, project: Path) -> Results:
     results = load_results(store)
+    pages = {}
     for subject, records in results:
-        write_atomically(store.of(subject.name) / "issue.md", render_issue(subject, records, store, project))
-    write_atomically(store.folder / "summary.md", render_summary(results, project))
-    write_atomically(store.folder / "index.html", render_page(results, project))
+        issue = render_issue(subject, records, store, project)
+        pages[subject.name] = store.own.write(store.of(subject.name) / "issue.md", issue).name
+    store.own.write(store.folder / "summary.md", render_summary(results, project, pages))
+    store.own.write(store.folder / "index.html", render_page(results, project))
     return results

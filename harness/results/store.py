@@ -23,6 +23,7 @@ from ..core.serial import Json, from_json
 from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from .findings import Kind, Script
+from .own_files import OwnFiles
 from .privacy import scrub, scrub_values
 from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
 
@@ -37,6 +38,13 @@ def read_versioned(path: Path) -> Json | None:
             "Upgrade repromatrix, or choose another folder with --results."
         )
     return stored if version == FORMAT else None
+
+
+def refuse_other_json(path: Path) -> None:
+    """A file that is no JSON at all is taken for a damaged one of ours."""
+    stored: object = read_json(path, object)
+    if stored is not None and not (isinstance(stored, dict) and "format" in stored):
+        raise InputError(f"{path} was not written by repromatrix. Choose another folder with --results.")
 
 
 def read_record(path: Path) -> Record | None:
@@ -67,6 +75,7 @@ def stamp(path: Path) -> object:
 class Store:
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.folder, self.warn = folder, warn
+        self.own = OwnFiles(folder, warn)
         self.seen: dict[str, tuple[object, Record | None]] = {}  # So that reports need not read a run's records again.
 
     def open(self) -> None:
@@ -80,6 +89,12 @@ class Store:
 
     def of(self, repro: str) -> Path:
         return self.folder / names.label(repro)
+
+    def issue_path(self, repro: str) -> Path:
+        return self.own.place_for(self.of(repro) / "issue.md")
+
+    def summary_path(self) -> Path:
+        return self.own.place_for(self.folder / "summary.md")
 
     def path(self, cell_id: str, machine: str) -> Path:
         repro, _, rest = cell_id.partition("/")
@@ -107,6 +122,8 @@ class Store:
 
     def save_subject(self, subject: Subject) -> None:
         self.open()
+        for name in ("repro", *FINDINGS):
+            refuse_other_json(self.of(subject.name) / f"{name}.json")
         write_json(self.of(subject.name) / "repro.json", scrub_values(subject.to_json()))
 
     def subject(self, repro: str) -> Subject | None:
@@ -155,7 +172,7 @@ class Store:
 
     def save_trial_input(self, repro: str, saved: Path) -> None:
         if saved.is_file() and not saved.is_symlink():
-            write_atomically(self.of(repro) / saved.name, saved.read_bytes())
+            self.own.write(self.of(repro) / saved.name, saved.read_bytes())
 
     def save_finding(self, subject: Subject, kind: Kind, finding: Mapping[str, object]) -> None:
         stored = {"format": FORMAT, "bundle": subject.digest, **scrub_values(finding)}

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..files import read_text
 from . import notebooks
 from .issues import parse
+from .magics import without_magics
 
 SUFFIXES = (".py", ".ipynb")
 NOTEBOOK_LIMIT = 64 << 20  # With its plots.
@@ -25,7 +26,7 @@ def read_script(path: Path) -> str:
     if path.suffix.lower() == ".ipynb":
         text = notebooks.of_notebook(read_text(path, NOTEBOOK_LIMIT), str(path))
     elif parse(text := read_python(path)) is None:
-        text = notebooks.of_prompt(text, str(path)) if notebooks.PROMPT.search(text) else notebooks.without_magics(text)
+        text = notebooks.of_prompt(text, str(path)) if notebooks.PROMPT.search(text) else without_magics(text)
     check_syntax(text, str(path))
     return text
 

@@ -21,7 +21,7 @@ import torch
 
 from .. import torch_private
 from ..core.failures import Refusal, Unavailable
-from ..numerics.tensors import INTEGER_OF_SIZE, Converter, dtype_name, is_plain
+from ..numerics.tensors import INTEGER_OF_SIZE, Converter, dtype_name, is_plain, is_subclass_instance, subclass_fields
 from ..numerics.walk import MODEL_MODULE, fields
 
 PORTABLE = re.compile(r"bool|uint8|int(8|16|32|64)|b?float16|float(32|64)|complex(64|128)")
@@ -110,6 +110,9 @@ class Encoder:
             extras["computed"] = True
         if isinstance(value, torch.nn.Parameter):
             extras["parameter"] = True
+        if is_subclass_instance(value):
+            extras["class"] = self.name_class(type(value))
+            extras["fields"] = {name: self(part) for name, part in subclass_fields(value).items()}
         return {TAG: "tensor", "data": data, **extras} if extras else data
 
     def special(self, value: Any) -> dict[str, Any] | None:
@@ -224,7 +227,12 @@ class Decoder:
         tensor = value["data"].clone() if value.get("fixed") else self(value["data"])
         if "dtype" in value:
             tensor = tensor.view(self.constant(value["dtype"]))
-        if value.get("parameter"):
+        if "class" in value:
+            requires_grad = tensor.requires_grad
+            tensor = tensor.detach().as_subclass(resolve(value["class"]))
+            vars(tensor).update(self(value["fields"]))
+            tensor.requires_grad = requires_grad
+        elif value.get("parameter"):
             tensor = torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
         if value.get("computed"):  # Unlike a leaf, it may be changed in place.
             leaf = tensor

@@ -29,6 +29,7 @@ class Observer:
             self.seen.dtypes.add(dtype_name(slot.value.dtype))
             self.seen.devices.add(slot.value.device.type)
         held = [slot for slot in held if root(slot.path) == "out" or not slot.path.endswith(".grad")]
+        held = [slot for slot in held if not slot.path.endswith(".tangent")]
         for left, right, passed in find_aliases(held, changed):
             self.seen.aliases[number, left, right] = passed
 

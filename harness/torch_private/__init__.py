@@ -36,6 +36,7 @@ MARKS |= {"_dynamo_static_indices": "mark_static", "_dynamo_unbacked_indices": "
 MARKS["_dynamo_strict_unbacked_indices"] = "strict_unbacked"
 INTERPRETER = f"{__name__}.triton_interpreter"
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
+TRANSFORM = "a transform of torch.func"
 Overload = Any
 
 
@@ -141,7 +142,7 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, types.FunctionType) and "_torchdynamo_orig_callable" in vars(value):
         # functools.wraps copies the mark to a user's own wrapper, whose code must stay.
         home = value.__globals__.get("__name__", "")
-        if home.startswith(("torch.", f"{__name__.partition('.')[0]}.")):
+        if home.startswith(("torch._dynamo.", f"{__name__.partition('.')[0]}.")):
             return unwrapped(vars(value)["_torchdynamo_orig_callable"])
     if isinstance(value, types.FunctionType) and value.__globals__.get("__name__") == "torch._dynamo.external_utils":
         return unwrapped(vars(value)["__wrapped__"]) if "__wrapped__" in vars(value) else value  # A frame to trace.
@@ -152,9 +153,44 @@ def foreign_modes() -> str | None:
     """What is in force around the caller that a run in another thread would lack."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     names = [type(mode).__name__ for mode in modes if not isinstance(mode, (DeviceContext, DispatchMode))]
-    if torch._C._functorch.peek_interpreter_stack() is not None or torch.autograd.forward_ad._current_level >= 0:
-        names.append("a transform of torch.func")
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        names.append(TRANSFORM)
     return names[0] if names else None
+
+
+def in_dual_level() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its forward-mode derivative."""
+    tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+    if tangent is not None and tangent._is_zerotensor():  # It has no memory to read.
+        return torch.zeros(tangent.shape, dtype=tangent.dtype, device=tangent.device)
+    return tangent
+
+
+def outside_transforms() -> types.FrameType | None:
+    """The frame that applies the outermost transform of torch.func that this thread is in."""
+    frame: types.FrameType | None = sys._getframe()
+    found = None
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith("torch._functorch."):
+            found = frame.f_back
+        frame = frame.f_back
+    return found
+
+
+def repeats_a_call() -> bool:
+    """Whether this thread is in a checkpoint's repetition of a forward pass, or under compiled autograd."""
+    if backward_pass() is None:
+        return False
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.utils.checkpoint", "recompute_fn"):
+            return True
+        frame = frame.f_back
+    return has_compiled_autograd()
 
 
 def backward_pass() -> int | None:
@@ -252,6 +288,10 @@ def interpret_triton() -> None:
         raise Unavailable("triton-interpreter needs Triton 3.4 or later, which comes with torch 2.8 or later on Linux")
     import_compiler()
     importlib.import_module(INTERPRETER).install()
+
+
+def inductor_is_interpreted() -> bool:
+    return INTERPRETER in sys.modules and bool(sys.modules[INTERPRETER].install.cache_info().currsize)
 
 
 def is_triton_kernel(value: Any) -> bool:
@@ -370,7 +410,7 @@ def compile_counters() -> Compilation:
         recompile_limit=any(re.search(r"(recompile|cache_size)[ _]limit", reason, re.I) for reason in reasons),
         break_reasons=list(dict.fromkeys(str(reason).strip().split("\n")[0][:200] for reason in reasons))[:5],
         passes={name: int(count) for name, count in sorted(counters["inductor"].items()) if "cache" not in name},
-        launches=sys.modules[INTERPRETER].launches[0] if INTERPRETER in sys.modules else None,
+        launches=sys.modules[INTERPRETER].launches[0] if inductor_is_interpreted() else None,
     )
 
 

@@ -61,6 +61,10 @@ def compile_arguments(context: Any) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
+def is_inductor(context: Any) -> bool:
+    return isinstance(getattr(backend_of(context), "config", None), dict)
+
+
 def has_own_generator(context: Any) -> bool:
     """Whether it is inductor's, without fallback_random."""
     options = getattr(backend_of(context), "config", None)

@@ -20,6 +20,7 @@ from . import unwrapped
 Function = Callable[..., Any]
 # Torch compiles for its own ends too, as in eager torch.cond. Only these parts of it act for the user.
 ACTS_FOR_USER = ("torch.nn.modules.module", "torch._dynamo.repro.", "torch._inductor.test_case")
+TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian", "functionalize")
 
 
 @dataclass
@@ -33,17 +34,23 @@ class Subject:
     boxed: bool = False  # It takes one list of arguments, and empties it.
     hides_state: bool = False  # It has its own copy of the parameters and buffers.
     has_autograd: bool = True
+    returns_pullback: bool = False  # Its second result is a function, which is judged when it is called.
 
     def arguments(self, args: Any) -> Any:
         return tuple(args[0]) if self.boxed else args
 
     def results(self, out: Any) -> Any:
+        if self.returns_pullback:
+            return [out[0], *out[2:]]
         return list(out) if self.is_graph and isinstance(out, tuple) else out
 
 
 class Watcher(Protocol):
     @property
     def compiles(self) -> bool: ...
+    @property
+    def judges_transforms(self) -> bool: ...
+    def judges_transform_here(self) -> bool: ...
     def is_idle(self) -> bool: ...
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
     def count_compiled(self) -> None: ...
@@ -74,6 +81,10 @@ def patch(module: Any, name: str, watcher: Watcher, ours: Function) -> None:
     setattr(module, name, entry)
 
 
+def pull_back(vjp: Function, primals: Any, options: dict[str, Any], *cotangents: Any, **kwargs: Any) -> Any:
+    return vjp(*primals, **options)[1](*cotangents, **kwargs)
+
+
 class EntryPoints:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
@@ -96,6 +107,9 @@ class EntryPoints:
             "torch._export": {"aot_compile": self.compile_ahead, "aot_load": self.load},
             "functorch.compile": dict.fromkeys(("aot_function", "aot_module"), self.trace),
         }
+        if self.watcher.judges_transforms:
+            table["torch"]["vmap"] = self.transform
+            table["torch.func"] = {**dict.fromkeys(TRANSFORMS, self.transform), "jvp": self.jvp, "vjp": self.vjp}
 
         def apply(entries: dict[str, Function], module: Any) -> None:
             for name, ours in entries.items():
@@ -133,6 +147,32 @@ class EntryPoints:
     def trace(self, real: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         self.watcher.arguments({"by": real.__name__})
         return self.watched(model, lambda model: real(model, *args, **kwargs), by_dynamo=False)
+
+    def transform(self, real: Function, *args: Any, **kwargs: Any) -> Function:
+        """A compiled call under a transform cannot be repeated by itself, so the transformed function is judged."""
+        made = real(*args, **kwargs)
+        judged = self.watcher.wrap(Subject(made, f"torch.func.{real.__name__}", by_dynamo=True), made)
+
+        @functools.wraps(made, updated=[])
+        def transformed(*args: Any, **kwargs: Any) -> Any:
+            is_judged = not torch.compiler.is_dynamo_compiling() and self.watcher.judges_transform_here()
+            return (judged if is_judged else made)(*args, **kwargs)
+
+        vars(transformed)["_torchdynamo_orig_callable"] = made  # By which a snapshot finds what it reaches.
+        return transformed
+
+    def jvp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+        if not self.watcher.judges_transform_here():
+            return real(*args, **kwargs)
+        return self.watcher.wrap(Subject(real, "torch.func.jvp", by_dynamo=True), real)(*args, **kwargs)
+
+    def vjp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+        if not self.watcher.judges_transform_here():
+            return real(*args, **kwargs)
+        subject = Subject(real, "torch.func.vjp", by_dynamo=True, returns_pullback=True)
+        results, pullback, *rest = self.watcher.wrap(subject, real)(*args, **kwargs)
+        eager = functools.partial(pull_back, real, args, kwargs)
+        return results, self.watcher.wrap(Subject(eager, "the result of torch.func.vjp", True), pullback), *rest
 
     def compile_graph(self, real: Function, *args: Any, boxed: bool = False, **kwargs: Any) -> Any:
         graph, inputs = [*args, *kwargs.values()][:2]

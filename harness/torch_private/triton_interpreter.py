@@ -153,7 +153,7 @@ def supply_libdevice() -> None:
     def lacking(name: str, *args: Any) -> None:
         raise NotImplementedError(f"libdevice.{name}")
 
-    for module in map(importlib.import_module, (f"triton.language.extra.{n}libdevice" for n in ("", "cuda."))):
+    for module in libdevice_modules():
         for name in [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]:
             function = LIBDEVICE.get(name) or getattr(torch, name, None) or getattr(torch.special, name, None)
             known = function and name not in ("min", "max", "remainder")  # C means something else by these.
@@ -238,10 +238,25 @@ def trace_own_kernels() -> None:
     torch.utils._triton.has_triton = lambda *args, **kwargs: True
 
 
+def libdevice_modules() -> list[Any]:
+    return [importlib.import_module(f"triton.language.extra.{place}libdevice") for place in ("", "cuda.")]
+
+
+def repaired_objects() -> list[Any]:
+    """All that `repair_kernels` changes."""
+    parts = interpreter.ReduceOps, interpreter.ScanOps, interpreter.GridExecutor, interpreter.interpreter_builder
+    return [interpreter, BUILDER, *parts, CachingAutotuner, *libdevice_modules()]
+
+
+def repair_kernels() -> None:
+    for step in (repair_arithmetic, repair_reductions, supply_libdevice, repair_launches):
+        step()
+
+
 @functools.cache
 def install() -> None:
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"  # It would ask a GPU's driver.
     torch._inductor.config.cpu_backend, torch._inductor.config.compile_threads = "triton", 1
     warnings.filterwarnings("ignore", ".*active CPU backend")
-    for step in (repair_arithmetic, repair_reductions, supply_libdevice, repair_launches, trace_own_kernels):
-        step()
+    repair_kernels()
+    trace_own_kernels()

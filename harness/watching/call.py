@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 
 from .. import torch_private
 from ..core.devices import INTERPRETER, INTERPRETS
-from ..core.evidence import Comparison, EagerRun, Evidence, Mismatch, Output, Proof, Stage, Tolerance
+from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Mismatch, Output, Proof, Stage, Tolerance
 from ..core.failures import Refusal, describe_error
 from ..numerics import answer
 from ..numerics.compare import Comparer
@@ -22,12 +23,17 @@ from ..numerics.envelope import finite_rms
 from ..numerics.observe import Key, Observation, unsteady_keys
 from ..numerics.precision import Precision, tf32_state, working_precision
 from ..numerics.tensors import dense
-from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
+from ..numerics.walk import Slot, gradient_slots, tangent_slots, tensor_slots, walk
+from ..subjects.device import seed_everything
+from ..subjects.draw_order import follow_from_another_order
 from ..subjects.eager import Eager, plain_control_flow, steps_seen_by
+from ..subjects.generator import follow_from_other_draws
 from ..subjects.observer import Observer
-from ..subjects.run import random_state
+from ..subjects.run import cotangent, random_state
 from ..torch_private.entry_points import Subject
+from .gradients import BackwardPass, Source, cotangent_name, gradient_name, repeat_passes
 from .modes import Modes, RandomState, autocasts, in_modes, read_modes
+from .side_effects import without_writes
 from .snapshot import COPIES, Call, Snapshot, require_memory
 
 BYTES_TO_JUDGE = 140  # One element of a result that differs, at worst: a full envelope and its temporaries.
@@ -76,10 +82,11 @@ class CallObserver(Observer):
 
     def inputs(self) -> list[Slot]:
         slots = self.call.inputs()
-        return slots + gradient_slots(slots)
+        return slots + gradient_slots(slots) + tangent_slots(slots)
 
     def results(self, out: Any) -> list[Slot]:
-        return list(walk(self.subject.results(out), "out"))
+        slots = list(walk(self.subject.results(out), "out"))
+        return slots + tangent_slots(slots)
 
     def before(self) -> None:
         self.given, self.held = self.inputs(), self.state()
@@ -102,12 +109,13 @@ class CallObserver(Observer):
 
 
 class EagerCall(Eager):
-    """With cotangents, only the gradients are observed."""
+    """With backward passes, only the gradients of the last are observed."""
 
     def __init__(self, subject: Subject, snapshot: Snapshot, modes: Modes, random: RandomState) -> None:
         self.subject, self.snapshot, self.modes, self.random = subject, snapshot, modes, random
-        self.cotangents: dict[str, torch.Tensor] | None = None
-        self.sources: dict[int, str] = {}  # The paths of the gradients that are wanted.
+        self.may_write = False  # True in a private view of the files.
+        self.passes: list[BackwardPass] = []
+        self.sources: dict[int, str] = {}  # The paths of the snapshot's tensors.
         self.left = modes  # As the latest run left them.
         self.raised: Exception | None = None
 
@@ -137,25 +145,38 @@ class EagerCall(Eager):
         observer.seen.random = observer.seen.streams != [drawn]
         return out, observer.after(out)
 
-    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
-        guard = NoCollectives() if has_other_ranks() else contextlib.nullcontext()
-        with self.snapshot.copy(torch.float64 if wide else None) as call, guard:
-            forward = self.observer(call, wanted if self.cotangents is None else (), mode)
-            reached = {slot.path: slot.value for slot in self.run(forward, mode, wide)[1]}
-            if self.cotangents is None:
-                return forward.seen
-            ends = [reached[path] for path in self.cotangents]
-            cotangents = [cotangent.to(end.dtype) for cotangent, end in zip(self.cotangents.values(), ends)]
-            leaves = [call.leaves[number] for number in self.sources]
-            with mode or contextlib.nullcontext():
-                gradients = torch.autograd.grad(ends, leaves, cotangents, allow_unused=True)
-            return self.of_gradients(dict(zip(self.sources, gradients)), wanted)
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Against what a repetition must not do."""
+        collectives = NoCollectives() if has_other_ranks() else contextlib.nullcontext()
+        writes = contextlib.nullcontext() if self.may_write else without_writes()
+        with collectives, writes:
+            yield
 
-    def of_gradients(self, gradients: dict[int, Any], wanted: Collection[Key] | None = None) -> Observation:
+    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
+        with self.snapshot.copy(torch.float64 if wide else None) as call, self.guarded():
+            forward = self.observer(call, () if self.passes else wanted, mode)
+            reached = {slot.path: slot.value for slot in self.run(forward, mode, wide)[1]}
+            if not self.passes:
+                return forward.seen
+            with mode or contextlib.nullcontext():
+                gradients = repeat_passes(self.passes, reached, call.leaves)
+            return self.of_gradients(gradients, wanted)
+
+    def path_of(self, source: Source) -> str:
+        return source if isinstance(source, str) else self.sources[source]
+
+    def of_gradients(self, gradients: dict[Source, Any], wanted: Collection[Key] | None = None) -> Observation:
         observer = CallObserver(Call(None, (), {}, [], {}), self.subject, wanted)
-        for number, path in self.sources.items():
-            observer.keep(0, Slot(f"{path}.grad", gradients[number], None), "gradient", copy=wanted is None)
+        for source, gradient in gradients.items():
+            observer.keep(0, Slot(f"{self.path_of(source)}.grad", gradient, None), "gradient", copy=wanted is None)
         return observer.seen
+
+    def with_seed(self, seed: int) -> Observation:
+        seed_everything(seed, "cuda" if torch.cuda.is_initialized() else "cpu")
+        other = copy.copy(self)
+        other.random = RandomState()
+        return other.plain()
 
     def initial(self, wanted: Collection[Key]) -> dict[Key, Any]:
         with self.snapshot.copy() as call:
@@ -185,6 +206,7 @@ class LiveCall:
         tolerance: Tolerance | None,
         compared: set[tuple[str, str]],
         memory: float = math.inf,
+        may_write: bool = False,
     ) -> None:
         """Before the compiled call. `compared` holds the pairs of results that have been judged before."""
         self.tolerance, self.compared, self.memory = tolerance, compared, memory
@@ -193,6 +215,7 @@ class LiveCall:
         if has_other_ranks() and not self.snapshot.all_plain:
             raise Refusal("its tensors may be spread over several ranks. Try it with one rank")
         self.eager = EagerCall(subject, self.snapshot, modes, RandomState())
+        self.eager.may_write = may_write
         self.observer = CallObserver(self.snapshot.original, subject)
         self.observer.before()
         self.first, self.raised = Observation(), None
@@ -205,7 +228,13 @@ class LiveCall:
         self.left = self.eager.left
         tensors = self.snapshot.original.leaves
         self.sources = {number: tensor for number, tensor in tensors.items() if tensor.requires_grad}
-        self.paths = self.snapshot.original.paths(self.observer.given + self.observer.held)
+        self.eager.sources = self.snapshot.original.paths(self.observer.given + self.observer.held)
+        self.graph_passes: list[BackwardPass] = []  # Those so far that a later one may differentiate.
+
+    @property
+    def is_beyond_bundles(self) -> bool:
+        """Whether it has forward-mode or higher-order derivatives, which no bundle holds."""
+        return bool(self.snapshot.tangents or self.graph_passes)
 
     def described(self, found: Evidence) -> Evidence:
         return replace(found, eager=describe_run(self.first), proof=Proof(), stage=found.stage or Stage.DONE)
@@ -225,12 +254,23 @@ class LiveCall:
             found.append(("the call", Mismatch("exception", type(self.raised).__name__, compiled)))
         return self.described(mismatches(found)) if found else None
 
-    def judge_results(self, out: Any, modes: Modes) -> Evidence | None:
+    def judge_results(self, out: Any, modes: Modes, may_draw_otherwise: bool = False) -> Evidence | None:
+        self.observer.seen.streams = [generators()]
         self.reached = self.observer.after(out)
         if found := self.mode_mismatches(modes):
             return self.described(mismatches(found))
         seen = self.observer.seen
-        return self.compare(self.first, seen if self.eager.subject.has_autograd else seen.outside_autograd(self.first))
+        seen = seen if self.eager.subject.has_autograd else seen.outside_autograd(self.first)
+        evidence = self.compare(self.first, seen)
+        if evidence and evidence.faults and may_draw_otherwise and self.drew_otherwise(evidence.faults, seen):
+            return replace(evidence, generator=GeneratorTest(0, None, other_draws=True))
+        return evidence
+
+    def drew_otherwise(self, faults: list[Output], seen: Observation) -> bool:
+        if not self.first.random:
+            return False
+        other_numbers = follow_from_other_draws(faults, self.eager.with_seed, self.first, seen)
+        return other_numbers or follow_from_another_order(faults, self.eager, self.first, seen)
 
     def advance(self) -> None:
         """Where compiled keeps state of its own, eager's has to follow it from call to call."""
@@ -242,10 +282,37 @@ class LiveCall:
         """The program's graph is about to hold this object, which must not hold that graph in turn."""
         del self.observer, self.reached, self.sources, self.snapshot.original
 
-    def judge_gradients(self, cotangents: dict[str, torch.Tensor], gradients: dict[int, Any]) -> Evidence | None:
-        self.eager.cotangents, self.eager.sources = cotangents, {number: self.paths[number] for number in gradients}
+    def judge_gradients(self, backward: BackwardPass) -> Evidence | None:
+        if not backward.cotangents or not backward.gradients:
+            return None
+        self.eager.passes = [*self.graph_passes, backward]
+        if backward.creates_graph:
+            self.graph_passes.append(backward)
         first = replace(self.eager.plain(), dtypes=self.first.dtypes, scale=self.first.scale)
-        return self.compare(first, self.eager.of_gradients(gradients))
+        evidence = self.compare(first, self.eager.of_gradients(backward.gradients))
+        if backward.creates_graph and not (evidence and evidence.faults) and (lost := self.lost_graphs(backward)):
+            return self.described(mismatches(lost))
+        return evidence
+
+    def lost_graphs(self, backward: BackwardPass) -> list[tuple[str, Mismatch]]:
+        """The gradients that compiled gives as constants, although eager's have derivatives of their own."""
+        constants = {
+            source: gradient
+            for source, gradient in backward.gradients.items()
+            if gradient is not None and source not in backward.differentiable
+        }
+        variables = [cotangent_name(backward.number, path) for path in backward.variable_cotangents]
+        asked: list[Source] = [*self.snapshot.requiring_grad, *variables]
+        lost = []
+        for source, gradient in constants.items():
+            name = gradient_name(backward.number, source)
+            probe = BackwardPass(0, {name: cotangent(gradient, name, 0)}, dict.fromkeys(asked))
+            self.eager.passes = [*self.graph_passes, probe]
+            derivatives = self.eager.plain().values.values()
+            if any(derivative is not None and derivative.any() for derivative in derivatives):
+                lost.append((f"{self.eager.path_of(source)}.grad", Mismatch("graph", "a graph", "no graph")))
+                break  # Each costs a run of eager, and one shows it.
+        return lost
 
     def compare(self, first: Observation, compiled: Observation) -> Evidence | None:
         """None for results that were judged before, as in a timing loop."""

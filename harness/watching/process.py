@@ -90,6 +90,8 @@ class Process:
                 shortcuts.keep_graph_caches_in(self.context.path("graphs"))
 
         torch_private.before_saving(self.linked_files.before_writing).start()
+        if self.job.judges:
+            self.reads.follow_torch(torch)
         apply_shared(self.job.settings)
         seed_everything(0)
         self.hooks.after("numpy.random", lambda module: module.seed(0))
@@ -108,6 +110,9 @@ class Process:
         if self.job.device == devices.INTERPRETER:
             torch_private.interpret_triton()
             torch_private.clear_counters()
+
+    def leave_out_test(self) -> None:
+        self.tally.tests_left_out += 1
 
     def compiling(self) -> Any:
         return self.reads.paused() if self.job.judges else contextlib.nullcontext()
@@ -170,7 +175,7 @@ def run_main() -> NoReturn:
     try:
         exec(process.compile(job.script.text, job.script.path), namespace)
         if not any(json.loads(path.read_bytes())["calls"] for path in context.path("tallies").glob("*.now")):
-            main.run_tests_or_main(namespace)
+            main.run_tests_or_main(namespace, process.leave_out_test)
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         if status:

@@ -24,6 +24,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import torch_private
 from ..core.failures import Refusal
@@ -31,6 +32,7 @@ from ..core.files import is_users
 from ..numerics.tensors import Converter, is_plain
 from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, global_path, gradient_slots, walk
 from ..torch_private.compiled_functions import compiled_later, compiles, context_of
+from .side_effects import is_file_being_written, sink_like
 
 ABSENT = object()
 OURS = f"{__name__.partition('.')[0]}."
@@ -183,6 +185,19 @@ class Saver(pickle.Pickler):
         return object.__new__, (type(value),), fields, None, None, fill
 
 
+class Loader(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, kept: list[Any], tensors: dict[int, torch.Tensor]) -> None:
+        super().__init__(file)
+        self.kept = kept
+        self.tensors = tensors
+
+    def persistent_load(self, number: int) -> Any:
+        value = self.tensors.get(number, self.kept[number])
+        if isinstance(value, torch.jit.ScriptModule):
+            return copy.deepcopy(value)
+        return sink_like(value) if is_file_being_written(value) else value
+
+
 class Attach(torch.autograd.Function):
     """Makes a tensor the result of a leaf, in its own memory, so that it may be written to as the original may."""
 
@@ -276,30 +291,35 @@ class Snapshot:
             raise Refusal("it has lazy layers without weights yet; call it once first")
         self.variables, self.is_leaf = list(variables.values()), {n: t.is_leaf for n, t in tensors.items()}
         self.original = Call(target, args, kwargs, self.variables, tensors)
+        self.requiring_grad = [number for number, tensor in tensors.items() if tensor.requires_grad]
         self.all_plain = all(map(is_plain, tensors.values()))
         self.size = len(self.pickled) + size_of(tensors.values())
         require_memory(COPIES * self.size, memory)
         copier = TensorCopier()
+        self.tangents: dict[int, torch.Tensor] = {}
         for number, tensor in tensors.items():
             self.kept[number] = copier(tensor, True)[0]
+            if torch_private.in_dual_level() and (tangent := torch_private.tangent_of(tensor)) is not None:
+                self.tangents[number] = copier.values(tangent)
+
+    @contextlib.contextmanager
+    def copied_tensors(self, dtype: torch.dtype | None) -> Iterator[dict[int, tuple[torch.Tensor, torch.Tensor]]]:
+        """The program may have left its dual level by now, and tangents live only within one."""
+        copier = TensorCopier(dtype)
+        copies = {number: copier(self.kept[number], is_leaf) for number, is_leaf in self.is_leaf.items()}
+        needs_level = self.tangents and not torch_private.in_dual_level()
+        with forward_ad.dual_level() if needs_level else contextlib.nullcontext():
+            for number, tangent in self.tangents.items():
+                primal, leaf = copies[number]
+                copies[number] = forward_ad.make_dual(primal, copier.values(tangent)), leaf
+            yield copies
 
     @contextlib.contextmanager
     def copy(self, dtype: torch.dtype | None = None) -> Iterator[Call]:
-        copier = TensorCopier(dtype)
-        copies = {number: copier(self.kept[number], is_leaf) for number, is_leaf in self.is_leaf.items()}
-        kept = self.kept
-
-        class Loader(pickle.Unpickler):
-            def persistent_load(self, key: int) -> Any:
-                if isinstance(kept[key], torch.jit.ScriptModule):
-                    return copy.deepcopy(kept[key])
-                return copies[key][0] if key in copies else kept[key]
-
-        loader = Loader(io.BytesIO(self.pickled))
-        target, args, kwargs = loader.load()
-        call = Call(target, args, kwargs, self.variables, {number: leaf for number, (_, leaf) in copies.items()})
-        with contextlib.ExitStack() as stack:
+        with self.copied_tensors(dtype) as copies, contextlib.ExitStack() as stack:
+            loader = Loader(io.BytesIO(self.pickled), self.kept, {number: copy for number, (copy, _) in copies.items()})
+            target, args, kwargs = loader.load()
             for variable in self.variables:
                 stack.callback(variable.set, variable.get())
                 variable.set(loader.load())
-            yield call
+            yield Call(target, args, kwargs, self.variables, {number: leaf for number, (_, leaf) in copies.items()})

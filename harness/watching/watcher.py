@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
@@ -16,31 +16,38 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import Evidence, Proof, Stage
+from ..core.evidence import Evidence, Failure, Proof, Stage
 from ..core.failures import describe_error, in_words
 from ..core.files import is_users
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.judge import judge
 from ..core.verdict import FAILING, WORST_FIRST
+from ..numerics.observe import kind_of_call
 from ..numerics.walk import tensor_slots
-from ..subjects.candidates.torch_compile import proof_of
+from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
 from ..subjects.generated import GeneratedCode
 from ..subjects.settings import execute
+from ..torch_private.compiled_functions import graphs_compiled
 from ..torch_private.entry_points import Function, Subject
 from .call import LiveCall
-from .gradients import BackwardTap
+from .gradients import BackwardPass, BackwardTap
 from .modes import aside, read_modes
 from .substitute import with_eager_values
 
 MOST_REASONS = 5
-MOST_CALLS = 200  # Of one object from one line.
+MOST_NEW_GRAPHS = 100
 
 
-def users_line() -> str:
-    frame: Any = sys._getframe()
+def users_line(frame: types.FrameType | None = None) -> str:
+    frame = frame or sys._getframe()
     while frame and not is_users(frame.f_globals):
         frame = frame.f_back
     return f", from {frame.f_code.co_filename.rpartition('/')[2][:80]}:{frame.f_lineno}" if frame else ""
+
+
+def change_random_numbers() -> None:
+    """As inductor's own generator does: the numbers follow from the seed, and are not eager's."""
+    torch.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
 
 
 def rank(evidence: Evidence) -> tuple[int, float]:
@@ -62,7 +69,8 @@ class Watcher:
     def __init__(self, job: WatchScript, log: Log, code: GeneratedCode) -> None:
         self.job, self.log, self.tally, self.moment, self.code = job, log, log.tally, log.moment, code
         self.thread, self.lock = threading.local(), threading.RLock()
-        self.seconds, self.judged = 0.0, collections.Counter[str]()
+        self.seconds = 0.0
+        self.kinds: set[object] = set()  # Of the calls so far.
         self.proved: object = None
         self.compared: set[tuple[str, str]] = set()
 
@@ -80,9 +88,16 @@ class Watcher:
     def compiles(self) -> bool:
         return self.job.compiles
 
+    @property
+    def judges_transforms(self) -> bool:
+        return bool(self.job.transforms)
+
+    def judges_transform_here(self) -> bool:
+        return users_line() in self.job.transforms
+
     def is_idle(self) -> bool:
         stage = getattr(self.thread, "stage", None)
-        return stage is Stage.JUDGE or (stage is None and torch_private.backward_pass() is None)
+        return stage is Stage.JUDGE or (stage is None and not torch_private.repeats_a_call())
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """torch.compile's, with the flag set laid over them."""
@@ -139,10 +154,14 @@ class Watcher:
                 return compiled(*args, **kwargs)
             stage = getattr(self.thread, "stage", None)
             function = compiled if (self.job.compiles and stage is not Stage.JUDGE) or subject.eager is None else eager
-            if stage is not None or torch_private.backward_pass() is not None:
-                return function(*args, **kwargs)  # Part of another call, or a checkpoint's repetition of one.
-            with self.lock:
+            is_part_of_another = stage is not None or torch_private.repeats_a_call()
+            # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.
+            if is_part_of_another or not self.lock.acquire(blocking=torch_private.backward_pass() is None):
+                return function(*args, **kwargs)
+            try:
                 return self.call(subject, function, args, kwargs)
+            finally:
+                self.lock.release()
 
         return watched
 
@@ -173,66 +192,116 @@ class Watcher:
         if evidence is None:
             return
         evidence, tally = replace(evidence, place=place), self.tally
+        if evidence.failure:
+            self.check_toolchain(evidence.failure)
         if evidence.eager:
             tally.devices = sorted({*tally.devices, *evidence.eager.devices})
         if tally.worst is None or rank(evidence) < rank(tally.worst):
             tally.worst = evidence
         self.log.save()
 
-    def wants_more(self) -> bool:
-        found = self.tally.worst and judge(self.tally.worst).verdict in FAILING
-        return self.job.judges and not found and self.seconds < self.job.seconds
+    def check_toolchain(self, failure: Failure) -> None:
+        if self.tally.toolchain_broken is None:
+            with self.within(Stage.COMPILED), self.log.compiling():
+                self.tally.toolchain_broken = is_toolchain_broken(failure)
+
+    @property
+    def is_judging(self) -> bool:
+        """One failure is enough."""
+        has_failure = self.tally.worst and judge(self.tally.worst).verdict in FAILING
+        return self.job.judges and not has_failure
+
+    def is_due(self, subject: Subject, place: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Every call is judged while time lasts, and after that each of a new kind."""
+        kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
+        is_new = kind not in self.kinds or place in self.job.new_graphs
+        self.kinds.add(kind)
+        return is_new or self.seconds < self.job.seconds
 
     def prepare(self, subject: Subject, place: str, args: Any, kwargs: dict[str, Any]) -> LiveCall | None:
-        if not self.wants_more() or self.judged[place.partition("(")[2]] >= MOST_CALLS:
-            return None
         if subject.eager is None:
             self.skip(place, "this process did not compile it as it now is, so it has no eager side")
-        elif mode := torch_private.foreign_modes():
-            self.skip(place, f"it is called under {mode}")
-        else:
-            modes = read_modes()
-            live: LiveCall | None = self.judging(
-                place, lambda: LiveCall(subject, args, kwargs, modes, self.job.tolerance, self.compared)
-            )
-            return live
-        return None
+            return None
+        modes = read_modes()
+        live: LiveCall | None = self.judging(
+            place, lambda: LiveCall(subject, args, kwargs, modes, self.job.tolerance, self.compared, may_write=True)
+        )
+        return live
+
+    def skip_under_mode(self, place: str, mode: str) -> None:
+        if mode == torch_private.TRANSFORM:
+            line = users_line(torch_private.outside_transforms())
+            if line not in self.tally.transforms:
+                self.tally.transforms.append(line)
+                self.log.save()
+        self.skip(place, f"it is called under {mode}")
 
     def call(self, subject: Subject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         self.moment.calls += 1
         place = self.moment.place = f"compiled call {self.moment.calls} ({subject.name[:80]}{users_line()})"
+        if self.job.other_random_numbers:
+            change_random_numbers()
+        if not self.is_judging:
+            return self.run(subject, function, args, kwargs)
+        if mode := torch_private.foreign_modes():
+            self.skip_under_mode(place, mode)
+            return self.run(subject, function, args, kwargs)
+        if not self.is_due(subject, place, args, kwargs):
+            return self.run_noting_graphs(subject, place, functools.partial(self.run, subject, function, args, kwargs))
         live = self.prepare(subject, place, args, kwargs)
-        if live and live.first.random and self.job.compiles:
-            self.use_eagers_generator()
-        tap = BackwardTap(live.sources) if live and live.sources and not torch.is_inference_mode_enabled() else None
+        if live is None:
+            return self.run(subject, function, args, kwargs)
+        return self.run_and_judge(live, place, functools.partial(self.run, subject, function, args, kwargs))
+
+    def run(self, subject: Subject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             with self.compiler():
-                out = function(*args, **kwargs)
-        except Exception as error:
-            if live:
-                self.raised(live, place, error)
-            raise
+                return function(*args, **kwargs)
         finally:
             self.prove(subject)
-        if live and live.raised:
+
+    def run_noting_graphs(self, subject: Subject, place: str, run: Callable[[], Any]) -> Any:
+        """Only afterwards is it known that a call has a new graph. The driver then has the script run again."""
+        before = graphs_compiled() if subject.by_dynamo else 0
+        try:
+            return run()
+        finally:
+            if subject.by_dynamo and graphs_compiled() > before and len(self.tally.new_graphs) < MOST_NEW_GRAPHS:
+                self.tally.new_graphs.append(place)
+                self.skip(place, "it compiled a new graph after the time for judging had run out")
+                self.log.save()
+
+    def run_and_judge(self, live: LiveCall, place: str, run: Callable[[], Any]) -> Any:
+        if live.first.random and self.job.compiles:
+            self.use_eagers_generator()
+        tap = BackwardTap(live.sources) if live.sources and not torch.is_inference_mode_enabled() else None
+        try:
+            out = run()
+        except Exception as error:
+            self.raised(live, place, error)
+            raise
+        if live.raised:
             self.raised(live, place, None)
-        elif live:
-            modes = read_modes()
-            if found := self.judging(place, lambda: [live.judge_results(out, modes)]):
-                self.count(place)
-                self.note(found[0], place)
-                if subject.hides_state and self.job.compiles:
-                    self.judging(place, live.advance)
-                if self.job.substitutes:
-                    return with_eager_values(live, out, functools.partial(self.judging, place))
-                if tap:
-                    ends = {slot.path: slot.value for slot in tensor_slots(live.reached)}
-                    tap.attach(ends, functools.partial(self.after_backward, live, tap, place))
-                    live.forget_original()
+            return out
+        modes = read_modes()
+        # A script that sets fallback_random itself asks for eager's very numbers.
+        found = self.judging(place, lambda: [live.judge_results(out, modes, self.tally.fallback_random)])
+        if not found:
+            return out
+        self.count()
+        self.tally.beyond_bundles |= live.is_beyond_bundles
+        self.note(evidence := found[0], place)
+        if live.eager.subject.hides_state and self.job.compiles:
+            self.judging(place, live.advance)
+        if self.job.substitutes:
+            return with_eager_values(live, out, functools.partial(self.judging, place))
+        if tap and not (evidence and evidence.faults):
+            ends = {slot.path: slot.value for slot in tensor_slots(live.reached)}
+            tap.attach(ends, functools.partial(self.after_backward, live, place))
+            live.forget_original()
         return out
 
-    def count(self, place: str) -> None:
-        self.judged[place.partition("(")[2]] += 1
+    def count(self) -> None:
         self.moment.judged += 1
         self.log.mark()
 
@@ -246,19 +315,18 @@ class Watcher:
     def raised(self, live: LiveCall, place: str, error: Exception | None) -> None:
         modes = read_modes()
         self.note(self.judging(place, lambda: live.judge_exception(error, modes)), place)
-        self.count(place)
+        self.count()
 
-    def after_backward(self, live: LiveCall, tap: BackwardTap, place: str) -> None:
-        def work() -> Evidence | None:
-            cotangents, gradients = tap.cotangents(), tap.gradients()
-            return live.judge_gradients(cotangents, gradients) if cotangents and gradients else None
-
+    def after_backward(self, live: LiveCall, place: str, read: Callable[[], BackwardPass]) -> None:
         place = f"the backward pass of {place}"
         if getattr(self.thread, "stage", None) is not None or not self.lock.acquire(blocking=False):
             self.skip(place, "it runs within another compiled call")
             return
         try:
-            self.note(self.judging(place, work) if self.wants_more() else None, place)
+            if self.is_judging:
+                evidence = self.judging(place, lambda: live.judge_gradients(read()))
+                self.tally.beyond_bundles |= live.is_beyond_bundles
+                self.note(evidence, place)
         finally:
             self.lock.release()
 
@@ -275,5 +343,7 @@ class Watcher:
             self.log.save()
 
     def finish(self) -> None:
+        if self.tally.failure and self.job.compiles:  # A backward pass compiles outside any call.
+            self.check_toolchain(self.tally.failure)
         if self.job.judges and torch_private.compiled_autograd_ran():
             self.skip("a backward pass", "compiled autograd leaves no hook by which to follow its gradients")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import functools
@@ -21,10 +20,10 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Stage, Trials
+from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Stage
 from ..core.failures import Unavailable, describe_error
 from ..core.jobs import RunCell
-from ..core.judge import doubt
+from ..core.judge import doubt, judge
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics import answer
@@ -37,13 +36,14 @@ from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..subjects import device
 from ..subjects.candidates import candidate_for
+from ..subjects.draw_order import follow_from_another_order
 from ..subjects.eager import EagerSide
 from ..subjects.generator import follow_from_other_draws, seeded_run, test_generator, with_generator_test
 from ..subjects.program import Program
 from ..subjects.run import Run
 from ..subjects.settings import apply_shared
 from ..subjects.training import is_training, measure_losses
-from ..subjects.trials import fresh_calls
+from ..subjects.trials import TrialLog, fresh_calls
 from ..subjects.widening import judge_bundle_wide
 
 torch_private.import_compiler()  # See `perform`.
@@ -167,6 +167,22 @@ class CellRun:
             test, faults = GeneratorTest(0, None, trouble(error)), []
         return with_generator_test(evidence, test, faults)
 
+    def with_random_numbers(self, evidence: Evidence, eager: Observation, compiled: Observation) -> Evidence:
+        faults, sample = evidence.faults, functools.partial(seeded_run, self.program)
+        asks_for_eagers = self.job.program.settings.get("fallback_random")
+        if (faults and asks_for_eagers) or evidence.failing_trial or evidence.inconclusive_trial:
+            return evidence
+        other_numbers = bool(faults) and follow_from_other_draws(faults, sample, eager, compiled)
+        self.side.follows = eager
+        other_order = (
+            bool(faults) and not other_numbers and follow_from_another_order(faults, self.side, eager, compiled)
+        )
+        if faults and not (other_numbers or other_order):
+            return evidence
+        if self.candidate.use_own_generator():
+            return self.with_own_generator(evidence)
+        return with_generator_test(evidence, GeneratorTest(0, None), []) if other_order else evidence
+
     def run(self) -> Evidence:
         eager = self.run_eager()
         if eager[0].random:  # Inductor's own generator gives other numbers from the same seed.
@@ -196,11 +212,10 @@ class CellRun:
         comparison = shared(self.context.shared, key, lambda: self.compare(eager, compiled, precision))
         reduced = {"matmul": precision.matmul, "conv": precision.conv}
         evidence = replace(evidence, comparison=comparison, reduced_precision=reduced)
-        if self.job.trials:
-            evidence = self.trials(run, precision, evidence)
-        if not evidence.failure and not evidence.faults and any(map(doubt, comparison.outputs)):
-            wide, comparison = judge_bundle_wide(self.program, self.candidate, eager[0], comparison)
-            evidence = replace(evidence, wide=wide, comparison=comparison)
+        trials = self.trials(run, precision, evidence) if self.job.trials else None
+        evidence = self.with_second_look(evidence, eager[0])
+        if trials:
+            evidence = trials.beside(evidence)
         if self.job.losses and described.is_training and not evidence.failure:
 
             def compiled_run(free: bool) -> Observation:
@@ -208,10 +223,7 @@ class CellRun:
 
             evidence = replace(evidence, losses=measure_losses(self.side, eager[0], compiled_run, precision))
         if eager[0].random and not evidence.failure:
-            sample = functools.partial(seeded_run, self.program)
-            stands = evidence.faults and not follow_from_other_draws(evidence.faults, sample, eager[0], compiled)
-            if not stands and self.candidate.use_own_generator():
-                evidence = self.with_own_generator(evidence)
+            evidence = self.with_random_numbers(evidence, eager[0], compiled)
         self.enter(Stage.COMPILED if evidence.failure else Stage.DONE)
         return evidence
 
@@ -226,41 +238,57 @@ class CellRun:
                 return found
         return Comparer(self.side, eager, compiled, precision, self.job.tolerance).run(self.job.listed)
 
-    def trials(self, run: Run, precision: Precision, evidence: Evidence) -> Evidence:
-        """A pass on the stored input must not hide a failing trial, so the first takes its place."""
-        counts: collections.Counter[str] = collections.Counter()
-        stored, before = self.program.calls, evidence.compilation
-        for trial in range(self.job.trials):
-            self.program.calls = fresh_calls(stored, random.Random(f"{self.program.seed}/{trial}").getrandbits(32))
+    def with_second_look(self, evidence: Evidence, eager: Observation) -> Evidence:
+        comparison = evidence.comparison
+        if comparison is None or evidence.faults or not any(map(doubt, comparison.outputs)):
+            return evidence
+        wide, comparison = judge_bundle_wide(self.program, self.candidate, eager, comparison)
+        return replace(evidence, wide=wide, comparison=comparison)
+
+    def trial(self, run: Run, precision: Precision, stored: Evidence) -> Evidence:
+        """On the program's present calls, whose eager run the given run follows."""
+        assert run.follows
+        self.enter(Stage.COMPILED)
+        try:
+            compiled = self.candidate.observe(run)
+        except Exception as error:
+            return replace(stored, failure=describe_error(error), comparison=None, stage=Stage.COMPILED)
+        finally:
+            self.enter(Stage.JUDGE)
+        if compiled.digest() == run.follows.digest():
+            return replace(stored, comparison=Comparison([], len(compiled.values), 0, 0, 0, None, None))
+        return replace(stored, comparison=self.compare((run.follows, self.side.plain()), compiled, precision))
+
+    def trials(self, run: Run, precision: Precision, evidence: Evidence) -> TrialLog:
+        log, stored = TrialLog(self.context.path("trial_input.pt")), self.program.calls
+        in_doubt: list[tuple[int, Evidence]] = []
+
+        def choose_inputs(number: int) -> None:
+            seed = random.Random(f"{self.program.seed}/{number - 1}").getrandbits(32)
+            self.program.calls = fresh_calls(stored, seed)
+
+        for number in range(1, self.job.trials + 1):
+            choose_inputs(number)
             try:
                 first = self.side.plain()
             except Exception:
-                counts["unusable"] += 1
+                log.counts["unusable"] += 1
                 continue
             if run.seen.stateful or not self.side.reusable:
                 run = self.compiled_run(None)
-            run, found = Run(self.program, run.instance, run.function, follows=first), evidence
-            counts["run"] += 1
-            self.enter(Stage.COMPILED)
-            try:
-                compiled = self.candidate.observe(run)
-            except Exception as error:
-                counts["crashing"] += 1
-                compiled, found = first, replace(evidence, failure=describe_error(error))
-            self.enter(Stage.JUDGE)
-            if compiled.digest() != first.digest():
-                seen = self.compare((first, first), compiled, precision)
-                counts["differing"] += bool(seen.differing_outputs)
-                counts["diverging"] += bool(seen.faulty_outputs)
-                counts["outside_tolerance"] += bool(seen.outside_tolerance)
-                found = replace(evidence, comparison=seen)
-            if (found.failure or found.faults) and not (evidence.failure or evidence.faults):
-                evidence = replace(found, failing_trial=trial + 1)
-                torch.save({"__calls__": self.program.calls}, self.context.path("trial_input.pt"))
-        self.program.calls, after = stored, self.candidate.evidence(None).compilation
-        return replace(
-            evidence, trials=Trials(**counts, new_graphs=after.graphs - before.graphs if before and after else 0)
-        )
+            run = Run(self.program, run.instance, run.function, follows=first)
+            found = self.trial(run, precision, evidence)
+            if judge(found).verdict == "inconclusive":
+                in_doubt.append((number, found))
+            else:
+                log.add(number, found, self.program.calls)
+        before, after = evidence.compilation, self.candidate.evidence(None).compilation
+        log.counts["new_graphs"] = after.graphs - before.graphs if before and after else 0
+        for number, found in in_doubt:  # Last, since a run in float64 drops what was compiled.
+            choose_inputs(number)
+            log.add(number, self.with_second_look(found, self.side.plain()), self.program.calls)
+        self.program.calls = stored
+        return log
 
 
 def run_cell(job: RunCell, context: Context) -> Evidence:

@@ -198,8 +198,10 @@ class Importer:
         task = self.runner.task(cell, CheckRecording(self.runner.program(cell), outputs))
         task = replace(task, requirements=self.source.requirements)
         if differing := self.pool.perform(task).value("the recorded bundle does not run"):
-            note = f"In eager this bundle differs from its script in {differing[0]}: "
-            meta["notes"] = [*bundle.meta.notes, f"{note}the script has state or randomness that was not recorded."]
+            note = (
+                f"{script_words.BUNDLE_DIFFERS} in {differing[0]}, so it does not hold all that the script depends on."
+            )
+            meta["notes"] = [*bundle.meta.notes, note]
         write_meta(folder, meta)
 
     def keep(self, manifest: Manifest, folders: dict[int, Path]) -> list[Bundle]:

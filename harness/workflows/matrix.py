@@ -71,9 +71,7 @@ class MatrixRun:
         lines = render_terminal(self.results, verbose)
         if self.records:
             store, reused = self.store, sum(record.cached for record in self.records)
-            page = (
-                store.of(self.records[0].repro) / "issue.md" if len(self.results) == 1 else store.folder / "summary.md"
-            )
+            page = store.issue_path(self.records[0].repro) if len(self.results) == 1 else store.summary_path()
             lines.append(
                 f"{count(len(self.records), 'cell')}: "
                 f"{tally(self.records)}{f' ({reused:,} reused)' if reused else ''}. Report: {page}"
@@ -90,5 +88,5 @@ def run_matrix(runner: Runner, plan: Plan, host: HostOptions, scripts: bool = Tr
     if plan.cells:
         write_reports(runner.store, plan.project)
         if "GITHUB_STEP_SUMMARY" in os.environ:
-            add_step_summary(render_summary(done.results, plan.project, links=False))
+            add_step_summary(render_summary(done.results, plan.project))
     return done

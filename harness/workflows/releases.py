@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.matrix import parse_overrides
-from ..core.files import write_atomically
 from ..core.verdict import FAILING
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
@@ -84,7 +83,7 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
     write_reports(runner.store, plan.project)
     for verifier, result in zip(verifiers, found, strict=True):
         comment = render_comment(Subject.of(verifier.cell.bundle), result, runner.store, plan.project)
-        write_atomically(runner.store.of(result.repro) / "comment.md", comment)
+        runner.store.own.write(runner.store.of(result.repro) / "comment.md", comment)
     add_step_summary(
         markdown.table(["repro", f"torch {target.name}", "why"], ([v.repro, v.finding, v.reason] for v in found))
     )

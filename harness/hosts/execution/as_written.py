@@ -5,9 +5,10 @@ import re
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...cells.cell import Cell
 from ...config.bundle import Script
@@ -16,6 +17,7 @@ from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Toleranc
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import contradicts, judge, judge_run
+from ...core.script_words import gap_in_bundle
 from ...core.verdict import FAILING, WORST_FIRST
 from ...files import read_json
 from .pool import WorkerPool
@@ -26,6 +28,11 @@ from .task import Outcome, Task
 SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
 NOT_FOR_SCRIPTS = ("autocast", "candidate")  # A script makes its own calls.
 OUTPUT = 2000
+# How a write fails that a view cannot take. Torch's own writer says only that it cannot open the file.
+REFUSED_WRITE = re.compile(
+    r"Read-only file system|Value too large for defined data type|Permission denied|Device or resource busy: '"
+    r"|Invalid cross-device link|File .* cannot be opened"
+)
 locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -67,6 +74,8 @@ class Watched:
     script: ScriptRun
     reads: list[Read]
     code: str | None
+    new_graphs: Sequence[str] = ()  # As in WatchScript.
+    transforms: Sequence[str] = ()
 
     @property
     def fails(self) -> bool:
@@ -77,9 +86,13 @@ def worst(found: list[Evidence]) -> Evidence:
     return min(found, key=lambda evidence: WORST_FIRST.index(judge_run(evidence).verdict), default=Evidence())
 
 
-def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRun]:
+def tallies_of(outcome: Outcome[None]) -> dict[str, Tally]:
+    files = sorted((outcome.folder / "tallies").glob("*.json"))
+    return {path.stem: tally for path in files if (tally := read_json(path, Tally))}
+
+
+def gather(outcome: Outcome[None], tallies: dict[str, Tally], job: WatchScript) -> tuple[Evidence, ScriptRun]:
     folder, exit = outcome.folder / "tallies", replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
-    tallies = {path.stem: tally for path in sorted(folder.glob("*.json")) if (tally := read_json(path, Tally))}
     moments = {path.stem: moment for path in sorted(folder.glob("*.now")) if (moment := read_json(path, Moment))}
     found = [replace(t.worst, proof=t.proof, compilation=t.compilation) for t in tallies.values() if t.worst]
     failure = tallies["main"].failure if "main" in tallies else None
@@ -97,6 +110,7 @@ def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRu
         died = Death(-signal.Signals[named[1]], exit.log)
         found += [Evidence(moment.stage, died, place=moment.place) for moment in moments.values() if moment.stage]
     evidence = next((Evidence(Stage.SETUP, unavailable=why) for why in unavailable if why), None) or worst(found)
+    evidence = replace(evidence, toolchain_broken=any(tally.toolchain_broken for tally in tallies.values()) or None)
     pattern = rf'{re.escape(Path(job.script.path).name)}", line (\d{{1,5}})\b'
     script = ScriptRun(
         Ending(exit.status, failure, list(map(int, re.findall(pattern, failure.traceback if failure else "")))),
@@ -107,6 +121,8 @@ def gather(outcome: Outcome[None], job: WatchScript) -> tuple[Evidence, ScriptRu
         unjudged=[reason for tally in tallies.values() for reason in tally.unjudged][:5],
         fallback_random=any(tally.fallback_random for tally in tallies.values()),
         device_changed=any(tally.device_changed for tally in tallies.values()),
+        write_refused=bool(failure and REFUSED_WRITE.search(failure.message)) or None,
+        tests_left_out=sum(tally.tests_left_out for tally in tallies.values()) or None,
     )
     return evidence, script
 
@@ -118,21 +134,44 @@ class AsWritten:
     task: Callable[[WatchScript], Task[None]]
     tolerance: Tolerance | None
 
-    def run(self, compiles: bool = True, judges: bool = True, substitutes: bool = False) -> Watched:
+    def run(self, **ways: Any) -> Watched:
+        """`ways` are fields of WatchScript."""
         cell, script = self.cell, self.cell.bundle.script
         assert script
-        ways = compiles, judges, substitutes, self.tolerance, self.pool.settings.timeout / 3
         with one_execution(self.pool, script) as spec:
-            job = WatchScript(spec, cell.device, cell.flag_set, *ways)
+            seconds = self.pool.settings.timeout / 3
+            job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds, **ways)
             task = replace(self.task(job), doing=f"{cell.id}, as written")
             outcome = self.pool.perform(task)
-        evidence, seen = gather(outcome, job)
-        reads = reads_of(outcome.folder, self.pool.settings.sandbox) if judges else []
-        seen = replace(seen, withheld=withheld(reads, {*task.variables, *task.environ}), unrecorded=script.unrecorded)
+        tallies = tallies_of(outcome)
+        evidence, seen = gather(outcome, tallies, job)
+        reads = reads_of(outcome.folder, self.pool.settings.sandbox) if job.judges else []
+        beyond_bundles = bool(job.transforms) or any(tally.beyond_bundles for tally in tallies.values())
+        notes = [note for bundle in (cell.bundle, *script.others) for note in bundle.meta.notes]
+        seen = replace(
+            seen,
+            withheld=withheld(reads, {*task.variables, *task.environ}),
+            unrecorded=script.unrecorded or gap_in_bundle(notes, beyond_bundles),
+        )
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
         remove_folder(outcome.folder)
-        return Watched(replace(evidence, peak_memory=outcome.peak_memory), seen, reads, text)
+        return Watched(
+            replace(evidence, peak_memory=outcome.peak_memory),
+            seen,
+            reads,
+            text,
+            new_graphs=[place for tally in tallies.values() for place in tally.new_graphs],
+            transforms=[line for tally in tallies.values() for line in tally.transforms],
+        )
+
+    def run_judging_all(self) -> tuple[Watched, dict[str, Any]]:
+        """Once more if need be, knowing beforehand what the first run missed. Also returns what was known."""
+        watched = self.run()
+        if watched.fails or watched.evidence.death or not (watched.new_graphs or watched.transforms):
+            return watched, {}
+        known = {"new_graphs": list(watched.new_graphs), "transforms": list(watched.transforms)}
+        return self.run(**known), known
 
     def measure(self, explained: Callable[[], bool], repeats: bool = False) -> Watched:
         """`explained` says whether a bundle has a failure already, in which case no further run is needed.
@@ -142,13 +181,14 @@ class AsWritten:
         if unfit := [key for key in NOT_FOR_SCRIPTS if key in self.cell.flag_set]:
             why = f"the flag {unfit[0]} applies only to a bundle"
             return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), [], None)
-        first = self.run()
+        first, known = self.run_judging_all()
         script, reads = first.script, list(first.reads)
-        if first.evidence.unavailable or (first.evidence.death and not first.fails):
+        gave_no_answer = first.evidence.unavailable or first.evidence.toolchain_broken
+        if gave_no_answer or ((first.evidence.death or script.write_refused) and not first.fails):
             return first
         if first.fails and not repeats and not explained():
             # Only a copy that is true to the original can convict it.
-            control = self.run(compiles=False)
+            control = self.run(compiles=False, **known)
             script = replace(script, unfaithful=control.evidence.place if control.fails else None)
             script = replace(script, without_compiler=control.script.ending if script.ending.status else None)
         if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled:
@@ -165,9 +205,12 @@ class AsWritten:
         script = replace(script, unwatched=script.unwatched or self.run(judges=False).script.ending)
         if not contradicts(script):
             return replace(first, script=replace(script, unjudged=["the script fails only while it is watched"]))
+        if script.fallback_random and script.ending.is_like(script.without_compiler):
+            other = self.run(compiles=False, judges=False, other_random_numbers=True).script.ending
+            script = replace(script, with_other_random_numbers=other)
         found = replace(first, script=script)
         if judge(replace(first.evidence, script=script)).verdict == "inconclusive" and script.ending.status:
-            again = self.run(substitutes=True)  # It may get further, and meet a fault there.
+            again = self.run(substitutes=True, **known)  # It may get further, and meet a fault there.
             script = replace(script, with_eager_values=again.script.ending, calls=again.script.calls)
             script = replace(script, judged=again.script.judged, unjudged=[*script.unjudged, *again.script.unjudged])
             evidence = (

@@ -179,7 +179,7 @@ class Runner:
             return self.measure(cell, replace(task, isolate=True))
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
-        if evidence.failing_trial:
+        if evidence.failing_trial or evidence.inconclusive_trial:
             self.store.save_trial_input(cell.repro, outcome.folder / "trial_input.pt")
         shutil.rmtree(outcome.folder, ignore_errors=True)
         record = self.record(cell, judgement, environment)
@@ -217,6 +217,9 @@ class Runner:
                 self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
             for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
                 self.console.note(unused(device))
+            for cell in pending:
+                if self.options.trials and cell.bundle.is_script_only:
+                    self.console.note(f"{cell.repro} gets no trials, since it has no bundle whose inputs could vary.")
             self.install_ahead(pending)
             with self.console.progress(len(pending)) as advance:
 

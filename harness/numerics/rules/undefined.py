@@ -40,7 +40,9 @@ class Allocation(OpRule):
         """How many of the result's elements have a value already."""
         return 0
 
-    def undefined(self, call: Call) -> Undefined:
+    def undefined(self, call: Call) -> Undefined | None:
+        if torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory:
+            return None  # Torch documents that new memory then holds NaN, or the largest integer.
         kept = self.kept(call)
 
         def fill(result: torch.Tensor, variant: int) -> None:
@@ -51,7 +53,8 @@ class Allocation(OpRule):
 
     def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
         fresh, result = self.undefined(call), super().run_in_float64(call, widened)
-        fresh.vary(result, 0)
+        if fresh:
+            fresh.vary(result, 0)
         return result
 
 

@@ -17,6 +17,7 @@ from ...core.jobs import RunCell
 from ...core.protocol import Context
 from ...numerics.observe import Observation, fingerprint, root
 from ...torch_private import shortcuts
+from ...torch_private.compiled_functions import separate_compiler_state
 from ..generated import GeneratedCode
 from ..program import Instance
 from ..run import Run
@@ -43,6 +44,15 @@ def proof_of(counted: Compilation) -> Proof:
     elif counted.fallback_frames > 0:
         caveat = f"{words.count(counted.fallback_frames, 'frame')} fell back to eager"
     return Proof(bool(counted.graphs or counted.frames), lacking, caveat, not counted.recompile_limit)
+
+
+def is_toolchain_broken(failure: Failure) -> bool | None:
+    """A machine that can build nothing is not the compiler's crash. None where no build failed."""
+    if not any(name in failure.traceback for name in BUILD_FAILURES):
+        return None
+    torch_private.import_compiler()
+    with separate_compiler_state({}), torch.no_grad():
+        return not torch_private.builds_a_kernel()
 
 
 class TorchCompile(Candidate):

@@ -1,0 +1,77 @@
+"""Which results depend on the time. Compiling takes long, so they differ without anything being wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ..core.files import is_users
+from .envelope import unequal
+from .observe import Key, Observation, equal
+from .openness import comparable
+
+CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
+LEAP = 1_000  # Seconds between two readings: more than any compile takes.
+# A GPU's sums differ from run to run too, but by less than this share of their size. The clock's leap moves far more.
+MOVED = 0.1
+
+
+class FastClock:
+    """Runs fast for one thread, and only until it is stopped."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+        self.readings = 0
+
+    def read(self, real: Callable[[], float], ticks_a_second: int) -> float:
+        if threading.get_ident() != self.thread:
+            return real()
+        self.readings += 1
+        return 2 * real() + self.readings * LEAP * ticks_a_second
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Also where the user's modules have imported a clock by name."""
+        ticks = {getattr(time, name): 1 for name in CLOCKS} | {getattr(time, f"{name}_ns"): 10**9 for name in CLOCKS}
+        fast = {id(real): functools.partial(self.read, real, rate) for real, rate in ticks.items()}
+        modules = [module for module in list(sys.modules.values()) if is_users(getattr(module, "__dict__", {}))]
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "thread", None)
+            for module in (time, *modules):
+                for name, value in list(vars(module).items()):
+                    if id(value) in fast:
+                        stack.enter_context(mock.patch.object(module, name, fast[id(value)]))
+            yield
+
+
+def moved_elements(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    gap = (after.double() - before.double()).abs()
+    size = before.double().abs().maximum(before.double().abs().median())
+    return unequal(before, after) & ~(gap <= MOVED * size)
+
+
+def depend_on_time(
+    run: Callable[[Collection[Key]], Observation], earlier: dict[Key, Any], keys: list[Key]
+) -> dict[Key, torch.Tensor | None]:
+    """By result, the elements that do. None stands for the whole of it."""
+    clock = FastClock()
+    with clock.in_force():
+        values = run(keys).values
+    found: dict[Key, torch.Tensor | None] = {}
+    for key in keys:
+        if key not in values or equal(earlier[key], values[key]):
+            continue
+        pair = comparable(earlier[key], values[key])
+        if pair is None:  # Text, such as a date. Time has passed since the earlier run, whatever clock it reads.
+            found[key] = None
+        elif clock.readings and (moved := moved_elements(*pair)).any():
+            found[key] = moved if isinstance(earlier[key], torch.Tensor) else None
+    return found

@@ -1,0 +1,129 @@
+"""Whether a difference comes only of making the same random draws in another order, which a compiler may do."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.evidence import Output
+from ..numerics.compare import trouble
+from ..numerics.envelope import finite_gap, rms
+from ..numerics.observe import Key, Observation, equal
+from ..numerics.openness import comparable
+from .eager import Eager
+
+FEW_DRAWS = 4  # Up to this many, every order is tried.
+MOST_SWAPS = 32
+EXPLAINED = 0.05  # An order explains a difference if it leaves no more than this share of it.
+MANY_ELEMENTS = 64  # From here on, the distance between two random results hardly depends on chance.
+
+State = list[torch.Tensor]
+
+
+def generator_states() -> State:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def set_generator_states(state: State) -> None:
+    torch.set_rng_state(state[0])
+    if len(state) > 1:
+        torch.cuda.set_rng_state(state[1])
+
+
+class Draws(torch_private.DispatchMode):
+    """Keeps the draws of the last call that makes any. A draw whose number is in `imposed` starts from that state."""
+
+    def __init__(self, imposed: dict[int, State]) -> None:
+        super().__init__()
+        self.imposed = imposed
+        self.count = 0
+        self.is_new_call = True
+        self.start: State = []
+        self.kept: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
+
+    def __enter__(self) -> Any:
+        self.is_new_call = True
+        return super().__enter__()
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        self.count += 1
+        if self.count in self.imposed:
+            set_generator_states(self.imposed[self.count])
+        before = generator_states()
+        operands = torch_private.tree_map(lambda value: value.clone() if torch.is_tensor(value) else value, args)
+        result = func(*args, **kwargs)
+        if not all(map(torch.equal, before, generator_states())):  # Attention without dropout has the tag too.
+            if self.is_new_call:
+                self.is_new_call = False
+                self.start = before
+                self.kept = {}
+            self.kept[self.count] = func, operands, kwargs
+        return result
+
+    def states_in(self, order: Sequence[int]) -> dict[int, State]:
+        """Where each draw finds the generators if they are made in this order."""
+        states = {}
+        set_generator_states(self.start)
+        for number in order:
+            states[number] = generator_states()
+            func, args, kwargs = self.kept[number]
+            with torch.inference_mode():
+                func(*args, **kwargs)
+        return states
+
+
+def other_orders(draws: list[int]) -> Sequence[Sequence[int]]:
+    if len(draws) <= FEW_DRAWS:
+        return list(itertools.permutations(draws))[1:]
+    places = range(0, len(draws) - 1, 1 + len(draws) // MOST_SWAPS)
+    swaps = [[*draws[:place], draws[place + 1], draws[place], *draws[place + 2 :]] for place in places]
+    return [*swaps, draws[::-1]]
+
+
+def distance(left: Any, right: Any) -> float:
+    pair = comparable(left, right)
+    return rms(finite_gap(*pair)) if pair else float("inf")
+
+
+def results_in_other_orders(side: Eager, keys: list[Key]) -> tuple[list[dict[Key, Any]], bool]:
+    """Also returns whether those are all the orders that there are."""
+    draws = Draws({})
+    side.observe(keys, draws)
+    orders = other_orders(list(draws.kept))
+    return [side.observe(keys, Draws(draws.states_in(order))).values for order in orders], len(draws.kept) <= FEW_DRAWS
+
+
+def follow_from_another_order(faults: list[Output], side: Eager, eager: Observation, compiled: Observation) -> bool:
+    """True if an order gives compiled's results. Of many draws, also if the fault is as large as an order's effect."""
+    call = min(fault.call for fault in faults)
+    faults = [fault for fault in faults if fault.call == call]
+    keys = [(call, fault.path) for fault in faults if fault.role == "output"]
+    if not eager.random or not keys or any(fault.kind != "values" for fault in faults):
+        return False
+    try:
+        outcomes, tried_all = results_in_other_orders(side, keys)
+    except Exception as error:  # The program refuses other draws, or does not run under a mode.
+        trouble(error)
+        side.release()
+        return False
+
+    def explains(key: Key, values: dict[Key, Any]) -> bool:
+        size = distance(eager.values[key], compiled.values[key])
+        return size > 0 and distance(values.get(key), compiled.values[key]) <= EXPLAINED * size
+
+    def could_explain(key: Key) -> bool:
+        own = eager.values[key]
+        effects = [distance(own, values.get(key)) for values in outcomes if not equal(own, values.get(key))]
+        is_large = torch.is_tensor(own) and own.numel() >= MANY_ELEMENTS
+        return bool(is_large and effects) and min(effects) / 2 <= distance(own, compiled.values[key]) <= 2 * max(
+            effects
+        )
+
+    found = any(all(explains(key, values) for key in keys) for values in outcomes)
+    return found or (not tried_all and all(map(could_explain, keys)))
