@@ -16,6 +16,7 @@ class ReproMatrixError(Exception):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+        self.public = str(self)  # The message for JSON, which may be shared.
 
 
 class InputError(ReproMatrixError):

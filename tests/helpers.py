@@ -22,7 +22,7 @@ from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
 from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
-from repromatrix.results import privacy
+from repromatrix.privacy import paths
 from repromatrix.results.record import Record, Subject
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -78,7 +78,7 @@ def cli(*arguments, cwd=None, env=None, status=None, process=False):
                 patch.setenv(name, value)
             for name in ("stdin", "stdout", "stderr"):
                 patch.setattr(sys, name, io.StringIO())
-            privacy.rules.cache_clear()
+            paths.rules.cache_clear()
             done = subprocess.CompletedProcess(
                 arguments, execute(arguments), sys.stdout.getvalue(), sys.stderr.getvalue()
             )

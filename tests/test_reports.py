@@ -12,6 +12,7 @@ from helpers import MACHINE, cli, evidence, record, subject
 from hypothesis import example, given
 from hypothesis import strategies as st
 from repromatrix.core.evidence import Compilation, Differences, Evidence, Failure, Losses, Output
+from repromatrix.privacy import paths
 from repromatrix.reports import markdown
 from repromatrix.reports.ci import add_step_summary
 from repromatrix.reports.conclusion import conclude
@@ -20,7 +21,6 @@ from repromatrix.reports.issue import render_issue
 from repromatrix.reports.junit import render_junit
 from repromatrix.reports.terminal import render_terminal
 from repromatrix.reports.write import write_reports
-from repromatrix.results import privacy
 from repromatrix.results.store import Store
 
 NASTY = (
@@ -233,9 +233,9 @@ def test_home_user_and_host_stay_out(monkeypatch):
     monkeypatch.setenv("HOME", "/srv/people/quokka")
     monkeypatch.setenv("LOGNAME", "quokka")
     monkeypatch.setattr("socket.gethostname", lambda: "burrow.example.org")
-    privacy.rules.cache_clear()
-    text = privacy.scrub("/srv/people/quokka/a.py /tmp/torchinductor_quokka/b /home/other/c quokka@burrow.example.org")
-    privacy.rules.cache_clear()
+    paths.rules.cache_clear()
+    text = paths.scrub("/srv/people/quokka/a.py /tmp/torchinductor_quokka/b /home/other/c quokka@burrow.example.org")
+    paths.rules.cache_clear()
     assert text == "~/a.py /tmp/torchinductor/b ~/c <user>@<host>"
 
 

@@ -1,6 +1,7 @@
 """A bundle on disk, checked as far as is possible without running any of it."""
 
 import ast
+import contextlib
 import os
 import zipfile
 from collections.abc import Mapping
@@ -32,6 +33,7 @@ class Script:
     recorded: bool  # False: the repro has no model.py, and is nothing but the script.
     others: "tuple[Bundle, ...]" = ()  # Those of its further compiled objects.
     variables: tuple[str, ...] = ()  # The names of those from --env.
+    private_numbers: tuple[str, ...] = field(default=(), repr=False)  # Among their values.
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,18 @@ def own_files(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not is_foreign(Path(parent, name)))
         found += [path for name in sorted(files) if not name.startswith(".") and (path := Path(parent, name)).is_file()]
+    return found
+
+
+def sources_of(bundle: Bundle) -> dict[str, str]:
+    """model.py and the modules beside it, by their paths in the bundle. A file that is no valid Python is left out."""
+    found = {"model.py": bundle.code}
+    for path in own_files(bundle.folder):
+        name = path.relative_to(bundle.folder).as_posix()
+        if path.suffix == ".py" and name not in found and path.resolve().is_relative_to(bundle.folder.resolve()):
+            with contextlib.suppress(InputError):
+                check_syntax(code := read_python(path), name)
+                found[name] = code
     return found
 
 

@@ -1,5 +1,6 @@
 """The ways in which a job ends without an answer."""
 
+import os
 import re
 import subprocess
 import traceback
@@ -8,7 +9,11 @@ from typing import Optional
 from . import words
 from .evidence import Failure
 from .files import PACKAGE
+from .private_errors import private_strings
+from .private_text import conceal
 
+# Set in workers, whose answers are stored and shared. The library speaks only to its caller.
+CONCEALS = "REPROMATRIX_CONCEALS"
 # Our own frames say nothing about a user's failure, and would put this machine's paths into reports.
 OWN_FRAMES = re.compile(rf'(?m)^(  File "{re.escape(str(PACKAGE))}/.*\n?(    .*\n)*|Extension modules: .*\n?)')
 
@@ -29,8 +34,11 @@ class DeviceUnusable(Exception):
     """The machine has the device and the build was made for it, but the two do not work together."""
 
 
-def describe_error(error: BaseException) -> Failure:
-    """Name the innermost cause, which identifies a failure better than the wrappers around it."""
+def describe_error(error: BaseException, *values: object) -> Failure:
+    """Name the innermost cause, which identifies a failure better than the wrappers around it.
+
+    `values` are the program's. In a worker, no string that they hold is repeated.
+    """
     inner = error
     while isinstance(wrapped := getattr(inner, "inner_exception", None), BaseException):
         inner = wrapped
@@ -43,8 +51,12 @@ def describe_error(error: BaseException) -> Failure:
     # Inductor reports only what g++ printed, which is nothing if it was killed.
     if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
         text += f"{subprocess.CalledProcessError(cause.returncode, '...')}\n"
+    message = str(inner).strip()
+    if CONCEALS in os.environ:
+        private = private_strings(error, f"{message}\n{text}", values)
+        message, text = conceal(message, private), conceal(text, private)
     text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
-    return Failure(type(inner).__name__, str(inner).strip()[:2000], theirs[-1] if theirs else "", text)
+    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", text)
 
 
 def in_words(error: Exception) -> str:

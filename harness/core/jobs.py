@@ -9,7 +9,8 @@ from .verdict import Verdict
 
 A = TypeVar("A")
 LISTED = 40  # Results of a cell that its evidence lists one by one.
-Manner = Literal["seeded", "literal", "file"]  # Of writing a tensor whose values follow no rule.
+# Of writing a tensor whose values follow no rule. "small" writes only small ones out, and seeds the others.
+Manner = Literal["seeded", "small", "literal", "file"]
 Digests = list[dict[str, str]]  # Of each call's results, by path.
 
 
@@ -220,6 +221,7 @@ class Spelled:
     restores: bool  # Whether it rebuilds objects.
     exact: bool
     saved: bool  # Whether it needs the job's saved.pt.
+    holds_real_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,35 @@ class SpellTensors(Job[Spelled]):
     manner: Manner
     calls: Optional[int]
     put: str  # What the script calls its function that moves and casts.
+
+
+@dataclass(frozen=True)
+class InputContents:
+    """What input.pt holds besides tensors."""
+
+    texts: list[str]
+    keys: list[str]  # Of dicts, and the fields of the user's own objects.
+    names: list[str]  # By which it refers to model.py.
+    has_numbers: bool  # In a long list.
+
+
+@dataclass(frozen=True)
+class ListInput(Job[InputContents]):
+    program: ProgramSpec
+    modules: list[str]  # The bundle's own.
+
+
+@dataclass(frozen=True)
+class WriteStripped(Job[list[str]]):
+    """Writes the program's input.pt from the original bundle's. Answers with the forms of its results in eager."""
+
+    program: ProgramSpec
+    original: str
+    modules: list[str]
+    texts: dict[str, str] = field(default_factory=dict)
+    state: list[str] = field(default_factory=list)
+    numbers: bool = False
+    calls: Optional[list[int]] = None
 
 
 @dataclass(frozen=True)

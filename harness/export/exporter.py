@@ -1,14 +1,15 @@
 """Finding tensors that a script can carry, and proving that the script shows the failure."""
 
+import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from ..cells.cell import Cell
-from ..config.bundle import load_bundle
 from ..core.devices import packages
-from ..core.jobs import Manner, RunScript, SpellTensors
+from ..core.jobs import Manner, RunScript, Spelled
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
 from ..hosts.execution.parent import tail
@@ -17,9 +18,18 @@ from ..hosts.execution.scheduling import work_through
 from ..results.findings import Script
 from ..results.record import Record
 from .check import choose_check
-from .script import helper_names, render_script
+from .neutral_tensors import REAL_VALUES, respell
+from .script import render_script
+from .stripped_bundle import stripped_bundle
 
 WHOLE_LOG = 8 << 20
+SAVED_TENSORS = "repro_tensors.pt"
+
+
+def warning_about(held: Sequence[str], what: str = "The script") -> str | None:
+    if not held:
+        return None
+    return f"{what} holds {' and '.join(held)}, which could not be left out. Post it only if that may be public."
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,11 @@ class Export:
     clean: str | None
     problem: str | None  # Why it is not verified.
     requirements: tuple[str, ...]
+    still_holds: tuple[str, ...] = ()  # What it needs of the user's.
+
+    @property
+    def warning(self) -> str | None:
+        return warning_about(self.still_holds)
 
     @property
     def status(self) -> str:
@@ -47,15 +62,23 @@ class Export:
 
     def finding(self, key: str | None = None, minimised: bool = False) -> Script:
         found = Script(script=self.script, status=self.status, verified=not self.problem, loads_file=bool(self.saved))
-        return {**found, "failing": self.failing, "clean": self.clean, "key": key, "minimised": minimised}
+        return {
+            **found,
+            "failing": self.failing,
+            "clean": self.clean,
+            "key": key,
+            "minimised": minimised,
+            "warning": self.warning,
+        }
 
 
 @dataclass(frozen=True)
 class Exporter:
     runner: Runner
     project: Path
-    saved_name: str = "repro_tensors.pt"
+    saved_name: str = SAVED_TENSORS
     pytest: bool = False
+    is_seeded: bool = False  # Whether the bundle's tensors are stand-ins already.
 
     def export(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         """Return the first manner of writing the tensors that is verified, or else the first that could be written."""
@@ -63,36 +86,39 @@ class Exporter:
             record = self.runner.measure(cell := replace(cell, dtype="float64"))[0]
             if record.verdict != "diverges":
                 raise NoAnswer(f"{cell.id}: no script could be written: it is {record.verdict} there.")
+        try:
+            stripped = stripped_bundle(self.runner, cell, record)
+        except NoAnswer as error:
+            raise NoAnswer(f"{cell.id}: no script could be written: {error}.") from error
+        found = self.first_verified(stripped.cell, stripped.record or record, clean)
+        return replace(found, still_holds=(*stripped.still_holds, *found.still_holds))
+
+    def first_verified(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         attempts: list[Export] = []
+        tried: list[Spelled] = []
         reason = "the failure did not show with the script's tensors"
         for manner in get_args(Manner):
             try:
-                attempt = self.attempt(cell, record, clean, manner)
+                variant = respell(self.runner, cell, manner, choose_check(record).calls)
             except InputError as refusal:
                 reason = str(refusal)
                 continue
-            if attempt and not attempt.problem:
-                return attempt
-            attempts += [attempt] if attempt else []
-            if attempt and attempt.exact:  # The other manners would give the same values.
+            seen = None if variant.spelled in tried else variant.verified_record(self.runner, record)
+            tried.append(variant.spelled)
+            if seen is None:
+                continue
+            attempts.append(self.attempt(cell, seen, clean, variant.spelled, variant.saved))
+            if not attempts[-1].problem:
+                return attempts[-1]
+            if variant.spelled.exact:  # The other manners would give the same values.
                 break
         if not attempts:
             raise NoAnswer(f"{cell.id}: no script could be written: {reason}.")
         return attempts[0]
 
-    def attempt(self, cell: Cell, record: Record, clean: Release | None, manner: Manner) -> Export | None:
-        job = SpellTensors(
-            self.runner.program(cell), manner, choose_check(record).calls, helper_names(cell.bundle.code)["put"]
-        )
-        outcome = self.runner.pool.perform(self.runner.task(cell, job))
-        spelled = outcome.value("writing its tensors")
-        if not spelled.exact:
-            variant = replace(load_bundle(outcome.folder / "variant", name=cell.repro), meta=cell.bundle.meta)
-            seen = self.runner.measure(replace(cell, bundle=variant))[0]
-            if (seen.verdict, seen.signature) != (record.verdict, record.signature):
-                return None
-            record = seen
-        saved = outcome.folder / "saved.pt" if spelled.saved else None
+    def attempt(
+        self, cell: Cell, record: Record, clean: Release | None, spelled: Spelled, saved: Path | None
+    ) -> Export:
         script = render_script(
             cell, record, choose_check(record), spelled, self.project, self.saved_name if saved else None, self.pytest
         )
@@ -102,7 +128,9 @@ class Exporter:
         )
         problem = next(filter(None, problems), None)
         needs = (*cell.bundle.meta.requirements, *packages(cell.device))
-        return Export(script, saved, spelled.exact, cell.env, clean.name if clean else None, problem, needs)
+        held = (REAL_VALUES,) if spelled.holds_real_values and not self.is_seeded else ()
+        exact = spelled.exact and not self.is_seeded
+        return Export(script, saved, exact, cell.env, clean.name if clean else None, problem, needs, held)
 
     def verify(self, cell: Cell, record: Record, script: str, saved: Path | None, should_fail: bool) -> str | None:
         """Run the script alone in a folder, on stock torch with an empty cache. Return what was amiss."""
@@ -121,7 +149,8 @@ class Exporter:
             right = ended.status == 1 and "REPRODUCED" in log
         if right and not ended.killed_for:
             return None
-        last = ended.trouble or "".join(ended.log.splitlines()[-1:])[:200]
+        conclusions = re.findall(r"(?m)^(\w+(?:Error|Exception)\b|REPRODUCED|no failure)", ended.log)
+        last = ended.trouble or "".join(conclusions[-1:])  # The rest of its output may be the program's own.
         return (
             f"on torch {cell.env} it does not {'reproduce' if should_fail else 'pass'} (status {ended.status}: {last})"
         )

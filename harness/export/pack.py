@@ -11,7 +11,10 @@ from ..config.bundle import Bundle, own_files
 from ..core.files import decode
 from ..errors import InputError
 from ..hosts.execution.runner import Runner
-from ..results.privacy import scrub
+from ..privacy.paths import scrub
+from ..results.record import Subject
+from ..results.store import FINDINGS, Store
+from .exporter import SAVED_TENSORS
 
 ATTACHMENT_LIMIT = 25_000_000
 TEXT = (".py", ".yaml", ".yml", ".md", ".txt", ".json", ".log")
@@ -43,6 +46,20 @@ def bundle_entries(bundle: Bundle, warn: Callable[[str], None]) -> Entries:
     return entries
 
 
+def result_entries(store: Store, subject: Subject) -> Entries:
+    folder, script = store.of(subject.name), store.script(subject)
+    entries = {"repro.py": text.encode()} if (text := script.get("script")) else {}
+    files = [store.issue_path(subject.name), *(folder / f"{name}.json" for name in ("repro", *FINDINGS))]
+    if script.get("loads_file"):
+        files.append(store.own.place_for(folder / SAVED_TENSORS))
+    for record in store.records(subject):
+        files += [store.path(record.id, record.machine["id"]), store.code_path(record), store.versions_path(record)]
+    for path in filter(Path.is_file, files):
+        name = SAVED_TENSORS if path.suffix == ".pt" else f"results/{path.relative_to(store.folder).as_posix()}"
+        entries[name] = path.read_bytes()
+    return entries
+
+
 def trace_entries(runner: Runner, cell: Cell) -> Entries:
     """Run the cell once more, in a new interpreter with TORCH_TRACE set."""
     folder = runner.pool.scratch.new_folder("trace")
@@ -51,7 +68,8 @@ def trace_entries(runner: Runner, cell: Cell) -> Entries:
     _, code = runner.measure(cell, task)
     log = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.log")) if not path.is_symlink())
     found = {"output_code.py": code, "torch_trace.log": log}
-    return {name: scrub(text).encode() for name, text in found.items() if text}
+    concealer = runner.concealer(cell.bundle)
+    return {name: concealer.text(text).encode() for name, text in found.items() if text}
 
 
 def too_large(name: str) -> InputError:

@@ -11,8 +11,8 @@ from ..core import devices, flags
 from ..core.files import PACKAGE
 from ..core.jobs import Spelled, SpelledCall
 from ..core.serial import to_json
+from ..privacy.paths import scrub
 from ..reports import templates
-from ..results.privacy import scrub
 from ..results.record import Record
 from .check import Check
 

@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -24,6 +24,18 @@ LEAP = 1_000  # Seconds between two readings: more than any compile takes.
 MOVED = 0.1
 
 
+class InForce(threading.local):
+    clocks: Mapping[int, Callable[[], float]] = {}  # By the id of the real one.
+
+
+in_force = InForce()
+
+
+def as_it_runs_now(value: object) -> object:
+    """For a value that was put aside earlier, and may be a clock."""
+    return in_force.clocks.get(id(value), value)
+
+
 class FastClock:
     """Runs fast for one thread, and only until it is stopped."""
 
@@ -38,13 +50,14 @@ class FastClock:
         return 2 * real() + self.readings * LEAP * ticks_a_second
 
     @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Also where the user's modules have imported a clock by name."""
         ticks = {getattr(time, name): 1 for name in CLOCKS} | {getattr(time, f"{name}_ns"): 10**9 for name in CLOCKS}
         fast = {id(real): functools.partial(self.read, real, rate) for real, rate in ticks.items()}
         modules = [module for module in list(sys.modules.values()) if is_users(getattr(module, "__dict__", {}))]
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "thread", None)
+            stack.enter_context(mock.patch.object(in_force, "clocks", fast))
             for module in (time, *modules):
                 for name, value in list(vars(module).items()):
                     if id(value) in fast:
@@ -63,7 +76,7 @@ def depend_on_time(
 ) -> dict[Key, torch.Tensor | None]:
     """By result, the elements that do. None stands for the whole of it."""
     clock = FastClock()
-    with clock.in_force():
+    with clock.running():
         values = run(keys).values
     found: dict[Key, torch.Tensor | None] = {}
     for key in keys:

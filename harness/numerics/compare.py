@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tolerance
+from ..core.failures import describe_error
 from ..core.jobs import LISTED
 from ..core.judge import BLUNT, doubt
 from . import measure, rules
@@ -62,7 +63,8 @@ class EagerRuns(Protocol):
 def trouble(error: Exception) -> str:
     if isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error):
         raise error  # The machine's failure is no reason to judge by a weaker check.
-    return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200] if str(error).strip() else ''}"
+    first_line = describe_error(error).message.partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 class Comparer:

@@ -28,6 +28,8 @@ VARIABLES = re.compile(r"(TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|NVIDIA_TF3
 INCIDENTAL = re.compile(
     r"(?i)compile_threads|^trace\.|_trace$|(^|[._])(debug|verbose|logs?|repro)([._]|$)|_dir$|worker_start"
 )
+NAMES_A_SECRET = re.compile(r"TOKEN|KEY|SECRET|PASSW|USER|HOST|HOME|_ID$")
+SWITCH = re.compile(r"[\w.,:=+]{0,40}")
 DEFAULTS: Settings = {
     "torch.default_dtype": "float32",
     "torch.float32_matmul_precision": "highest",
@@ -70,9 +72,14 @@ def spelling(value: Any) -> str:
     return repr(sorted(value, key=repr) if isinstance(value, set) else value)
 
 
+def is_a_switch(name: str, value: str) -> bool:
+    """A variable that holds a path, an address or a key changes no result, and must not be published."""
+    return not INCIDENTAL.search(name) and not NAMES_A_SECRET.search(name) and bool(SWITCH.fullmatch(value))
+
+
 def changed_since(before: Settings) -> Settings:
     now = snapshot()
-    now["env"] = {k: v for k, v in now["env"].items() if before["env"].get(k) != v and not INCIDENTAL.search(k)}
+    now["env"] = {k: v for k, v in now["env"].items() if before["env"].get(k) != v and is_a_switch(k, v)}
     changed = {key: value for key, value in now.items() if key in before and spelling(value) != spelling(before[key])}
     if not now["env"]:
         changed.pop("env", None)

@@ -50,14 +50,34 @@ def literal(tensor: torch.Tensor) -> str:
     return f"torch.tensor({number(tensor.tolist(), tensor.dtype)}{typed(tensor)})"
 
 
-def pattern(tensor: torch.Tensor) -> str | None:
-    """An exact and short expression, where the values follow a rule."""
+def is_round(value: Any) -> bool:
+    """A number of two digits says nothing of anyone's data, nor does the end of a type's range."""
+    size = abs(value)
+    return (
+        not 1e-30 < size < 1e30
+        or math.isclose(float(f"{size:.2g}"), size, rel_tol=1e-6)
+        or math.log2(size + 1) % 1 == 0
+        or math.log2(size) % 1 == 0
+    )
+
+
+def round_range(low: int, high: int) -> tuple[int, int]:
+    """One within the given range whose ends are none of the real values, unless they are small."""
+    step = 10 ** max(0, len(str(max(abs(low), abs(high)))) - 3)
+    if step == 1:
+        return low, high
+    inner = -(-low // step) * step, high // step * step
+    return inner if inner[0] <= inner[1] else (inner[1], inner[1])
+
+
+def pattern(tensor: torch.Tensor, real_values: bool) -> str | None:
+    """An exact and short expression, where the values follow a rule. Without `real_values`, one that quotes no data."""
     flat, shape = tensor.reshape(-1), tuple(tensor.shape)
     if not flat.numel():
         return f"torch.zeros({shape}{typed(tensor)})"
     first, last = (number(flat[index].item(), tensor.dtype) for index in (0, -1))
     view = f".view{shape}" if len(shape) > 1 else ""
-    options = [f"torch.full({shape}, {first}{typed(tensor)})"]
+    options = [f"torch.full({shape}, {first}{typed(tensor)})"] if real_values or is_round(flat[0].item()) else []
     if flat.numel() > 4 and not tensor.is_complex() and tensor.dtype != torch.bool:
         options.append(f"torch.arange({first}, {first} + {flat.numel()}{typed(tensor)}){view}")
         options.append(f"torch.linspace({first}, {last}, {flat.numel()}{typed(tensor)}){view}")
@@ -65,7 +85,7 @@ def pattern(tensor: torch.Tensor) -> str | None:
             low, high = (round(math.log10(flat[index].item()), 3) for index in (0, -1))
             options.append(f"torch.logspace({low}, {high}, {flat.numel()}{typed(tensor)}){view}")
         for period in range(2, min(ALWAYS_LITERAL, flat.numel() // 2) + 1):
-            if flat.numel() % period == 0 and flat[period] == flat[0]:
+            if real_values and flat.numel() % period == 0 and flat[period] == flat[0]:
                 options.append(f"{literal(flat[:period])}.repeat({flat.numel() // period}){view}")
     for text in options:
         try:
@@ -84,12 +104,14 @@ def seeded(tensor: torch.Tensor) -> str:
     if tensor.is_complex():
         return f"torch.randn({tuple(tensor.shape)}{typed(tensor)}) * {tensor.abs().mean():.2g}"
     if not tensor.is_floating_point():
-        values = tensor.long()
-        return (
-            f"torch.randint({values.min()}, {min(int(values.max()), 2**62) + 1}, {tuple(tensor.shape)}{typed(tensor)})"
-        )
+        first, last = round_range(int(tensor.long().min()), min(int(tensor.long().max()), 2**62))
+        return f"torch.randint({first}, {last + 1}, {tuple(tensor.shape)}{typed(tensor)})"
     values = tensor.double().nan_to_num(0.0, 0.0, 0.0).clamp(-1e30, 1e30)
-    low, mean, deviation = float(values.min()), float(values.mean()), float(values.std())
+    low, mean, deviation = (
+        float(values.min()),
+        float(values.mean()),
+        float(values.std(correction=int(values.numel() > 1))),
+    )
     if low >= 0:
         draw, scale, shift = f"torch.rand({shape})", float(values.max()) - low, low
     else:
@@ -107,24 +129,46 @@ class Speller:
         self.done: dict[int, tuple[str, Any]] = {}
         self.bases: dict[tuple[int, torch.dtype], tuple[str, torch.Tensor]] = {}
         self.names = set(re.findall(r"\w+", program.source))
-        self.restores = False
+        self.restores = self.holds_real_values = False
+        self.views: dict[int, list[torch.Tensor]] = {}  # The arguments, by the address of their storage.
 
     def new_name(self, stem: str) -> str:
         name = next(name for name in (f"{stem}{index}" for index in range(100_000)) if name not in self.names)
         self.names.add(name)
         return name
 
+    def is_written_out(self, tensor: torch.Tensor) -> bool:
+        return self.manner == "literal" or (self.manner != "seeded" and tensor.numel() <= ALWAYS_LITERAL)
+
+    def used_storage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The whole of it. Where real values are written, those that no argument covers become zeros."""
+        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+        views = self.views.get(whole.untyped_storage().data_ptr(), [])
+        is_real = self.manner == "file" or self.is_written_out(whole)
+        if not is_real or not views or any(view.dtype != tensor.dtype for view in views) or pattern(whole, False):
+            return whole
+        covered = torch.zeros(whole.shape, dtype=torch.bool)
+        for view in views:
+            covered.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
+        self.exact &= bool(covered.all())
+        return whole if covered.all() else whole.masked_fill(~covered, 0)
+
     def values(self, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
         """An expression for contiguous values, and what it gives."""
         tensor = tensor.detach().contiguous()
-        if text := pattern(tensor):
+        if text := pattern(tensor, real_values=False):
             return text, tensor.clone()
-        if tensor.numel() <= ALWAYS_LITERAL or self.manner == "literal":
+        if self.manner != "seeded" and (text := pattern(tensor, real_values=True)):
+            self.holds_real_values = True
+            return text, tensor.clone()
+        if self.is_written_out(tensor):
+            self.holds_real_values = True
             self.elements += tensor.numel()
             if self.elements > LONGEST_LITERAL and self.manner == "literal":
                 raise Refusal("the tensors are too large to write out")
             return literal(tensor), tensor.clone()
         if self.manner == "file":
+            self.holds_real_values = True
             self.saved.append(tensor.clone())
             return f"saved[{len(self.saved) - 1}]", self.saved[-1]
         self.exact = False
@@ -140,7 +184,7 @@ class Speller:
             text = f"{self.put}({text})" if wrap else text
         else:
             if (address, tensor.dtype) not in self.bases:
-                base, whole = self.values(torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()))
+                base, whole = self.values(self.used_storage(tensor))
                 self.bases[address, tensor.dtype] = (self.new_name("storage"), whole)
                 self.lines.append(f"{self.bases[address, tensor.dtype][0]} = {self.put}({base})")
             geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
@@ -225,7 +269,7 @@ class Speller:
             initialised = built[name].dtype == tensor.dtype and (ordinary or bool(built[name].any()))
             if id(tensor) in seen:
                 state[name] = state[seen[id(tensor)]]
-            elif bitwise_equal(built[name], tensor) or (self.manner == "seeded" and initialised):
+            elif bitwise_equal(built[name], tensor) or (self.manner in ("seeded", "small") and initialised):
                 self.exact &= bitwise_equal(built[name], tensor)
                 state[name] = built[name]
             else:
@@ -270,8 +314,9 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     stored = [
         slot.value for call in program.calls for slot in tensor_slots(walk([call["args"], call["kwargs"]], "call"))
     ]
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in {id(t): t for t in stored if is_plain(t)}.values()]
-    shared = {address for address in addresses if addresses.count(address) > 1}
+    for tensor in filter(is_plain, {id(tensor): tensor for tensor in stored}.values()):
+        speller.views.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+    shared = {address for address, views in speller.views.items() if len(views) > 1}
     torch.manual_seed(program.seed)
     calls, variant = [], []
     for call, outputs in zip(program.calls, backward):
@@ -291,5 +336,13 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     shape = isinstance(model, torch.nn.Module), bool(registered), list(loose.values())
     entry = "model" if instance.entry is model else held
     return Spelled(
-        weight_lines, speller.lines, calls, *shape, entry, speller.restores, speller.exact, bool(speller.saved)
+        weight_lines,
+        speller.lines,
+        calls,
+        *shape,
+        entry,
+        speller.restores,
+        speller.exact,
+        bool(speller.saved),
+        speller.holds_real_values,
     )

@@ -20,7 +20,7 @@ import torch
 
 from .. import torch_private
 from ..core.evidence import Stage
-from ..core.failures import Refusal, describe_error
+from ..core.failures import Refusal, describe_error, in_words
 from ..core.files import write_atomically
 from ..core.flags import Settings
 from ..core.jobs import Moment, RecordedRepro, RecordedScript, RecordScript
@@ -128,9 +128,7 @@ class Recorder:
                 try:
                     call = recording.before(own_args, kwargs)
                 except Exception as error:
-                    self.problems[key] = (
-                        str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-                    )
+                    self.problems[key] = in_words(error)
             result = model(*args, **kwargs)
             if recording and call is not None:
                 recording.after(call, result)
@@ -214,7 +212,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
         f"The script assigns to {name}, which the bundle does not repeat." for name in rewrite.patched_attributes(tree)
     ]
     if failure and failure.type not in ("SystemExit", "AssertionError"):
-        notes.append(f"The script stopped early, with {failure.type}: {failure.message[:200]}")
+        notes.append(f"The script stopped early, with {failure.type}.")
     called = [key for key, recording in recorder.recordings.items() if recording.calls or key in recorder.problems]
     repros = [write_repro(context, recorder, key, number, notes) for number, key in enumerate(called)]
     return RecordedScript(repros, catalog.placement.wants_cuda)

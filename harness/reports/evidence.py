@@ -143,4 +143,5 @@ def error_log(record: Record) -> str:
         return record.evidence.failure.traceback
     if record.evidence.death:
         return record.evidence.death.log
-    return script.output if (script := record.evidence.script) and script.ending.status else ""
+    failure = record.evidence.script and record.evidence.script.ending.failure
+    return failure.traceback if failure else ""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..console import printable
-from ..results.privacy import scrub
+from ..privacy.paths import scrub
 
 JOINER = "\N{WORD JOINER}"  # Invisible, but ends the pattern that GitHub would turn into a link.
 

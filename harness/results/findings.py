@@ -18,6 +18,7 @@ class Script(TypedDict, total=False):
     clean: str | None
     key: str | None  # Of the results that it was made for. None: it was asked for by name.
     minimised: bool
+    warning: str | None  # What it still holds of the user's.
 
 
 class ReleaseChange(TypedDict):

@@ -14,6 +14,7 @@ from ..core.serial import Json, to_json
 from ..core.verdict import Severity, Verdict
 from ..environments.environment import Build
 from ..environments.machine import Description
+from ..privacy.concealing import public_argument, public_arguments, public_code
 
 FORMAT = 1
 parse_version = functools.cache(Version)
@@ -77,7 +78,7 @@ class ScriptOptions:
 
 @dataclass(frozen=True)
 class Subject:
-    """As much of a bundle as reports need, so that rendering never touches the bundle or runs it."""
+    """As much of a bundle as reports need, and may show. Rendering never touches the bundle or runs it."""
 
     name: str
     digest: str
@@ -95,7 +96,9 @@ class Subject:
             ScriptOptions(list(bundle.script.requirements), list(bundle.script.variables)) if bundle.script else None
         )
         files = [] if bundle.is_script_only else files
-        return cls(bundle.name, bundle.digest, bundle.argument, bundle.code, files, bundle.meta, script, bundle.is_part)
+        meta = bundle.meta.model_copy(update={"args": public_arguments(bundle)}) if bundle.meta.args else bundle.meta
+        argument, code = public_argument(bundle.argument), public_code(bundle)
+        return cls(bundle.name, bundle.digest, argument, code, files, meta, script, bundle.is_part)
 
     def to_json(self) -> Json:
         # Without flag sets: one that a later table of flags rejects must not make old results unreadable.

@@ -22,9 +22,9 @@ from ..core.files import write_atomically
 from ..core.serial import Json, from_json
 from ..errors import InputError
 from ..files import digest_of, read_json, write_json
+from ..privacy.paths import scrub, scrub_values
 from .findings import Kind, Script
 from .own_files import OwnFiles
-from .privacy import scrub, scrub_values
 from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
 
 FINDINGS: tuple[Kind, ...] = get_args(Kind)

@@ -247,7 +247,9 @@ class LiveCall:
         """For a call that raised on either side. None where both did alike."""
         if self.raised is None:
             assert error is not None
-            return self.described(Evidence(Stage.COMPILED, failure=describe_error(error)))
+            call = self.snapshot.original
+            failure = describe_error(error, call.target, call.args, call.kwargs)
+            return self.described(Evidence(Stage.COMPILED, failure=failure))
         found = self.mode_mismatches(modes)
         if not isinstance(error, type(self.raised)):
             compiled = type(error).__name__ if error else ""

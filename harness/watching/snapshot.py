@@ -29,6 +29,7 @@ from torch.autograd import forward_ad
 from .. import torch_private
 from ..core.failures import Refusal
 from ..core.files import is_users
+from ..numerics.clock import as_it_runs_now
 from ..numerics.tensors import Converter, is_plain
 from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, global_path, gradient_slots, walk
 from ..torch_private.compiled_functions import compiled_later, compiles, context_of
@@ -195,7 +196,7 @@ class Loader(pickle.Unpickler):
         value = self.tensors.get(number, self.kept[number])
         if isinstance(value, torch.jit.ScriptModule):
             return copy.deepcopy(value)
-        return sink_like(value) if is_file_being_written(value) else value
+        return sink_like(value) if is_file_being_written(value) else as_it_runs_now(value)
 
 
 class Attach(torch.autograd.Function):

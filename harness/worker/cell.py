@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import random
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +25,7 @@ from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Stage
 from ..core.failures import Unavailable, describe_error
 from ..core.jobs import RunCell
 from ..core.judge import doubt, judge
+from ..core.private_text import strings_in
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics import answer
@@ -34,6 +36,7 @@ from ..numerics.observe import Observation
 from ..numerics.precision import Precision, tf32_state, working_precision
 from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
+from ..numerics.walk import MODEL_MODULE
 from ..subjects import device
 from ..subjects.candidates import candidate_for
 from ..subjects.draw_order import follow_from_another_order
@@ -89,6 +92,7 @@ class CellRun:
     def __init__(self, job: RunCell, context: Context) -> None:
         self.job, self.context, self.settings = job, context, job.program.settings
         self.seconds: dict[str, float] = {}
+        self.strings: list[str] = []  # The program's own, which no message of the compiler's may repeat.
         self.stage, self.since = Stage.START, time.monotonic()
         self.enter(Stage.SETUP)
         device.prepare(job.program.device)
@@ -140,10 +144,11 @@ class CellRun:
 
     def compiled_run(self, follows: Observation | None) -> Run:
         instance = self.program.instantiate()
+        self.strings = list(strings_in([instance.model, sys.modules[MODEL_MODULE], self.program.calls]))
         return Run(self.program, instance, self.candidate.build(instance), follows=follows)
 
     def failed(self, error: BaseException, evidence: Evidence) -> Evidence:
-        failure, facts = describe_error(error), ProgramFacts()
+        failure, facts = describe_error(error, self.strings), ProgramFacts()
         if isinstance(error, torch.linalg.LinAlgError):
             with contextlib.suppress(Exception):
                 self.side.replay((), Replay(Noise(0, 1), Precision(), facts))
@@ -252,7 +257,7 @@ class CellRun:
         try:
             compiled = self.candidate.observe(run)
         except Exception as error:
-            return replace(stored, failure=describe_error(error), comparison=None, stage=Stage.COMPILED)
+            return replace(stored, failure=describe_error(error, self.strings), comparison=None, stage=Stage.COMPILED)
         finally:
             self.enter(Stage.JUDGE)
         if compiled.digest() == run.follows.digest():

@@ -15,7 +15,7 @@ from typing import Any
 from .. import file_view
 from ..core import jobs, protocol
 from ..core.evidence import Stage
-from ..core.failures import Refusal, Unavailable, describe_error
+from ..core.failures import CONCEALS, Refusal, Unavailable, describe_error
 from ..core.protocol import Context, Reply
 
 # By name, so that a job imports only what it needs. Each takes the job and its context.
@@ -31,6 +31,8 @@ HANDLERS: dict[type, str] = {
     jobs.WatchScript: "watching.process.watch_script",
     jobs.CheckRecording: "recording.check.check_recording",
     jobs.SpellTensors: "recording.literals.spell_tensors",
+    jobs.ListInput: "recording.stripped.list_input",
+    jobs.WriteStripped: "recording.stripped.write_stripped",
     jobs.TraceCall: "recording.tracing.trace_call",
     jobs.WriteVariant: "recording.variants.write_variant",
 }
@@ -63,6 +65,7 @@ def perform(folder: Path) -> None:
         protocol.write_reply(folder, Reply(failure=describe_error(error)))
         return
     faulthandler.enable()
+    os.environ[CONCEALS] = "1"
     os.environ.update(context.environ)
     if context.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = context.gpu

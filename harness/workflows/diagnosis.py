@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..core.flags import DEFAULT_CANDIDATE
+from ..core.serial import to_json
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..core.words import count
 from ..diagnosis import explain as explaining
@@ -15,7 +16,8 @@ from ..diagnosis.experiments import Experiments, OutOfTime, same_failure
 from ..diagnosis.minimize import Minimiser
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError
-from ..export.exporter import Exporter
+from ..export.exporter import Exporter, warning_about
+from ..export.neutral_tensors import REAL_VALUES, shareable_bundle
 from ..hosts.execution.runner import Runner
 from ..reports.write import write_reports
 from ..results.findings import Explanation, Minimisation
@@ -35,13 +37,17 @@ class Minimised:
     cell: Cell
     record: Record
     finding: Minimisation
+    is_seeded: bool  # Whether its tensors come of stand-ins, and not of the user's.
 
 
 def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
     require_bundle(cell, record)
     if (candidate := cell.settings.get("candidate", DEFAULT_CANDIDATE)) != DEFAULT_CANDIDATE:
         raise NoAnswer(f"{cell.id} is not explained: `explain` knows the stages of torch.compile, not of {candidate}.")
-    found = explaining.explain(Experiments(runner, cell, record), runner.console.say)
+    record = runner.with_own_names(cell, record)
+    explained = explaining.explain(Experiments(runner, cell, record), runner.console.say)
+    # The evidence tells which strings in its sentences come from the data.
+    found: Explanation = runner.concealer(cell.bundle).data([explained, to_json(record.evidence)])[0]
     runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
     return found
 
@@ -74,7 +80,12 @@ def minimize(
         replace_bundle(smaller, target)
         say(f"Still fails with {size}.")
 
-    minimiser = Minimiser(Experiments(runner, cell, record, seconds), improved)
+    try:
+        shared = shareable_bundle(runner, cell, record)
+    except NoAnswer as error:
+        raise NoAnswer(f"{cell.id} was not minimised: {error}.") from error
+    record = shared.record or record
+    minimiser = Minimiser(Experiments(runner, shared.cell, record, seconds), improved)
     finished = False
     try:
         with contextlib.suppress(OutOfTime):
@@ -110,6 +121,8 @@ def minimize(
     summary += f" (it passes on {clean.name}, as the original does)." if clean else "."
     summary += f" The source was cut, because {minimiser.untraceable}." if reduction.source is not None else ""
     summary += "" if finished else " The time budget ran out, so it may shrink further."
+    if warning := warning_about(shared.still_holds, "The bundle that it was made from"):
+        say(warning)
     finding: Minimisation = {
         "id": cell.id,
         "unit": unit,
@@ -120,7 +133,7 @@ def minimize(
         "code": smaller.bundle.code,
     }
     runner.store.save_finding(Subject.of(cell.bundle), "minimize", finding)
-    return Minimised(smaller, seen, finding)
+    return Minimised(smaller, seen, finding, REAL_VALUES not in shared.still_holds)
 
 
 def triage(
@@ -150,17 +163,19 @@ def triage(
     if record.evidence.is_of_script:
         export_failures(runner, plan.project, [cell], [record])
     elif record.verdict in FAILING:
-        clean, target = clean_release(runner, cell, cells), runner.store.of(cell.repro) / "minimal"
+        clean = clean_release(runner, cell, cells)
+        target = runner.store.own.place_for(runner.store.of(cell.repro) / "minimal")
         try:
-            smaller = minimize(runner, cell, record, target, seconds, clean)
-            export = Exporter(runner, plan.project).export(smaller.cell, smaller.record, clean)
-            keep_script(runner, subject, export, None, minimised=True)
-            texts += [
-                f"{smaller.finding['summary']} Bundle: {target}",
-                f"Script: {target.with_name('repro.py')}. {export.status}",
-            ]
+            try:
+                smaller = minimize(runner, cell, record, target, seconds, clean)
+            finally:
+                runner.store.own.claim(target)
+            exporter = Exporter(runner, plan.project, is_seeded=smaller.is_seeded)
+            export = exporter.export(smaller.cell, smaller.record, clean)
+            script = keep_script(runner, subject, export, None, minimised=True)
+            texts += [f"{smaller.finding['summary']} Bundle: {target}", f"Script: {script}. {export.status}"]
         except ReproMatrixError as error:
             texts.append(str(error))
             export_failures(runner, plan.project, [cell], [record])
     write_reports(runner.store, plan.project)
-    return MatrixRun(plan, records, runner.store), [*texts, f"Report: {runner.store.of(cell.repro) / 'issue.md'}"]
+    return MatrixRun(plan, records, runner.store), [*texts, f"Report: {runner.store.issue_path(cell.repro)}"]

@@ -20,6 +20,7 @@ from ..core import script_words, words
 from ..core.failures import UnprotectedFiles
 from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
+from ..core.private_text import private_numbers
 from ..environments.releases import Release
 from ..errors import InputError, MachineError, ReproMatrixError
 from ..files import digest_of, own_code, read_json, write_json
@@ -97,6 +98,7 @@ class Importer:
             bool(found),
             tuple(others),
             tuple(self.runner.options.variables),
+            private_numbers(self.runner.options.variables.values()),
         )
         read = [one for one in manifest.reads if one.kind == "variable" or not self.pool.settings.sandbox]
         digest = digest_of(
@@ -120,6 +122,8 @@ class Importer:
                 return self.attempt(release, self.source.spec)
             except ReproMatrixError as error:
                 failures.append(error)
+        concealer = self.runner.concealer(self.source.unrecorded())
+        failures[0].public = concealer.text(str(failures[0]))
         raise failures[0]
 
     def cell(self, release: Release, bundle: Bundle, on_gpu: bool) -> Cell:
@@ -150,6 +154,7 @@ class Importer:
                 return self.attempt(release, replace(spec, pretend_gpu=True))
         # Compiling ahead of any call may fail by itself.
         if not (seen.calls and not seen.ending.status) and not (seen.compiled and self.has_answer_compiled(cell)):
+            self.runner.show_last_output(self.source.name, seen)
             line = None if seen.compiled or seen.ending.status else compiles_on(spec.text)
             unreached = f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
             raise InputError(f"{unreached if line else script_words.no_calls(seen)}{script_words.caveats(seen)}.")

@@ -10,6 +10,8 @@ from ..core.serial import Json
 from ..core.words import count
 from ..hosts import HostOptions, find_host
 from ..hosts.execution.runner import Runner
+from ..privacy.concealing import public_argument
+from ..privacy.paths import scrub
 from ..reports.ci import add_step_summary
 from ..reports.grid import changed_code
 from ..reports.summary import Results, render_summary, tally
@@ -56,7 +58,7 @@ class MatrixRun:
         cells = [
             {
                 **{key: value for key, value in record.to_json().items() if key not in ("format", "key")},
-                "source": cell.bundle.argument,
+                "source": public_argument(cell.bundle.argument),
                 "cached": record.cached,
                 "torch_build": record.environment.get("torch"),
                 "expected": declared(cell.bundle.meta.expected, record),
@@ -64,7 +66,10 @@ class MatrixRun:
             }
             for cell, record in zip(self.plan.cells, self.records, strict=True)
         ]
-        refused = [{"source": source, "reason": str(error)} for source, error in self.plan.not_imported.items()]
+        refused = [
+            {"source": public_argument(source), "reason": scrub(error.public)}
+            for source, error in self.plan.not_imported.items()
+        ]
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}
 
     def to_text(self, verbose: bool = False) -> str:

@@ -23,6 +23,7 @@ from ..core.words import count
 from ..environments import releases
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError, suggest
+from ..files import read_json
 from ..hosts.execution.inspection import uncastable
 from ..hosts.execution.pool import DEFAULT_TIMEOUT, PoolSettings, open_pool
 from ..hosts.execution.runner import Runner, RunOptions
@@ -122,6 +123,8 @@ class Planner:
 
     def remembered(self, name: str) -> str | None:
         store = self.runner.store
+        if private := read_json(self.runner.argument_path(name), str):
+            return private
         with contextlib.suppress(ValueError):
             if (store.of(name) / "repro.json").exists() and (subject := store.subject(name)):
                 return subject.argument

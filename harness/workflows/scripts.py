@@ -1,31 +1,27 @@
 """Exporting failing cells: for issue.md, for `export` and for `pack`."""
 
-import contextlib
-import shlex
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..cells.cell import Cell
-from ..config.flags import spell
-from ..core.files import write_atomically
-from ..core.script_words import ended
 from ..core.verdict import CLEAN, FAILING
 from ..core.words import count
 from ..environments.releases import Release, newest_patches
 from ..errors import InputError, NoAnswer, ReproMatrixError
 from ..export import pack as packing
-from ..export.exporter import Export, Exporter
+from ..export.exporter import SAVED_TENSORS, Export, Exporter, warning_about
+from ..export.neutral_tensors import shareable_bundle
+from ..export.stripped_bundle import Stripped
+from ..export.stripped_script import own_script
 from ..files import digest_of
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from ..reports.write import write_reports
 from ..results.expectations import declared
-from ..results.findings import Script
 from ..results.record import Record, Subject
 from .choosing import failing_cell, one_repro, representative_cell
-from .planning import Planner
+from .planning import Plan, Planner
 
 
 def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_too: bool = False) -> Release | None:
@@ -47,27 +43,24 @@ def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_t
     return next((c.release for c in later[-1:] if runner.run([c])[0].verdict in CLEAN), None)
 
 
-def keep_script(runner: Runner, subject: Subject, export: Export, key: str | None, minimised: bool = False) -> None:
+def keep_script(runner: Runner, subject: Subject, export: Export, key: str | None, minimised: bool = False) -> Path:
+    """Returns where it was written."""
     runner.store.save_finding(subject, "script", export.finding(key, minimised))
-    write_atomically(runner.store.of(subject.name) / "repro.py", export.script)
     if export.saved:
-        shutil.copyfile(export.saved, runner.store.of(subject.name) / "repro_tensors.pt")
+        runner.store.own.write(runner.store.of(subject.name) / SAVED_TENSORS, export.saved.read_bytes())
+    warn(runner, subject.name, export.warning)
+    return runner.store.own.write(runner.store.of(subject.name) / "repro.py", export.script)
 
 
-def own_script(runner: Runner, cell: Cell) -> Script:
-    """Where no bundle shows the failure, the script is its own repro. It is run on stock torch, with nothing judged."""
-    assert cell.bundle.script
-    spec, runs = cell.bundle.script.spec, runner.as_written(cell, isolate=True)
-    ending = runs.run(judges=False).script.ending
-    shows = bool(ending.status) and not ending.is_like(runs.run(compiles=False, judges=False).script.ending)
-    status = f"This is the script as it was given{f', run with {shlex.join(spec.args)}' * bool(spec.args)}."
-    if cell.flag_set:
-        status += f" It was run under the flags {spell(cell.flag_set)}."
-    if shows:
-        status += f" In a new process on torch {cell.env} it {ended(ending)}, and not with the compiler off."
-    else:
-        status += " It does not check this itself; the command below shows it."
-    return Script(script=spec.text, status=status, verified=shows, loads_file=False, failing=cell.env, clean=None)
+def warn(runner: Runner, repro: str, warning: str | None) -> None:
+    if warning:
+        runner.console.note(f"{repro}: {warning}")
+
+
+def keep_own_script(runner: Runner, subject: Subject, cell: Cell, record: Record, key: str) -> None:
+    found = own_script(runner, cell, record)
+    runner.store.save_finding(subject, "script", {**found, "key": key})
+    warn(runner, subject.name, found["warning"])
 
 
 def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> None:
@@ -91,15 +84,16 @@ def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], record
 
     def export(entry: tuple[Subject, Cell, Record, Release | None, str]) -> None:
         subject, cell, record, clean, key = entry
-        if record.evidence.is_of_script:
-            runner.store.save_finding(subject, "script", {**own_script(runner, cell), "key": key})
-            return
         try:
-            keep_script(runner, subject, Exporter(runner, project).export(cell, record, clean), key)
+            if record.evidence.is_of_script:
+                keep_own_script(runner, subject, cell, record, key)
+            else:
+                keep_script(runner, subject, Exporter(runner, project).export(cell, record, clean), key)
         except ReproMatrixError as error:
             runner.console.say(str(error))
             if isinstance(error, NoAnswer):
-                runner.store.save_finding(subject, "script", {"script": None, "status": str(error), "key": key})
+                status = runner.concealer(cell.bundle).text(str(error))
+                runner.store.save_finding(subject, "script", {"script": None, "status": status, "key": key})
 
     work_through(pending, export, runner.pool.jobs)
 
@@ -123,13 +117,16 @@ def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Expor
     own = (Path(argument), cells[0].bundle.folder / "model.py")
     if output.is_dir() or output.resolve() in map(Path.resolve, own):
         raise InputError(f"{output} is the repro itself, or a folder. Choose another file with -o.")
-    cell, record = failing_cell(runner, plan)
     saved = f"{output.stem}_tensors.pt"
+    for path in (output, output.with_name(saved)):
+        runner.store.own.require_free(path)
+    cell, record = failing_cell(runner, plan)
     exporter = Exporter(runner, plan.project, saved, pytest)
     made = exporter.export(cell, record, clean_release(runner, cell, cells, declared_too=True))
-    write_atomically(output, made.script)
+    runner.store.own.write(output, made.script)
     if made.saved:
-        shutil.copyfile(made.saved, output.with_name(saved))
+        runner.store.own.write(output.with_name(saved), made.saved.read_bytes())
+    warn(runner, cell.repro, made.warning)
     if not pytest:
         runner.store.save_finding(Subject.of(cell.bundle), "script", made.finding())
     write_reports(runner.store, plan.project)
@@ -143,22 +140,29 @@ def pack(planner: Planner, argument: str, output: Path | None) -> Path:
     output = output or Path(f"{bundle.name}.zip")
     if output.resolve() == Path(argument).resolve():
         raise InputError(f"{output} is the repro itself. Choose another file with -o.")
+    store.own.require_free(output)
     bundle.require_files()
-    needed = packing.bundle_entries(bundle, runner.console.say)
     confirm_and_export(runner, plan.project, cells, runner.run(cells))
     write_reports(store, plan.project)
-    subject, folder = Subject.of(bundle), store.of(bundle.name)
-    stored = store.records(subject)
-    script = store.script(subject)
-    optional = {"repro.py": text.encode()} if (text := script.get("script")) else {}
-    files = [folder / "issue.md", *folder.glob("*.json")]
-    files += [folder / "repro_tensors.pt"] if script.get("loads_file") else []
-    for record in stored:
-        files += [store.path(record.id, record.machine["id"]), store.code_path(record), store.versions_path(record)]
-    for path in filter(Path.is_file, files):
-        name = path.name if path.suffix == ".pt" else f"results/{path.relative_to(store.folder).as_posix()}"
-        optional[name] = path.read_bytes()
-    with contextlib.suppress(NoAnswer):
-        optional.update(packing.trace_entries(runner, representative_cell(runner, plan)[0]))
-    write_atomically(output, packing.fit(bundle.name, needed, optional, runner.console.say))
+    shared = bundle_to_share(runner, plan)
+    needed = packing.bundle_entries(shared.cell.bundle, runner.console.say)
+    optional = packing.result_entries(store, Subject.of(bundle))
+    if shared.record:
+        optional.update(packing.trace_entries(runner, shared.cell))
+    store.own.write(output, packing.fit(bundle.name, needed, optional, runner.console.say))
+    warn(runner, bundle.name, warning_about(shared.still_holds, "The zip"))
     return output
+
+
+def bundle_to_share(runner: Runner, plan: Plan) -> Stripped:
+    record: Record | None
+    try:
+        cell, record = representative_cell(runner, plan)
+    except NoAnswer:  # Nothing was compared here, as when it needs a GPU.
+        cell, record = replace(plan.cells[0], device="cpu"), None
+    if record and record.evidence.is_of_script:
+        record = runner.measure(cell)[0]
+    try:
+        return shareable_bundle(runner, cell, record)
+    except NoAnswer as error:
+        raise NoAnswer(f"{cell.repro} was not packed: {error}.") from error

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import shutil
 import threading
@@ -10,19 +11,23 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ...cells.cell import Cell
-from ...config.bundle import own_files
+from ...config.bundle import Bundle, own_files
 from ...console import Console
 from ...core.devices import INTERPRETER
-from ...core.evidence import Evidence, Tolerance
+from ...core.evidence import Evidence, ScriptRun, Tolerance
 from ...core.flags import READ_AT_IMPORT, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RunBisector, RunCell, WatchScript
 from ...core.judge import Cause, Judgement, judge, overrules
+from ...core.private_text import CONCEALED, conceal
+from ...core.serial import from_json, to_json
 from ...core.verdict import CLEAN, FAILING, TRANSIENT
 from ...environments.environment import Environment
 from ...errors import MachineError
-from ...files import digest_of, own_code
+from ...files import cache_folder, digest_of, own_code, write_json
+from ...privacy.concealing import Concealer, concealer_for
 from ...results.expectations import is_surprise
 from ...results.record import Record, Subject
 from ...results.store import Store
@@ -203,13 +208,46 @@ class Runner:
 
     def run_one(self, cell: Cell) -> Record:
         record, code = self.measure_with_script(cell) if runs_as_written(cell) else self.measure(cell)
+        if record.evidence.script and record.verdict not in FAILING:
+            self.show_last_output(cell.repro, record.evidence.script)
+        concealer = self.concealer(cell.bundle)
         if code and record.verdict in FAILING:
-            self.store.save_code(record, code)
-        return self.store.save(record)
+            self.store.save_code(record, conceal(code, concealer.private))
+        public = concealer.data({"reason": record.reason, "evidence": to_json(record.evidence)})
+        evidence = from_json(Evidence, public["evidence"])
+        return self.store.save(replace(record, reason=public["reason"], evidence=evidence))
+
+    def concealer(self, bundle: Bundle) -> Concealer:
+        return concealer_for(bundle, self.options.variables.values())
+
+    def show_last_output(self, repro: str, script: ScriptRun) -> None:
+        """What a script prints is never stored, and a stored message lacks its values. The terminal is the user's."""
+        if script.ending.status and (lines := script.output.splitlines()):
+            last = conceal(lines[-1], self.options.variables.values())
+            self.console.note(f"{repro}: its output ends with: {last[:300]}")
+
+    def with_own_names(self, cell: Cell, record: Record) -> Record:
+        """A stored record may have keys concealed in the paths of its results, and then names no real result."""
+        paths = (f"{one.path} {one.mismatch and one.mismatch.other}" for one in record.evidence.outputs)
+        if not any(CONCEALED in path for path in paths):
+            return record
+        again = self.measure(cell)[0]
+        return again if again.verdict == record.verdict else record
+
+    def argument_path(self, repro: str) -> Path:
+        """Of the argument that last named a repro, where that is a path which results must not hold."""
+        return cache_folder() / "arguments" / f"{digest_of(self.store.folder.absolute(), repro)}.json"
+
+    def save_subject(self, bundle: Bundle) -> None:
+        self.store.save_subject(subject := Subject.of(bundle))
+        if subject.argument == bundle.argument:
+            self.argument_path(bundle.name).unlink(missing_ok=True)
+        else:
+            write_json(self.argument_path(bundle.name), os.path.abspath(bundle.argument))
 
     def run(self, cells: Sequence[Cell]) -> list[Record]:
         for bundle in {cell.repro: cell.bundle for cell in cells}.values():
-            self.store.save_subject(Subject.of(bundle))
+            self.save_subject(bundle)
         records = {cell.id: self.settle(cell) for cell in cells}
         pending = [cell for cell in cells if records[cell.id] is None]
         if pending:

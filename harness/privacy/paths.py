@@ -1,4 +1,4 @@
-"""Keeping home paths, user names and host names out of all that may be published."""
+"""Keeping paths, user names and host names out of all that may be published."""
 
 import contextlib
 import functools
@@ -18,20 +18,34 @@ GENERIC = {
 }
 NO_TEXT = {int, float, bool, type(None)}
 NOT_IN_PATH = r"""\s"'`:,;()<>|"""
+START = r"(?:(?<![\w./~-])|(?<=-[IL]))"  # Of a path, which may follow a C++ compiler's option.
+CODE_SUFFIXES = (".py", ".ipynb", ".cpp", ".cu", ".h", ".so")
+# The system's folders, and a job's own, are alike on all machines.
+OTHER_PATH = re.compile(
+    rf"(?:{START}(?<![>*)\]])(?!/(?:usr|lib|lib64|bin|dev|proc|sys)/)|{START}~|<cache>/view)"
+    rf"(?:/[^/{NOT_IN_PATH}]+){{2,}}|{START}~/[^/{NOT_IN_PATH}]+"
+)
+FRAME = re.compile(r'(?<=File ")(?:~|<cache>/view)?/[^"\n]+(?=", line )')  # Its path may hold spaces.
+
+
+def without_folders(path: re.Match[str]) -> str:
+    """A folder's name may be a customer's or a project's. So may a file's, unless it is code."""
+    name = path[0].rpartition("/")[2]
+    return f".../{name}" if name.endswith(CODE_SUFFIXES) else "<path>"
 
 
 @functools.cache
 def rules(with_names: bool) -> list[tuple[re.Pattern[str], str]]:
     def folder(path: Path | str) -> str:
-        return rf"(?<![\w./~-]){re.escape(str(path))}(?![\w.-])"
+        return rf"{START}{re.escape(str(path))}(?![\w.-])"
 
-    found = [(rf"(?<![\w./~-])/[^{NOT_IN_PATH}]*/(site|dist)-packages/", r"<site-packages>/")]
+    found = [(rf"{START}/[^{NOT_IN_PATH}]*/(site|dist)-packages/", r"<site-packages>/")]
     found.append((rf"{folder(cache_folder())}/(runs/\w+/work/[\w-]+|(sandbox/)?(imports|compile)/[\w-]+)", "<cache>"))
     for path, stand_in in ((cache_folder(), "<cache>"), (Path.cwd(), "."), (Path.home(), "~")):
         if len(path.parts) > 1 and str(path) != tempfile.gettempdir():
             found.append((folder(path), stand_in))
     found += [
-        (rf"(?<![\w./~-])/(home|Users)/[^/{NOT_IN_PATH}]+", "~"),
+        (rf"{START}/(home|Users)/[^/{NOT_IN_PATH}]+", "~"),
         (r"\btorchinductor_[\w.-]+(?=/)", "torchinductor"),
     ]
     names = {socket.gethostname(): "<host>", socket.gethostname().partition(".")[0]: "<host>"}
@@ -48,7 +62,7 @@ def scrub(text: str, code: bool = False) -> str:
     """In code a name is replaced only within a path or an address, since it may also be an identifier."""
     for pattern, stand_in in rules(not code):
         text = pattern.sub(stand_in, text)
-    return text
+    return text if code else OTHER_PATH.sub(without_folders, FRAME.sub(without_folders, text))
 
 
 def scrub_values(value: Any, key: str = "") -> Any:

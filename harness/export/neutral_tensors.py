@@ -1,0 +1,52 @@
+"""A bundle with seeded tensors in place of the user's, wherever the same result shows with them."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..cells.cell import Cell
+from ..config.bundle import load_bundle
+from ..core.jobs import Manner, Spelled, SpellTensors
+from ..errors import InputError
+from ..hosts.execution.runner import Runner
+from ..results.record import Record
+from .script import helper_names
+from .stripped_bundle import Stripped, is_same_result, stripped_bundle
+
+REAL_VALUES = "real values of your tensors"
+
+
+@dataclass(frozen=True)
+class Respelled:
+    """The bundle with the tensors that a script would make."""
+
+    cell: Cell
+    spelled: Spelled
+    saved: Path | None
+
+    def verified_record(self, runner: Runner, original: Record) -> Record | None:
+        record = original if self.spelled.exact else runner.measure(self.cell)[0]
+        return record if is_same_result(record, original) else None
+
+
+def respell(runner: Runner, cell: Cell, manner: Manner, calls: int | None = None) -> Respelled:
+    """Raises InputError where its tensors cannot be written in that manner."""
+    job = SpellTensors(runner.program(cell), manner, calls, helper_names(cell.bundle.code)["put"])
+    outcome = runner.pool.perform(runner.task(cell, job))
+    spelled = outcome.value("writing its tensors")
+    bundle = replace(load_bundle(outcome.folder / "variant", name=cell.repro), meta=cell.bundle.meta)
+    return Respelled(replace(cell, bundle=bundle), spelled, outcome.folder / "saved.pt" if spelled.saved else None)
+
+
+def shareable_bundle(runner: Runner, cell: Cell, record: Record | None) -> Stripped:
+    """Without a record, nothing shows whether other tensors would do, so the real ones stay."""
+    stripped = stripped_bundle(runner, cell, record)
+    manners: tuple[Manner, ...] = ("seeded", "file")
+    for manner in manners if stripped.record else ():
+        assert stripped.record
+        with contextlib.suppress(InputError):
+            tried = respell(runner, stripped.cell, manner)
+            if verified := tried.verified_record(runner, stripped.record):
+                real = (REAL_VALUES,) if tried.spelled.holds_real_values else ()
+                return Stripped(tried.cell, verified, (*stripped.still_holds, *real))
+    return replace(stripped, still_holds=(*stripped.still_holds, REAL_VALUES))

@@ -1,0 +1,97 @@
+"""Where no bundle shows a failure, the script is its own repro, without the strings that the failure does not need."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ..cells.cell import Cell
+from ..config.bundle import Script
+from ..config.flags import spell
+from ..core.judge import judge
+from ..core.script_words import ended
+from ..hosts.execution.as_written import AsWritten
+from ..hosts.execution.runner import Runner
+from ..privacy.concealing import public_arguments
+from ..privacy.stripping import Omissions, neutral_texts, strip
+from ..privacy.survey import survey
+from ..results import findings
+from ..results.record import Record
+from .exporter import warning_about
+from .search import most_that_keep_failure
+from .stripped_bundle import listed_strings, must_never_be_written
+
+
+class ScriptStripper:
+    def __init__(self, runner: Runner, cell: Cell, script: Script, record: Record) -> None:
+        self.runner = runner
+        self.cell = cell
+        self.script = script
+        self.record = record
+        self.code = survey({"script": script.spec.text}, is_bundle=False)
+        self.neutral = neutral_texts(list(self.code.texts))
+
+    def text(self, replaced: list[str]) -> str:
+        texts = {text: self.neutral[text] for text in replaced}
+        return strip(self.script.spec.text, "script", self.code, Omissions(texts))
+
+    def runs(self, replaced: list[str], isolate: bool = False) -> AsWritten:
+        script = replace(self.script, spec=replace(self.script.spec, text=self.text(replaced)))
+        return self.runner.as_written(replace(self.cell, bundle=replace(self.cell.bundle, script=script)), isolate)
+
+    def without_compiler(self, replaced: list[str]) -> object:
+        run = self.runs(replaced).run(compiles=False, judges=False).script
+        return run.ending.status, run.ending.lines, run.calls
+
+    def still_fails(self, replaced: list[str]) -> bool:
+        watched = self.runs(replaced).measure(lambda: False, repeats=True)
+        found = judge(replace(watched.evidence, script=watched.script))
+        return (found.verdict, found.signature) == (self.record.verdict, self.record.signature)
+
+    def unneeded_texts(self) -> list[str]:
+        original = functools.cache(lambda: self.without_compiler([]))
+        return most_that_keep_failure(
+            self.code.texts, lambda replaced: self.without_compiler(replaced) == original(), self.still_fails
+        )
+
+    def names_a_place(self, text: str) -> bool:
+        """A file of the user's is not in the report, so its name is of no use there."""
+        is_file = os.path.exists(os.path.join(Path(self.script.spec.path).parent, text[:4000]))
+        return is_file or must_never_be_written(text, self.runner.options.variables) is not None
+
+
+def own_script(runner: Runner, cell: Cell, record: Record) -> findings.Script:
+    """It is run on stock torch, with nothing judged."""
+    assert cell.bundle.script
+    stripper = ScriptStripper(runner, cell, cell.bundle.script, record)
+    replaced = stripper.unneeded_texts()
+    runs = stripper.runs(replaced, isolate=True)
+    ending = runs.run(judges=False).script.ending
+    shows = bool(ending.status) and not ending.is_like(runs.run(compiles=False, judges=False).script.ending)
+
+    needed = [text for text in stripper.code.texts if text not in replaced]
+    places = list(filter(stripper.names_a_place, needed))
+    kept = [text for text in needed if text not in places]
+    arguments = public_arguments(cell.bundle)
+    sentences = [f"This is the script as it was given{f', run with {arguments}' if arguments else ''}."]
+    if replaced:
+        sentences.append("The strings that the failure does not need have been replaced.")
+    if places:
+        sentences.append("So have the names of files that it needs, so it does not run without them.")
+    if cell.flag_set:
+        sentences.append(f"It was run under the flags {spell(cell.flag_set)}.")
+    if shows:
+        how = ended(replace(ending, failure=ending.failure and replace(ending.failure, message="")))
+        sentences.append(f"In a new process on torch {cell.env} it {how}, and not with the compiler off.")
+    else:
+        sentences.append("It does not check this itself; the command below shows it.")
+    warning = warning_about([listed_strings(kept)] if kept else [])
+    return findings.Script(
+        script=stripper.text([*replaced, *places]),
+        status=" ".join(sentences),
+        verified=shows and not places,
+        loads_file=False,
+        failing=cell.env,
+        clean=None,
+        warning=warning,
+    )

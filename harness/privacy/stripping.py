@@ -1,0 +1,164 @@
+"""Source without its comments, and without what was chosen to be left out of it."""
+
+import ast
+import copy
+import io
+import tokenize
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..source_text import Edit, apply_edits
+from .survey import (
+    HOLD_STATE,
+    Survey,
+    defined_name,
+    is_docstring,
+    is_main_block,
+    last_name,
+    numbers_in,
+    state_statements,
+    text_of,
+)
+
+# A script keeps its line numbers, which reasons cite. model.py keeps its comments, which were written for the repro.
+Role = Literal["script", "model", "module"]
+
+
+@dataclass(frozen=True)
+class Omissions:
+    texts: Mapping[str, str] = field(default_factory=dict)  # With the neutral string that stands for each.
+    state: frozenset[str] = frozenset()  # Attributes and keys.
+    definitions: frozenset[str] = frozenset()
+    numbers: bool = False  # Whether long lists of them get neutral values.
+
+
+def neutral_texts(texts: list[str]) -> dict[str, str]:
+    """Equal strings stay equal and others stay apart, so lookups and comparisons go as they did."""
+    return {text: f"text{number}" for number, text in enumerate(dict.fromkeys(texts), 1)}
+
+
+def state_holders(tree: ast.Module, found: Survey) -> Iterator[ast.Call | ast.Dict]:
+    """Where model.py gives the user's own objects and dicts their contents. A library's read theirs unseen."""
+    own = set()
+    for statement in state_statements(tree):
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Attribute(attr="__new__")) as made):
+                if made.args and last_name(made.args[0]) in {*found.classes, *HOLD_STATE}:
+                    own.add(f"vars({name}).update")
+        for node in ast.walk(statement):
+            is_own = isinstance(node, ast.Call) and (
+                last_name(node.func) in {*found.classes, *HOLD_STATE} or ast.unparse(node.func) in own
+            )
+            if isinstance(node, ast.Dict) or (isinstance(node, ast.Call) and is_own):
+                yield node
+
+
+def assigned_attribute(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.Assign(targets=[ast.Attribute(attr=name)]) if name not in ("forward", "data"):
+            return name
+    return None
+
+
+def unread_state(code: str, found: Survey) -> list[str]:
+    """The attributes and keys that model.py sets and that no code of the program reads."""
+    tree = ast.parse(code)
+    names = [assigned_attribute(statement) for statement in state_statements(tree)]
+    for holder in state_holders(tree, found):
+        names += map(text_of, holder.keys) if isinstance(holder, ast.Dict) else (word.arg for word in holder.keywords)
+    return [name for name in dict.fromkeys(names) if name and name not in found.read]
+
+
+def drop_state(tree: ast.Module, found: Survey, names: frozenset[str]) -> None:
+    for holder in list(state_holders(tree, found)):
+        if isinstance(holder, ast.Dict):
+            kept = [entry for entry in zip(holder.keys, holder.values, strict=True) if text_of(entry[0]) not in names]
+            holder.keys = [key for key, _ in kept]
+            holder.values = [value for _, value in kept]
+        elif last_name(holder.func) in found.classes:  # It may require every argument.
+            for keyword in holder.keywords:
+                keyword.value = ast.Constant(None) if keyword.arg in names else keyword.value
+        else:
+            holder.keywords = [keyword for keyword in holder.keywords if keyword.arg not in names]
+
+
+def replace_constants(tree: ast.Module, omitted: Omissions) -> None:
+    specs = (node.format_spec for node in ast.walk(tree) if isinstance(node, ast.FormattedValue) and node.format_spec)
+    in_formats = {id(part) for spec in specs for part in ast.walk(spec)}
+    for node in ast.walk(tree):
+        text = text_of(node) or ""
+        if isinstance(node, ast.Constant) and text in omitted.texts and id(node) not in in_formats:
+            neutral = omitted.texts[text]
+            node.value = neutral.encode() if isinstance(node.value, bytes) else neutral
+        elif isinstance(node, ast.Constant) and type(node.value) is int and str(node.value) in omitted.texts:
+            node.value = 1  # It was the value of a variable.
+        for index, number in enumerate(numbers_in(node) if omitted.numbers else ()):
+            number.value = float(index % 2) if isinstance(number.value, float) else index % 2
+
+
+def changed_expressions(old: ast.AST, new: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """The outermost ones. Both trees have the same statements."""
+    if isinstance(old, ast.expr) and isinstance(new, ast.expr):
+        if ast.dump(old) != ast.dump(new):
+            yield old, new
+        return
+    for pair in zip(ast.iter_child_nodes(old), ast.iter_child_nodes(new), strict=True):
+        yield from changed_expressions(*pair)
+
+
+def dropped_statements(tree: ast.Module, role: Role, omitted: Omissions) -> list[ast.stmt]:
+    title = tree.body[:1] if role == "model" else []
+    dropped = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and is_docstring(node)]
+    if role != "script":
+        dropped += [node for node in tree.body if is_main_block(node) or defined_name(node) in omitted.definitions]
+    if role == "model":
+        dropped += [node for node in state_statements(tree) if assigned_attribute(node) in omitted.state]
+    return [node for node in dropped if not (node in title and is_docstring(node))]
+
+
+def removal(statement: ast.stmt, body: list[ast.stmt], is_last_left: bool, role: Role) -> Edit:
+    edit = Edit.of(statement, "")
+    first_line = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+    shares_line = any(other is not statement and other.lineno == statement.end_lineno for other in body)
+    text = "pass" if is_last_left or shares_line else ""
+    padding = "\n" * (edit.end[0] - first_line) if role == "script" and not shares_line else ""
+    return Edit((first_line, statement.col_offset), edit.end, text + padding)
+
+
+def removals(tree: ast.Module, role: Role, omitted: Omissions) -> Iterator[Edit]:
+    dropped = set(dropped_statements(tree, role, omitted))
+    blocks = (getattr(node, name, None) for node in ast.walk(tree) for name in ("body", "orelse", "finalbody"))
+    for body in (block for block in blocks if isinstance(block, list)):
+        empties_it = body is not tree.body and dropped.issuperset(body)
+        for statement in dropped.intersection(body):
+            yield removal(statement, body, empties_it and statement is body[0], role)
+
+
+def comments(code: str) -> Iterator[Edit]:
+    for token in tokenize.generate_tokens(io.StringIO(code).readline):
+        if token.type == tokenize.COMMENT:
+            before = token.line[: token.start[1]]
+            end = len((before + token.string).encode())
+            yield Edit((token.start[0], len(before.rstrip().encode())), (token.start[0], end), "")
+
+
+def strip(code: str, role: Role, found: Survey, omitted: Omissions) -> str:
+    if role != "model":
+        code = apply_edits(code, comments(code))
+    tree = ast.parse(code)
+    changed = copy.deepcopy(tree)
+    if role == "model":
+        drop_state(changed, found, omitted.state)
+    replace_constants(changed, omitted)
+    edits = list(removals(tree, role, omitted))
+    removed_at = {edit.start for edit in edits}
+    title = tree.body[0] if tree.body and is_docstring(tree.body[0]) else None
+    for old, new in changed_expressions(tree, changed):
+        edit = Edit.of(old, ast.unparse(new))
+        lost_lines = edit.end[0] - edit.start[0]
+        if role == "script" and lost_lines:
+            edit = Edit.of(old, "(" + edit.text + "\n" * lost_lines + ")")
+        if edit.start not in removed_at and not (isinstance(title, ast.Expr) and old is title.value):
+            edits.append(edit)
+    return apply_edits(code, edits)

@@ -1,0 +1,138 @@
+"""What a program's source holds that its failure may not need: strings, unread state and unused definitions."""
+
+import ast
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ..core.private_text import may_be_private
+
+MANY_NUMBERS = 16  # A longer list of them is data.
+NAME = re.compile(r"(--?)?[A-Za-z_][\w.-]{0,39}")
+TAKE_A_NAME = ("getattr", "hasattr", "setattr", "get", "getenv", "pop", "add_argument", "__import__")
+HOLD_STATE = ("SimpleNamespace", "Namespace", "dict")
+
+
+def last_name(node: ast.AST) -> str:
+    """Of `a.b.c`, that is c."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def text_of(node: ast.AST | None) -> str | None:
+    if isinstance(node, ast.Constant) and isinstance(node.value, bytes):
+        return node.value.decode("latin-1")
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def is_main_block(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def is_docstring(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and text_of(node.value) is not None
+
+
+def numbers_in(node: ast.AST) -> list[ast.Constant]:
+    """Of a list that holds nothing else, and is long enough to be data."""
+    if not isinstance(node, ast.List):
+        return []
+    parts = list(ast.walk(node))
+    numbers = [part for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, int | float)]
+    signs_and_lists = sum(isinstance(part, ast.List | ast.Load | ast.UnaryOp | ast.USub) for part in parts)
+    return numbers if len(numbers) > MANY_NUMBERS and len(numbers) + signs_and_lists == len(parts) else []
+
+
+def defined_name(statement: ast.stmt) -> str | None:
+    """For a statement that does nothing but define it. A decorator may register what it is given."""
+    match statement:
+        case ast.FunctionDef(name=name, decorator_list=[]) | ast.ClassDef(name=name):
+            return name
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return name
+    return None
+
+
+def names_read(node: ast.AST) -> Iterator[str]:
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name | ast.Attribute) and not isinstance(part.ctx, ast.Store):
+            yield last_name(part)
+        elif isinstance(part, ast.AugAssign):
+            yield last_name(part.target)
+        elif isinstance(part, ast.alias):
+            yield part.name
+
+
+def used_as_names(node: ast.AST) -> Iterator[ast.AST]:
+    """The operands by which this node looks something up or chooses a branch."""
+    match node:
+        case ast.Subscript(slice=key) | ast.MatchValue(value=key):
+            yield key
+        case ast.Compare(left=left, comparators=others):
+            yield from itertools.chain.from_iterable(getattr(side, "elts", [side]) for side in (left, *others))
+        case ast.Call(func=function, args=arguments) if last_name(function) in TAKE_A_NAME:
+            yield from arguments[1:2] if last_name(function).endswith("attr") else arguments[:1]
+        case ast.keyword(arg="choices" | "action" | "dest", value=value):
+            yield from getattr(value, "elts", [value])
+
+
+def state_statements(tree: ast.Module) -> list[ast.stmt]:
+    """Those of model.py that hold a recorded program's values, and not its logic."""
+    builds = (node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "build")
+    statements = [*tree.body, *(statement for build in builds for statement in build.body)]
+    return [statement for statement in statements if isinstance(statement, ast.Assign | ast.Expr)]
+
+
+def used_statements(trees: Iterable[ast.Module], roots: Collection[str]) -> list[ast.stmt]:
+    """Ends because each round moves at least one definition."""
+    statements = [statement for tree in trees for statement in tree.body if not is_main_block(statement)]
+    used = [statement for statement in statements if defined_name(statement) is None]
+    waiting = [statement for statement in statements if defined_name(statement) is not None]
+    names = {*roots, *(name for statement in used for name in names_read(statement))}
+    while found := [statement for statement in waiting if defined_name(statement) in names]:
+        waiting = [statement for statement in waiting if defined_name(statement) not in names]
+        names.update(name for statement in found for name in names_read(statement))
+        used += found
+    return used
+
+
+@dataclass(frozen=True)
+class Survey:
+    names: frozenset[str]  # Its identifiers, and the strings that serve as such. They are shown with the code.
+    read: frozenset[str]  # Those of them that its logic reads.
+    texts: tuple[str, ...]  # Its other strings.
+    classes: frozenset[str]
+    unused: frozenset[str]  # Definitions.
+    has_numbers: bool
+
+    def is_private(self, text: str) -> bool:
+        return text not in self.names and may_be_private(text)
+
+
+def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] = ()) -> Survey:
+    """`sources` are by file name. `roots` are definitions that something outside them uses."""
+    trees = {name: ast.parse(code) for name, code in sources.items()}
+    everything = [statement for tree in trees.values() for statement in tree.body]
+    used = used_statements(trees.values(), {"build", "DEVICE", "BACKEND", *roots}) if is_bundle else everything
+    state = state_statements(trees["model.py"]) if is_bundle else []
+    in_state = {id(node) for statement in state for node in ast.walk(statement)}
+    nodes = [node for statement in used for node in ast.walk(statement)]
+    operands = (operand for node in nodes if id(node) not in in_state for operand in used_as_names(node))
+    keys = {text for operand in operands if (text := text_of(operand)) and NAME.fullmatch(text)}
+    identifiers = {str(getattr(node, field, None)) for node in nodes for field in ("id", "attr", "name", "arg")}
+    names = frozenset(keys | identifiers)
+
+    all_nodes = [node for statement in everything for node in ast.walk(statement)]
+    docstrings = {id(node.value) for node in all_nodes if isinstance(node, ast.Expr) and is_docstring(node)}
+    texts = (text for node in all_nodes if id(node) not in docstrings and (text := text_of(node)))
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}  # A dict may be passed with `**`.
+    return Survey(
+        names=names,
+        read=frozenset({*keys, *parameters, *(name for statement in used for name in names_read(statement))}),
+        texts=tuple(text for text in dict.fromkeys(texts) if text not in names and may_be_private(text)),
+        classes=frozenset(node.name for node in nodes if isinstance(node, ast.ClassDef)),
+        unused=frozenset(filter(None, {*map(defined_name, everything)} - {*map(defined_name, used)})),
+        has_numbers=any(map(numbers_in, nodes)),
+    )
