@@ -1,6 +1,7 @@
 """Scripts as they were written, in real workers. Faults are planted behind `compiling()`."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -90,8 +91,58 @@ CASES = {
     "expects_eagers_draws": (
         "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\ntorch.manual_seed(0)\n"
         "assert torch.equal(y, torch.compile(f)(x))",
+        "identical",
+        "the script's own check fails because it expects eager's random numbers",
+    ),
+    "late_call": (
+        "f = fast(lambda x: x + (compiling() and len(x) == 5))\n"
+        "for n in range(250):\n    f(x[: 5 if n == 240 else 4] + n)",
+        "diverges",
+        "eager gives 241",
+    ),
+    "under_transforms": (
+        "from torch.func import grad, vmap\nf = fast(lambda x: (x.sin() + compiling() * (x - x.detach())).sum())\n"
+        "vmap(grad(f))(x.view(8, 8))",
+        "diverges",
+        "(torch.func.vmap, from",
+    ),
+    "healthy_under_transforms": (
+        "f = fast(torch.sin)\ntorch.func.jvp(f, (x,), (x,))\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)",
+        "identical",
+        "4 calls judged",
+    ),
+    "wrong_pullback": (
+        "torch.func.vjp(fast(lambda x: x.sin() + compiling() * (x - x.detach())), x)[1](x)",
+        "diverges",
+        "(the result of torch.func.vjp, from",
+    ),
+    "unseen": (
+        "f = fast(torch.sin)\nf(x)\nwith torch.overrides.BaseTorchFunctionMode():\n    f(x)",
         "inconclusive",
-        "does not fail with fallback_random=True",
+        "it is called under BaseTorchFunctionMode",
+    ),
+    "subclass": (
+        """
+        class Scaled(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                result = super().__torch_function__(func, types, args, kwargs or {})
+                return result * 3 if func is torch.add else result
+        held = x.as_subclass(Scaled)
+        fast(lambda y: torch.add(y, 1).sum() + torch.add(held, 1).sum())((x * 2).as_subclass(Scaled))
+        """,
+        "identical",
+        "bitwise equal",
+    ),
+    "timed": (
+        "def f(x):\n    start = time.perf_counter()\n    return x.sin(), time.perf_counter() - start\nfast(f)(x)",
+        "unstable",
+        "eager differs from itself",
+    ),
+    "needs_fixtures": (
+        "def test_plain():\n    fast(torch.sin)(x)\ndef test_other(tmp_path):\n    fast(torch.cos)(x)",
+        "identical",
+        "1 test with fixtures could not be run",
     ),
     "hidden_state": (
         "import random\nrandom.calls = 0\n@torch.compiler.disable\ndef count():\n    random.calls += 1\n"
@@ -169,7 +220,41 @@ def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(r
     assert "the script fails on line 10 with AssertionError. With the compiler off it fails" in page["fails_anyway"]
     assert "with 2 of its 2 compiled calls judged, the script ends normally" in page["compiled_twice"]
     assert "the device was changed to cpu" in page["timed_on_cuda"]
-    assert "with 200 of its 300 compiled calls judged, the script ends normally" in page["timed_on_cuda"]
+    assert "with 300 of its 300 compiled calls judged, the script ends normally" in page["timed_on_cuda"]
+
+
+def test_a_headline_claims_only_what_was_seen_and_no_remark_blames_the_script(ran):
+    page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
+    for name in ("fails_anyway", "needs_fixtures", "unseen"):
+        assert "not worth filing" not in page[name]
+    assert page["fails_anyway"].startswith("**The script fails without the compiler too, and any calls after")
+    for name in ("subclass", "timed"):
+        assert "not worth filing" in page[name]
+        assert "differs from its script" not in page[name]
+
+
+def test_once_time_is_up_a_new_shape_and_a_new_graph_are_still_judged(tmp_path):
+    code = """
+    @torch.compiler.disable
+    def wait():
+        time.sleep(10 * ("MainThread" not in str(__import__("threading").current_thread()) and step == 0))
+    def f(x):
+        wait()
+        return x + (compiling() and {fault})
+    compiled = fast(f)
+    for step in range(9):
+        late = step == 7
+        compiled(x[: 5 if step == 5 else 4])
+    """
+    faults = {"shape": "len(x) == 5", "graph": "late", "none": "late and False"}
+    scripts = [write(tmp_path, name, code.format(fault=fault)) for name, fault in faults.items()]
+    found = cells(*scripts, "--torch", NEW, "--no-script", "--timeout", 29, "-j", 3, cwd=tmp_path, status=1)
+    runs = {name: cell["evidence"]["script"] for name, cell in found.items()}
+    assert "compiled call 6" in (runs["shape"].get("reason") or found["shape"]["reason"])
+    assert "compiled call 8" in (runs["graph"].get("reason") or found["graph"]["reason"])
+    page = (tmp_path / "results/none/issue.md").read_text()
+    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were judged; in what was compared", page), page[:200]
+    assert "not worth filing" not in page
 
 
 def test_without_a_bundle_the_script_is_the_repro(ran):
@@ -191,7 +276,7 @@ def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
     withheld = cells(*options, cwd=tmp_path, env={"FAULT": "1"})["case"]
     assert "asked for FAULT, which it was not given; pass --env FAULT" in withheld["reason"]
     assert "3 of 3 elements" in cells(*options, "--env", "FAULT", cwd=tmp_path, env={"FAULT": "1"})["case"]["reason"]
-    assert "'--args='\"'\"'two words'\"'\"' 3' --env FAULT" in (tmp_path / "results/case/issue.md").read_text()
+    assert "'--args=PRIVATE 3' --env FAULT" in (tmp_path / "results/case/issue.md").read_text()
     cli("add", *options[:3], options[4], cwd=tmp_path, status=0)
     assert "two words" in (tmp_path / "repros/case/repro.yaml").read_text()
 
@@ -209,6 +294,11 @@ SOURCES = {
     "a file outside": ("int(open('../outside/fault').read())", "outside/fault", "1"),
     "a folder that it globs": ("len(__import__('glob').glob('../outside/*.txt'))", "outside/new.txt", ""),
     "a file that it looks for": ("os.path.exists('../outside/absent')", "outside/absent", ""),
+    "a file that torch maps": (
+        "int(torch.from_file('../outside/mapped', size=1, dtype=torch.uint8)) - 48",
+        "outside/mapped",
+        "1",
+    ),
     "a module outside": (
         "sys.path.append('../outside') or __import__('setting').FAULT",
         "outside/setting.py",
@@ -220,7 +310,8 @@ SOURCES = {
 def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tmp_path):
     for name in ("here", "outside"):
         (tmp_path / name).mkdir()
-    (tmp_path / "outside/fault").write_text("0")
+    for name in ("fault", "mapped"):
+        (tmp_path / "outside" / name).write_text("0")
     (tmp_path / "outside/setting.py").write_text("FAULT=0")
     sources = [source for source, _, _ in SOURCES.values()] + ["os.environ.get('TZ') == 'wrong'"]
     sources.append("int(__import__('subprocess').check_output(['cat', '../outside/fault']))")
@@ -233,11 +324,11 @@ def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tm
         found = cells(*scripts, "--torch", OLD, "--no-script", cwd=tmp_path / "here", env=env, process=bool(env))
         return [(cell["verdict"], cell["cached"]) for cell in found.values()]
 
-    assert run() == [("identical", False)] * 6
-    assert run() == [("identical", True)] * 5 + [("identical", False)]
+    assert run() == [("identical", False)] * 7
+    assert run() == [("identical", True)] * 6 + [("identical", False)]
     for _, path, text in SOURCES.values():
         (tmp_path / path).write_text(text)
-    assert run(TZ="wrong") == [("diverges", False)] * 6
+    assert run(TZ="wrong") == [("diverges", False)] * 7
 
 
 def test_a_notebook_runs(tmp_path):

@@ -1,5 +1,6 @@
 """`check`, in this process."""
 
+import contextlib
 import copy
 import ctypes
 import dataclasses
@@ -332,3 +333,66 @@ def test_broken_replays_give_no_pass(torch, x, monkeypatch):
         self_check.failed_checks.cache_clear()
     assert result.verdict == "inconclusive"
     assert "fails the replays check" in result.reason
+
+
+def session_of(inputs, body):
+    import onnx.parser
+    import onnxruntime
+
+    text = f'<ir_version: 8, opset_import: ["" : 18]> net ({inputs}) => (float[64, 32] y) {{ y = {body} }}'
+    return onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("names", "body", "verdict"),
+    [
+        (["b", "a"], "Sub(a, b)", "identical"),
+        (["b", "a"], "Sub(b, a)", "diverges"),
+        (["first", "second", "third"], "Sub(first, third)", "identical"),
+        (["first", "second"], "Sub(first, second)", "inconclusive"),
+    ],
+)
+def test_a_session_is_fed_by_name_and_never_by_guess(torch, x, names, body, verdict):
+    session = session_of(", ".join(f"float[64, 32] {name}" for name in names), body)
+    result = repromatrix.check(lambda a, unused, b: a - b, (x,), {"b": x * 3, "unused": x + 1}, candidate=session)
+    assert result.verdict == verdict, result
+
+
+@pytest.mark.parametrize(
+    ("draws", "factor", "verdict"),
+    [(2, 1, "inconclusive"), (8, 1, "inconclusive"), (2, 1.02, "diverges"), (8, 1.02, "diverges")],
+)
+def test_draws_in_another_order_are_no_alarm_and_excuse_no_fault(torch, x, draws, factor, verdict):
+    def f(x):
+        noise = [torch.rand_like(x) for _ in range(draws)]
+        if torch.compiler.is_compiling() and factor == 1:
+            noise = noise[1:] + noise[:1]
+        total = sum(one * (number + 1) for number, one in enumerate(noise))
+        return x + total * (factor if torch.compiler.is_compiling() else 1)
+
+    result = repromatrix.check(f, (x / 100,), backend="eager")
+    assert result.verdict == verdict, result
+
+
+@pytest.mark.parametrize(("fills", "verdict"), [(True, "diverges"), (False, "unstable")])
+def test_new_memory_is_defined_in_deterministic_mode(torch, x, fills, verdict, monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", fills)
+    torch.use_deterministic_algorithms(True)
+    try:
+        result = repromatrix.check(torch.empty_like, (x,), candidate=lambda x: torch.full_like(x, 1234.5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert result.verdict == verdict, result
+
+
+@pytest.mark.parametrize("way", ["torch.save", "open", "caught"])
+def test_a_program_that_writes_a_file_is_not_repeated(torch, x, tmp_path, way):
+    (path := tmp_path / "best.pt").write_text("mine")
+
+    def f(x):
+        with contextlib.suppress(Exception if way == "caught" else ()):
+            torch.save(x, path) if way == "torch.save" else path.write_text("changed")
+        return x + 1
+
+    result = repromatrix.check(f, (x,), backend="eager")
+    assert (result.verdict, "it writes to a file" in result.reason, path.read_text()) == ("inconclusive", True, "mine")

@@ -128,9 +128,13 @@ def test_a_failing_compiler_is_an_error_not_a_crash(tmp_path):
     )
     compiler.chmod(0o755)
     variables = {"CXX": str(compiler), "REPROMATRIX_CACHE": str(tmp_path / "cache")}
-    cell = cells("--python", python(), cwd=tmp_path, env=variables, status=3, process=True)["fine"]
-    assert cell["verdict"] == "error", cell["reason"]
-    assert "C++ compiler" in cell["reason"]
+    (tmp_path / "repros/script.py").write_text("import torch\ntorch.compile(torch.sin)(torch.ones(64))")
+    found = cells("--python", python(), cwd=tmp_path, env=variables, status=3, process=True)
+    for cell in (found["fine"], found["script"]):
+        assert cell["verdict"] == "error", cell["reason"]
+        assert "C++ compiler" in cell["reason"]
+    assert found["script"]["evidence"]["script"]["verdict"] == "error"
+    assert "Describe the bug" not in (tmp_path / "results/script/issue.md").read_text()
 
 
 @pytest.mark.parametrize("victim", ["g++", "cc1plus", "collect2"])
@@ -205,10 +209,10 @@ def test_after_a_kill_at_any_of_20_moments_nothing_lives_on_and_nothing_is_done_
     def finished():
         return {path.parts[-3] for path in tmp_path.glob("results/*/cells/*.json")}
 
-    kept = {}
+    kept, options = {}, ["--torch", NEW, "--allow-write", tmp_path]
     for point in range(20):
         before = finished()
-        command = [*COMMAND, "run", "--torch", NEW]
+        command = [*COMMAND, "run", *options]
         run = subprocess.Popen(command, cwd=tmp_path, env={**os.environ, "TZ": mark}, stderr=subprocess.DEVNULL)
         if point % 5 == 0:  # Among the cells; the other points fall in planning and start-up.
             wait_for(lambda before=before: finished() > before)
@@ -220,7 +224,7 @@ def test_after_a_kill_at_any_of_20_moments_nothing_lives_on_and_nothing_is_done_
         wait_for(lambda: not survivors(mark), 10)
         assert finished() >= before
         kept = {**{name: (tmp_path / name).read_text() for name in finished()}, **kept}
-    found = cells("--torch", NEW, cwd=tmp_path, status=0)
+    found = cells(*options, cwd=tmp_path, status=0)
     assert 4 <= len(kept) < len(names)
     assert {name for name, cell in found.items() if cell["cached"]} == kept.keys()
     assert all((tmp_path / name).read_text() == runs for name, runs in kept.items())

@@ -129,6 +129,22 @@ def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tm
     assert cells("--torch", NEW, "--no-script", cwd=tmp_path)["rare"]["verdict"] == "diverges"
 
 
+def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
+    code = """
+    def f(x):
+        y = (x / 3 if compiling() else x * (1 / 3)).sigmoid()
+        for _ in range(200):
+            y = 3.99 * y * (1 - y)
+        return torch.where(x[0, 0] > 0, y, x)
+    """
+    write_bundle(tmp_path / "repros/chaos", code, EAGER)
+    assert cells("--torch", NEW, cwd=tmp_path, status=0)["chaos"]["verdict"] == "identical"
+    cell = cells("--torch", NEW, "--trials", 6, cwd=tmp_path, status=3)["chaos"]
+    assert (cell["verdict"], 0 < cell["evidence"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
+    assert "fresh ones could not be decided" in cell["reason"]
+    assert (tmp_path / "results/chaos/trial_input.pt").exists()
+
+
 def test_tensor_files_as_people_save_them(tmp_path):
     names = ("plain", "prefixed", "nested", "on_cuda", "legacy", "pickled", "unfit")
     for name in names:

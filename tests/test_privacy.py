@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 from helpers import HEADER, NEW, cli, python
+from repromatrix.core.evidence import Evidence, Stage
 from repromatrix.core.failures import CONCEALS, describe_error
+from repromatrix.core.judge import judge
 from repromatrix.core.private_text import conceal
 from repromatrix.privacy.paths import scrub
 from repromatrix.privacy.stripping import Omissions, neutral_texts, strip, unread_state
@@ -218,7 +220,8 @@ def test_paths_lose_their_folders(text, scrubbed):
 def test_concealing_a_message_never_changes_whose_fault_it_is(monkeypatch):
     monkeypatch.setenv(CONCEALS, "1")
     failure = describe_error(RuntimeError("out of memory in secret-job"), ["memory", "secret-job"])
-    assert failure.message == "out of memory in <private>"
+    found = judge(Evidence(Stage.COMPILED, failure=failure))
+    assert (found.verdict, "secret" in found.reason) == ("error", False)
 
 
 def test_a_stripped_script_keeps_its_logic_and_its_line_numbers():

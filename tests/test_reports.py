@@ -236,7 +236,7 @@ def test_home_user_and_host_stay_out(monkeypatch):
     paths.rules.cache_clear()
     text = paths.scrub("/srv/people/quokka/a.py /tmp/torchinductor_quokka/b /home/other/c quokka@burrow.example.org")
     paths.rules.cache_clear()
-    assert text == "~/a.py /tmp/torchinductor/b ~/c <user>@<host>"
+    assert text == ".../a.py <path> <path> <user>@<host>"
 
 
 def test_junit_fails_only_what_is_unexpected():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import MACHINE, ROOT, SAMPLE, cli, cli_json, evidence, record, subject
+from helpers import CACHE, MACHINE, NEW, ROOT, SAMPLE, cli, cli_json, evidence, record, subject
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.config.bundle import load_bundle
@@ -212,3 +212,47 @@ def test_diff_sorts_changes_and_notices_eager(project):
         "fixed",
         "not comparable",
     ]
+
+
+def test_text_that_someone_else_wrote_is_never_replaced(project):
+    shutil.copytree(FROZEN, "results")
+    theirs = {Path("results", name): f"my own {name}" for name in ("summary.md", "index.html")}
+    for path, text in theirs.items():
+        path.write_text(text)
+    cli("report", status=0)
+    issue = Path("results/sample/issue.md")
+    theirs[issue] = issue.read_text().replace("In your own words", "It cost me a week")
+    issue.write_text(theirs[issue])
+    for _ in range(2):
+        done = cli("report", status=0)
+    assert {path: path.read_text() for path in theirs} == theirs
+    assert done.stdout == "results/summary.new.md\n"
+    assert "The new one is results/sample/issue.new.md" in done.stderr
+    assert "(sample/issue.new.md)" in Path("results/summary.new.md").read_text()
+    assert not list(Path("results").rglob("*.new2.*"))
+
+
+def test_our_own_reports_are_replaced_even_after_the_folder_was_moved(project):
+    stored("results", record("rounding"))
+    cli("report", status=0)
+    stored(Path("results").rename("moved"), record("diverges"))
+    assert cli("report", "--results", "moved", status=0).stderr == ""
+    assert Path("moved/bug/issue.md").read_text().startswith("**Diverges")
+
+
+@pytest.mark.parametrize("option", [["export", "-o"], ["pack", "-o"], ["run", "--junit"]])
+def test_a_file_that_is_named_for_output_is_refused_if_it_is_the_users(project, option):
+    Path("train.py").write_text("mine")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REPROMATRIX_CACHE", str(CACHE))
+        done = cli(option[0], "sample", "--torch", NEW, option[1], "train.py", status=2)
+    assert ("Remove it, or choose another name" in done.stderr, Path("train.py").read_text()) == (True, "mine")
+
+
+def test_pruning_leaves_the_users_own_files_in_the_cache_folder(project):
+    theirs = [project / "cache" / name for name in ("envs/mine/bin", "weights/best.pt", "compile/notes.txt")]
+    for path in theirs:
+        path.parent.mkdir(parents=True)
+        path.write_text("mine")
+    cli("envs", "prune", status=0)
+    assert all(map(Path.exists, theirs))

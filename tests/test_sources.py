@@ -136,6 +136,29 @@ def test_a_notebook_is_its_code_cells(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "sources",
+    [
+        ["!pip install torch \\\n    numpy", "done = 1"],
+        ["    if True:\n        done = 1"],
+        ["t = %timeit -o -n1 -r 1 abs(1)\ndone = int(t.best > 0)"],
+        ["done = %time abs(-1)"],
+        ["files = !ls\ndone = 1 + len(files)"],
+        ["if True:\n    %time for done in range(2): pass"],
+        ["%%capture shown\n!ls\ndone = 1", "shown.show()"],
+        ["%%timeit -n 1 start = 1\ndone = start"],
+        ["%%writefile made.txt\n1", "with open('made.txt') as file:\n    done = int(file.read())"],
+        ["text = '''\n!not a command\n%nor a magic\n'''\ndone = int(text.count('!not') and (3\n% 2))"],
+    ],
+)
+def test_a_notebook_runs_as_it_did_in_ipython(tmp_path, monkeypatch, sources):
+    monkeypatch.chdir(tmp_path)
+    cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
+    (tmp_path / "a.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells}))
+    exec(read_script(tmp_path / "a.ipynb"), namespace := {})
+    assert namespace["done"] == 1
+
+
+@pytest.mark.parametrize(
     "text", ["", "[]", "{}", "print(1)", '{"nbformat": 4}', '{"nbformat": 4, "cells": [1]}', '{"nbformat": 9}']
 )
 def test_what_is_no_notebook_is_refused(tmp_path, text):

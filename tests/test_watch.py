@@ -1,5 +1,6 @@
 """`watch` in this process, and the pytest plugin in others."""
 
+import logging
 import os
 import re
 import signal
@@ -277,3 +278,71 @@ def test_the_python_in_the_manual_runs(torch, tmp_path):
     assert len(blocks) >= 4
     assert done.stdout.startswith("rounding: torch.compile of")
     assert done.stdout.endswith("2 of 20 compiled calls judged, 2 rounding\n")
+
+
+def test_a_watched_job_writes_each_line_of_its_logs_once(torch, x, tmp_path):
+    logger = logging.Logger("job")
+    logger.addHandler(handler := logging.FileHandler(tmp_path / "logged"))
+    with (tmp_path / "printed").open("w") as file, repromatrix.watch() as seen:
+
+        @torch.compiler.disable
+        def report():
+            logger.warning("step")
+            print("step", file=file)
+
+        torch.compile(
+            lambda x: (report(), x / 3 if torch.compiler.is_compiling() else x * (1 / 3))[1], backend="eager"
+        )(x)
+    handler.close()
+    assert verdicts(seen) == ["rounding"]
+    assert [(tmp_path / name).read_text() for name in ("logged", "printed")] == ["step\n"] * 2
+
+
+def test_neither_a_rerun_nor_a_skip_hides_a_divergence(torch, tmp_path):
+    suite = """
+import pytest, torch
+attempts = []
+wrong = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+def test_always():
+    wrong(torch.ones(2))
+def test_only_at_first():
+    attempts.append(attempts or wrong(torch.ones(2)))
+def test_then_skips():
+    wrong(torch.ones(2))
+    pytest.skip("for another reason")
+"""
+    (tmp_path / "test_suite.py").write_text(suite)
+    done = run_python(torch, tmp_path, "-m", "pytest", "--repromatrix", "--reruns", "2")
+    assert "3 failed, 6 rerun" in done.stdout, done.stdout + done.stderr
+    assert "7 of 7 compiled calls judged, in 3 tests: 7 diverges" in done.stdout
+    assert "test_then_skips: diverges" in done.stdout
+    assert len(list((tmp_path / "repromatrix-bundles").iterdir())) == 3
+
+
+def test_check_repairs_tritons_interpreter_and_then_leaves_it_as_it_was(torch, tmp_path):
+    (tmp_path / "kernel.py").write_text("""
+import os
+os.environ["TRITON_INTERPRET"] = "1"
+import repromatrix, torch, triton
+import triton.language as tl
+@triton.jit
+def kernel(given, out, shift):
+    x = tl.load(given + tl.arange(0, 256))
+    tl.store(out + tl.arange(0, 256), x * x + shift)
+def square(x, shift=0.5):
+    kernel[(1,)](x, out := torch.empty_like(x), shift)
+    return out
+def outcome():
+    try:
+        return square(x).tolist()
+    except Exception as error:
+        return str(error)
+x = torch.linspace(-2, 2, 256).bfloat16()
+before = outcome()
+for candidate in (square, lambda x: square(x, 0.6)):
+    result = repromatrix.check(lambda x: x * x + 0.5, (x,), candidate=candidate)
+    print(bool(result), result.verdict == "diverges")
+print(repr(outcome()) == repr(before), repromatrix.check(torch.sin, (x,), backend="eager").verdict)
+""")
+    done = run_python(torch, tmp_path, "kernel.py")
+    assert done.stdout.split() == ["True", "False", "False", "True", "True", "identical"], done.stdout + done.stderr

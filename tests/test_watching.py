@@ -23,6 +23,33 @@ for _ in range(3):
     schedule.step()
 result = [*net.state_dict().values(), net[0].weight.grad, torch.rand(1)]
 """
+DUAL = """from torch.autograd import forward_ad
+f = compiled(lambda x: x.sin() + x.detach() if wrong() and FAULT else x.sin() + x)
+with forward_ad.dual_level():
+    y = f(forward_ad.make_dual(x.requires_grad_() * 2, torch.ones_like(x)))
+    tangent = forward_ad.unpack_dual(y).tangent
+tangent.sum().backward()
+"""
+# The gradient of this cube is always right. With a fault, the gradient of that gradient is not.
+PENALTY = """class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, faulty):
+        context.save_for_backward(x)
+        context.faulty = faulty
+        return x**3
+    @staticmethod
+    def backward(context, given):
+        (x,) = context.saved_tensors
+        return (FAULT if context.faulty else given * (3 * x * x)), None
+w = torch.full((32,), 0.5, requires_grad=True)
+y = compiled(lambda x: Cube.apply(x * w, wrong()))(x.requires_grad_())
+(slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+(y.sum() + slope.square().sum()).backward()
+"""
+DRAWS = """def f(x):
+    a, b = torch.rand_like(x), torch.rand_like(x)
+    return x * b + a if wrong() else x * a + b
+"""
 # By name: the script, the verdict of its worst call, and a part of the reason.
 CASES = {
     "equal": ("compiled(torch.sin)(x)", "identical", "bitwise equal"),
@@ -39,6 +66,40 @@ CASES = {
         "compiled(lambda h: h.mul_(2) + wrong() * (h - h.detach()))(x * w).sum().backward()",
         "diverges",
         "args[0].grad",
+    ),
+    "tangent": (DUAL.replace("FAULT", "False"), "identical", "bitwise equal"),
+    "wrong_tangent": (DUAL.replace("FAULT", "True"), "diverges", "of out.tangent is"),
+    "second_order": (PENALTY.replace("FAULT", "given * (3 * x * x)"), "identical", "bitwise equal"),
+    "wrong_second_order": (PENALTY.replace("FAULT", "given * (3 * x * x.detach())"), "diverges", ".grad is"),
+    "lost_cotangent_term": (PENALTY.replace("FAULT", "given.detach() * (3 * x * x)"), "diverges", "the cotangent of"),
+    "lost_second_order": (
+        PENALTY.replace("FAULT", "(given * (3 * x * x)).detach()").replace("x * w", "x"),
+        "diverges",
+        "has no graph despite create_graph=True",
+    ),
+    "second_backward_pass": (
+        "y = compiled(lambda x: torch.stack([x.sum(), (x + wrong() * (x - x.detach())).sum()]))(x.requires_grad_())\n"
+        "y[0].backward(retain_graph=True)\ny[1].backward()",
+        "diverges",
+        "args[0].grad",
+    ),
+    "called_in_backward": (
+        "f = compiled(lambda g: g + wrong())\ny = x.requires_grad_() * 2\ny.register_hook(f)\ny.sum().backward()",
+        "diverges",
+        "eager gives 1",
+    ),
+    "clock": (
+        "import time\nfrom time import perf_counter as now\ndef f(x):\n    start = now()\n"
+        "    time.sleep(0.1 * wrong())\n"
+        "    return torch.stack([x.sum(), torch.tensor(round(now() - start, 1))]), now() - start > 0.05\n"
+        "compiled(f)(x)",
+        "unstable",
+        "it depends on the time",
+    ),
+    "fault_beside_a_clock": (
+        "import time\ncompiled(lambda x: torch.stack([x.sum() + wrong(), torch.tensor(time.perf_counter())]))(x)",
+        "diverges",
+        "element [0] of out",
     ),
     "some_gradients": (
         "a, b = x.clone().requires_grad_(), x.clone().requires_grad_()\n"

@@ -31,6 +31,8 @@ class Failure:
     message: str = ""
     function: str = ""
     traceback: str = ""
+    # The program's own strings in these texts. They are concealed, and this is dropped, once it has been judged.
+    private: Optional[list[str]] = None
 
 
 @dataclass(frozen=True)
@@ -241,6 +243,7 @@ class Trials:
     inconclusive: int = 0
     outside_tolerance: int = 0
     new_graphs: int = 0
+    stored_inconclusive: Optional[bool] = None
 
 
 @dataclass(frozen=True)

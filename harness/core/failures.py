@@ -10,7 +10,6 @@ from . import words
 from .evidence import Failure
 from .files import PACKAGE
 from .private_errors import private_strings
-from .private_text import conceal
 
 # Set in workers, whose answers are stored and shared. The library speaks only to its caller.
 CONCEALS = "REPROMATRIX_CONCEALS"
@@ -37,7 +36,7 @@ class DeviceUnusable(Exception):
 def describe_error(error: BaseException, *values: object) -> Failure:
     """Name the innermost cause, which identifies a failure better than the wrappers around it.
 
-    `values` are the program's. In a worker, no string that they hold is repeated.
+    `values` are the program's. In a worker, the strings that they hold are marked as private.
     """
     inner = error
     while isinstance(wrapped := getattr(inner, "inner_exception", None), BaseException):
@@ -52,11 +51,9 @@ def describe_error(error: BaseException, *values: object) -> Failure:
     if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
         text += f"{subprocess.CalledProcessError(cause.returncode, '...')}\n"
     message = str(inner).strip()
-    if CONCEALS in os.environ:
-        private = private_strings(error, f"{message}\n{text}", values)
-        message, text = conceal(message, private), conceal(text, private)
+    private = private_strings(error, f"{message}\n{text}", values) if CONCEALS in os.environ else []
     text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
-    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", text)
+    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", text, private or None)
 
 
 def in_words(error: Exception) -> str:

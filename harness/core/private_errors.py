@@ -1,14 +1,15 @@
-"""Taking a program's own values out of an exception's text, while its variables can still be looked at."""
+"""Finding a program's own values in an exception's text, while its variables can still be looked at."""
 
 import dis
 import os
+import re
 import traceback
+import types
 from collections.abc import Iterable, Iterator
 from typing import Optional
 
 from .files import is_users
-from .judge import OUT_OF_MEMORY, machine_fault
-from .private_text import QUOTED, conceal, strings_in, variables_in
+from .private_text import QUOTED, conceal, may_be_private, strings_in, variables_in
 
 QUOTE_THEIR_DATA = (KeyError, OSError, ValueError)
 
@@ -21,6 +22,18 @@ def chain_of(error: Optional[BaseException]) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def is_users_frame(frame: types.FrameType) -> bool:
+    """Inductor's generated modules lie outside its package, and are named after it."""
+    return is_users(frame.f_globals) and not frame.f_globals.get("__name__", "").startswith("torch.")
+
+
+def computed_parts(message: str, code: types.CodeType) -> list[str]:
+    """Those that hold more than numbers. The literal parts are concealed with the rest of the source."""
+    literals = sorted((one for one in code.co_consts if isinstance(one, str) and may_be_private(one)), key=len)
+    parts = re.split("|".join(map(re.escape, reversed(literals))), message) if literals else [message]
+    return [part for part in parts if any(map(may_be_private, re.findall(r"[\w.]+", part)))]
+
+
 def strings_of(error: BaseException) -> Iterator[str]:
     """The parts of its message that come from the program."""
     innermost = error.__traceback__
@@ -30,15 +43,13 @@ def strings_of(error: BaseException) -> Iterator[str]:
         return
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     code, message = innermost.tb_frame.f_code, str(error)
-    is_raised_by_user = is_users(innermost.tb_frame.f_globals) and (
-        dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(error, SystemExit)
-    )
-    if is_raised_by_user and message not in code.co_consts:  # A literal is concealed with the rest of the source.
-        yield message
+    raises = dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(error, SystemExit)
+    if raises and is_users_frame(innermost.tb_frame):
+        yield from computed_parts(message, code)
     in_compiler = any(frame.f_globals.get("__name__", "").startswith("torch._inductor") for frame in frames)
     if isinstance(error, QUOTE_THEIR_DATA) and not in_compiler:
         yield from (quoted.strip("'\"") for quoted in QUOTED.findall(message))
-    for frame in (frame for frame in frames if is_users(frame.f_globals)):
+    for frame in filter(is_users_frame, frames):
         yield from strings_in([*variables_in(frame.f_locals), *variables_in(frame.f_globals)])
 
 
@@ -48,9 +59,6 @@ def private_strings(error: BaseException, text: str, values: Iterable[object]) -
     for link in chain_of(error):
         found.update(strings_of(link))
 
-    def signs(text: str) -> object:
-        return machine_fault(text), bool(OUT_OF_MEMORY.search(text))
-
-    # Frames and compiler commands keep their paths, which are shortened later. And the verdict must not change.
-    present = (one for one in found if not os.path.isdir(one[:4000]) and not one.endswith(".py"))
-    return [one for one in present if (hidden := conceal(text, [one])) != text and signs(hidden) == signs(text)]
+    # Frames and compiler commands keep their paths, which are shortened later.
+    present = (one for one in found if conceal(text, [one]) != text)
+    return sorted(one for one in present if not os.path.isdir(one[:4000]) and not one.endswith(".py"))

@@ -27,7 +27,7 @@ _WORDS = """
     zeros ones constant reflect reflection replicate circular border same valid full reduced complete ortho
     nearest nearest-exact linear bilinear bicubic trilinear area forward backward train eval test
     relu leaky_relu gelu gelu_new silu swish tanh sigmoid softmax fan_in fan_out sdpa
-    params step betas weight bias weight_decay momentum momentum_buffer exp_avg exp_avg_sq max_exp_avg_sq
+    tensor params step betas weight bias weight_decay momentum momentum_buffer exp_avg exp_avg_sq max_exp_avg_sq
     loss logits labels input_ids attention_mask position_ids token_type_ids pixel_values hidden_states
     last_hidden_state pooler_output past_key_values attentions
 """

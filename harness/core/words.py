@@ -18,6 +18,7 @@ from .evidence import (
     Rewrite,
     Stage,
 )
+from .private_text import conceal
 from .verdict import Severity
 
 ALIKE = 1.3  # Errors against float64 within this factor count as equal.
@@ -79,7 +80,8 @@ def ending(status: Optional[int]) -> str:
 
 def exception(failure: Failure) -> str:
     """Its first line, and the C++ compiler's own complaint if there is one."""
-    first, *rest = [line.strip() for line in failure.message.splitlines() if line.strip()] or [f"in {failure.function}"]
+    message = conceal(failure.message, failure.private or ())
+    first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [f"in {failure.function}"]
     complaints = [line.partition("error: ")[2] for line in rest if "error: " in line]
     return f"{failure.type}: {': '.join([first, *filter(None, complaints[:1])])[:300]}"
 
@@ -250,9 +252,10 @@ def flaw_of_check(evidence: Evidence) -> str:
 
 
 def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
-    text = f"{name(output, run)} is random, and compiled draws other numbers than eager or in another order"
+    text = f"{name(output, run)} is random, and compiled draws other numbers than eager"
     text += " even with fallback_random" * run.fallback_random
     shown = f"They are distributed alike over {test.runs} runs" if test.runs else "Their distribution is untested"
+    text += ". It draws more or fewer, or in another order"
     return f"{text}. {shown}. To decide it, pass the random values in as inputs"
 
 
@@ -319,7 +322,8 @@ def failing_trial(evidence: Evidence) -> str:
         return ""
     if evidence.failing_trial:
         failing = trials.diverging + trials.crashing
-        return f"the stored input shows no fault, but {failing} of {trials.run} fresh ones fail; on the first, "
+        stored = "could not be decided" if trials.stored_inconclusive else "passes"
+        return f"the stored input {stored}, but {failing} of {trials.run} fresh ones fail; on the first, "
     if evidence.inconclusive_trial:
         undecided = f"{trials.inconclusive} of {trials.run} fresh ones could not be decided"
         return f"the stored input passes, but {undecided}; on the first, "

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from ..core.evidence import Bounds, Comparison, Mismatch, Output, Problems, Tolerance
-from ..core.failures import describe_error
+from ..core.failures import in_words
 from ..core.jobs import LISTED
 from ..core.judge import BLUNT, doubt
 from . import measure, rules
@@ -63,8 +63,7 @@ class EagerRuns(Protocol):
 def trouble(error: Exception) -> str:
     if isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error):
         raise error  # The machine's failure is no reason to judge by a weaker check.
-    first_line = describe_error(error).message.partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+    return in_words(error)
 
 
 class Comparer:

@@ -31,7 +31,7 @@ LAST_WORDS = re.compile(
 
 def rewrite(value: Any, key: str, change: "Concealer") -> Any:
     if isinstance(value, dict):
-        return {name: rewrite(item, name, change) for name, item in value.items()}
+        return {name: rewrite(item, name, change) for name, item in value.items() if name != "private"}
     if isinstance(value, list):
         return [rewrite(item, key, change) for item in value]
     return change.field(key, value) if isinstance(value, str) else value
@@ -67,6 +67,8 @@ class Concealer:
         if isinstance(value, dict | list):
             parts = value.items() if isinstance(value, dict) else ((key, item) for item in value)
             return [text for name, item in parts for text in self.strings_in_values(item, name)]
+        if key == "private" and isinstance(value, str) and self.code.is_private(value):
+            return [value]
         return self.quoted_strings(value) if isinstance(value, str) and key in VALUES else []
 
     def data(self, value: Any) -> Any:

@@ -12,13 +12,16 @@ from .. import torch_private
 from ..core.evidence import Output
 from ..numerics.compare import trouble
 from ..numerics.envelope import finite_gap, rms
-from ..numerics.observe import Key, Observation, equal
+from ..numerics.observe import Key, Observation
 from ..numerics.openness import comparable
 from .eager import Eager
 
 FEW_DRAWS = 4  # Up to this many, every order is tried.
 MOST_SWAPS = 32
 EXPLAINED = 0.05  # An order explains a difference if it leaves no more than this share of it.
+# Two results that each lack one and the same draw share half of their movement, and a quarter where the second lacks
+# another of like effect. A small error in the arithmetic shares next to none.
+MOVED_ALONG = 0.2
 MANY_ELEMENTS = 64  # From here on, the distance between two random results hardly depends on chance.
 
 State = list[torch.Tensor]
@@ -91,6 +94,15 @@ def distance(left: Any, right: Any) -> float:
     return rms(finite_gap(*pair)) if pair else float("inf")
 
 
+def share_of(eager: Any, reordered: Any, compiled: Any) -> float:
+    """How far compiled has moved in the direction in which another order moves eager."""
+    pairs = comparable(eager, reordered), comparable(eager, compiled)
+    if pairs[0] is None or pairs[1] is None:
+        return 0.0
+    effect, fault = ((new.double() - old.double()).nan_to_num(0.0, 0.0, 0.0) for old, new in (pairs[0], pairs[1]))
+    return abs(float(effect @ fault)) / (float(effect @ effect) or 1.0)
+
+
 def results_in_other_orders(side: Eager, keys: list[Key]) -> tuple[list[dict[Key, Any]], bool]:
     """Also returns whether those are all the orders that there are."""
     draws = Draws({})
@@ -100,7 +112,7 @@ def results_in_other_orders(side: Eager, keys: list[Key]) -> tuple[list[dict[Key
 
 
 def follow_from_another_order(faults: list[Output], side: Eager, eager: Observation, compiled: Observation) -> bool:
-    """True if an order gives compiled's results. Of many draws, also if the fault is as large as an order's effect."""
+    """True if an order gives compiled's results. Of many draws, also if the fault resembles an order's effect."""
     call = min(fault.call for fault in faults)
     faults = [fault for fault in faults if fault.call == call]
     keys = [(call, fault.path) for fault in faults if fault.role == "output"]
@@ -118,12 +130,11 @@ def follow_from_another_order(faults: list[Output], side: Eager, eager: Observat
         return size > 0 and distance(values.get(key), compiled.values[key]) <= EXPLAINED * size
 
     def could_explain(key: Key) -> bool:
-        own = eager.values[key]
-        effects = [distance(own, values.get(key)) for values in outcomes if not equal(own, values.get(key))]
-        is_large = torch.is_tensor(own) and own.numel() >= MANY_ELEMENTS
-        return bool(is_large and effects) and min(effects) / 2 <= distance(own, compiled.values[key]) <= 2 * max(
-            effects
-        )
+        own, others = eager.values[key], [values.get(key) for values in outcomes]
+        if not torch.is_tensor(own) or own.numel() < MANY_ELEMENTS:
+            return False
+        is_in_reach = distance(own, compiled.values[key]) <= 2 * max(distance(own, other) for other in others)
+        return is_in_reach and any(share_of(own, other, compiled.values[key]) >= MOVED_ALONG for other in others)
 
     found = any(all(explains(key, values) for key in keys) for values in outcomes)
     return found or (not tried_all and all(map(could_explain, keys)))

@@ -88,8 +88,10 @@ class TrialLog:
     def beside(self, stored: Evidence) -> Evidence:
         """The stored input must not hide a trial with a worse verdict, so that takes its place."""
         verdict = judge(stored).verdict
+        counts: dict[str, Any] = dict(self.counts)
         if self.failing and verdict not in FAILING:
             stored = self.failing
         elif self.inconclusive and verdict in CLEAN:
             stored = self.inconclusive
-        return replace(stored, trials=Trials(**self.counts))
+        trials = replace(Trials(stored_inconclusive=verdict == "inconclusive" or None), **counts)
+        return replace(stored, trials=trials)

@@ -78,6 +78,8 @@ class BackwardTap:
         self.mark = object()  # Under this key, a node's metadata has its number, or the name of its cotangent.
         self.nodes = self.passes = 0
         self.ends: dict[Port, str] = {}
+        # Cotangents on which no gradient depends. No pass will reach them, though one in eager may.
+        self.cut_off: set[str] = set()
         self.flows: dict[int | None, Flow] = {}
         self.done: Callable[[Callable[[], BackwardPass]], None] = lambda read: None
 
@@ -105,7 +107,10 @@ class BackwardTap:
                 self.nodes += 1
                 waiting.append(node)
             known: int | str = node.metadata[self.mark]
-            return known if isinstance(known, str) else (known, result)
+            if isinstance(known, str):
+                self.cut_off.discard(known)
+                return known
+            return known, result
 
         for path, edge in results:
             if isinstance(port := place_of(*edge), tuple):
@@ -121,7 +126,7 @@ class BackwardTap:
         if task not in self.flows:
             self.passes += 1
             asked = [number for (node, _), number in self.sources.items() if torch_private.gradient_is_asked(node)]
-            self.flows[task] = Flow(self.passes, torch.is_grad_enabled(), [*asked])
+            self.flows[task] = Flow(self.passes, torch.is_grad_enabled(), [*asked, *sorted(self.cut_off)])
             torch_private.after_backward_pass(functools.partial(self.finish, task))
         return self.flows[task]
 
@@ -145,6 +150,7 @@ class BackwardTap:
         alias.grad_fn.metadata[self.mark] = name
         alias.grad_fn.register_prehook(functools.partial(self.note_asked, name))
         flow.variable_cotangents.add(path)
+        self.cut_off.add(name)
         return alias
 
     def note_asked(self, name: str, gradients: Gradients) -> None:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+from ...core.protocol import Context
 from ...files import cache_folder, digest_of
 
 
@@ -26,6 +27,8 @@ def remove_abandoned(runs: Path) -> None:
     for folder in runs.iterdir():
         with contextlib.suppress(OSError), (folder / "use").open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for job in folder.glob("work/job-*"):
+                Context(str(job)).temporary_link.unlink(missing_ok=True)
             remove_folder(folder)
 
 

@@ -8,6 +8,7 @@ from ...core import devices, words
 from ...core.evidence import Death, Evidence, Stage
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import A, Job
+from ...core.private_text import conceal
 from ...core.protocol import Reply
 from ...environments.releases import Release
 from ...errors import InputError, MachineError
@@ -61,7 +62,7 @@ class Outcome(Generic[A]):
         if reason := self.reply.refused or self.reply.unavailable:
             raise InputError(f"{doing}: {reason}")
         if failure := self.reply.failure:
-            raise MachineError(f"{doing}: {failure.type}: {failure.message}")
+            raise MachineError(f"{doing}: {failure.type}: {conceal(failure.message, failure.private or ())}")
         return self.reply.answer  # type: ignore[return-value]  # None only where that is the job's answer.
 
 
