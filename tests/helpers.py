@@ -47,7 +47,11 @@ def warm_parents():
     kept, start, lock = {}, WorkerPool.start_parent, threading.Lock()
 
     def start_parent(pool, task, environment, isolated):
-        if pool.settings.sandbox or task.environ or not environment.python.parent.resolve().is_relative_to(CACHE):
+        if (
+            pool.settings.sandbox
+            or "TORCH_TRACE" in task.environ
+            or not environment.python.parent.resolve().is_relative_to(CACHE)
+        ):
             return start(pool, task, environment, isolated)
         key = (environment.identity, isolated, *task.at_start.items())
         with lock, mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):

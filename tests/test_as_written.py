@@ -107,7 +107,7 @@ CASES = {
         "(torch.func.vmap, from",
     ),
     "healthy_under_transforms": (
-        "f = fast(torch.sin)\ntorch.func.jvp(f, (x,), (x,))\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)",
+        "f = fast(lambda x: x.sin())\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)\ntorch.func.jvp(f, (x,), (x,))",
         "identical",
         "4 calls judged",
     ),

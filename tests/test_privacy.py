@@ -142,6 +142,7 @@ ENDINGS = {
         "torch.compile(f, backend=lambda graph, inputs: lambda *args: os.abort())(x)",
         "crashes",
     ),
+    "prints_our_words": ("print('compiled', 'element')\nfast(lambda x: x + compiling())(x)", "diverges"),
     "wrong_text": ("fast(lambda x, note: (x + 1, note.upper() if compiling() else note))(x, secret)", "diverges"),
     "never_runs": ("open('/mnt/' + secret.upper() + '/data.bin')\nfast(torch.sin)(x)", None),
 }
@@ -158,6 +159,8 @@ def test_messages_logs_and_scripts_without_a_bundle_share_none_either(folders):
     verdicts = {cell["repro"]: cell["verdict"] for cell in json.loads(done.stdout)["cells"]}
     assert verdicts == {name: verdict for name, (_, verdict) in ENDINGS.items() if verdict}
     assert leaks(shared, done.stdout) == {}
+    assert "element" in (page := (shared / "results/prints_our_words/issue.md").read_text())
+    assert "private" not in page
     assert "torch.set_grad_enabled(not compiling())" in (shared / "results/only_as_written/issue.md").read_text()
     assert "'/mnt/MARKER-FROM-DOTENV/data.bin'" in done.stderr  # The user is told, on their own terminal.
 
@@ -259,4 +262,4 @@ def test_state_that_no_code_reads_is_dropped_and_a_librarys_is_not():
     found = survey({"model.py": code}, is_bundle=True)
     assert unread_state(code, found) == ["owner", "account"]
     stripped = strip(code, "model", found, Omissions(state=frozenset({"owner", "account"})))
-    assert stripped == code.replace(", account=1234", "").replace("net.owner = 77", "")
+    assert stripped == code.replace(", account=1234", "").replace("    net.owner = 77\n", "")

@@ -27,13 +27,6 @@ def is_users_frame(frame: types.FrameType) -> bool:
     return is_users(frame.f_globals) and not frame.f_globals.get("__name__", "").startswith("torch.")
 
 
-def computed_parts(message: str, code: types.CodeType) -> list[str]:
-    """Those that hold more than numbers. The literal parts are concealed with the rest of the source."""
-    literals = sorted((one for one in code.co_consts if isinstance(one, str) and may_be_private(one)), key=len)
-    parts = re.split("|".join(map(re.escape, reversed(literals))), message) if literals else [message]
-    return [part for part in parts if any(map(may_be_private, re.findall(r"[\w.]+", part)))]
-
-
 def strings_of(error: BaseException) -> Iterator[str]:
     """The parts of its message that come from the program."""
     innermost = error.__traceback__
@@ -44,8 +37,9 @@ def strings_of(error: BaseException) -> Iterator[str]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     code, message = innermost.tb_frame.f_code, str(error)
     raises = dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(error, SystemExit)
-    if raises and is_users_frame(innermost.tb_frame):
-        yield from computed_parts(message, code)
+    has_words = any(map(may_be_private, re.findall(r"[\w.]+", message)))
+    if raises and has_words and is_users_frame(innermost.tb_frame):
+        yield message
     in_compiler = any(frame.f_globals.get("__name__", "").startswith("torch._inductor") for frame in frames)
     if isinstance(error, QUOTE_THEIR_DATA) and not in_compiler:
         yield from (quoted.strip("'\"") for quoted in QUOTED.findall(message))

@@ -69,7 +69,7 @@ def trace_entries(runner: Runner, cell: Cell) -> Entries:
     log = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.log")) if not path.is_symlink())
     found = {"output_code.py": code, "torch_trace.log": log}
     concealer = runner.concealer(cell.bundle)
-    return {name: concealer.text(text).encode() for name, text in found.items() if text}
+    return {name: concealer.code(text).encode() for name, text in found.items() if text}
 
 
 def too_large(name: str) -> InputError:

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from ..config.bundle import Bundle, sources_of
-from ..core.private_text import QUOTED, conceal
+from ..core.private_text import CONCEALED, QUOTED, conceal
 from .paths import scrub
 from .stripping import Omissions, Role, neutral_texts, strip, unread_state
 from .survey import Survey, survey
 
 REPLACED = "# Strings that may be private have been replaced, and state that no code reads is left out.\n"
 # By their keys in JSON.
+CODE = ("traceback", "source", "kernel")
 PROSE = (
-    *("reason", "message", "traceback", "log", "unjudged", "unrecorded", "refused", "unavailable", "detail"),
-    *("problem", "replays", "reference", "failed_replays", "where", "source", "kernel", "settings", "text"),
+    *("reason", "message", "log", "unjudged", "unrecorded", "refused", "unavailable", "detail"),
+    *("problem", "replays", "reference", "failed_replays", "where", "settings", "text"),
 )
 VALUES = ("path", "other", "eager", "compiled", "unobserved", "break_reasons", "lacking")
 # What a dying process itself prints, as against the program.
@@ -29,51 +30,58 @@ LAST_WORDS = re.compile(
 )
 
 
-def rewrite(value: Any, key: str, change: "Concealer") -> Any:
-    if isinstance(value, dict):
-        return {name: rewrite(item, name, change) for name, item in value.items() if name != "private"}
-    if isinstance(value, list):
-        return [rewrite(item, key, change) for item in value]
-    return change.field(key, value) if isinstance(value, str) else value
-
-
 @dataclass(frozen=True)
 class Concealer:
-    code: Survey
-    private: frozenset[str]
+    source: Survey
+    given: frozenset[str]  # Values of variables and arguments. They are concealed wherever they stand.
+    # Strings of the source and the data. Only where they are quoted, since "compiled" is one, and a word of ours too.
+    quoted: frozenset[str]
 
     def text(self, text: str) -> str:
-        return conceal(scrub(conceal(text, filter(os.path.basename, self.paths))), self.private)
+        for private in sorted((one for one in self.quoted if one in text), key=len, reverse=True):
+            text = text.replace(f"'{private}", f"'{CONCEALED}").replace(f'"{private}', f'"{CONCEALED}')
+        return scrub(conceal(text, self.given))
 
-    @functools.cached_property
-    def paths(self) -> list[str]:
-        """They go first, since shortening would leave a part of each."""
-        return [text for text in self.private if "/" in text and not os.path.isdir(text[:4000])]
+    def code(self, text: str) -> str:
+        """For lines of source, in which a string may also be a part of an f-string."""
+        present = [one for one in self.quoted if conceal(text, [one]) != text]
 
-    def quoted_strings(self, text: str) -> list[str]:
-        """In a value or its path, any string that is no name in the code has come from the data."""
-        return list(filter(self.code.is_private, (quoted.strip("'\"") for quoted in QUOTED.findall(text))))
+        def conceal_within(string: re.Match[str]) -> str:
+            is_a_frames_file = text.endswith("File ", 0, string.start())
+            return string[0] if is_a_frames_file else conceal(string[0], present)
+
+        return scrub(conceal(QUOTED.sub(conceal_within, text) if present else text, self.given))
 
     def field(self, key: str, text: str) -> str:
         if key == "output":
             return ""
         if key == "log":
             text = "\n".join(filter(LAST_WORDS.match, text.splitlines()))
-        if key in VALUES:
-            return self.text(conceal(text, self.quoted_strings(text)))
-        return self.text(text) if key in PROSE else text
+        if key in CODE:
+            return self.code(text)
+        return self.text(text) if key in PROSE or key in VALUES else text
 
-    def strings_in_values(self, value: Any, key: str = "") -> Iterable[str]:
+    def strings_in_values(self, value: Any, key: str = "") -> list[str]:
+        """In a result or its path, any string that is no name in the code has come from the data."""
         if isinstance(value, dict | list):
             parts = value.items() if isinstance(value, dict) else ((key, item) for item in value)
             return [text for name, item in parts for text in self.strings_in_values(item, name)]
-        if key == "private" and isinstance(value, str) and self.code.is_private(value):
-            return [value]
-        return self.quoted_strings(value) if isinstance(value, str) and key in VALUES else []
+        strings = QUOTED.findall(value) if isinstance(value, str) and key in VALUES else []
+        return list(filter(self.source.is_private, (string.strip("'\"") for string in strings)))
+
+    def rewrite(self, value: Any, key: str = "") -> Any:
+        if isinstance(value, list):
+            return [self.rewrite(item, key) for item in value]
+        if not isinstance(value, dict):
+            return self.field(key, value) if isinstance(value, str) else value
+        fields = dict(value)
+        if private := list(filter(self.source.is_private, fields.pop("private", ()))):  # It is a Failure.
+            fields.update({name: conceal(fields[name], private) for name in ("message", "traceback")})
+        return {name: self.rewrite(item, name) for name, item in fields.items()}
 
     def data(self, value: Any) -> Any:
-        """Takes JSON. A string that is concealed in a value is also concealed where a reason repeats it."""
-        return rewrite(value, "", Concealer(self.code, self.private.union(self.strings_in_values(value))))
+        """Takes JSON. A string that is concealed in a result is also concealed where a reason repeats it."""
+        return replace(self, quoted=self.quoted.union(self.strings_in_values(value))).rewrite(value)
 
 
 @functools.lru_cache(maxsize=64)
@@ -102,8 +110,8 @@ def is_number(word: str) -> bool:
 def concealer_for(bundle: Bundle, variables: Iterable[str]) -> Concealer:
     """`variables` are the values of those from --env."""
     found = survey_of(bundle)
-    private = filter(found.is_private, (*variables, *argument_values(bundle), *found.texts))
-    return Concealer(found, frozenset(private))
+    given = filter(found.is_private, (*variables, *argument_values(bundle)))
+    return Concealer(found, frozenset(given), frozenset(filter(found.is_private, found.texts)))
 
 
 def public_arguments(bundle: Bundle) -> str | None:

@@ -120,10 +120,15 @@ def dropped_statements(tree: ast.Module, role: Role, omitted: Omissions) -> list
 def removal(statement: ast.stmt, body: list[ast.stmt], is_last_left: bool, role: Role) -> Edit:
     edit = Edit.of(statement, "")
     first_line = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-    shares_line = any(other is not statement and other.lineno == statement.end_lineno for other in body)
-    text = "pass" if is_last_left or shares_line else ""
-    padding = "\n" * (edit.end[0] - first_line) if role == "script" and not shares_line else ""
-    return Edit((first_line, statement.col_offset), edit.end, text + padding)
+    start = first_line, statement.col_offset
+    others = (other for other in body if other is not statement)
+    shares_line = any(other.lineno == statement.end_lineno or other.end_lineno == first_line for other in others)
+    if shares_line:
+        return Edit(start, edit.end, "pass")
+    padding = "\n" * (edit.end[0] - first_line) if role == "script" else ""
+    if is_last_left:
+        return Edit(start, edit.end, "pass" + padding)
+    return Edit((first_line, 0), (edit.end[0] + 1, 0), padding + "\n" if role == "script" else "")
 
 
 def removals(tree: ast.Module, role: Role, omitted: Omissions) -> Iterator[Edit]:
@@ -152,13 +157,13 @@ def strip(code: str, role: Role, found: Survey, omitted: Omissions) -> str:
         drop_state(changed, found, omitted.state)
     replace_constants(changed, omitted)
     edits = list(removals(tree, role, omitted))
-    removed_at = {edit.start for edit in edits}
     title = tree.body[0] if tree.body and is_docstring(tree.body[0]) else None
     for old, new in changed_expressions(tree, changed):
         edit = Edit.of(old, ast.unparse(new))
         lost_lines = edit.end[0] - edit.start[0]
         if role == "script" and lost_lines:
             edit = Edit.of(old, "(" + edit.text + "\n" * lost_lines + ")")
-        if edit.start not in removed_at and not (isinstance(title, ast.Expr) and old is title.value):
+        if not (isinstance(title, ast.Expr) and old is title.value):
             edits.append(edit)
-    return apply_edits(code, edits)
+    stripped = apply_edits(code, edits)
+    return stripped if role == "script" else stripped.lstrip("\n")

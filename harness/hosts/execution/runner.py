@@ -212,7 +212,7 @@ class Runner:
             self.show_last_output(cell.repro, record.evidence.script)
         concealer = self.concealer(cell.bundle)
         if code and record.verdict in FAILING:
-            self.store.save_code(record, conceal(code, concealer.private))
+            self.store.save_code(record, concealer.code(code))
         public = concealer.data({"reason": record.reason, "evidence": to_json(record.evidence)})
         evidence = from_json(Evidence, public["evidence"])
         return self.store.save(replace(record, reason=public["reason"], evidence=evidence))
