@@ -31,7 +31,8 @@ if way != "as it is" and way != "without mounts" and os.geteuid() == 0:
     os.setuid(65534)
     linux.call("prctl", 4, 1, 0, 0, 0)  # As after an exec, it may write to its own files in /proc.
 os.chdir(top / "job")
-context = Context(str(top / "job"), files=FileAccess([str(top / "allowed")], [], str(top / "project")))
+access = FileAccess([str(top / "allowed")], [], str(top / "project"), hidden=[str(top / "project/results")])
+context = Context(str(top / "job"), files=access)
 file_view.enter(context)
 writes.assist(context)
 os.chdir(Path(file_view.path_in_view(context, str(top / "project/train.py"))).parent)
@@ -45,6 +46,7 @@ with open("large.bin", "ab") as large:
 os.remove("runs/checkpoints/1.pt")
 os.rename("runs/checkpoints", "runs/older")
 os.makedirs("out")
+os.makedirs("results/cells")
 subprocess.run("echo child > out/child.txt && rm train.py", shell=True, check=True)
 assert Path("log.txt").read_text() == "old new" and os.path.getsize("large.bin") == (2 << 20) + 1
 assert os.listdir("runs/older") == ["2.pt"] and Path("out/child.txt").read_text() == "child\\n"
@@ -59,6 +61,7 @@ if os.path.exists("checkpoints/last.pt"):
     first = torch.load("checkpoints/last.pt")["step"] + 1
 assert first == 1 and open("log.txt").read() == "step 0\\n"
 os.makedirs("out")
+os.makedirs("results")
 compiled = torch.compile(model, backend="eager")
 loader = torch.utils.data.DataLoader(torch.randn(8, 8), batch_size=4, num_workers=1)
 for step, batch in enumerate(loader, first):
@@ -89,7 +92,14 @@ def top():
     """Not pytest's own folder, which no other user may enter."""
     with tempfile.TemporaryDirectory(prefix="a, b: ") as name:
         top = Path(name)
-        for folder in ("job", "allowed", "outside", "project/runs/checkpoints", "project/mounted"):
+        for folder in (
+            "job",
+            "allowed",
+            "outside",
+            "project/runs/checkpoints",
+            "project/mounted",
+            "project/results/cells",
+        ):
             (top / folder).mkdir(parents=True)
         files = {"log.txt": "old", "train.py": "", "large.bin": "x" * (2 << 20), "../outside/data.txt": "data"}
         for file, text in {**files, "runs/checkpoints/1.pt": "1", "runs/checkpoints/2.pt": "2"}.items():

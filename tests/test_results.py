@@ -15,6 +15,7 @@ from repromatrix.core.verdict import WORST_FIRST
 from repromatrix.releases.diff import diff
 from repromatrix.releases.expect import record_expected
 from repromatrix.results.expectations import exit_status, git_bisect_status
+from repromatrix.results.footprint import footprint
 from repromatrix.results.store import Store
 
 FROZEN = ROOT / "tests" / "data" / "format1" / "results"
@@ -256,3 +257,13 @@ def test_pruning_leaves_the_users_own_files_in_the_cache_folder(project):
         path.write_text("mine")
     cli("envs", "prune", status=0)
     assert all(map(Path.exists, theirs))
+
+
+def test_only_what_we_made_is_hidden_from_a_script(project):
+    store = stored("results", record())
+    cli("report", status=0)
+    assert footprint(store.own) == [Path("results")]
+    Path("results/bug/best.pt").write_text("mine")
+    assert {path.name for path in footprint(store.own)} == {".repromatrix", "summary.md", "index.html"}
+    Path("theirs").mkdir()
+    assert {path.name for path in footprint(stored("theirs", record()).own)} == {".repromatrix", "bug"}

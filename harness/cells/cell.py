@@ -12,6 +12,7 @@ from ..config.schema import Filter
 from ..core import devices
 from ..core.flags import Settings
 from ..environments.releases import Release
+from ..privacy.concealing import public_argument
 
 
 class Coordinates(Protocol):
@@ -69,7 +70,7 @@ class Cell:
 
     def to_json(self) -> dict[str, str]:
         axes = {"torch": self.torch, "env": self.env, "device": self.device, "dtype": self.dtype, "flags": self.flags}
-        return {"id": self.id, "repro": self.repro, "source": self.bundle.argument, **axes}
+        return {"id": self.id, "repro": self.repro, "source": public_argument(self.bundle.argument), **axes}
 
 
 @functools.cache

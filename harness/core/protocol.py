@@ -23,6 +23,7 @@ class FileAccess:
     read_only: list[str] = field(default_factory=list)
     project: Optional[str] = None  # The folder of the script, if the job runs one.
     likely_places: list[str] = field(default_factory=list)  # For its other writes.
+    hidden: list[str] = field(default_factory=list)  # What repromatrix itself has added to the user's folder.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ EXPECTS_EAGERS_NUMBERS = (
     "; the script's own check fails because it expects eager's random numbers, which inductor does not give: it passes "
     "with fallback_random=True, and fails without the compiler too once the numbers are other ones"
 )
+WRITE_REFUSED = (
+    "Its writes are kept from your real files, and here that may have refused one. If it may write there, pass "
+    "--allow-write with that path"
+)
 # How two notes of a recorded bundle begin.
 CALLS_LEFT_OUT = "Only the first"
 BUNDLE_DIFFERS = "In eager this bundle differs from its script"
@@ -41,6 +45,8 @@ def advice(script: ScriptRun) -> str:
     """For a script that fails without the compiler."""
     failure = script.ending.failure
     kind, message = (failure.type, failure.message) if failure else ("", "")
+    if script.write_refused:
+        return WRITE_REFUSED
     if script.withheld:
         return "It may need a variable that it did not get"
     if missing := re.match(r"No module named '(\w+)'", message):
@@ -69,10 +75,7 @@ def only_watched(script: ScriptRun) -> str:
 
 
 def write_refused(script: ScriptRun) -> str:
-    return (
-        f"the script {ended(script.ending)}. Its writes are kept from your real files, and here that may have refused "
-        "one. If it may write there, pass --allow-write with that path"
-    )
+    return f"the script {ended(script.ending)}. {WRITE_REFUSED}"
 
 
 def gap_in_bundle(notes: Sequence[str], beyond_bundles: bool) -> Optional[str]:

@@ -14,16 +14,17 @@ ALWAYS_WRITABLE = (Path("/dev"), Path("/proc"))  # Devices and shared memory; CU
 CACHES = {"TRITON_CACHE_DIR": "triton", "TORCH_EXTENSIONS_DIR": "extensions", "MPLCONFIGDIR": "matplotlib"}
 
 
-def copy_project(project: Path, copy: Path, writable: list[Path]) -> None:
+def copy_project(project: Path, copy: Path, writable: list[Path], hidden: set[Path]) -> None:
     """The folders above it are there too, as links, so that `../data` can be read."""
-    own = [folder for folder in small_folders(project) if not any(map(folder.is_relative_to, writable))]
+    left_out = {*writable, *hidden}
+    own = [folder for folder in small_folders(project) if not any(map(folder.is_relative_to, left_out))]
     folders = {*own, *project.parents}
     for folder in folders:
         below(copy, folder).mkdir(parents=True, exist_ok=True)
     copier = Copier()
     for folder in (*own, *project.parents):
         for entry in entries_of(folder):
-            if entry in folders:
+            if entry in folders or entry in hidden:
                 continue
             if folder in project.parents or entry in writable:
                 below(copy, entry).symlink_to(entry)
@@ -34,7 +35,7 @@ def copy_project(project: Path, copy: Path, writable: list[Path]) -> None:
 def enter(job: Path, copy: Path, access: FileAccess) -> None:
     writable = [Path(path).resolve() for path in access.writable]
     if access.project:
-        copy_project(Path(access.project).resolve(), copy, writable)
+        copy_project(Path(access.project).resolve(), copy, writable, set(map(Path, access.hidden)))
     for name, folder in CACHES.items():
         os.environ.setdefault(name, str(copy.parent / folder))
     linux.forbid_writes_outside([job, *ALWAYS_WRITABLE, *writable])

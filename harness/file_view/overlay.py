@@ -26,6 +26,14 @@ def with_parents(paths: Iterable[Path]) -> set[Path]:
     return {folder for path in paths for folder in (path, *path.parents)}
 
 
+def copy_permissions(folder: Path, copy: Path) -> None:
+    """Only root can give it another owner."""
+    with contextlib.suppress(OSError):
+        status = folder.stat()
+        copy.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
+        os.chown(copy, status.st_uid, status.st_gid)
+
+
 def entries_of_other_owners(project: Path) -> list[Path]:
     """Those that the user may write to, although they belong to another user or group."""
     found = []
@@ -47,6 +55,7 @@ class OverlayView:
         self.root = view / "root"
         self.on_disk = view / "disk"
         self.in_memory = view / "memory"
+        self.hidden = set(map(Path, access.hidden))
         self.copier = Copier()
         self.layers = 0
         self.in_user_namespace = False
@@ -117,17 +126,24 @@ class OverlayView:
 
     def mount_overlay(self, folder: Path, storage: Path) -> bool:
         layer = self.new_layer(storage)
-        with contextlib.suppress(OSError):
-            (layer / "upper").chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
-        if self.in_user_namespace:
-            self.copy_prepared(folder, layer / "upper")
+        copy_permissions(folder, layer / "upper")
+        self.copy_prepared(folder, layer / "upper")
         return self.mount_layer(layer, below(self.originals, folder), below(self.root, folder))
 
     def copy_prepared(self, folder: Path, upper: Path) -> None:
-        for path in sorted(path for path in self.prepared if folder in path.parents):
+        needed = with_parents(path.parent for path in self.hidden) | (
+            self.prepared if self.in_user_namespace else set()
+        )
+        for path in sorted(path for path in needed | self.hidden if folder in path.parents):
             target = upper / path.relative_to(folder)
-            if is_folder(path):
+            if path in self.hidden:
+                with contextlib.suppress(OSError):
+                    os.mknod(target, stat.S_IFCHR, 0)  # To an overlay, this says that the file was deleted.
+            elif not self.hidden.isdisjoint(path.parents):
+                continue
+            elif is_folder(path):
                 target.mkdir()
+                copy_permissions(path, target)
             else:
                 self.copier.copy_if_small(path, target)
 
@@ -155,7 +171,7 @@ class OverlayView:
 
     def cover_entry_by_entry(self, folder: Path) -> None:
         """In a user namespace, no overlay may hide a mount. So a folder that holds one is built anew."""
-        entries = sorted(entries_of(folder), key=lambda entry: entry not in self.prepared)
+        entries = sorted(set(entries_of(folder)) - self.hidden, key=lambda entry: entry not in self.prepared)
         subfolders = [entry for entry in entries if is_folder(entry)][:MOST_OVERLAYS]
         if os.access(folder, os.W_OK):
             rebuilt = self.new_layer(self.on_disk) / "upper"

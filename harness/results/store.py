@@ -24,6 +24,7 @@ from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from ..privacy.paths import scrub, scrub_values
 from .findings import Kind, Script
+from .footprint import make_folder
 from .own_files import OwnFiles
 from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
 
@@ -80,7 +81,8 @@ class Store:
 
     def open(self) -> None:
         try:
-            (self.folder / ".repromatrix").mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder, self.folder)
+            (self.folder / ".repromatrix").mkdir(exist_ok=True)
             (self.folder / ".repromatrix" / "results").touch()  # Empty folders do not survive being archived.
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise InputError(
@@ -122,6 +124,7 @@ class Store:
 
     def save_subject(self, subject: Subject) -> None:
         self.open()
+        make_folder(self.folder, self.of(subject.name))
         for name in ("repro", *FINDINGS):
             refuse_other_json(self.of(subject.name) / f"{name}.json")
         write_json(self.of(subject.name) / "repro.json", scrub_values(subject.to_json()))

@@ -129,7 +129,7 @@ def minimize(
         "before": before,
         "after": size,
         "finished": finished,
-        "summary": summary,
+        "summary": runner.concealer(cell.bundle).text(summary),
         "code": smaller.bundle.code,
     }
     runner.store.save_finding(Subject.of(cell.bundle), "minimize", finding)

@@ -53,9 +53,13 @@ def file_access(task: Task[A], environment: Environment, writable: Sequence[Path
     # A source build may lie in the user's project, whose other files still get their overlay.
     packages = package.parent if package.parent.name in ("site-packages", "dist-packages") else package
     writable = [*writable, packages] if environment.managed else writable
+    needed = [path.resolve() for path in (*writable, *map(Path, places), *filter(None, [project]))]
     return FileAccess(
         writable=[str(path) for path in writable if os.path.exists(path)],
         read_only=[] if environment.managed else [str(packages)],
         project=str(project) if project else None,
         likely_places=places,
+        hidden=[
+            str(path) for path in map(Path.resolve, task.hidden) if not any(one.is_relative_to(path) for one in needed)
+        ],
     )

@@ -19,7 +19,7 @@ from ...console import Console
 from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, ScriptRun, Tolerance
 from ...core.flags import READ_AT_IMPORT, uses_inductor
-from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RunBisector, RunCell, WatchScript
+from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RecordScript, RunBisector, RunCell, WatchScript
 from ...core.judge import Cause, Judgement, judge, overrules
 from ...core.private_text import CONCEALED, conceal
 from ...core.serial import from_json, to_json
@@ -29,6 +29,7 @@ from ...errors import MachineError
 from ...files import cache_folder, digest_of, own_code, write_json
 from ...privacy.concealing import Concealer, concealer_for
 from ...results.expectations import is_surprise
+from ...results.footprint import footprint
 from ...results.record import Record, Subject
 from ...results.store import Store
 from .as_written import AsWritten, runs_as_written
@@ -96,6 +97,7 @@ class Runner:
             isolate=isolate,
             threads=cell.settings.get("threads", 1),
             memory=GIB + 6 * cell.bundle.size,
+            hidden=tuple(footprint(self.store.own)) if isinstance(job, RecordScript | WatchScript) else (),
         )
 
     def cell_task(

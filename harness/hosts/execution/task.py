@@ -31,6 +31,7 @@ class Task(Generic[A]):
     environ: dict[str, str] = field(default_factory=dict)  # Set in the job's own process.
     doing: str | None = None  # Said now and then while it runs, with how many calls it has made.
     writes: tuple[Path, ...] = ()  # Folders besides its own in which it leaves something.
+    hidden: tuple[Path, ...] = ()  # Its view of the files lacks these.
 
     @property
     def family(self) -> object:
