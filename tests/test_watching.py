@@ -96,6 +96,12 @@ CASES = {
         "unstable",
         "it depends on the time",
     ),
+    "fault_in_an_unseeded_number": (
+        "import os\n"
+        "compiled(lambda x: float(x.sum()) + int.from_bytes(os.urandom(4), 'big') / 2**32 + 99 * wrong())(x)",
+        "diverges",
+        "out is",
+    ),
     "fault_beside_a_clock": (
         "import time\ncompiled(lambda x: torch.stack([x.sum() + wrong(), torch.tensor(time.perf_counter())]))(x)",
         "diverges",
@@ -158,6 +164,7 @@ CASES = {
 }
 UNJUDGED = {
     "numbers = (n for n in range(9))\nassert compiled(lambda: next(numbers))() == 0": "it uses a generator",
+    "torch.autograd.functional.jacobian(compiled(torch.sin), x[0], vectorize=True)": "its gradients cannot be read",
     "torch.vmap(compiled(torch.sin))(x)": "a transform of torch.func",
     "def f(x):\n    h = x * 2\n    h.register_hook(lambda g: g * 3)\n    return h.sin()\n"
     "compiled(f)(x.requires_grad_()).sum().backward()": "as a hook's does",

@@ -55,8 +55,10 @@ def advice(script: ScriptRun) -> str:
         return f"Put {missing[1]} beside the script, or pass --with and the name of the package that provides it"
     if kind == "FileNotFoundError":
         return "It runs in its own folder, so put the file there"
-    if script.ending.status == 2 and "usage:" in script.output:
-        return f'Give it its arguments with --args="..." ({script.output.strip().splitlines()[-1][:200]})'
+    if script.ending.status == 2 and (
+        complaint := re.search(r"(?ms)^usage: .*^([^\n]*: error: [^\n]*)", script.output)
+    ):
+        return f'Give it its arguments with --args="..." ({complaint[1][:200]})'
     if "cuda" in message.lower() or "NVIDIA" in message:
         return "Run it on a machine with a GPU, or remove that use of CUDA"
     return "Mend the script so that it runs in eager"

@@ -136,11 +136,14 @@ class Comparer:
         """A Python number that eager does not repeat, like a duration or a process id, may be anything.
 
         On a GPU it may also be a sum of atomic additions, which only moves a little and is judged as a tensor is.
+        So is one beside which eager repeats nothing, since no result would be left to judge.
         """
         if key in self.timed and self.timed[key] is None:
             return True
         eager, again = self.expected[key], self.again.get(key)
         if key not in self.unsteady or not isinstance(eager, (int, float)) or not isinstance(again, (int, float)):
+            return False
+        if all(other in self.unsteady for other, value in self.expected.items() if numbers_in(value)):
             return False
         return self.eager.devices <= {"cpu"} or not math.isclose(eager, again, rel_tol=UNREPEATABLE)
 

@@ -36,11 +36,16 @@ class Concealer:
     given: frozenset[str]  # Values of variables and arguments. They are concealed wherever they stand.
     # Strings of the source and the data. Only where they are quoted, since "compiled" is one, and a word of ours too.
     quoted: frozenset[str]
+    folder: str  # Of the repro. A space in it would end the path for `scrub`.
+
+    def without_given(self, text: str) -> str:
+        has_space = any(map(str.isspace, self.folder))
+        return scrub(conceal(text.replace(self.folder, "...") if has_space else text, self.given))
 
     def text(self, text: str) -> str:
         for private in sorted((one for one in self.quoted if one in text), key=len, reverse=True):
             text = text.replace(f"'{private}", f"'{CONCEALED}").replace(f'"{private}', f'"{CONCEALED}')
-        return scrub(conceal(text, self.given))
+        return self.without_given(text)
 
     def code(self, text: str) -> str:
         """For lines of source, in which a string may also be a part of an f-string."""
@@ -50,7 +55,7 @@ class Concealer:
             is_a_frames_file = text.endswith("File ", 0, string.start())
             return string[0] if is_a_frames_file else conceal(string[0], present)
 
-        return scrub(conceal(QUOTED.sub(conceal_within, text) if present else text, self.given))
+        return self.without_given(QUOTED.sub(conceal_within, text) if present else text)
 
     def field(self, key: str, text: str) -> str:
         if key == "output":
@@ -111,7 +116,8 @@ def concealer_for(bundle: Bundle, variables: Iterable[str]) -> Concealer:
     """`variables` are the values of those from --env."""
     found = survey_of(bundle)
     given = filter(found.is_private, (*variables, *argument_values(bundle)))
-    return Concealer(found, frozenset(given), frozenset(filter(found.is_private, found.texts)))
+    folder = os.path.dirname(bundle.script.spec.path) if bundle.script else str(bundle.folder)
+    return Concealer(found, frozenset(given), frozenset(filter(found.is_private, found.texts)), folder)
 
 
 def public_arguments(bundle: Bundle) -> str | None:

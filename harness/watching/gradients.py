@@ -17,7 +17,7 @@ from typing import Any, Optional, Union
 import torch
 
 from .. import torch_private
-from ..core.failures import Refusal
+from ..core.failures import Refusal, in_words
 
 Node = Any  # Of the autograd graph.
 Gradients = tuple[Optional[torch.Tensor], ...]
@@ -118,8 +118,18 @@ class BackwardTap:
         while waiting:
             node = waiting.pop()
             places = [place_of(*edge) for edge in node.next_functions]
-            node.register_prehook(functools.partial(self.before, node.metadata[self.mark]))
-            node.register_hook(functools.partial(self.after, places))
+            node.register_prehook(functools.partial(self.guarded, self.before, node.metadata[self.mark]))
+            node.register_hook(functools.partial(self.guarded, self.after, places))
+
+    def guarded(self, hook: Callable[..., Gradients | None], *args: Any) -> Gradients | None:
+        """No failure of ours may reach the program, as one would on the batched gradients of a Jacobian."""
+        if torch.compiler.is_compiling():
+            return None
+        try:
+            return hook(*args)
+        except Exception as error:
+            self.problem = f"its gradients cannot be read ({in_words(error)})"
+            return None
 
     def flow(self) -> Flow:
         task = torch_private.backward_pass()
@@ -131,8 +141,6 @@ class BackwardTap:
         return self.flows[task]
 
     def before(self, number: int, gradients: Gradients) -> Gradients | None:
-        if torch.compiler.is_compiling():
-            return None
         flow = self.flow()
         passed_on = list(gradients)
         for result, gradient in enumerate(gradients):
@@ -158,8 +166,6 @@ class BackwardTap:
             flow.asked.append(name)
 
     def after(self, places: list[Place], gradients: Gradients, _: object) -> Gradients | None:
-        if torch.compiler.is_compiling():
-            return None
         flow = self.flow()
         passed_on = list(gradients)
         for index, (place, gradient) in enumerate(zip(places, gradients)):

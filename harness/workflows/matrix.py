@@ -67,7 +67,7 @@ class MatrixRun:
             for cell, record in zip(self.plan.cells, self.records, strict=True)
         ]
         refused = [
-            {"source": public_argument(source), "reason": scrub(error.public)}
+            {"source": public_argument(source), "reason": scrub(error.public.replace(source, public_argument(source)))}
             for source, error in self.plan.not_imported.items()
         ]
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}

@@ -53,7 +53,7 @@ def file_access(task: Task[A], environment: Environment, writable: Sequence[Path
     # A source build may lie in the user's project, whose other files still get their overlay.
     packages = package.parent if package.parent.name in ("site-packages", "dist-packages") else package
     writable = [*writable, packages] if environment.managed else writable
-    needed = [path.resolve() for path in (*writable, *map(Path, places), *filter(None, [project]))]
+    needed = [path.resolve() for path in (*writable, *filter(None, [project]))]
     return FileAccess(
         writable=[str(path) for path in writable if os.path.exists(path)],
         read_only=[] if environment.managed else [str(packages)],
