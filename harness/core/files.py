@@ -16,6 +16,7 @@ from typing import Union
 
 PACKAGE = Path(__file__).resolve().parent.parent
 STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
+WRITING = os.O_WRONLY | os.O_RDWR  # Among the flags with which a file is opened.
 ISA_PROBE_MARKS = ("isa-works", "isa-fails")  # What a probe of a vector ISA leaves in the toolchain folder.
 
 

@@ -12,6 +12,7 @@ from .files import is_users
 CONCEALED = "<private>"
 SHORTEST = 4  # A shorter string tells nothing, and would be found in every text.
 SHORTEST_NUMBER = 6  # Shorter ones are sizes and settings.
+MANY_NUMBERS = 16  # A longer list of them is data.
 RECOGNISED_BY = 24  # Characters. A message may be cut anywhere, so a long string is known by its beginning.
 MOST_VALUES = 200_000  # That are looked at for strings, nearest first.
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?""")

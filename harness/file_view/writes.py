@@ -12,10 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..core.files import WRITING
 from ..core.protocol import Context
 from . import Originals
-
-WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class LinkedFiles:

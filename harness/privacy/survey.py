@@ -6,9 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..core.private_text import may_be_private
+from ..core.private_text import MANY_NUMBERS, may_be_private
 
-MANY_NUMBERS = 16  # A longer list of them is data.
 NAME = re.compile(r"(--?)?[A-Za-z_][\w.-]{0,39}")
 TAKE_A_NAME = ("getattr", "hasattr", "setattr", "get", "getenv", "pop", "add_argument", "__import__")
 HOLD_STATE = ("SimpleNamespace", "Namespace", "dict")

@@ -11,7 +11,7 @@ import torch
 
 from ..core.evidence import Stage
 from ..core.jobs import InputContents, ListInput, WriteStripped
-from ..core.private_text import QUOTED
+from ..core.private_text import MANY_NUMBERS, QUOTED
 from ..core.protocol import Context
 from ..numerics.measure import describe
 from ..numerics.walk import MODEL_MODULE
@@ -19,8 +19,6 @@ from ..subjects import settings
 from ..subjects.codec import TAG, StoredCall, calls_of, load_tensor_file
 from ..subjects.eager import EagerSide
 from ..subjects.program import Program
-
-MANY_NUMBERS = 16  # A longer list of them is data.
 
 
 def leaves(value: Any) -> Iterator[Any]:

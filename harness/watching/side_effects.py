@@ -14,9 +14,9 @@ from typing import Any
 
 from .. import torch_private
 from ..core.failures import Refusal
+from ..core.files import WRITING
 from ..recording.reads import asker
 
-WRITING = os.O_WRONLY | os.O_RDWR
 CHANGES = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink")
 PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 COMPILERS = ("torch", "triton", "filelock")  # They keep caches and start compilers, even for eager code.
