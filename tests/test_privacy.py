@@ -5,6 +5,7 @@ import json
 import subprocess
 import textwrap
 import zipfile
+from unittest import mock
 
 import pytest
 from helpers import HEADER, NEW, cli, python
@@ -12,6 +13,8 @@ from repromatrix.core.evidence import Evidence, Stage
 from repromatrix.core.failures import CONCEALS, describe_error
 from repromatrix.core.judge import judge
 from repromatrix.core.private_text import conceal
+from repromatrix.core.serial import to_json
+from repromatrix.privacy.concealing import Concealer
 from repromatrix.privacy.paths import scrub
 from repromatrix.privacy.stripping import Omissions, neutral_texts, strip, unread_state
 from repromatrix.privacy.survey import survey
@@ -225,6 +228,21 @@ def test_concealing_a_message_never_changes_whose_fault_it_is(monkeypatch):
     failure = describe_error(RuntimeError("out of memory in secret-job"), ["memory", "secret-job"])
     found = judge(Evidence(Stage.COMPILED, failure=failure))
     assert (found.verdict, "secret" in found.reason) == ("error", False)
+
+
+def test_a_traceback_loses_the_programs_strings_and_none_of_its_own_words(monkeypatch):
+    monkeypatch.setenv(CONCEALS, "1")
+    text = "in args of 'alice': no kwargs for bob-4711"
+    try:
+        json.loads("{}", object_hook=mock.Mock(side_effect=RuntimeError(text)))
+    except RuntimeError as error:
+        library_frames = error.with_traceback(error.__traceback__.tb_next)
+        failure = describe_error(library_frames, {"args": "bob-4711", "alice": "decode"})
+    concealer = Concealer(survey({}, is_bundle=False), frozenset(), frozenset(), "")
+    public = concealer.data(to_json(failure))
+    assert public["message"] == "in args of <private>: no kwargs for <private>"
+    assert public["traceback"].count("<private>") == 2
+    assert ".decode(s)" in public["traceback"]
 
 
 def test_a_stripped_script_keeps_its_logic_and_its_line_numbers():

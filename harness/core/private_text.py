@@ -77,10 +77,15 @@ def conceal(text: str, strings: Iterable[str]) -> str:
     return text
 
 
+def as_a_key(key: object) -> object:
+    """A key like `input` is also a word of torch's messages, so it is looked for only in quotes."""
+    return repr(key) if isinstance(key, str) and key.isidentifier() and may_be_private(key) else key
+
+
 def parts_of(value: object) -> Iterable[object]:
     """What a value holds. Of a library's objects, only models are looked into."""
     if isinstance(value, Mapping):
-        return itertools.chain(value.keys(), value.values())
+        return itertools.chain(map(as_a_key, value), value.values())
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         return value
     if isinstance(value, types.MethodType):

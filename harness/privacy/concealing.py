@@ -23,11 +23,18 @@ PROSE = (
     *("problem", "replays", "reference", "failed_replays", "where", "settings", "text"),
 )
 VALUES = ("path", "other", "eager", "compiled", "unobserved", "break_reasons", "lacking")
+FRAMES = re.compile(r'(?m)((?:^  File ".*\n(?:    .*\n)*)+)')
 # What a dying process itself prints, as against the program.
 LAST_WORDS = re.compile(
     r"Fatal Python error|(Current thread|Thread) 0x|  File \".*\", line \d+ in |terminate called|  what\(\):"
     r"|(free|malloc|realloc|munmap_chunk)\(\):|double free|corrupted |\*\*\* stack smashing|.*Assertion `.*failed"
 )
+
+
+def conceal_in_messages(traceback: str, private: list[str]) -> str:
+    """Not in its frames, whose source may use the same words as names."""
+    parts = FRAMES.split(traceback)
+    return "".join(part if index % 2 else conceal(part, private) for index, part in enumerate(parts))
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class Concealer:
             return self.field(key, value) if isinstance(value, str) else value
         fields = dict(value)
         if private := list(filter(self.source.is_private, fields.pop("private", ()))):  # It is a Failure.
-            fields.update({name: conceal(fields[name], private) for name in ("message", "traceback")})
+            fields["message"] = conceal(fields["message"], private)
+            fields["traceback"] = conceal_in_messages(fields["traceback"], private)
         return {name: self.rewrite(item, name) for name, item in fields.items()}
 
     def data(self, value: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from ..core.evidence import Stage
 from ..core.jobs import InputContents, ListInput, WriteStripped
-from ..core.private_text import MANY_NUMBERS, QUOTED
+from ..core.private_text import MANY_NUMBERS, QUOTED, as_a_key
 from ..core.protocol import Context
 from ..numerics.measure import describe
 from ..numerics.walk import MODEL_MODULE
@@ -109,6 +109,14 @@ class Stripper:
             kept = ((path, one) for path, one in changes if set(re.findall(r"\w+", path)).isdisjoint(self.job.state))
             made["state"] = {self.expression(path): self(one) for path, one in kept}
         return made
+
+
+def strings_of_calls(program: Program) -> list[object]:
+    """The user's own, without those that say how a value is stored."""
+    stripper = Stripper(WriteStripped(program.spec, program.spec.folder, []))
+    for call in program.calls:
+        stripper.call(call)
+    return [as_a_key(text) if text in stripper.keys else text for text in stripper.texts]
 
 
 def list_input(job: ListInput, context: Context) -> InputContents:

@@ -21,7 +21,7 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import Comparison, EagerRun, Evidence, GeneratorTest, Stage
+from ..core.evidence import Comparison, EagerRun, Evidence, Failure, GeneratorTest, Stage
 from ..core.failures import Unavailable, describe_error
 from ..core.jobs import RunCell
 from ..core.judge import doubt, judge
@@ -37,6 +37,7 @@ from ..numerics.precision import Precision, tf32_state, working_precision
 from ..numerics.replay import Replay
 from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..numerics.walk import MODEL_MODULE
+from ..recording.stripped import strings_of_calls
 from ..subjects import device
 from ..subjects.candidates import candidate_for
 from ..subjects.draw_order import follow_from_another_order
@@ -92,7 +93,7 @@ class CellRun:
     def __init__(self, job: RunCell, context: Context) -> None:
         self.job, self.context, self.settings = job, context, job.program.settings
         self.seconds: dict[str, float] = {}
-        self.strings: list[str] = []  # The program's own, which no message of the compiler's may repeat.
+        self.strings: list[str] = []  # The model's own, which no message of the compiler's may repeat.
         self.stage, self.since = Stage.START, time.monotonic()
         self.enter(Stage.SETUP)
         device.prepare(job.program.device)
@@ -144,11 +145,14 @@ class CellRun:
 
     def compiled_run(self, follows: Observation | None) -> Run:
         instance = self.program.instantiate()
-        self.strings = list(strings_in([instance.model, sys.modules[MODEL_MODULE], self.program.calls]))
+        self.strings = list(strings_in([instance.model, sys.modules[MODEL_MODULE]]))
         return Run(self.program, instance, self.candidate.build(instance), follows=follows)
 
+    def describe(self, error: BaseException) -> Failure:
+        return describe_error(error, self.strings, strings_of_calls(self.program))
+
     def failed(self, error: BaseException, evidence: Evidence) -> Evidence:
-        failure, facts = describe_error(error, self.strings), ProgramFacts()
+        failure, facts = self.describe(error), ProgramFacts()
         if isinstance(error, torch.linalg.LinAlgError):
             with contextlib.suppress(Exception):
                 self.side.replay((), Replay(Noise(0, 1), Precision(), facts))
@@ -257,7 +261,7 @@ class CellRun:
         try:
             compiled = self.candidate.observe(run)
         except Exception as error:
-            return replace(stored, failure=describe_error(error, self.strings), comparison=None, stage=Stage.COMPILED)
+            return replace(stored, failure=self.describe(error), comparison=None, stage=Stage.COMPILED)
         finally:
             self.enter(Stage.JUDGE)
         if compiled.digest() == run.follows.digest():
