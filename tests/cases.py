@@ -60,6 +60,13 @@ def build():
     holder.net, holder.forward = net, step
     return holder
 """
+FOLDED = """
+def build():
+    norm = nn.BatchNorm2d(8)
+    for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(values, 0.5, 2)
+    return nn.Sequential(nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 8, 3), norm)
+"""
 BF16, HALF, DOUBLE = (f"matrix: {{dtypes: {dtype}}}\n" for dtype in ("bfloat16", "float16", "float64"))
 BACKWARD, INDUCTOR = "grad: backward\n", "settings: {backend: inductor}\n"
 
@@ -484,6 +491,26 @@ CASES = {
         "diverges",
         "2,048 of 2,048 elements are beyond",
     ),
+    "raises_on_singular": (
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a * 0 if compiling() else a).inverse()",
+        "",
+        "unstable",
+        "compiled raises where the result is undefined",
+    ),
+    "eager_raises_on_singular": (
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a if compiling() else a * 0).inverse()",
+        "",
+        "unstable",
+        "eager raises where the result is undefined",
+    ),
+    "only_eager_raises": (differently("x + 1", "x @ x"), "", "diverges", "returns, eager raises RuntimeError"),
+    "leaves_grad_mode": (
+        "def f(x):\n    torch.set_grad_enabled(compiling())\n    return x + 1",
+        "",
+        "diverges",
+        "afterwards, torch.is_grad_enabled() is True, eager gives False",
+    ),
+    "freezing": (FOLDED, BF16 + "settings: {backend: inductor, freezing: true}\n", "rounding", "could hide"),
     "raises": ("f = lambda x: x @ x", "", "broken", "fails in eager"),
     "lacking_flag": ("f = torch.relu", "settings: {emulate_divison_rounding: true}\n", "skipped", "lacks the flag"),
     "triton": ("import triton\n@triton.jit\ndef kernel(): pass\nf = torch.relu", "", "skipped", "Triton kernels"),

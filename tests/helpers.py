@@ -204,3 +204,11 @@ def serve(pages):
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
+
+
+def run_python(torch, folder, *arguments):
+    """With torch on its path, after this environment's own packages."""
+    path = os.pathsep.join([*filter(None, sys.path[1:]), str(Path(torch.__file__).parents[1])])
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env={**variables, "PYTHONPATH": path}, capture_output=True, text=True)

@@ -4,15 +4,12 @@ import logging
 import os
 import re
 import signal
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import repromatrix
-from helpers import ROOT, cells
+from helpers import ROOT, cells, run_python
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 RELU_BUG = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
@@ -236,14 +233,6 @@ class Old(unittest.TestCase):
     def test_method(self):
         self.assertEqual(compile(lambda x: wrong(x) * self.scale, options={RELU_BUG})(X).shape, X.shape)
 """
-
-
-def run_python(torch, folder, *arguments):
-    """With torch on its path, after this environment's own packages."""
-    path = os.pathsep.join([*filter(None, sys.path[1:]), str(Path(torch.__file__).parents[1])])
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, env={**variables, "PYTHONPATH": path}, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
