@@ -1,4 +1,4 @@
-"""Each program of cases.py as a file that every route can run: as a script, or imported by `check`, `watch` and pytest."""
+"""Each program of cases.py as a file that can be run as a script, or imported for `check`, `watch` and pytest."""
 
 import textwrap
 

@@ -9,8 +9,8 @@ FILES = {
     "subjects/candidates/nudged.py": """
 import torch
 from ...core.evidence import Evidence, Proof
-from . import Candidate
-class CANDIDATE(Candidate):
+from . import BundleCandidate
+class CANDIDATE(BundleCandidate):
     def build(self, instance):
         return lambda x: torch.nextafter(instance.entry(x), torch.tensor(9.0))
     def evidence(self, failure):

@@ -62,7 +62,7 @@ def test_cards_are_chosen_by_number_in_nvidia_smis_order(cards, tmp_path):
     assert [gpu.selector for gpu in cards(H100, T4, visible="GPU-bb").gpus] == ["1"]
     assert worker_variables(tmp_path, tmp_path, {}, gpu=True)["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert [gpu.selector for gpu in cards(T4, T4.replace("bb", "dd"), visible="1").gpus] == ["1"]
-    found = device_obstacle("cuda", Release.of(NEW), cards(H100, T4, visible="1"))
+    found = judge(device_obstacle("cuda", Release.of(NEW), cards(H100, T4, visible="1")))
     assert (found.verdict, "Set CUDA_DEVICE_ORDER" in found.reason) == ("error", True)
 
 
@@ -87,7 +87,7 @@ def test_where_no_build_suits_that_is_said(cards, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("device", "name"), [("rocm", "ROCm"), ("xpu", "XPU"), ("mps", "MPS"), ("cuda", "Jetson")])
 def test_unsupported_devices_are_named_and_need_the_users_own_build(cards, device, name):
     found, release = cards(ORIN), Release.of(NEW)
-    assert f"{name} is not supported" in device_obstacle(device, release, found).reason
+    assert f"{name} is not supported" in device_obstacle(device, release, found).unavailable
     assert device_obstacle(device, replace(release, python="python"), found) is None
     (note,) = device_notes([record(device=device, machine={**MACHINE, "gpu": found.description["gpu"]})])
     assert note.startswith("Untested ground")

@@ -41,7 +41,7 @@ def f(x):
 def verdict(code, dtype="native", **traits):
     from repromatrix.numerics.precision import Precision
 
-    with mock.patch("repromatrix.worker.cell.working_precision", lambda *args: Precision(**traits)):
+    with mock.patch("repromatrix.subjects.bundle_case.working_precision", lambda *args: Precision(**traits)):
         return judge(measured.__wrapped__(code, f"matrix: {{dtypes: {dtype}}}"))
 
 
@@ -75,9 +75,9 @@ def test_the_switches_of_a_gpu_are_read(torch, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     halves = torch.float16, torch.bfloat16
-    assert working_precision("cuda", False) == Precision(0, TF32, False, True, halves, on_gpu=True)
+    assert working_precision("cuda") == Precision(0, TF32, False, True, halves, on_gpu=True)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    found = working_precision("cuda", False)
+    found = working_precision("cuda")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
     assert found.split_sums == halves[1:]
 

@@ -16,7 +16,8 @@ def test_verdict(name):
     found = judge(evidence := measured(code, meta))
     assert found.verdict == verdict, found.reason
     assert words and words in found.reason
-    assert any(vars(evidence.comparison.problems).values()) == (name in ("bit_cast", "numpy"))
+    has_problem = bool(evidence.comparison and evidence.comparison.problems.first)
+    assert has_problem == (name in ("bit_cast", "numpy"))
 
 
 @pytest.mark.parametrize("name", ["hard_cast", "rounded_for_one_use", "complex"])
@@ -62,9 +63,9 @@ def test_casts_keep_layout_sharing_ties_and_masks(torch):
 
 def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path, torch):
     """This CPU has no TF32, so its operands are cut by hand, as the hardware would."""
-    from repromatrix.numerics.compare import Comparer
+    from repromatrix.numerics.compare import CompareOptions, compare
     from repromatrix.numerics.precision import TF32, Precision, roundoff_of
-    from repromatrix.subjects.eager import EagerSide
+    from repromatrix.subjects.bundle_case import BundleCase
     from repromatrix.subjects.program import Program
     from repromatrix.subjects.run import Run
 
@@ -74,9 +75,10 @@ def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path, torch)
 
     def faults(function, precision):
         compiled = Run(side.program, side.instance(), function).observe()
-        return Comparer(side, side.twice(), compiled, precision).run().faulty_outputs
+        side.precision = precision
+        return compare(side, compiled, CompareOptions()).faulty_outputs
 
-    side = EagerSide(Program(ProgramSpec(str(write_bundle(tmp_path, "f = lambda x: x @ x.T")))))
+    side = BundleCase(Program(ProgramSpec(str(write_bundle(tmp_path, "f = lambda x: x @ x.T")))))
     assert (faults(tf32, Precision()), faults(tf32, Precision(TF32))) == (1, 0)
     assert faults(lambda x: tf32(x) * 1.02, Precision(TF32)) == 1
     x = torch.randn(128, 128)

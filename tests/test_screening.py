@@ -166,7 +166,7 @@ def test_a_model_outlives_its_float64_run_only_if_that_left_no_trace(torch, tmp_
     from helpers import write_bundle
     from repromatrix.core.jobs import ProgramSpec
     from repromatrix.numerics.observe import unsteady_keys
-    from repromatrix.subjects.eager import EagerSide
+    from repromatrix.subjects.bundle_case import BundleCase
     from repromatrix.subjects.program import Program
 
     model = f"""
@@ -178,8 +178,9 @@ class Net(nn.Linear):
 f = Net(32, 8)
 f.seen = False
 """
-    side = EagerSide(Program(ProgramSpec(str(write_bundle(tmp_path, model)))))
-    first, instance = side.twice()[0], side.instance()
+    side = BundleCase(Program(ProgramSpec(str(write_bundle(tmp_path, model)))))
+    side.run_twice()
+    first, instance = side.first, side.instance()
     assert side.reference(first.values, None).values[0, "out"].dtype == torch.float64
     assert (side.instance() is instance) == kept
     assert not unsteady_keys(first, side.plain())

@@ -173,7 +173,7 @@ UNJUDGED = {
 
 def watched(code, **ways):
     from repromatrix.subjects.generated import GeneratedCode
-    from repromatrix.torch_private.entry_points import Subject, name_of
+    from repromatrix.torch_private.entry_points import CompiledObject, name_of
     from repromatrix.watching.watcher import Watcher
 
     log = types.SimpleNamespace(tally=Tally(), moment=Moment(), compiling=contextlib.nullcontext)
@@ -189,7 +189,7 @@ def watched(code, **ways):
             finally:
                 inside.now = False
 
-        return watcher.wrap(Subject(eager, name_of(eager)), call)
+        return watcher.wrap(CompiledObject(eager, name_of(eager)), call)
 
     namespace = {"__name__": "__main__", "compiled": compiled, "wrong": types.MethodType(is_inside, inside)}
     inside.now = False

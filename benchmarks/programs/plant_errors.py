@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from harness.core.jobs import ProgramSpec
-from harness.numerics.compare import Comparer
-from harness.numerics.precision import Precision
-from harness.subjects.eager import EagerSide
+from harness.numerics.compare import CompareOptions, compare
+from harness.subjects.bundle_case import BundleCase
 from harness.subjects.program import Program
 from harness.subjects.run import Run
 
@@ -43,15 +42,15 @@ def measure(name: str, dtype: str) -> None:
     rows = 2048 if name.startswith("large") else 16
     torch.save(torch.randn(rows, 2, 128, generator=torch.Generator().manual_seed(0)), "input.pt")
     program = Program(ProgramSpec(".", dtype=dtype))
-    side, instance = EagerSide(program), program.instantiate()
-    eager = side.twice()
+    side, instance = BundleCase(program), program.instantiate()
+    side.run_twice()
     torch.compiler.reset()
     compiled = Run(program, instance, torch.compile(instance.entry)).observe()
 
     def alarms(kind: str, size: float) -> list[bool]:
         faulty = copy.deepcopy(compiled)
         faulty.values[KEY] = planted(compiled.values[KEY], kind, size)
-        found = Comparer(side, eager, faulty, Precision()).run()
+        found = compare(side, faulty, CompareOptions())
         checks = found.outputs[0].checks
         return [bool(found.faulty_outputs), not checks.same, not checks.assert_close]
 

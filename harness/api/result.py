@@ -58,7 +58,7 @@ class Result:
 
 
 def result_of(evidence: Evidence, place: str, call: KeptCall | str) -> Result:
-    if evidence.comparison and evidence.comparison.differing_outputs:
+    if evidence.comparison and evidence.comparison.replays:
         evidence = replace(evidence, failed_checks=failed_checks())
     found = judge(evidence)
     return Result(found.verdict, found.reason, found.resolution, found.severity, place, call)

@@ -6,30 +6,23 @@ It is only ever given the dtypes of the call, since a kernel may take any memory
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from ..core.evidence import Comparison, Evidence, GeneratorTest, Output, Proof, Rewrite, Stage
-from ..core.judge import Doubt, doubt
-from ..numerics.compare import Comparer
-from ..numerics.envelope import real_dtype
+from ..core.evidence import Evidence, Failure, Proof, Rewrite
 from ..numerics.facts import ProgramFacts
-from ..numerics.noise import unit_roundoff
-from ..numerics.observe import Key, Observation, root, unsteady_keys
-from ..numerics.precision import Precision
+from ..numerics.observe import Key, Observation, root
 from ..numerics.tensors import bitwise_equal
 from ..numerics.walk import Label, Slot
-from ..subjects.draw_order import follow_from_another_order
-from ..subjects.eager import steps_seen_by
-from ..subjects.generator import follow_from_other_draws
-from ..watching.call import CallObserver
-from ..watching.snapshot import Call, Snapshot
-from .sides import Check, Side
-
-ONE_ROUNDING = 0.29  # Its RMS error at the head of a binade, where it is least, in unit roundoffs.
+from ..subjects.candidate import Candidate
+from ..subjects.case import steps_seen_by
+from ..torch_private import DispatchMode
+from ..watching.aside import Side
+from ..watching.call_case import CallCase
+from ..watching.call_observer import CallObserver
+from ..watching.snapshot import CallObjects, Snapshot
 
 
 @dataclass
@@ -37,39 +30,51 @@ class RewriteObserver(CallObserver):
     """Sees only what two programs can be asked to agree on: values, and the tensors that both have."""
 
     shared: dict[int, str] = field(default_factory=dict)
-    expected: Mapping[str, Any] = field(default_factory=dict)  # The reference's results, where this is the candidate.
+    expected: Mapping[str, object] = field(default_factory=dict)  # The reference's results, for the candidate.
 
     def state(self) -> list[Slot]:
-        held = ((number, path) for number, path in self.shared.items() if root(path) not in ("args", "kwargs"))
-        return [Slot(path, self.call.leaves[number], None) for number, path in held]
+        held = {number: path for number, path in self.shared.items() if root(path) not in ("args", "kwargs")}
+        return [Slot(path, self.call.leaves[number], None) for number, path in held.items()]
 
-    def results(self, out: Any) -> list[Slot]:
-        slots = [s for s in super().results(out) if s.value is not None and not isinstance(s.value, Label)]
-        if len(slots) == len(self.expected) and {slot.path for slot in slots} != set(self.expected):
+    def results(self, out: object) -> list[Slot]:
+        slots = [slot for slot in super().results(out) if slot.value is not None and not isinstance(slot.value, Label)]
+        has_other_containers = {slot.path for slot in slots} != set(self.expected)
+        if has_other_containers and len(slots) == len(self.expected):
             slots = [replace(slot, path=path) for slot, path in zip(slots, self.expected)]
-        for slot in slots:
-            if isinstance(like := self.expected.get(slot.path), torch.Tensor):
-                if isinstance(slot.value, torch.Tensor):
-                    slot.value = slot.value.to(like.device)
-                elif isinstance(slot.value, float if like.is_floating_point() else int):  # As NumPy reduces to.
-                    slot.value = like.new_tensor(slot.value)
-        return slots
+        return [replace(slot, value=in_form_of(self.expected.get(slot.path), slot.value)) for slot in slots]
 
 
-class RewriteSide(Side):
-    expected: Mapping[str, Any] = {}
-
-    def observer(self, call: Call, wanted: Collection[Key] | None, mode: Any = None) -> CallObserver:
-        return RewriteObserver(
-            call, self.subject, wanted, steps_seen_by(mode), Observation(), self.paths, self.expected
-        )
-
-    def observe(self, wanted: Collection[Key] | None, mode: Any = None, wide: bool = False) -> Observation:
-        seen = super().observe(wanted, mode, wide)
-        return replace(seen, aliases={}, traits=seen.traits if self.backward else {})
+def in_form_of(expected: object, value: object) -> object:
+    if not isinstance(expected, torch.Tensor):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(expected.device)
+    is_its_number = isinstance(value, float if expected.is_floating_point() else int)  # As NumPy reduces to.
+    return expected.new_tensor(value) if is_its_number else value
 
 
-class CandidateSide(RewriteSide):
+@dataclass(eq=False)
+class RewriteCase(CallCase):
+    """`paths` has only the tensors that both programs have."""
+
+    expected: Mapping[str, object] = field(default_factory=dict)
+    unshared_gradients: Sequence[str] = ()
+
+    def observer(
+        self, call: CallObjects, wanted: Collection[Key] | None, mode: DispatchMode | None = None
+    ) -> CallObserver:
+        step_of = steps_seen_by(mode)
+        return RewriteObserver(call, self.subject, wanted, step_of, shared=self.paths, expected=self.expected)
+
+    def observe_copy(
+        self, wanted: Collection[Key] | None, mode: DispatchMode | None, wide: bool, measures_inputs: bool
+    ) -> Observation:
+        seen = super().observe_copy(wanted, mode, wide, measures_inputs)
+        seen.unobserved.update({(0, path): "the candidate has no such tensor" for path in self.unshared_gradients})
+        return replace(seen, aliases={}, traits=seen.traits if self.seeded_backward else {})
+
+
+class RewriteAsReference(RewriteCase):
     def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation:
         return Observation()
 
@@ -77,80 +82,62 @@ class CandidateSide(RewriteSide):
         return False  # Nothing is allowed for what replays cannot enter.
 
 
-def shared_tensors(reference: Side, candidate: Side) -> dict[int, int]:
-    """The candidate's tensors that are the reference's, or equal to them and of the same name."""
-    own, other = reference.snapshot.original.leaves, candidate.snapshot.original.leaves
-    same = {id(tensor): number for number, tensor in other.items()}
-    named = {path: number for number, path in candidate.paths.items() if not re.fullmatch(r"tensor\d+", path)}
-    found = {}
-    for number, tensor in own.items():
-        twin = same.get(id(tensor), named.get(reference.paths[number]))
-        if twin is not None and (other[twin] is tensor or bitwise_equal(other[twin].detach(), tensor.detach())):
-            found[number] = twin
-    return found
+class RewriteCandidate(Candidate[RewriteCase]):
+    is_rewrite = True
+
+    def __init__(self, own: RewriteAsReference, replays_it: bool) -> None:
+        self.own = own
+        self.replays_it = replays_it
+
+    def prepare(self, case: RewriteCase) -> None:
+        first = case.first
+        self.own.expected = {key[1]: first.values[key] for key, role in first.roles.items() if role == "output"}
+
+    def run(self, case: RewriteCase) -> Observation:
+        return replace(self.own, side=Side.COMPILED).plain()
+
+    def evidence(self, failure: Failure | None) -> Evidence:
+        return Evidence(proof=Proof(), rewrite=Rewrite())
+
+    def as_case(self, seen: Observation) -> RewriteAsReference | None:
+        self.own.first = seen
+        return self.own if self.replays_it else None
 
 
-def least_accurate(faults: list[Output], reference: Observation) -> Rewrite:
-    measured = []
-    for fault in faults:
-        found, dtype = fault.differences, real_dtype(reference.values.get((fault.call, fault.path)))
-        if not (found and dtype and found.alike_finite and found.magnitude and found.compiled_error):
-            return Rewrite()
-        rounding, own = ONE_ROUNDING * unit_roundoff(dtype) * found.magnitude, found.eager_error or 0
-        measured.append(Rewrite(False, fault.path, found.compiled_error / max(own, rounding), own < rounding))
-    return max(measured, key=lambda rewrite: rewrite.factor)
+def shared_tensors(reference: CallCase, candidate: Snapshot) -> dict[int, int]:
+    """The number of each of the reference's tensors that the candidate has too, or has equal and of the same name."""
+    others = candidate.original.leaves
+    by_identity = {id(tensor): number for number, tensor in others.items()}
+    by_name = {path: number for number, path in candidate.paths().items() if not re.fullmatch(r"tensor\d+", path)}
+    twins = {}
+    for number, tensor in reference.snapshot.original.leaves.items():
+        twin = by_identity.get(id(tensor), by_name.get(reference.paths[number]))
+        if twin is not None and (others[twin] is tensor or bitwise_equal(others[twin].detach(), tensor.detach())):
+            twins[number] = twin
+    return twins
 
 
-class RewriteCheck(Check):
-    def __init__(
-        self, program: Any, args: Any, kwargs: dict[str, Any], backward: bool, candidate: Any, replays_it: bool = True
-    ) -> None:
-        super().__init__(program, args, kwargs, backward)
-        self.candidate, self.replays_it = candidate, replays_it
-
-    def eager_side(self, snapshot: Snapshot) -> Side:
-        side = RewriteSide(snapshot, self.modes, self.random, self.backward)
-        copies = Snapshot(self.candidate, self.args, self.kwargs, keeps_compiled=True)
-        self.other = CandidateSide(copies, self.modes, self.random, self.backward)
-        shared = shared_tensors(side, self.other)
-        lacking = (n for n, tensor in snapshot.original.leaves.items() if n not in shared and tensor.requires_grad)
-        self.unshared = [f"{side.paths[number]}.grad" for number in lacking if self.backward]
-        self.other.paths = {twin: side.paths[number] for number, twin in shared.items()}
-        side.paths = {number: side.paths[number] for number in shared}
-        return side
-
-    def run_candidate(self, first: Observation) -> Observation:
-        self.other.expected = {key[1]: first.values[key] for key, role in first.roles.items() if role == "output"}
-        return self.other.changed(stage=Stage.COMPILED).plain()
-
-    def failed(self, evidence: Evidence) -> Evidence:
-        return replace(evidence, rewrite=Rewrite())
-
-    def compare(self, first: Observation, other: Observation, evidence: Evidence) -> Evidence:
-        assert evidence.eager
-        found, precision = self.against_eager(first, other, len(first.values) + len(other.values))
-        found = replace(found, unobserved=found.unobserved + self.unshared)
-        ran = replace(evidence.eager, fallback_random=False)
-        evidence = replace(evidence, eager=ran, proof=Proof(), comparison=found, rewrite=Rewrite())
-        if not evidence.faults:
-            return evidence
-        other_numbers = first.random and follow_from_other_draws(evidence.faults, self.eager.sample, first, other)
-        if other_numbers or follow_from_another_order(evidence.faults, self.eager, first, other):
-            return replace(evidence, generator=GeneratorTest(0, None, other_draws=True))
-        rewrite = least_accurate(evidence.faults, first)
-        if rewrite.path and self.replays_it and (own := self.against_own_rounding(first, other, precision)):
-            found = replace(found, coarsest=max(found.coarsest or 0, own.coarsest or 0))
-            return replace(evidence, comparison=found, rewrite=replace(rewrite, own_rounding=True))
-        return replace(evidence, rewrite=rewrite)
-
-    def against_own_rounding(self, first: Observation, other: Observation, precision: Precision) -> Comparison | None:
-        """The comparison the other way round, if it is a sharp pass. Replays reach only torch's own operators."""
-        try:
-            again = self.other.plain()  # With nothing compiled, as its replays are.
-            if unsteady_keys(other, again):
-                return None
-            found = Comparer(self.other, (other, again), first, precision).run(len(other.values))
-        except Exception:
-            return None
-        blunt = any(doubt(output) > Doubt.SLIGHT or (output.bounds and output.bounds.open) for output in found.outputs)
-        return None if found.faulty_outputs or blunt else found
+def against_rewrite(case: CallCase, rewrite: object, replays_it: bool = True) -> tuple[RewriteCase, RewriteCandidate]:
+    """The two sides for setting another program against this call."""
+    original = case.snapshot.original
+    snapshot = Snapshot(rewrite, original.args, original.kwargs, keeps_compiled=True)
+    twins = shared_tensors(case, snapshot)
+    unshared = [number for number in case.snapshot.requiring_grad if number not in twins and case.seeded_backward]
+    reference = RewriteCase(
+        case.subject,
+        case.snapshot,
+        case.modes,
+        case.random,
+        paths={number: case.paths[number] for number in twins},
+        seeded_backward=case.seeded_backward,
+        unshared_gradients=[f"{case.paths[number]}.grad" for number in unshared],
+    )
+    own = RewriteAsReference(
+        case.subject,
+        snapshot,
+        case.modes,
+        case.random,
+        paths={twin: case.paths[number] for number, twin in twins.items()},
+        seeded_backward=case.seeded_backward,
+    )
+    return reference, RewriteCandidate(own, replays_it)

@@ -5,25 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .. import torch_private
-from ..core.evidence import Stage
 from ..torch_private.compiled_functions import CompiledFunction, diverted_to
+from ..watching.aside import Side, on_side, this_thread
 
 Receiver = Callable[[CompiledFunction, Any, dict[str, Any]], Any]
-
-
-class Thread(threading.local):
-    side: Stage | None = None  # None between calls.
 
 
 class Diversion:
     """One for the process, in force while anyone needs it."""
 
     def __init__(self) -> None:
-        self.users, self.stack, self.lock = 0, contextlib.ExitStack(), threading.Lock()
+        self.users = 0
+        self.stack = contextlib.ExitStack()
+        self.lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self.lock:
@@ -38,25 +36,16 @@ class Diversion:
                 self.stack.close()
 
 
-thread, diversion = Thread(), Diversion()
+diversion = Diversion()
 receivers: list[Receiver] = []  # The innermost gets the call.
 judging = threading.RLock()  # A program's variables point at copies while it is held.
 os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
 
 
-@contextlib.contextmanager
-def on_side(side: Stage) -> Iterator[None]:
-    before, thread.side = thread.side, side
-    try:
-        yield
-    finally:
-        thread.side = before
-
-
 def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
-    if thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
-        return (function.eager if thread.side is Stage.EAGER else function.compiled)(*args, **kwargs)
-    with on_side(Stage.COMPILED):
+    if this_thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
+        return (function.eager if this_thread.side is Side.EAGER else function.compiled)(*args, **kwargs)
+    with on_side(Side.COMPILED):
         if not receivers or torch_private.repeats_a_call():
             return function.compiled(*args, **kwargs)
         # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..core.evidence import Stage
 from ..core.failures import Refusal, in_words
 from ..core.files import is_users
 from ..recording import global_settings
@@ -20,8 +19,10 @@ from ..recording.capture import write_checked
 from ..recording.catalog import Catalog
 from ..recording.exported import ExportRecording
 from ..recording.recording import Recording
+from ..subjects.modes import for_judging, in_modes
 from ..torch_private.entry_points import name_of
-from ..watching.modes import Modes, RandomState, in_modes, silenced, unnoticed, with_gradients
+from ..watching.aside import Side, on_side, silenced, unnoticed
+from ..watching.call_case import CallCase
 from ..watching.snapshot import Snapshot
 from . import routing
 
@@ -51,11 +52,12 @@ def catalog_of(snapshot: Snapshot, backend: Any) -> Catalog:
 
 
 class KeptCall:
-    def __init__(
-        self, snapshot: Snapshot, modes: Modes, random: RandomState, backward: bool, arguments: dict[str, Any]
-    ) -> None:
+    def __init__(self, case: CallCase, backward: bool, arguments: dict[str, Any]) -> None:
         """Made while the call's settings are still in force."""
-        self.snapshot, self.modes, self.random, self.backward = snapshot, modes, random, backward
+        self.snapshot = case.snapshot
+        self.modes = case.modes
+        self.random = case.random
+        self.backward = backward
         changed = global_settings.changed_since(global_settings.defaults())
         self.settings = global_settings.with_arguments(changed, arguments, TORCHS_BACKENDS)
 
@@ -64,7 +66,7 @@ class KeptCall:
         problems, existed = [], path.exists()
         for route in ("from its source", "as a trace"):
             try:
-                with routing.judging, routing.diversion, routing.on_side(Stage.EAGER), unnoticed(), silenced():
+                with routing.judging, routing.diversion, on_side(Side.EAGER), unnoticed(), silenced():
                     differing = self.write(path, traced=route == "as a trace")
             except Exception as error:
                 problems += [f"{route}, {in_words(error)}"]
@@ -79,7 +81,7 @@ class KeptCall:
 
     def write(self, path: Path, traced: bool) -> list[str]:
         recording: Recording | ExportRecording
-        with in_modes(with_gradients(self.modes, plain=True)), self.snapshot.copy() as call:
+        with in_modes(for_judging(self.modes)), self.snapshot.copy() as call:
             target = torch_private.called_module(call.target)
             if not traced:
                 recording = Recording(catalog_of(self.snapshot, self.settings.get("backend")), target, self.settings)

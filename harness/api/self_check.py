@@ -6,26 +6,35 @@ import functools
 
 import torch
 
+from ..comparison import Request, examine
 from ..core.evidence import SelfCheck
 from ..core.judge import misjudged
 from ..core.verdict import Verdict
-from ..watching.modes import aside
-from .rewrites import RewriteCheck
+from ..subjects.modes import read_modes
+from ..watching.aside import aside
+from ..watching.call_case import case_of_call
+from .rewrites import against_rewrite
 
 
 def net(x: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
     return (x @ x.T).tanh().softmax(1) @ x * factor
 
 
+def net_in_float64(x: torch.Tensor) -> torch.Tensor:
+    """Its results near zero are many ulp from those of `net`, so only replays can pass it."""
+    return net(x.double()).to(x.dtype)
+
+
 def complaint() -> str | None:
     x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    probes: list[tuple[torch.Tensor, float, Verdict]] = [
-        (x, 1 + 2.0**-22, "rounding"),
-        (x, 1.0001, "diverges"),
-        (x.bfloat16(), 1.02, "diverges"),
+    probes: list[tuple[torch.Tensor, object, Verdict]] = [
+        (x, net_in_float64, "rounding"),
+        (x, functools.partial(net, factor=1.0001), "diverges"),
+        (x.bfloat16(), functools.partial(net, factor=1.02), "diverges"),
     ]
-    for values, factor, verdict in probes:
-        evidence = RewriteCheck(net, (values,), {}, False, functools.partial(net, factor=factor), False).run()
+    for values, rewrite, verdict in probes:
+        case = case_of_call(net, (values,), {}, read_modes())
+        evidence = examine(*against_rewrite(case, rewrite, replays_it=False), Request())
         if found := misjudged(evidence, verdict):
             return found
     return None

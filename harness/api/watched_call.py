@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
-
-import torch
+from typing import TypeVar
 
 from .. import torch_private
-from ..core import words
+from ..comparison import examine
 from ..core.evidence import Evidence, Proof, Stage
-from ..core.failures import Refusal, describe_error, in_words
+from ..core.failures import Refusal, in_words
 from ..core.verdict import FAILING, WORST_FIRST
-from ..numerics.observe import unsteady_keys
-from ..numerics.walk import tensor_slots
+from ..numerics.observe import Observation, unsteady_keys
+from ..subjects.modes import Modes, read_modes
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
-from ..torch_private.entry_points import Subject
-from ..watching.call import LiveCall, generators
+from ..torch_private.entry_points import CompiledObject
+from ..watching.aside import Side, aside, on_side, silenced, this_thread, unnoticed
+from ..watching.call_case import ProgramRaised, generators
+from ..watching.compiling import toolchain_evidence
 from ..watching.gradients import BackwardPass, BackwardTap
-from ..watching.modes import Modes, aside, read_modes, silenced, unnoticed
+from ..watching.live_call import Draws, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
 from . import routing
-from .compiled import with_toolchain
 from .result import Result, result_of
 from .saving import BEYOND_BUNDLES, KeptCall
 
@@ -33,6 +32,7 @@ OTHER_DRAWS = (
     "it draws other random numbers than eager. To decide it, pass the call to `check`, or set "
     "torch._inductor.config.fallback_random"
 )
+UNTRUE_COPIES = "eager gives other results on a copy of the call than on the call itself, so copies prove nothing"
 
 
 def rank(result: Result) -> tuple[int, float]:
@@ -43,91 +43,86 @@ class WatchedCall:
     def __init__(
         self, function: CompiledFunction, place: str, report: Callable[[Result], None], is_open: Callable[[], bool]
     ) -> None:
-        self.function, self.place, self.report, self.is_open = function, place, report, is_open
-        self.arguments = compiled_functions.compile_arguments(function.context)
+        self.function = function
+        self.place = place
+        self.report = report
+        self.is_open = is_open
         self.worst: Result | None = None
-        self.drew_otherwise = False
+        self.made_graph = False
+        self.can_follow_gradients = True
 
     def note(self, result: Result) -> None:
         if self.worst is None or rank(result) < rank(self.worst):
             self.worst = replace(result, _call="")
             self.report(result)
 
+    def note_unjudged(self, reason: str, place: str) -> None:
+        self.note(result_of(Evidence(cannot_judge=reason), place, ""))
+
     def judging(self, work: Callable[[], T]) -> T | None:
         """None where the work could not be done, which is then noted."""
-
-        def in_eager() -> T:
-            with routing.on_side(Stage.EAGER):
-                return work()
-
         try:
-            return aside(in_eager)
+            return aside(work)
         except Exception as error:
-            self.note(Result("inconclusive", f"it could not be judged: {in_words(error)}", place=self.place))
+            self.can_follow_gradients = False
+            self.note_unjudged(f"it could not be judged: {in_words(error)}", self.place)
             return None
 
-    def run(self, args: Any, kwargs: dict[str, Any], memory: float, held: Callable[[Snapshot], None]) -> Any:
-        modes, foreign, graphs = read_modes(), torch_private.foreign_modes(), graphs_compiled()
+    def prepare(self, args: Sequence[object], kwargs: dict[str, object], options: LiveOptions) -> LiveCall | None:
+        if foreign := torch_private.foreign_modes():
+            self.note_unjudged(f"it could not be judged: it is called under {foreign}", self.place)
+            return None
+        subject = CompiledObject(self.function.eager, "", context=self.function.context)
+        return self.judging(functools.partial(LiveCall, subject, args, kwargs, read_modes(), options))
 
-        def prepare() -> LiveCall:
-            if foreign:
-                raise Refusal(f"it is called under {foreign}")
-            live = LiveCall(Subject(self.function.eager, ""), args, kwargs, modes, None, set(), memory)
-            live.freezing = bool(self.arguments.get("options", {}).get("freezing"))
-            return live
-
-        live = self.judging(prepare)
-        tap = BackwardTap(live.sources) if live and live.sources and not torch.is_inference_mode_enabled() else None
+    def call_compiled(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        graphs = graphs_compiled()
         try:
-            out = self.function.compiled(*args, **kwargs)
-        except Exception as error:
-            # Where eager raises too, the compiler's own refusal to trace that is as good.
-            if live and not (live.raised and type(error).__module__.startswith("torch._dynamo")):
-                self.conclude(live, functools.partial(live.judge_exception, error, read_modes()), False)
-            raise
+            return self.function.compiled(*args, **kwargs)
         finally:
             self.made_graph = graphs_compiled() > graphs
             self.function.made_graph |= self.made_graph
-        if live:
-            self.conclude(live, functools.partial(self.judge_results, live, out, read_modes(), generators()), False)
-        if (
-            live
-            and tap
-            and self.worst
-            and self.worst.verdict not in FAILING
-            and hasattr(live, "reached")
-            and not self.drew_otherwise
-        ):
-            ends = {slot.path: slot.value for slot in tensor_slots(live.reached)}
-            tap.attach(ends, functools.partial(self.after_backward, live))
-            live.forget_original()
-            held(live.snapshot)
-            if torch_private.has_compiled_autograd():
-                reason = "compiled autograd leaves no hook by which to follow its gradients"
-                self.note(Result("inconclusive", reason, place=f"the backward pass of {self.place}"))
+
+    def run(
+        self, args: Sequence[object], kwargs: dict[str, object], options: LiveOptions, hold: Callable[[Snapshot], None]
+    ) -> object:
+        """`hold` is given the copy of a call that is kept for its backward pass."""
+        live = self.prepare(args, kwargs, options)
+        if live is None:
+            return self.call_compiled(args, kwargs)
+        tap = live.tap()
+        try:
+            out = self.call_compiled(args, kwargs)
+        except Exception as error:
+            # Where eager raises too, the compiler's own refusal to trace that is as good.
+            is_dynamos = type(error).__module__.startswith("torch._dynamo")
+            self.conclude(live, functools.partial(live.examine_exception, error, read_modes(), not is_dynamos))
+            raise
+        self.conclude(live, functools.partial(self.examine_return, live, out, read_modes(), generators()))
+        has_failed = self.worst is not None and self.worst.verdict in FAILING
+        if tap and self.can_follow_gradients and not has_failed and not live.eager_raises:
+            self.follow_gradients(live, tap)
+            hold(live.snapshot)
         return out
 
-    def judge_results(self, live: LiveCall, out: Any, modes: Modes, drawn: str) -> Evidence | None:
-        if live.raised:
-            raise Refusal(f"on a copy of the call, eager raises {words.exception(describe_error(live.raised))}")
-        own = compiled_functions.has_own_generator(self.function.context)
-        if live.first.random and (own or live.first.streams != [drawn]):
-            raise Refusal(OTHER_DRAWS)
-        evidence = live.judge_results(out, modes, not compiled_functions.is_inductor(self.function.context))
-        self.drew_otherwise = bool(evidence and evidence.generator)
-        return evidence
+    def follow_gradients(self, live: LiveCall, tap: BackwardTap) -> None:
+        live.follow_gradients(tap, functools.partial(self.after_backward, live))
+        if torch_private.has_compiled_autograd():
+            reason = "compiled autograd leaves no hook by which to follow its gradients"
+            self.note_unjudged(reason, f"the backward pass of {self.place}")
 
-    def is_faithful(self, live: LiveCall) -> bool:
-        """Whether eager gives on the original what it gave on the copy. It is tried only if it changes nothing."""
-        changes = {*live.first.roles.values(), *live.observer.seen.roles.values()} - {"output"}
-        if changes or live.raised:
-            return True
-        with unnoticed(), silenced(), routing.on_side(Stage.EAGER):
-            try:
-                live.eager.run(observer := live.eager.observer(live.snapshot.original, None))
-            except Exception:
-                return False
-        return not unsteady_keys(live.first, observer.seen)
+    def examine_return(self, live: LiveCall, out: object, modes: Modes, streams: str) -> Evidence | None:
+        seen = live.observe_return(out, modes, streams)
+        eager = live.case.first
+        context = self.function.context
+        if eager.random and compiled_functions.has_own_generator(context):
+            self.can_follow_gradients = False
+            return examine_new_compile(live, seen)
+        # Another thread of the job may have drawn numbers too, so a count that differs is no fault.
+        must_be_eagers = compiled_functions.is_inductor(context) and eager.streams == seen.streams
+        evidence = live.examine_return(seen, Draws(must_be_eagers))
+        self.can_follow_gradients = not (evidence and evidence.generator)
+        return evidence
 
     def proof(self) -> Proof:
         if compiled_functions.is_compiler_off() or not self.function.has_graph():
@@ -136,36 +131,72 @@ class WatchedCall:
             return Proof(lacking="dynamo has hit its recompile limit, so this call may have run in eager")
         return Proof()
 
-    def conclude(self, live: LiveCall, work: Callable[[], Evidence | None], backward: bool) -> None:
-        def judged() -> tuple[Evidence, Result] | None:
-            if (evidence := work()) is None:
-                return None
-            place = f"the backward pass of {self.place}" if backward else self.place
-            if evidence.comparison and not evidence.comparison.differing_outputs:
-                evidence = replace(evidence, proof=self.proof())
-            result = result_of(with_toolchain(evidence), place, "")
-            if result.verdict in FAILING:
-                kept = KeptCall(live.snapshot, live.eager.modes, live.eager.random, backward, self.arguments)
-                result = replace(result, _call=BEYOND_BUNDLES if live.is_beyond_bundles else kept)
-            return evidence, result
+    def result(self, live: LiveCall, evidence: Evidence, is_backward: bool) -> Result:
+        if evidence.comparison and not evidence.comparison.differing_outputs:
+            evidence = replace(evidence, proof=self.proof())
+        if evidence.failure and evidence.stage is Stage.COMPILED:
+            evidence = replace(evidence, toolchain_broken=toolchain_evidence(evidence.failure).toolchain_broken)
+        result = result_of(evidence, f"the backward pass of {self.place}" if is_backward else self.place, "")
+        if result.verdict not in FAILING:
+            return result
+        if live.is_beyond_bundles:
+            return replace(result, _call=BEYOND_BUNDLES)
+        has_gradients = is_backward or any(fault.role == "gradient" for fault in evidence.faults)
+        arguments = compiled_functions.compile_arguments(self.function.context)
+        return replace(result, _call=KeptCall(live.case, has_gradients, arguments))
 
-        if (found := self.judging(judged)) is None:
+    def conclude(self, live: LiveCall, work: Callable[[], Evidence | None], is_backward: bool = False) -> None:
+        def judged() -> tuple[Evidence, Result] | None:
+            evidence = work()
+            return (evidence, self.result(live, evidence, is_backward)) if evidence else None
+
+        outcome = self.judging(judged)
+        if outcome is None:
             return
-        evidence, result = found
-        steady = evidence.comparison and evidence.comparison.eager_repeats
-        if result.verdict == "diverges" and steady and not backward and not self.is_faithful(live):
-            reason = "eager gives other results on a copy of the call than on the call itself, so copies prove nothing"
-            result = Result("inconclusive", reason, place=self.place)
-        self.note(result)
+        evidence, result = outcome
+        eager_repeats = evidence.comparison is not None and evidence.comparison.eager_repeats
+        if result.verdict == "diverges" and eager_repeats and not is_backward and not copies_are_true(live):
+            self.note_unjudged(UNTRUE_COPIES, self.place)
+        else:
+            self.note(result)
 
     def after_backward(self, live: LiveCall, read: Callable[[], BackwardPass]) -> None:
         if not self.is_open():
             return
         # On a GPU this is the device's own thread, and the one that holds the lock may be waiting for it.
-        if routing.thread.side is not None or not routing.judging.acquire(blocking=False):
-            self.note(Result("inconclusive", "its backward pass runs within another compiled call", place=self.place))
+        if this_thread.side is not None or not routing.judging.acquire(blocking=False):
+            self.note_unjudged("its backward pass runs within another compiled call", self.place)
             return
         try:
-            self.conclude(live, lambda: live.judge_gradients(read()), True)
+            self.conclude(live, lambda: live.examine_backward(read()), is_backward=True)
         finally:
             routing.judging.release()
+
+
+def examine_new_compile(live: LiveCall, jobs_results: Observation) -> Evidence:
+    """Eager cannot have inductor's own random numbers, so a new compile stands in if it repeats the job's results."""
+    live.require_room(live.case.first, jobs_results)
+    afresh = live.compile_afresh(live.kind, has_own_generator=True)
+    if afresh is None or not afresh.repeats(live.case, jobs_results):
+        raise Refusal(OTHER_DRAWS)
+    return examine(live.case.with_all_gradients(), afresh, live.options.request)
+
+
+def copies_are_true(live: LiveCall) -> bool:
+    """Whether eager does on the original what it did on the copy. It is tried only where that changes nothing."""
+    on_copy = live.case.first
+    compiled = live.observer.seen
+    if compiled.error:
+        return True
+    if {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
+        return not live.eager_raises
+    observer = live.case.observer(live.snapshot.original, None)
+    with unnoticed(), silenced(), on_side(Side.EAGER):
+        try:
+            observer.before()
+            observer.after(live.case.call_target(observer))
+        except ProgramRaised as raised:
+            return type(raised.seen.error) is type(on_copy.error)
+        except Exception:
+            return False
+    return not live.eager_raises and not unsteady_keys(on_copy, observer.seen)

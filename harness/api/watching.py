@@ -15,6 +15,8 @@ from typing import Any
 from ..core.verdict import FAILING
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import name_of
+from ..watching.compiling import Recompiles
+from ..watching.live_call import LiveOptions
 from ..watching.snapshot import Snapshot
 from ..watching.watcher import users_line
 from . import routing
@@ -30,7 +32,10 @@ class Watch:
     def __init__(self, every: int, memory: float, save: Path | None) -> None:
         self.results: list[Result] = []
         self.calls = 0
-        self._every, self._memory, self._save = every, memory, save
+        self._every = every
+        self._memory = memory
+        self._save = save
+        self._recompiles = Recompiles()
         self._counts = collections.Counter[str]()
         self._copies = weakref.WeakSet[Snapshot]()  # Of calls whose backward pass may still come.
         self._kept: set[str] = set()
@@ -61,7 +66,7 @@ class Watch:
 
         room = self._memory - sum(copy.size for copy in self._copies)
         call = WatchedCall(function, f"compiled call {self.calls} ({line})", report, lambda: self._open)
-        return call.run(args, kwargs, room, self._copies.add)
+        return call.run(args, kwargs, LiveOptions(recompiles=self._recompiles, memory=room), self._copies.add)
 
     def _keep(self, result: Result) -> Result:
         """Copies are large, so only the first finding of each kind holds on to one."""

@@ -88,10 +88,10 @@ def doctor(as_json: bool, **shared: Any) -> int:
 
     `run` does this by itself, once for each build. Exit status: 0 all is well, 3 a check failed.
     """
-    from ..workflows.doctor import examine
+    from ..workflows.doctor import check_builds
 
     with options.planner(shared) as planner:
-        found = examine(planner)
+        found = check_builds(planner)
     rows = [{"torch": one.torch, "device": one.device, **vars(one.check)} for one in found]
     lines = (f"{'ok' if r['ok'] else 'FAILED':<7}{r['torch']}/{r['device']} {r['name']}: {r['detail']}" for r in rows)
     options.emit(as_json, lambda: {"checks": rows}, lambda: "\n".join(lines))

@@ -8,19 +8,28 @@ import enum
 from dataclasses import dataclass, field
 from typing import Literal, Optional
 
-from .serial import FLAT
+from .serial import FLAT, stored_as
 from .verdict import Verdict
 
 Role = Literal["output", "gradient", "input", "state"]
 Limit = Literal["time", "memory"]
+MismatchKind = Literal[
+    "shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph", "mode"
+]
 AggregateTest = Literal["rms", "scale", "offset", "spread"]
 
 
 class Stage(enum.Enum):
     """What a job is doing. It is noted beforehand, so it also tells where a dead process died."""
 
-    START, SETUP, LOAD = "start", "setup", "load"
-    EAGER, COMPILED, JUDGE, DONE = "eager", "compiled", "judge", "done"
+    START = "start"
+    SETUP = "setup"
+    LOAD = "load"
+    EAGER = "eager"
+    COMPILED = "compiled"
+    AFTER_EAGER_RAISED = "after eager raised"  # The compiled run of a program that fails in eager.
+    JUDGE = "judge"
+    DONE = "done"
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Death:
 class Mismatch:
     """A difference in something other than numbers."""
 
-    kind: Literal["shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph"]
+    kind: MismatchKind
     eager: str
     compiled: str
     other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
@@ -143,6 +152,10 @@ class Output:
     bounds: Optional[Bounds] = field(default=None, metadata=FLAT)
     differences: Optional[Differences] = field(default=None, metadata=FLAT)
 
+    @classmethod
+    def of_mismatch(cls, call: int, path: str, role: Role, mismatch: Mismatch) -> "Output":
+        return cls(call, path, role, differs=True, only_open=False, mismatch=mismatch, note=None, step=None)
+
     @property
     def is_fault(self) -> bool:
         return bool(self.mismatch or (self.bounds and (self.bounds.unexplained or self.bounds.aggregate)))
@@ -159,6 +172,10 @@ class Problems:
     replays: Optional[str] = None
     reference: Optional[str] = None
     failed_replays: Optional[str] = None
+
+    @property
+    def first(self) -> Optional[str]:
+        return self.replays or self.reference or self.failed_replays
 
 
 @dataclass(frozen=True)
@@ -177,6 +194,12 @@ class Comparison:
     overflows: bool = False
     coarsest: Optional[float] = None  # The largest resolution of any result.
     largest_fault: Optional[float] = None  # The largest size.
+
+    @classmethod
+    def of_faults(cls, faults: list[Output]) -> "Comparison":
+        """Where nothing else was compared."""
+        count = len(faults)
+        return cls(faults, count, count, count, open_outputs=0, outside_tolerance=None, eager_error_norm=None)
 
 
 @dataclass(frozen=True)
@@ -197,7 +220,7 @@ class EagerRun:
     random: bool
     fallback_random: bool
     tf32: Optional[dict[str, bool]]
-    eager_answer: Answer
+    eager_answer: Optional[Answer]  # None in the library, which keeps no results.
     is_training: bool = False
     has_marks: bool = False  # Whether an input is marked dynamic or static.
     ran_kernels: bool = False  # Whether inductor's code ran on this side too.
@@ -318,7 +341,9 @@ class ScriptRun:
     with_other_random_numbers: Optional[Ending] = None  # Without the compiler.
     write_refused: Optional[bool] = None  # Whether it ended on a write that its private view could not take.
     tests_left_out: Optional[int] = None  # They need fixtures.
-    unfaithful: Optional[str] = None  # A call that differs from its copy even with the compiler off.
+    # A call that differs from its copy even with the compiler off.
+    differs_from_copy: Optional[str] = field(default=None, metadata=stored_as("unfaithful"))
+    tested_generator: Optional[bool] = None  # Whether inductor's own random numbers were tested.
     # Where the cell's verdict is its bundle's, the script's own.
     verdict: Optional[Verdict] = None
     reason: Optional[str] = None
@@ -347,6 +372,7 @@ class Evidence:
     death: Optional[Death] = field(default=None, metadata=FLAT)
     refused: Optional[str] = None
     unavailable: Optional[str] = None
+    cannot_judge: Optional[str] = None  # Why nothing can be said of a call.
     failure: Optional[Failure] = None
     eager: Optional[EagerRun] = field(default=None, metadata=FLAT)
     proof: Optional[Proof] = None
@@ -372,6 +398,11 @@ class Evidence:
     isolated: Optional[bool] = None
     interpreted: Optional[bool] = None  # Whether the device is Triton's interpreter.
 
+    @classmethod
+    def of_trouble(cls, trouble: str) -> "Evidence":
+        """For a cell that the machine kept from running."""
+        return cls(death=Death(None, trouble=trouble))
+
     @property
     def outputs(self) -> list[Output]:
         return self.comparison.outputs if self.comparison else []
@@ -386,6 +417,10 @@ class Evidence:
         return self.script is not None and self.script.verdict is None
 
     @property
+    def has_outcome(self) -> bool:
+        """Whether anything was seen that has a verdict."""
+        return bool(self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge)
+
+    @property
     def partly_eager(self) -> bool:
-        """Older results have no proof."""
-        return not self.proof.whole if self.proof else bool(self.compilation and self.compilation.recompile_limit)
+        return self.proof is not None and not self.proof.whole

@@ -59,3 +59,10 @@ def describe_error(error: BaseException, *values: object) -> Failure:
 def in_words(error: Exception) -> str:
     """A refusal is its own reason."""
     return str(error) if isinstance(error, Refusal) else words.exception(describe_error(error))
+
+
+def trouble(error: Exception) -> str:
+    """Why a part of a check could not be made. Running out of memory is no reason to judge by a weaker one."""
+    if isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error):
+        raise error
+    return in_words(error)

@@ -139,6 +139,7 @@ class WatchScript(Job[None]):
     settings: Settings = field(default_factory=dict)
     compiles: bool = True  # Otherwise eager stands in for every compiled call.
     judges: bool = True
+    recompiles: bool = False  # A call may be compiled again, in float64 or with inductor's own random numbers.
     substitutes: bool = False  # The script is handed eager's numbers in place of those that were judged.
     tolerance: Optional[Tolerance] = None
     seconds: float = 200.0  # For judging. After that, only a call of a new kind is judged.
@@ -174,6 +175,7 @@ class Tally:
     failure: Optional[Failure] = None  # That ended the script.
     toolchain_broken: Optional[bool] = None
     beyond_bundles: bool = False  # Whether it takes derivatives of a kind that no bundle holds.
+    tested_generator: bool = False
     tests_left_out: int = 0
     new_graphs: list[str] = field(default_factory=list)  # As in WatchScript.
     transforms: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ EXPECTS_EAGERS_NUMBERS = (
     "; the script's own check fails because it expects eager's random numbers, which inductor does not give: it passes "
     "with fallback_random=True, and fails without the compiler too once the numbers are other ones"
 )
+ENDS_THERE = "; the script ends there, so any later calls were not made"
 WRITE_REFUSED = (
     "Its writes are kept from your real files, and here that may have refused one. If it may write there, pass "
     "--allow-write with that path"
@@ -107,7 +108,7 @@ def not_seen(script: ScriptRun) -> list[str]:
 
 def limits(script: ScriptRun) -> str:
     notes = not_seen(script)
-    if script.fallback_random and script.verdict is None:
+    if script.fallback_random and script.verdict is None and not script.tested_generator:
         notes.append("it was compared with eager's random numbers, and inductor's own were not tested")
     return "".join(f"; {note}" for note in notes)
 
@@ -116,10 +117,10 @@ def worst_of(script: ScriptRun) -> str:
     return f"{words.count(script.judged, 'call')} judged; " if script.judged > 1 else ""
 
 
-def unfaithful(script: ScriptRun) -> str:
+def differs_from_copy(script: ScriptRun) -> str:
     return (
-        f"as written, {script.unfaithful} differs from our copy of it even with the compiler off, so it has state "
-        "that cannot be copied. To decide it, pass that state in as arguments"
+        f"as written, {script.differs_from_copy} differs from our copy of it even with the compiler off, so it has "
+        "state that cannot be copied. To decide it, pass that state in as arguments"
     )
 
 

@@ -3,10 +3,9 @@
 import dataclasses
 import enum
 import functools
-import types
 import typing
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar, Union
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 Json = dict[str, object]
@@ -16,21 +15,43 @@ FLAT = {"flat": True}
 SIMPLE = frozenset({str, int, float, bool, type(None)})
 
 
+def stored_as(key: str) -> dict[str, str]:
+    """Marks a field whose key in JSON is not its name."""
+    return {"key": key}
+
+
+def key_of(field: dataclasses.Field[object]) -> str:
+    return str(field.metadata.get("key", field.name))
+
+
+def is_flat(field: dataclasses.Field[object]) -> bool:
+    return "flat" in field.metadata
+
+
 def to_json(value: object) -> Any:
-    """A field that is None by default is left out while it is None."""
     if type(value) in SIMPLE:
         return value
     if dataclasses.is_dataclass(value):
-        written: Json = {}
-        for field in dataclasses.fields(value):
-            if (part := getattr(value, field.name)) is not None or field.default is not None:
-                written.update(to_json(part) if field.metadata else {field.name: to_json(part)})
-        return written
+        return fields_to_json(value, dataclasses.fields(value))
     if isinstance(value, dict):
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [to_json(item) for item in value]
     return value.value if isinstance(value, enum.Enum) else value
+
+
+def fields_to_json(owner: object, fields: Iterable[dataclasses.Field[object]]) -> Json:
+    """A field that is None by default is left out while it is None."""
+    written: Json = {}
+    for field in fields:
+        part = getattr(owner, field.name)
+        if part is None and field.default is None:
+            continue
+        if is_flat(field):
+            written.update(to_json(part))
+        else:
+            written[key_of(field)] = to_json(part)
+    return written
 
 
 def from_json(kind: type[T], value: object) -> T:
@@ -50,41 +71,67 @@ def checked(value: Any, fits: bool) -> Any:
 
 @functools.cache
 def reader(kind: Any) -> Reader:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        return lambda value: checked(value, value in parts)
-    if origin in (Union, getattr(types, "UnionType", Union)):  # Only ever a type or None.
-        inner = reader(parts[0])
-        return lambda value: None if value is None else inner(value)
-    if origin is list:
-        item = reader(parts[0])
-        return lambda value: [item(one) for one in reader(list)(value)]
-    if origin is tuple:
-        return lambda value: tuple(reader(p)(v) for p, v in zip(parts, checked(value, len(value) == len(parts))))
-    if origin is dict:
-        item = reader(parts[1])
-        return lambda value: {parts[0](key): item(one) for key, one in reader(dict)(value).items()}
+    if typing.get_origin(kind) is not None:
+        return generic_reader(typing.get_origin(kind), typing.get_args(kind))
     if kind is Any:
         return lambda value: value
     if dataclasses.is_dataclass(kind):
         return dataclass_reader(kind)
-    if hasattr(kind, "__required_keys__"):  # A TypedDict.
-        hints, needed = typing.get_type_hints(kind), kind.__required_keys__
-        return lambda value: {key: reader(hints[key])(value[key]) for key in hints if key in needed or key in value}
+    if hasattr(kind, "__required_keys__"):
+        return typed_dict_reader(kind)
     if issubclass(kind, enum.Enum):
         return lambda value: kind(value)
-    return lambda value: checked(value, isinstance(value, (int, float) if kind is float else kind))
+    accepted = (int, float) if kind is float else kind
+    return lambda value: checked(value, isinstance(value, accepted))
+
+
+def generic_reader(origin: Any, parts: tuple[Any, ...]) -> Reader:
+    if origin is Literal:
+        return lambda value: checked(value, value in parts)
+    if origin is tuple:
+        return functools.partial(read_tuple, parts)
+    if origin is dict:
+        read_item = reader(parts[1])
+        return lambda value: {parts[0](key): read_item(item) for key, item in reader(dict)(value).items()}
+    read_item = reader(parts[0])
+    if origin is list:
+        return lambda value: [read_item(item) for item in reader(list)(value)]
+    return lambda value: None if value is None else read_item(value)  # A union is only ever of a type and None.
+
+
+def read_tuple(kinds: tuple[Any, ...], value: Any) -> tuple[object, ...]:
+    items = checked(value, len(value) == len(kinds))
+    return tuple(reader(kind)(item) for kind, item in zip(kinds, items))
+
+
+def typed_dict_reader(kind: Any) -> Reader:
+    hints = typing.get_type_hints(kind)
+
+    def read(value: Any) -> Json:
+        keys = [key for key in hints if key in kind.__required_keys__ or key in value]
+        return {key: reader(hints[key])(value[key]) for key in keys}
+
+    return read
 
 
 def dataclass_reader(kind: Any) -> Reader:
-    hints, fields = typing.get_type_hints(kind), dataclasses.fields(kind)
-    own = {field.name: reader(hints[field.name]) for field in fields if not field.metadata}
-    groups = {field.name: typing.get_args(hints[field.name])[0] for field in fields if field.metadata}
-    firsts = {name: dataclasses.fields(group)[0].name for name, group in groups.items()}
-    absent = {field.name: None for field in fields if field.default is field.default_factory is dataclasses.MISSING}
+    hints = typing.get_type_hints(kind)
+    fields = dataclasses.fields(kind)
+    own = {key_of(field): (field.name, reader(hints[field.name])) for field in fields if not is_flat(field)}
+    groups = {field.name: typing.get_args(hints[field.name])[0] for field in fields if is_flat(field)}
+    first_keys = {name: dataclasses.fields(group)[0].name for name, group in groups.items()}
+    required = [field for field in fields if field.default is field.default_factory is dataclasses.MISSING]
+    absent = dict.fromkeys(map(key_of, required))
 
-    def read(value: Any) -> Any:
-        given = {name: own[name](part) for name, part in {**absent, **reader(dict)(value)}.items() if name in own}
-        return kind(**given, **{name: reader(groups[name])(value) for name in groups if firsts[name] in value})
+    def read(value: Any) -> object:
+        arguments = {}
+        for key, part in {**absent, **reader(dict)(value)}.items():
+            if key in own:
+                name, read_part = own[key]
+                arguments[name] = read_part(part)
+        for name, group in groups.items():
+            if first_keys[name] in value:
+                arguments[name] = reader(group)(value)
+        return kind(**arguments)
 
     return read

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 from typing import Optional, Union
 
+from . import policy
 from .evidence import (
     Comparison,
     Differences,
@@ -21,12 +22,12 @@ from .evidence import (
 from .private_text import conceal
 from .verdict import Severity
 
-ALIKE = 1.3  # Errors against float64 within this factor count as equal.
 SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
 STAGES: dict[Optional[Stage], str] = {
     Stage.LOAD: "while loading the bundle",
     Stage.EAGER: "in eager",
     Stage.COMPILED: "in the compiled run",
+    Stage.AFTER_EAGER_RAISED: "in the compiled run, after the program had raised in eager",
     Stage.JUDGE: "while judging",
 }
 SIDES = re.compile(r"""(\d )?(?<![\w.'"])(compiled|eager)(?![\w\["]|\.\w)""")  # Not as part of a result's path.
@@ -102,9 +103,9 @@ def closeness(found: Differences) -> str:
     if eager is None or compiled is None:
         return ""
     figures = f"RMS error {number(compiled)} compiled, {number(eager)} eager"
-    if compiled * ALIKE < eager:
+    if compiled * policy.EQUAL_ERROR_FACTOR < eager:
         return f"; compiled is nearer to float64 ({figures})"
-    if eager * ALIKE < compiled:
+    if eager * policy.EQUAL_ERROR_FACTOR < compiled:
         return f"; eager is nearer to float64 ({figures})"
     return f"; both are about as far from float64 ({figures})"
 
@@ -117,6 +118,8 @@ def mismatch(found: Mismatch, subject: str) -> str:
         return f"in eager, {subject} shares memory with {other}; compiled, it does not"
     if found.kind == "exception":
         return f"{subject} {f'raises {found.compiled}' if found.compiled else 'returns'}, eager raises {found.eager}"
+    if found.kind == "mode":
+        return f"afterwards, {subject} is {found.compiled}, eager gives {found.eager}"
     if found.kind == "graph":
         return f"{subject} has no graph despite create_graph=True, so the higher-order terms that eager has are lost"
     if found.kind == "distribution":
@@ -154,7 +157,11 @@ def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
         text += "; one side flushes subnormal numbers to zero, as many GPU kernels do"
     if worst.reference is not None:
         off = [abs(float(side) - float(worst.reference)) for side in (worst.compiled, worst.eager)]
-        text += "; float64 sides with compiled there" if off[0] * ALIKE < off[1] and sides_matter else ""
+        text += (
+            "; float64 sides with compiled there"
+            if off[0] * policy.EQUAL_ERROR_FACTOR < off[1] and sides_matter
+            else ""
+        )
     return text + (f"; this is beyond what is left open ({bounds.undefined})" if bounds.undefined else "")
 
 
@@ -188,7 +195,7 @@ def left_open(output: Output, comparison: Comparison, run: EagerRun) -> str:
     )
 
 
-def why_blunt(output: Output, run: EagerRun) -> str:
+def why_unresolved(output: Output, run: EagerRun) -> str:
     subject, bounds = name(output, run), output.bounds
     if not bounds or bounds.resolution is None:
         return f"{subject} differs, and {output.note}"
@@ -213,7 +220,7 @@ def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
         if unreplayed
         else "judge fewer steps, or return values from earlier on"
     )
-    return f"{why_blunt(output, run)}. {shown}. To decide it, {remedy}"
+    return f"{why_unresolved(output, run)}. {shown}. To decide it, {remedy}"
 
 
 def flipped(output: Output, run: EagerRun) -> str:
@@ -238,7 +245,7 @@ def of_rewrite(reason: str) -> str:
 
 
 def cleared(output: Output, run: EagerRun) -> str:
-    text = f"; {why_blunt(output, run)}, but in float64 the two sides agree"
+    text = f"; {why_unresolved(output, run)}, but in float64 the two sides agree"
     return f"{text}, which clears the logic and says nothing of this dtype's own kernels"
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..core import policy
 from ..core.evidence import Output
 from ..core.flags import Settings
 from ..core.jobs import LISTED
@@ -16,7 +17,6 @@ from ..results.record import Record
 from .reductions import Reduction, Trace, materialise
 
 T = TypeVar("T")
-FADING = 1e-3  # How much smaller, relative to its result, an error may become and still be the same one.
 
 
 class OutOfTime(Exception):
@@ -42,7 +42,7 @@ def same_failure(original: Record, record: Record) -> bool:
         return record.signature == original.signature and len(places) == 1
     first = original.evidence.faults[0]
     alike = (fault for fault in record.evidence.faults if fault_kind(fault) == fault_kind(first))
-    return any(relative_size(fault) >= FADING * relative_size(first) for fault in alike)
+    return any(relative_size(fault) >= policy.FADING_ERROR * relative_size(first) for fault in alike)
 
 
 def with_settings(cell: Cell, settings: Settings) -> Cell:

@@ -12,7 +12,8 @@ from typing import Any
 from ..cells.cell import Cell
 from ..console import Console
 from ..core.devices import is_accelerator
-from ..core.judge import Judgement
+from ..core.evidence import Evidence
+from ..core.judge import judge
 from ..environments.provider import Provider
 from ..errors import InputError, MachineError, interrupted
 from ..results.record import Record, Subject
@@ -121,7 +122,7 @@ class Dispatcher:
 
     def failed(self, batch: Batch, reason: str) -> list[Record]:
         """Cells that the job did finish are in the results already; this run reports the whole batch as unanswered."""
-        return [self.runner.record(cell, Judgement("error", reason)) for cell in batch.cells]
+        return [self.runner.record(cell, judge(Evidence.of_trouble(reason))) for cell in batch.cells]
 
     def collect(self, job: Any, batch: Batch) -> list[Record]:
         kind, value = self.submitit.core.utils.pickle_load(job.paths.result_pickle)

@@ -8,20 +8,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Optional
 from unittest import mock
 
 import torch
 
+from ..core import policy
 from ..core.files import is_users
 from .envelope import unequal
-from .observe import Key, Observation, equal
+from .observe import Key, Observation, Values, equal
 from .openness import comparable
 
 CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
-LEAP = 1_000  # Seconds between two readings: more than any compile takes.
-# A GPU's sums differ from run to run too, but by less than this share of their size. The clock's leap moves far more.
-MOVED = 0.1
+
+TimedResults = dict[Key, Optional[torch.Tensor]]  # By result, the elements that depend on the time. None is all.
 
 
 class InForce(threading.local):
@@ -47,7 +47,7 @@ class FastClock:
         if threading.get_ident() != self.thread:
             return real()
         self.readings += 1
-        return 2 * real() + self.readings * LEAP * ticks_a_second
+        return 2 * real() + self.readings * policy.CLOCK_LEAP * ticks_a_second
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -68,17 +68,14 @@ class FastClock:
 def moved_elements(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     gap = (after.double() - before.double()).abs()
     size = before.double().abs().maximum(before.double().abs().median())
-    return unequal(before, after) & ~(gap <= MOVED * size)
+    return unequal(before, after) & ~(gap <= policy.MOVED_BY_CLOCK * size)
 
 
-def depend_on_time(
-    run: Callable[[Collection[Key]], Observation], earlier: dict[Key, Any], keys: list[Key]
-) -> dict[Key, torch.Tensor | None]:
-    """By result, the elements that do. None stands for the whole of it."""
+def depend_on_time(run: Callable[[Collection[Key]], Observation], earlier: Values, keys: list[Key]) -> TimedResults:
     clock = FastClock()
     with clock.running():
         values = run(keys).values
-    found: dict[Key, torch.Tensor | None] = {}
+    found: TimedResults = {}
     for key in keys:
         if key not in values or equal(earlier[key], values[key]):
             continue

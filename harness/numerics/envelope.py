@@ -10,20 +10,10 @@ from typing import Any
 
 import torch
 
+from ..core import policy
 from ..core.evidence import Aggregate, AggregateTest
 from .blocks import blocks
 from .noise import spacing, unit_roundoff
-
-LIMIT = 6.0  # Standard deviations of the replays that one element may be off by.
-RMS_LIMIT = 1.25  # Times the largest RMS error of any replay.
-WIDE_MARGIN = 3.0  # On both limits where nothing is narrower than float32, whose kernels vary more than noise does.
-JUMP = 2.0  # An amplified replay this far beyond proportion has crossed a discontinuity.
-FEWEST_FOR_AGGREGATE = 64
-FEWEST_FOR_STRAYS = 8  # Replays after which a further one shows how far an innocent run leaves the envelope.
-STRAY_LIMIT = 1.5
-TAIL = 3.0  # Times its element's bound. A stray within this is the tail of that element's noise, and no jump.
-FEWEST_FOR_SPREAD = 16  # Elements, and replays.
-OVERFLOWED = 32  # Roundoffs between eager and float64 that mark an element as reached by an overflow.
 
 
 def flat(value: Any) -> torch.Tensor | None:
@@ -49,6 +39,19 @@ def real_dtype(value: Any) -> torch.dtype | None:
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.real.dtype if value.is_complex() else value.dtype
     return None
+
+
+def flat_reference(eager: object, reference: object) -> torch.Tensor | None:
+    """A result's float64 counterpart, if it has the same form."""
+    has_same_shape = getattr(eager, "shape", None) == getattr(reference, "shape", None)
+    has_same_kind = (real_dtype(eager) is None) == (real_dtype(reference) is None)
+    return flat(reference) if has_same_shape and has_same_kind else None
+
+
+def rounding_bias(dtype: torch.dtype) -> float:
+    """Relative. Rounding to nearest is not quite unbiased, and a kernel's constants are rounded too."""
+    is_narrow = torch.finfo(dtype).bits <= 16
+    return unit_roundoff(dtype) * (policy.BIAS_IN_NARROW_TYPES if is_narrow else policy.BIAS_IN_WIDE_TYPES)
 
 
 def unequal(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -146,8 +149,8 @@ class Envelope:
     overflow_unit: float = 0.0  # The narrowest type's roundoff where eager overflowed on the way, else 0.
     runs: list[Totals] = field(default_factory=list)
     count: int = 0
-    most_strays: int = 0
-    farthest_stray: float = 0.0
+    most_outliers: int = 0
+    farthest_outlier: float = 0.0
     farthest_jump: float = 0.0
     places: torch.Tensor | None = None  # Where these elements lie in the result, if they are not all of it.
     thinning: int = 1  # Where too many of its elements were in doubt, these hold one in so many.
@@ -164,7 +167,7 @@ class Envelope:
             extreme = self.eager.abs() == torch.finfo(self.dtype).max
             self.reference = torch.where(extreme, self.eager, self.reference)
             if self.overflow_unit:  # Only the elements that it reached are left out of the tests of the whole.
-                usable &= (self.eager - self.reference).abs() <= OVERFLOWED * self.overflow_unit * (
+                usable &= (self.eager - self.reference).abs() <= policy.OVERFLOW_ROUNDOFFS * self.overflow_unit * (
                     self.reference.abs() + self.reference.abs().nanmedian()
                 )
         self.usable = None if bool(usable.all()) else usable
@@ -205,8 +208,8 @@ class Envelope:
         if self.dtype is not None:
             self.runs.append(totals or self.totals(replay, gain))
             replay = torch.where(replay.isfinite(), replay, self.eager)
-            if gain == 1 and self.count >= FEWEST_FOR_STRAYS:
-                self.note_strays(replay)
+            if gain == 1 and self.count >= policy.FEWEST_FOR_OUTLIERS:
+                self.note_outliers(replay)
         torch.minimum(self.low, replay, out=self.low)
         torch.maximum(self.high, replay, out=self.high)
         if gain == 1 and self.dtype is not None:
@@ -223,16 +226,18 @@ class Envelope:
         """How far from eager the replays have gone."""
         return torch.maximum(finite_gap(self.high[at], self.eager[at]), finite_gap(self.eager[at], self.low[at]))
 
-    def note_strays(self, replay: torch.Tensor) -> None:
+    def note_outliers(self, replay: torch.Tensor) -> None:
         """Among millions of elements, some meet a rare jump (a ReLU that flips) that no earlier replay met."""
         assert self.dtype is not None
         gap = finite_gap(replay, self.eager).abs_()
-        bound = LIMIT * self.margin * self.deviation() + spacing(self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype)
+        bound = policy.ELEMENT_LIMIT * self.margin * self.deviation() + spacing(
+            self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype
+        )
         at = (((replay < self.low) | (replay > self.high)) & (gap > bound) & ~self.open).nonzero().flatten()
         if len(at):
-            jumps = gap[at] * (gap[at] > torch.maximum(TAIL * bound[at], self.reach(at)))
-            self.most_strays = max(self.most_strays, len(at))
-            self.farthest_stray = max(self.farthest_stray, float(gap[at].max()))
+            jumps = gap[at] * (gap[at] > torch.maximum(policy.NOISE_TAIL * bound[at], self.reach(at)))
+            self.most_outliers = max(self.most_outliers, len(at))
+            self.farthest_outlier = max(self.farthest_outlier, float(gap[at].max()))
             self.farthest_jump = max(self.farthest_jump, float(jumps.max()))
 
     def assess(self) -> Assessment:
@@ -249,13 +254,13 @@ class Envelope:
         mean = self.sum / max(self.count, 1)
         deviation = self.deviation()
         spread = self.over_whole(rms(self.usable_part(deviation)))
-        bound = LIMIT * self.margin * deviation
+        bound = policy.ELEMENT_LIMIT * self.margin * deviation
         if bool(self.varied.any()):  # An exact result has no envelope, not even one unit in the last place.
             bound += spacing(self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype)
         near = torch.fmin(distance, (self.compiled - self.eager - mean).abs()) <= bound
         if self.reference is not None:
             # Agreeing with float64 excuses only a result that rounding can move at all.
-            slack = bound + 2 * LIMIT * overflow_unit * self.reference.abs()
+            slack = bound + 2 * policy.ELEMENT_LIMIT * overflow_unit * self.reference.abs()
             movable = self.varied | ~self.eager.isfinite() | bool(overflow_unit)
             near |= movable & ((self.compiled - self.reference).abs() <= slack) & self.reference.isfinite()
             beyond = self.reference.abs() + bound > torch.finfo(self.dtype).max
@@ -264,19 +269,21 @@ class Envelope:
         result = Assessment(differs & ~inside & ~near, torch.maximum(bound, reach), distance)
         # Compiled may stray as often, and about as far, as an innocent replay did from those before it.
         # Only a jump, though, says how far an element that is much quieter than the straying one may go.
-        if 0 < int((strays := result.unexplained).sum()) <= self.most_strays:
-            farthest = (TAIL * result.bound[strays]).clamp_(
-                STRAY_LIMIT * self.farthest_jump, STRAY_LIMIT * self.farthest_stray
+        if 0 < int((outliers := result.unexplained).sum()) <= self.most_outliers:
+            farthest = (policy.NOISE_TAIL * result.bound[outliers]).clamp_(
+                policy.OUTLIER_LIMIT * self.farthest_jump, policy.OUTLIER_LIMIT * self.farthest_outlier
             )
-            if bool((distance[strays] <= farthest).all()):
-                result = Assessment(torch.zeros_like(strays), result.bound.masked_scatter(strays, farthest), distance)
+            if bool((distance[outliers] <= farthest).all()):
+                result = Assessment(
+                    torch.zeros_like(outliers), result.bound.masked_scatter(outliers, farthest), distance
+                )
         elements = self.whole.elements
-        if self.runs and elements >= FEWEST_FOR_AGGREGATE:
+        if self.runs and elements >= policy.FEWEST_FOR_AGGREGATE:
             result.aggregate, result.rms_bound = self.aggregate(spread)
             eager, size = self.whole.eager, self.whole.size
             if size:  # What is no worse than eager is not tested further.
                 result.scale_bound = max(self.bound_on("scale", 1.0) + abs(eager.scale), eager.from_reference / size)
-        if min(elements, self.count) >= FEWEST_FOR_SPREAD:
+        if min(elements, self.count) >= policy.FEWEST_FOR_SPREAD:
             result.aggregate = result.aggregate or self.other_spread()
         return result
 
@@ -284,20 +291,22 @@ class Envelope:
         """Each replay's figure at natural size. A jump is as large whatever set it off, so it is not scaled."""
         typical = statistics.median(run.from_eager for run in self.runs if run.gain == 1)
         return [
-            abs(getattr(run, measure)) / (1 if run.from_eager > JUMP * run.gain * typical else run.gain)
+            abs(getattr(run, measure)) / (1 if run.from_eager > policy.JUMP_FACTOR * run.gain * typical else run.gain)
             for run in self.runs
         ]
 
     def bound_on(self, measure: AggregateTest, size: float) -> float:
         assert self.dtype is not None
-        # Rounding to nearest is not quite unbiased, and a kernel's constants are rounded too.
-        floor = unit_roundoff(self.dtype) * (1 if torch.finfo(self.dtype).bits <= 16 else 4) * size
-        return LIMIT * self.margin * math.sqrt(statistics.fmean(one * one for one in self.natural(measure))) + floor
+        floor = rounding_bias(self.dtype) * size
+        return (
+            policy.ELEMENT_LIMIT * self.margin * math.sqrt(statistics.fmean(one * one for one in self.natural(measure)))
+            + floor
+        )
 
     def other_spread(self) -> Aggregate | None:
         """However chaotic a program is, its results keep their range. Zeros, a constant or another range do not."""
         runs = [self.whole.eager, *(run for run in self.runs if run.gain == 1)]
-        bound = max(3 * max(run.spread for run in runs), self.whole.deviation / 2)
+        bound = max(policy.SPREAD_LIMIT * max(run.spread for run in runs), self.whole.deviation / 2)
         value = self.whole.compiled.spread
         return Aggregate("spread", value, bound) if value > bound > 0 else None
 
@@ -305,14 +314,14 @@ class Envelope:
         """Catch an error that is within bounds everywhere, but too large or too one-sided as a whole."""
         assert self.dtype is not None
         compiled, eager = self.whole.compiled, self.whole.eager
-        limit = RMS_LIMIT * self.margin * max(*self.natural("from_reference"), eager.from_reference)
+        limit = policy.RMS_LIMIT * self.margin * max(*self.natural("from_reference"), eager.from_reference)
         if self.reference is not None and compiled.from_reference <= min(eager.from_reference, limit) and spread:
             return None, limit  # No worse than eager.
         if compiled.from_reference > limit:
             return Aggregate("rms", compiled.from_reference, limit), limit
         # Where float64 is far from both sides it says nothing, and eager is the only yardstick.
-        apart = RMS_LIMIT * self.margin * max(*self.natural("from_eager"), 2 * spread)
-        if compiled.from_eager > apart and eager.from_reference > LIMIT * spread:
+        apart = policy.RMS_LIMIT * self.margin * max(*self.natural("from_eager"), 2 * spread)
+        if compiled.from_eager > apart and eager.from_reference > policy.ELEMENT_LIMIT * spread:
             return Aggregate("rms", compiled.from_eager, apart), limit
         sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": self.whole.mean_size}
         for measure, size in sizes.items():
@@ -330,15 +339,19 @@ class Envelope:
             explained = differs & False if self.reference is None else self.compiled == self.reference
             return Assessment(differs & ~explained, torch.zeros_like(distance), distance)
         size = self.eager.abs().nan_to_num(0.0, 0.0, 0.0)
+        is_narrow = unit > policy.NARROW_ROUNDOFF
         if self.reference is None:
-            bound = (16 if unit > 1e-5 else 256) * unit * (size + rms(size))
+            roundoffs = policy.BLIND_BOUND_IN_NARROW_TYPES if is_narrow else policy.BLIND_BOUND_IN_WIDE_TYPES
+            bound = roundoffs * unit * (size + rms(size))
         else:
             error = finite_gap(self.eager, self.reference).abs()
-            bound = 2 * error + 2 * LIMIT * (rms(error) + unit * size)
+            bound = 2 * error + 2 * policy.ELEMENT_LIMIT * (rms(error) + unit * size)
         result = Assessment(differs & ~(distance <= bound), bound, distance)
-        if self.reference is not None and unit > 1e-5 and self.usable_part(size).numel() >= FEWEST_FOR_AGGREGATE:
+        if self.reference is not None and is_narrow and self.usable_part(size).numel() >= policy.FEWEST_FOR_AGGREGATE:
             # In 16 bits, both sides' errors come from rounding the same intermediates.
             own = max(self.totals(self.eager, 1).from_reference, unit * rms(self.usable_part(size)) / 2)
             value = self.totals(self.compiled, 1).from_reference
-            result.aggregate = Aggregate("rms", value, LIMIT * own) if value > LIMIT * own else None
+            result.aggregate = (
+                Aggregate("rms", value, policy.ELEMENT_LIMIT * own) if value > policy.ELEMENT_LIMIT * own else None
+            )
         return result

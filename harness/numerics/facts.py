@@ -30,6 +30,7 @@ class ProgramFacts:
     steps: Any = field(default_factory=WeakIdKeyDictionary)  # The discontinuous operator behind each tensor.
     undefined: dict[str, Undefined] = field(default_factory=dict)  # By operator and reason.
     overflows: bool = False
+    rounds: bool = False  # Whether any operator computes an inexact result. The run in float64 sets it.
     decides: bool = False  # Whether a float can decide a shape, a branch or a Python value.
     narrowest: torch.dtype = torch.float64
     allocated: torch.Tensor | None = None  # What the operator before this one left uninitialised.

@@ -16,16 +16,20 @@ from .tensors import bitwise_equal, checksum, digest, is_plain, overlap
 from .walk import Slot, tensor_slots, walk
 
 Key = tuple[int, str]  # The number of the call, and a path.
+Values = dict[Key, Any]
 
 
 @dataclass
 class Observation:
     """Results and gradients are always present; inputs and state only where they were changed."""
 
-    values: dict[Key, Any] = field(default_factory=dict)
+    values: Values = field(default_factory=dict)
     roles: dict[Key, Role] = field(default_factory=dict)
     traits: dict[Key, str] = field(default_factory=dict)
     aliases: dict[tuple[int, str, str], bool] = field(default_factory=dict)  # True: merely handed through.
+    modes: dict[Key, object] = field(default_factory=dict)  # As each call left them, by the expression that reads one.
+    error: BaseException | None = None  # What a call raised. Only `modes` is filled in, then.
+    failed_call: int = 0
     unobserved: dict[Key, str] = field(default_factory=dict)
     differentiable: list[Key] = field(default_factory=list)
     steps: dict[Key, str] = field(default_factory=dict)
@@ -43,7 +47,7 @@ class Observation:
         return "state" in self.roles.values()
 
     def first_call(self) -> Observation:
-        tables = ("values", "roles", "traits", "aliases", "unobserved", "steps")
+        tables = ("values", "roles", "traits", "aliases", "modes", "unobserved", "steps")
         kept = {name: {key: value for key, value in getattr(self, name).items() if not key[0]} for name in tables}
         return replace(self, **kept)  # type: ignore[arg-type]
 

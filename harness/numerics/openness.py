@@ -7,17 +7,13 @@ from typing import Any
 
 import torch
 
+from ..core import policy
 from .envelope import numbers, rms, unequal
 from .measure import mismatch_of
-from .observe import Key
+from .observe import Key, Values
 from .replay import Variant
 from .rules.base import Undefined
 from .rules.undefined import POISONS
-
-FEWEST, MOST = 4, 48  # Variants of a bounded choice. The first four hold its extremes.
-FEW_OUTCOMES = 6  # An element that takes no more values than this in all those variants has shown them all.
-UNLIKELY = 1e-4
-Values = dict[Key, Any]
 
 
 def comparable(left: Any, right: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -30,7 +26,7 @@ class Outcomes:
 
     def __init__(self, base: torch.Tensor, compiled: torch.Tensor, unit: float) -> None:
         finite = base.double().nan_to_num(0.0, 0.0, 0.0)
-        slack = (finite.abs() + rms(finite)) * (16 * unit if base.is_floating_point() else 0)
+        slack = (finite.abs() + rms(finite)) * (policy.OUTCOME_ROUNDOFFS * unit if base.is_floating_point() else 0)
         self.places = (unequal(base, compiled) & ~((base - compiled).abs() <= slack)).nonzero().flatten()
         self.compiled, self.slack = compiled[self.places].double(), slack[self.places]
         self.seen = [base[self.places].double()]
@@ -43,7 +39,7 @@ class Outcomes:
     def forbidden(self) -> torch.Tensor:
         ordered, unmatched = torch.stack(self.seen).sort(0).values, self.unmatched()
         changes = ordered.diff(dim=0) != 0
-        few = changes.sum(0) < FEW_OUTCOMES
+        few = changes.sum(0) < policy.FEW_OUTCOMES
         # An element that depends on many choices has more outcomes than were tried, but none far from them.
         margin = torch.where(few, 0, ordered[-1] - ordered[0])
         outside = ~((ordered[0] - margin <= self.compiled) & (self.compiled <= ordered[-1] + margin))
@@ -53,7 +49,7 @@ class Outcomes:
         chance = ((changes[1:] & changes[:-1]).sum(0) + 1) / len(ordered)
         known = chance <= 1 / 6
         new = unmatched & known
-        between |= known & bool(4 * new.sum() > known.sum() and chance[new].prod() < UNLIKELY)
+        between |= known & bool(4 * new.sum() > known.sum() and chance[new].prod() < policy.UNLIKELY_OUTCOMES)
         return self.places[unmatched & (outside | between)]
 
 
@@ -86,12 +82,12 @@ class Openness:
         anything = dict(self.open)
         pairs = {key: comparable(self.base.get(key), value) for key, value in self.compiled.items()}
         outcomes = {key: Outcomes(*pair, self.unit) for key, pair in pairs.items() if pair}
-        for number in range(1, MOST + 1):
+        for number in range(1, policy.MOST_VARIANTS + 1):
             self.absorb(values := self.run(Variant(True, number)), reason)
             for key, found in outcomes.items():
                 if pair := comparable(self.base[key], values.get(key)):
                     found.seen.append(pair[1][found.places].double())
-            if number >= FEWEST and not any(found.unmatched().any() for found in outcomes.values()):
+            if number >= policy.FEWEST_VARIANTS and not any(found.unmatched().any() for found in outcomes.values()):
                 return
         for key in outcomes.keys() & self.open.keys():
             self.open[key] = self.open[key].index_fill(0, outcomes[key].forbidden(), False) | anything.get(key, False)

@@ -55,21 +55,20 @@ def roundoff_of(result: torch.Tensor, exact: torch.Tensor) -> float:
     return TF32 if error > TF32 / 8 else 0.0
 
 
-def working_precision(device: str, folds_weights: bool) -> Precision:
+def working_precision(device: str) -> Precision:
     """Ask the switches on a GPU, where Triton may use TF32 though cuBLAS did not; measure on a CPU."""
     if devices.torch_device(device) == "cuda":
         capable, cublas = torch.cuda.get_device_capability()[0] >= 8, torch.backends.cuda.matmul
         allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
         split = tuple(dtype for dtype, name in SPLIT_SUMS.items() if getattr(cublas, name))
         atomics = not torch.are_deterministic_algorithms_enabled()
-        return Precision(allowed["matmul"], allowed["conv"], folds_weights, atomics, split, on_gpu=True)
+        return Precision(allowed["matmul"], allowed["conv"], atomics=atomics, split_sums=split, on_gpu=True)
     if devices.is_accelerator(device):
-        return Precision(folds_weights=folds_weights, atomics=True, on_gpu=True)
+        return Precision(atomics=True, on_gpu=True)
     values = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     image, kernel = values[0].view(2, 32, 16, 16), values[1, :72].view(32, 32, 3, 3)
     return Precision(
         roundoff_of(torch.mm(*values), torch.mm(*values.double())),
         roundoff_of(torch.conv2d(image, kernel), torch.conv2d(image.double(), kernel.double())),
-        folds_weights,
         atomics=device == devices.INTERPRETER,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any
 
 import torch
@@ -11,9 +12,21 @@ from .. import torch_private
 from .facts import ProgramFacts, constant_compared
 from .precision import Precision
 from .rules import classify
-from .rules.base import Call
+from .rules.base import Call, Kind
 from .rules.random import Draw
 from .tensors import WIDEST, substitute
+
+INEXACT_KINDS = (Kind.ROUNDED, Kind.POINTWISE, Kind.COMPOUND)
+
+
+def widened(call: Call, tensors_too: bool) -> dict[str, object]:
+    """The call's arguments in float64, except for the tensors that it writes to."""
+    kept = {id(tensor) for tensor in call.mutated}
+    narrow = [tensor for tensor in call.tensors if tensors_too and tensor.dtype in WIDEST and id(tensor) not in kept]
+    bound = substitute(call.bound, {id(tensor): tensor.to(WIDEST[tensor.dtype]) for tensor in narrow})
+    return {
+        name: WIDEST.get(value, value) if isinstance(value, torch.dtype) else value for name, value in bound.items()
+    }
 
 
 class Widen(torch_private.DispatchMode):
@@ -27,22 +40,22 @@ class Widen(torch_private.DispatchMode):
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = Call(classify(func), args, kwargs, Precision())
+        if call.kind in INEXACT_KINDS and call.operands:
+            self.facts.rounds = True
         if constant_compared(call) and self.compared < len(self.facts.compared_as):
-            rounded = torch.as_tensor(args[1], dtype=torch.float64).to(self.facts.compared_as[self.compared]).double()
-            self.compared += 1
-            if bool(rounded.isfinite()):
-                call.bound[call.op.arguments[1]] = rounded if isinstance(args[1], torch.Tensor) else rounded.item()
-
-        def widened(tensors_too: bool) -> dict[str, Any]:
-            kept = {id(tensor) for tensor in call.mutated}
-            narrow = [t for t in call.tensors if tensors_too and t.dtype in WIDEST and id(t) not in kept]
-            bound = substitute(call.bound, {id(tensor): tensor.to(WIDEST[tensor.dtype]) for tensor in narrow})
-            return {name: WIDEST.get(v, v) if isinstance(v, torch.dtype) else v for name, v in bound.items()}
-
-        result = call.rule.run_in_float64(call, widened)
+            self.round_constant(call, args[1])
+        result = call.rule.run_in_float64(call, functools.partial(widened, call))
         if isinstance(call.rule, Draw):
-            draws, number = self.facts.draws[call.op.name], self.drawn[call.op.name]
+            draws = self.facts.draws[call.op.name]
+            number = self.drawn[call.op.name]
             self.drawn[call.op.name] += 1
             if number < len(draws):
-                return call.rule.redraw(widened(True), result, draws[number])
+                return call.rule.redraw(widened(call, tensors_too=True), result, draws[number])
         return result
+
+    def round_constant(self, call: Call, constant: torch.Tensor | float) -> None:
+        narrow_type = self.facts.compared_as[self.compared]
+        self.compared += 1
+        rounded = torch.as_tensor(constant, dtype=torch.float64).to(narrow_type).double()
+        if bool(rounded.isfinite()):
+            call.bound[call.op.arguments[1]] = rounded if isinstance(constant, torch.Tensor) else rounded.item()

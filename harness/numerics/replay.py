@@ -11,19 +11,19 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import torch_private
+from ..core import policy
 from .blocks import is_large, map_blocks
 from .facts import ProgramFacts
 from .noise import Noise, all_finite, unit_roundoff
 from .precision import Precision
 from .rules import classify
 from .rules.asserting import try_on_cpu
-from .rules.base import CUT_ERROR, Call, Kind, whole_numbers
+from .rules.base import Call, Kind, whole_numbers
 from .rules.pointwise import Arithmetic
 from .rules.random import Draw
 from .rules.undefined import Allocation
 from .tensors import HALVES, is_inexact_type, is_plain, substitute, tensors_in
 
-SINGLE_WIDTH = 2.0  # float32 arithmetic also gets reassociated and contracted, so it is shaken harder.
 Wider = dict[torch.dtype, torch.dtype]  # The type in which each narrow one is computed.
 _result_types: dict[Any, list[torch.dtype]] = {}
 
@@ -55,7 +55,7 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
     """Absolute, for each element of a result computed in `result.dtype` and destined for `nominal`."""
     unit, size = unit_roundoff(result.dtype), result.abs() if result.element_size() > 2 else result.abs().float()
     if result.dtype in HALVES:  # It could not be widened, and is rounded already.
-        return size.mul_(unit * CUT_ERROR)
+        return size.mul_(unit * policy.CUT_ERROR)
     relative = unit * call.roundoffs + call.rule.narrow_error(call, nominal)
     return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(relative), unit, nominal)
 
@@ -121,7 +121,7 @@ class Replay(torch_private.DispatchMode):
             return self.pointwise_in_blocks(call) if is_large_and_pointwise(call) else self.inexact(call)
         result = func(*args, **kwargs)
         if rule.scales and (values := tensors_in(result)[0]).is_floating_point():
-            values.copy_(self.noise.shake(values, values.abs() * (unit_roundoff(values.dtype) * CUT_ERROR)))
+            values.copy_(self.noise.shake(values, values.abs() * (unit_roundoff(values.dtype) * policy.CUT_ERROR)))
         return result
 
     def in_blocks(
@@ -255,9 +255,9 @@ class Replay(torch_private.DispatchMode):
         subtracts = dtype in HALVES and first is not None and isinstance(call.rule, Arithmetic)
         if subtracts and any(tensor.untyped_storage() in self.narrowed for tensor in call.operands):
             assert first is not None
-            slip = torch.where(values == 0, first.abs().to(values.dtype) * (unit_roundoff(dtype) * CUT_ERROR), 0)
+            slip = torch.where(values == 0, first.abs().to(values.dtype) * (unit_roundoff(dtype) * policy.CUT_ERROR), 0)
             values = self.noise.shake(values, slip, by_value=False)
-        rounded = self.noise.round(values, dtype, SINGLE_WIDTH if dtype == torch.float32 else 1.0)
+        rounded = self.noise.round(values, dtype, policy.FLOAT32_NOISE_WIDTH if dtype == torch.float32 else 1.0)
         if dtype in HALVES and (not exact or not torch.equal(rounded.to(values.dtype), values)):
             self.narrowed.add(rounded.untyped_storage())
         if self.facts is not None and not all_finite(rounded):

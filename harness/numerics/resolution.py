@@ -6,15 +6,13 @@ import math
 
 import torch
 
+from ..core import policy
 from .envelope import Assessment, Envelope, finite_gap, rms, unequal
-
-FEW_INTEGERS = 16
-VANISHES = 1e-3  # Where float64 is this small beside eager, eager's result is all rounding error.
 
 
 def last_digits(unit: float) -> float:
     """The relative distance within which two results are the same to anyone: an ulp in 16 bits, 1.5e-5 otherwise."""
-    return 2 * unit if unit > 1e-5 else 2.0**-16
+    return 2 * unit if unit > policy.NARROW_ROUNDOFF else policy.LAST_DIGITS_OF_WIDE_TYPES
 
 
 def ordinary(envelope: Envelope) -> torch.Tensor:
@@ -27,9 +25,9 @@ def vanishes(envelope: Envelope) -> bool:
     if envelope.reference is None or envelope.dtype is None:
         return False
     if envelope.places is not None:
-        return envelope.whole.reference_size < VANISHES * envelope.whole.size
+        return envelope.whole.reference_size < policy.VANISHING_SHARE * envelope.whole.size
     keep = ordinary(envelope)
-    return rms(envelope.reference[keep]) < VANISHES * rms(envelope.eager[keep])
+    return rms(envelope.reference[keep]) < policy.VANISHING_SHARE * rms(envelope.eager[keep])
 
 
 def fault_size(envelope: Envelope, assessment: Assessment) -> float:
@@ -37,7 +35,7 @@ def fault_size(envelope: Envelope, assessment: Assessment) -> float:
     typical = rms(envelope.eager[ordinary(envelope)].double()) if envelope.places is None else envelope.whole.size
     scale = envelope.eager[wrong].double().abs().clamp(min=typical)
     size = float((assessment.distance[wrong] / scale).nan_to_num(1.0, 1.0).max().clamp(max=1.0))
-    return size if envelope.dtype else max(size, 1e-3)  # No wrong integer is negligible: it may be an index.
+    return size if envelope.dtype else max(size, policy.SMALLEST_INTEGER_FAULT)
 
 
 def of_integers(envelope: Envelope) -> float:
@@ -51,8 +49,10 @@ def of_integers(envelope: Envelope) -> float:
             rms(finite_gap(compiled, other)) / size if size else 1,
         ]
     # One near tie may be the whole of a small result. If a replay flipped it just so, zeros would not have passed.
-    seen = len(compiled) < FEW_INTEGERS and bool((envelope.matched | (envelope.compiled == envelope.eager))[keep].all())
-    return min(*distances, 0.5 if seen else 1.0)
+    seen = len(compiled) < policy.FEW_INTEGERS and bool(
+        (envelope.matched | (envelope.compiled == envelope.eager))[keep].all()
+    )
+    return min(*distances, policy.MAX_USEFUL_RESOLUTION if seen else 1.0)
 
 
 def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: float) -> tuple[float | None, bool]:
@@ -77,7 +77,11 @@ def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: f
         size, exact_size = whole.size, whole.reference_size
         apart = min(whole.compiled.from_eager, whole.compiled.from_reference)
     # A result that is zero but for rounding, like the gradient of a bias before a normalisation, has no scale itself.
-    if exact_size <= VANISHES * size or not size or size <= reach <= 1e-10 * scale:
+    if (
+        exact_size <= policy.VANISHING_SHARE * size
+        or not size
+        or size <= reach <= policy.NEGLIGIBLE_BESIDE_PROGRAM * scale
+    ):
         size = max(size, scale)
     if not size:
         return 1.0, True

@@ -13,12 +13,10 @@ from typing import Any
 
 import torch
 
+from ..core import policy
 from .blocks import BLOCK, blocks, is_large
 from .envelope import Envelope, Totals, Whole, rms, unequal, usable_elements
 from .tensors import FLOATS
-
-CLEARED = 2.0  # An element passes at once if compiled is at most this many times as far from eager as a replay is.
-SAMPLE = 1 << 14
 
 
 def can_be_screened(value: Any) -> bool:
@@ -94,7 +92,7 @@ def distances(eager: torch.Tensor, compiled: torch.Tensor, replay: torch.Tensor)
 
 def uncleared(distance: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
     """Their places. NaN and infinity are among them."""
-    return torch.sub(distance, reach, alpha=CLEARED).clamp_(min=0).nonzero().flatten()
+    return torch.sub(distance, reach, alpha=policy.SCREENING_FACTOR).clamp_(min=0).nonzero().flatten()
 
 
 class Screen:
@@ -119,7 +117,7 @@ class Screen:
             doubtful.append(places + number * BLOCK)
             peaks += [int(gap.nan_to_num_(0.0).max(0).indices) + number * BLOCK for gap in gaps]
             peaks += (places[~compiled[places].isfinite()][:1] + number * BLOCK).tolist()
-        drawn = torch.randint(len(self.eager), (SAMPLE,), generator=generator, device="cpu")
+        drawn = torch.randint(len(self.eager), (policy.SCREENING_SAMPLE,), generator=generator, device="cpu")
         self.sample, self.doubtful = torch.cat([drawn, drawn.new_tensor(peaks)]).unique(), torch.cat(doubtful)
 
     def add(self, replay: torch.Tensor, gain: float) -> None:
@@ -134,7 +132,7 @@ class Screen:
         kept = uncleared(*distances(self.eager[at], self.compiled[at], values := replay[at]))
         self.replays.append((replay[self.sample], values, totals))
         # Each replay clears far more than half of what is left, unless the result is wrong.
-        step = max(1, math.ceil(len(kept) / max(SAMPLE, len(replay) >> len(self.replays))))
+        step = max(1, math.ceil(len(kept) / max(policy.SCREENING_SAMPLE, len(replay) >> len(self.replays))))
         self.thinning, kept = self.thinning * step, kept[::step]
         self.doubtful = at[kept]
         self.replays = [(sample, rest[kept], totals) for sample, rest, totals in self.replays]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from ..core.evidence import Stage
 from ..core.jobs import CheckRecording, Digests
 from ..core.protocol import Context
@@ -12,14 +14,14 @@ from ..numerics.precision import Precision
 from ..numerics.replay import Replay
 from ..numerics.walk import Slot
 from ..subjects import settings
-from ..subjects.eager import EagerSide
+from ..subjects.bundle_case import BundleCase
 from ..subjects.program import Program
 from .bundle import output_digests
 
 
 def differing_outputs(program: Program, recorded: Digests) -> list[str]:
     """Uninitialised memory aside, and what the bundle does not repeat itself, such as a duration."""
-    side = EagerSide(program)
+    side = BundleCase(program).running_freely()
     wanted = {(number, path) for number, outputs in enumerate(recorded) for path in outputs}
     seen = side.plain(wanted)
     keys = []
@@ -30,11 +32,14 @@ def differing_outputs(program: Program, recorded: Digests) -> list[str]:
         keys += [(number, path) for path in outputs if found.get(path) != outputs[path]]
     unsteady = unsteady_keys(seen, side.plain(wanted)) if keys else set()
     differing = [f"{path} of call {number + 1}" for number, path in keys if (number, path) not in unsteady]
-    if differing and ("empty" in program.source or "Tensor(" in program.source):
-        facts = ProgramFacts()
-        side.replay((), Replay(Noise(0, 1), Precision(), facts))
-        return [] if facts.undefined else differing
-    return differing
+    return [] if differing and reads_uninitialised_memory(side) else differing
+
+
+def reads_uninitialised_memory(case: BundleCase) -> bool:
+    facts = ProgramFacts()
+    with contextlib.suppress(Exception):  # Not every program can be replayed to its end.
+        case.replay((), Replay(Noise(0, 1), Precision(), facts))
+    return any(not undefined.bounded and not undefined.may_raise for undefined in facts.undefined.values())
 
 
 def check_recording(job: CheckRecording, context: Context) -> list[str]:

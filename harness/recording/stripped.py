@@ -16,8 +16,8 @@ from ..core.protocol import Context
 from ..numerics.measure import describe
 from ..numerics.walk import MODEL_MODULE
 from ..subjects import settings
+from ..subjects.bundle_case import BundleCase
 from ..subjects.codec import TAG, StoredCall, calls_of, load_tensor_file
-from ..subjects.eager import EagerSide
 from ..subjects.program import Program
 
 
@@ -134,7 +134,7 @@ def write_stripped(job: WriteStripped, context: Context) -> list[str]:
     torch.save({"__calls__": [stripper.call(call) for call in kept]}, Path(job.program.folder, "input.pt"))
     settings.apply_shared(job.program.settings)
     context.enter(Stage.EAGER)
-    seen = EagerSide(Program(job.program)).plain()
+    seen = BundleCase(Program(job.program)).plain()
     return [
         describe(value) for key, value in seen.values.items() if seen.roles[key] == "output" and torch.is_tensor(value)
     ]

@@ -38,7 +38,10 @@ class Change:
 def eager_change(before: Record, after: Record) -> tuple[str | None, str]:
     if not before.evidence.eager or not after.evidence.eager:
         return None, ""
-    old, new = before.evidence.eager.eager_answer, after.evidence.eager.eager_answer
+    old = before.evidence.eager.eager_answer
+    new = after.evidence.eager.eager_answer
+    if old is None or new is None:
+        return None, ""
     if old.digest == new.digest:
         return "same", ""
     if old.form != new.form:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..core import script_words
+from ..core import policy, script_words
 from ..core.devices import INTERPRETER
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
-from ..core.words import ALIKE, count
+from ..core.words import count
 from ..results.record import Record, Subject
 
 SHOWN = 4
@@ -63,7 +63,10 @@ def failures(records: Sequence[Record], ran: list[Record]) -> str:
 
 def as_close_as_eager(records: list[Record]) -> bool:
     figures = [output.differences for record in records for output in record.evidence.outputs if output.differs]
-    return all(f and f.eager_error is not None and (f.compiled_error or 0) <= ALIKE * f.eager_error for f in figures)
+    return all(
+        f and f.eager_error is not None and (f.compiled_error or 0) <= policy.EQUAL_ERROR_FACTOR * f.eager_error
+        for f in figures
+    )
 
 
 def no_failure(ran: list[Record]) -> str:

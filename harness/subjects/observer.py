@@ -11,6 +11,7 @@ from ..core.evidence import Role
 from ..numerics.observe import Key, Observation, find_aliases, fingerprint, root
 from ..numerics.tensors import dense, dtype_name
 from ..numerics.walk import Label, Opaque, Slot, tensor_slots
+from .modes import Modes
 
 
 class Observer:
@@ -20,6 +21,9 @@ class Observer:
 
     def fingerprints(self, slots: list[Slot]) -> dict[str, Any]:
         return {} if self.wanted is not None else {slot.path: fingerprint(slot.value) for slot in slots}
+
+    def keep_modes(self, number: int, modes: Modes) -> None:
+        self.seen.modes.update({(number, mode): value for mode, value in modes.items()})
 
     def keep_memory(self, number: int, used: list[Slot], held: list[Slot], changed: set[str]) -> None:
         """The dtypes and devices in use, and which of the values now held share memory. Results come first."""

@@ -171,6 +171,11 @@ class Program:
         marks = (ast.unparse(mark) for function in functions for mark in function.decorator_list)
         return "triton" in self.source and any(mark.split("(")[0].split(".")[-1] == "jit" for mark in marks)
 
+    def with_calls(self, calls: list[StoredCall]) -> Program:
+        other = copy.copy(self)
+        other.calls = calls
+        return other
+
     def in_float64(self) -> Program:
         """With the very same values as in its own dtype, widened."""
         wide = copy.copy(self)

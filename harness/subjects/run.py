@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..numerics.tensors import convert_in_place, dense, digest, is_plain
 from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
 from .device import generator_state, seed_everything, synchronize
+from .modes import in_float64, in_modes, read_modes
 from .observer import Observer
 from .program import Instance, Program, place_step_counts, without_compilation
 
@@ -34,8 +35,17 @@ def random_state(device: str) -> str:
     return "".join(digest(state) for state in (torch.get_rng_state(), generator_state(device)) if state is not None)
 
 
-def grad_context(mode: str) -> Any:
+def grad_context(mode: str) -> torch.inference_mode | torch.set_grad_enabled:
     return torch.inference_mode() if mode == "inference" else torch.set_grad_enabled(mode != "none")
+
+
+def argument_slots(args: Sequence[object], kwargs: dict[str, object]) -> list[Slot]:
+    return [*walk(list(args), "args"), *walk(kwargs, "kwargs")]
+
+
+def as_previous(result: Slot) -> Slot:
+    path = f"previous_{result.path}" if result.path.startswith("out") else "previous"
+    return Slot(path, result.value, None)
 
 
 @dataclass
@@ -45,7 +55,7 @@ class Run(Observer):
     program: Program
     instance: Instance
     function: Any = None
-    mode: Any = None  # Entered around each call and its backward pass.
+    mode: torch_private.DispatchMode | None = None  # Entered around each call and its backward pass.
     wanted: Collection[Key] | None = None
     follows: Observation | None = None  # Each call starts from the state that this one's call before left.
     seed: int | None = None
@@ -55,19 +65,17 @@ class Run(Observer):
 
     def observe(self) -> Observation:
         seed_everything(self.program.seed if self.seed is None else self.seed, self.instance.device)
-        decode, default = self.instance.decoder(), torch.get_default_dtype()
+        decode = self.instance.decoder()
         initial = self.fingerprints(self.state())
+        calls = self.program.calls
+        if self.wanted:
+            calls = calls[: max(number for number, _ in self.wanted) + 1]
         earlier: list[Slot] = []
-        last = max((number for number, _ in self.wanted), default=None) if self.wanted else None
-        try:
-            torch.set_default_dtype(torch.float64 if self.program.widened else default)
-            for number, call in enumerate(self.program.calls[: None if last is None else last + 1]):
+        with in_modes(in_float64(read_modes()) if self.program.widened else read_modes()):
+            for number, call in enumerate(calls):
                 self.follow(number - 1)
                 earlier = self.call(number, call, decode, initial, earlier)
                 self.calls_done = number + 1
-        finally:
-            if self.program.widened:
-                torch.set_default_dtype(default)
         return self.seen
 
     def follow(self, call: int) -> None:
@@ -105,53 +113,64 @@ class Run(Observer):
         return args, kwargs
 
     def call(
-        self, number: int, call: StoredCall, decode: Decoder, initial: dict[str, Any], earlier: list[Slot]
+        self, number: int, call: StoredCall, decode: Decoder, initial: dict[str, object], earlier: list[Slot]
     ) -> list[Slot]:
         """`earlier` is what the call before returned, which this one must not write over. Returns the like."""
         args, kwargs = self.prepare(call, decode)
-
-        def inputs() -> list[Slot]:
-            return [*walk(args, "args"), *walk(kwargs, "kwargs")]
-
-        given = inputs()
+        given = argument_slots(args, kwargs)
         before = self.fingerprints(given)
-        backward = self.program.grad_mode(call) == "backward"
-        for slot in tensor_slots(given) if self.wanted is None and not number else ():
-            self.seen.scale = max(self.seen.scale, finite_rms(dense(slot.value)))
-            self.seen.has_marks |= bool(torch_private.shape_marks(slot.value))
-        looks = self.wanted is None and not backward and len(self.program.calls) > 1 and not self.seen.trains
-        learnt = [
-            slot.value for slot in tensor_slots(self.instance.state() if looks else []) if slot.value.requires_grad
-        ]
-        versions = list(map(fingerprint, learnt))
-        results = self.invoke(call, args, kwargs)
-        self.seen.trains |= versions != list(map(fingerprint, learnt))
+        runs_backward = self.program.grad_mode(call) == "backward"
+        if self.wanted is None and number == 0:
+            self.note_inputs(given)
+        with contextlib.nullcontext() if runs_backward else self.noting_training():
+            results = self.invoke(number, call, args, kwargs)
         for slot in results:
             self.keep(number, slot, "output")
         sources = [Slot(slot.path, decode.leaves.get(id(slot.value), slot.value), None) for slot in given]
-        if backward:
+        if runs_backward:
             self.backward(results)
-            # A later call or a compiled kernel could write to them; after eager's last call, nothing does.
-            copy = self.function is not None or number < len(self.program.calls) - 1
-            for slot in gradient_slots(sources + self.instance.state()):
-                self.keep(number, slot, "gradient", copy)
-                if slot.put:
-                    slot.put(None)
+            self.take_gradients(number, sources)
         else:
-            for slot in gradient_slots(sources):
-                if slot.value is not None:
-                    self.keep(number, slot, "gradient")
-        after, state = inputs(), self.instance.state() if backward else self.state()
-        changed = self.keep_changed(number, after, before, "input") | self.keep_changed(number, state, initial, "state")
-        self.keep_memory(number, given + state + results, results + after + state + earlier, changed)
+            self.keep_own_gradients(number, sources)
+        inputs = argument_slots(args, kwargs)
+        state = self.instance.state() if runs_backward else self.state()
+        changed = self.keep_changed(number, inputs, before, "input") | self.keep_changed(
+            number, state, initial, "state"
+        )
+        self.keep_memory(number, given + state + results, results + inputs + state + earlier, changed)
         # CUDA graphs reuse their output buffers by design, so only elsewhere must results outlive a call.
-        kept = tensor_slots(results) if self.instance.device == "cpu" else []
-        return [
-            Slot(f"previous_{slot.path}" if slot.path.startswith("out") else "previous", slot.value, None)
-            for slot in kept
-        ]
+        return list(map(as_previous, tensor_slots(results))) if self.instance.device == "cpu" else []
 
-    def invoke(self, call: StoredCall, args: list[Any], kwargs: dict[str, Any]) -> list[Slot]:
+    def note_inputs(self, given: list[Slot]) -> None:
+        for slot in tensor_slots(given):
+            self.seen.scale = max(self.seen.scale, finite_rms(dense(slot.value)))
+            self.seen.has_marks |= bool(torch_private.shape_marks(slot.value))
+
+    @contextlib.contextmanager
+    def noting_training(self) -> Iterator[None]:
+        """Whether a call changes a parameter by itself."""
+        is_of_interest = self.wanted is None and len(self.program.calls) > 1 and not self.seen.trains
+        state = tensor_slots(self.instance.state()) if is_of_interest else []
+        parameters = [slot.value for slot in state if slot.value.requires_grad]
+        before = list(map(fingerprint, parameters))
+        yield
+        self.seen.trains |= before != list(map(fingerprint, parameters))
+
+    def take_gradients(self, number: int, sources: list[Slot]) -> None:
+        # A later call or a compiled kernel could write to them; after eager's last call, nothing does.
+        needs_copy = self.function is not None or number < len(self.program.calls) - 1
+        for slot in gradient_slots(sources + self.instance.state()):
+            self.keep(number, slot, "gradient", needs_copy)
+            if slot.put:
+                slot.put(None)
+
+    def keep_own_gradients(self, number: int, sources: list[Slot]) -> None:
+        """Those that a backward pass within the call has given its inputs."""
+        for slot in gradient_slots(sources):
+            if slot.value is not None:
+                self.keep(number, slot, "gradient")
+
+    def invoke(self, number: int, call: StoredCall, args: list[Any], kwargs: dict[str, Any]) -> list[Slot]:
         device = self.instance.device
         autocast = self.program.autocast(call)
         drawn = random_state(device)
@@ -168,6 +187,7 @@ class Run(Observer):
             out = (self.instance.entry if self.function is None else self.function)(*args, **kwargs)
             if isinstance(out, types.GeneratorType):
                 out = list(out)
+            self.keep_modes(number, read_modes())
         synchronize(device)
         self.seen.streams.append(random_state(device))
         self.seen.random |= self.seen.streams[-1] != drawn

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from . import backends, called_module, dynamo, optional, unwrapped
+from . import backends, called_module, dynamo, is_freezing, optional, unwrapped
 from .entry_points import ACTS_FOR_USER, Function
 
 CALLS_DYNAMO = ("torch", "torch._dynamo.eval_frame", "torch._dynamo.decorators", __name__)
@@ -63,6 +63,11 @@ def compile_arguments(context: Any) -> dict[str, Any]:
 
 def is_inductor(context: Any) -> bool:
     return isinstance(getattr(backend_of(context), "config", None), dict)
+
+
+def folds_weights(context: Any) -> bool:
+    has_option = context is not None and is_inductor(context) and backend_of(context).config.get("freezing")
+    return bool(has_option or is_freezing())
 
 
 def has_own_generator(context: Any) -> bool:

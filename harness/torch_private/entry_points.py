@@ -24,7 +24,7 @@ TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian", "
 
 
 @dataclass
-class Subject:
+class CompiledObject:
     """One compiled object."""
 
     eager: Any  # What it should equal. None where that is not known.
@@ -35,6 +35,7 @@ class Subject:
     hides_state: bool = False  # It has its own copy of the parameters and buffers.
     has_autograd: bool = True
     returns_pullback: bool = False  # Its second result is a function, which is judged when it is called.
+    context: object = None  # Dynamo's, which says how it was compiled.
 
     def arguments(self, args: Any) -> Any:
         return tuple(args[0]) if self.boxed else args
@@ -54,8 +55,8 @@ class Watcher(Protocol):
     def is_idle(self) -> bool: ...
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
     def count_compiled(self) -> None: ...
-    def build(self, subject: Subject, inputs: Any, make: Function) -> Any: ...
-    def wrap(self, subject: Subject, compiled: Function) -> Function: ...
+    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> Any: ...
+    def wrap(self, subject: CompiledObject, compiled: Function) -> Function: ...
 
 
 def name_of(target: Any) -> str:
@@ -126,7 +127,7 @@ class EntryPoints:
         if compiled is model:
             return model
         function = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-        watched = self.watcher.wrap(Subject(model, name_of(model), by_dynamo), function)
+        watched = self.watcher.wrap(CompiledObject(model, name_of(model), by_dynamo), function)
         self.inside[watched] = function
         if function is compiled:
             return watched
@@ -151,7 +152,7 @@ class EntryPoints:
     def transform(self, real: Function, *args: Any, **kwargs: Any) -> Function:
         """A compiled call under a transform cannot be repeated by itself, so the transformed function is judged."""
         made = real(*args, **kwargs)
-        judged = self.watcher.wrap(Subject(made, f"torch.func.{real.__name__}", by_dynamo=True), made)
+        judged = self.watcher.wrap(CompiledObject(made, f"torch.func.{real.__name__}", by_dynamo=True), made)
 
         @functools.wraps(made, updated=[])
         def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -164,19 +165,19 @@ class EntryPoints:
     def jvp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
         if not self.watcher.judges_transform_here():
             return real(*args, **kwargs)
-        return self.watcher.wrap(Subject(real, "torch.func.jvp", by_dynamo=True), real)(*args, **kwargs)
+        return self.watcher.wrap(CompiledObject(real, "torch.func.jvp", by_dynamo=True), real)(*args, **kwargs)
 
     def vjp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
         if not self.watcher.judges_transform_here():
             return real(*args, **kwargs)
-        subject = Subject(real, "torch.func.vjp", by_dynamo=True, returns_pullback=True)
+        subject = CompiledObject(real, "torch.func.vjp", by_dynamo=True, returns_pullback=True)
         results, pullback, *rest = self.watcher.wrap(subject, real)(*args, **kwargs)
         eager = functools.partial(pull_back, real, args, kwargs)
-        return results, self.watcher.wrap(Subject(eager, "the result of torch.func.vjp", True), pullback), *rest
+        return results, self.watcher.wrap(CompiledObject(eager, "the result of torch.func.vjp", True), pullback), *rest
 
     def compile_graph(self, real: Function, *args: Any, boxed: bool = False, **kwargs: Any) -> Any:
         graph, inputs = [*args, *kwargs.values()][:2]
-        subject = Subject(graph, real.__name__, is_graph=True, boxed=boxed, has_autograd=not boxed)
+        subject = CompiledObject(graph, real.__name__, is_graph=True, boxed=boxed, has_autograd=not boxed)
         if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
             subject.eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         compiled = self.watcher.build(
@@ -188,7 +189,7 @@ class EntryPoints:
         program = [*args, *kwargs.values()][0]
         eager = copy.deepcopy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
         if self.watcher.compiles:
-            path = self.watcher.build(Subject(eager, real.__name__), None, lambda: real(*args, **kwargs))
+            path = self.watcher.build(CompiledObject(eager, real.__name__), None, lambda: real(*args, **kwargs))
         else:  # An empty file stands for the package.
             path = kwargs.get("package_path") or tempfile.mkstemp(".pt2")[1]
         self.watcher.count_compiled()
@@ -198,7 +199,7 @@ class EntryPoints:
 
     def load(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
-        subject = Subject(
+        subject = CompiledObject(
             copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True, has_autograd=False
         )
         loaded = real(path, *args, **kwargs) if self.watcher.compiles or eager is None else eager
@@ -211,7 +212,7 @@ class EntryPoints:
             loaded.load_constants = with_other_constants
         return self.callable_like(loaded, subject)
 
-    def callable_like(self, compiled: Any, subject: Subject) -> Any:
+    def callable_like(self, compiled: Any, subject: CompiledObject) -> Any:
         """Watched, and with all of its attributes."""
         call = self.watcher.wrap(subject, compiled)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Optional, Union
 
@@ -221,7 +221,7 @@ class BackwardTap:
 
 
 def repeat_passes(
-    passes: list[BackwardPass], results: dict[str, Any], leaves: dict[int, torch.Tensor]
+    passes: Sequence[BackwardPass], results: dict[str, Any], leaves: dict[int, torch.Tensor]
 ) -> dict[Source, torch.Tensor | None]:
     """Make the passes on a copy of the call, and return the last one's gradients. The others create graphs."""
     results, sources = dict(results), dict[Source, torch.Tensor](leaves.items())

@@ -245,7 +245,7 @@ def size_of(tensors: Collection[torch.Tensor]) -> int:
 
 
 @dataclass
-class Call:
+class CallObjects:
     """The original, or a copy while it is in place."""
 
     target: Any
@@ -291,7 +291,7 @@ class Snapshot:
         if any(map(torch.nn.parameter.is_lazy, tensors.values())):
             raise Refusal("it has lazy layers without weights yet; call it once first")
         self.variables, self.is_leaf = list(variables.values()), {n: t.is_leaf for n, t in tensors.items()}
-        self.original = Call(target, args, kwargs, self.variables, tensors)
+        self.original = CallObjects(target, args, kwargs, self.variables, tensors)
         self.requiring_grad = [number for number, tensor in tensors.items() if tensor.requires_grad]
         self.all_plain = all(map(is_plain, tensors.values()))
         self.size = len(self.pickled) + size_of(tensors.values())
@@ -302,6 +302,9 @@ class Snapshot:
             self.kept[number] = copier(tensor, True)[0]
             if torch_private.in_dual_level() and (tangent := torch_private.tangent_of(tensor)) is not None:
                 self.tangents[number] = copier.values(tangent)
+
+    def paths(self) -> dict[int, str]:
+        return self.original.paths(self.original.inputs() + self.original.state())
 
     @contextlib.contextmanager
     def copied_tensors(self, dtype: torch.dtype | None) -> Iterator[dict[int, tuple[torch.Tensor, torch.Tensor]]]:
@@ -316,11 +319,13 @@ class Snapshot:
             yield copies
 
     @contextlib.contextmanager
-    def copy(self, dtype: torch.dtype | None = None) -> Iterator[Call]:
+    def copy(self, dtype: torch.dtype | None = None) -> Iterator[CallObjects]:
         with self.copied_tensors(dtype) as copies, contextlib.ExitStack() as stack:
             loader = Loader(io.BytesIO(self.pickled), self.kept, {number: copy for number, (copy, _) in copies.items()})
             target, args, kwargs = loader.load()
             for variable in self.variables:
                 stack.callback(variable.set, variable.get())
                 variable.set(loader.load())
-            yield Call(target, args, kwargs, self.variables, {number: leaf for number, (_, leaf) in copies.items()})
+            yield CallObjects(
+                target, args, kwargs, self.variables, {number: leaf for number, (_, leaf) in copies.items()}
+            )

@@ -5,15 +5,17 @@ If its own check passes only then, the values that it compares are the ones that
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import torch_private
-from ..numerics.tensors import is_plain
-from ..numerics.walk import tensor_slots
-from .call import CallObserver, LiveCall
+from ..numerics.tensors import bitwise_equal, is_plain
+from ..numerics.walk import Slot
+from .call_observer import CallObserver
+from .live_call import LiveCall
+
+EagerResults = tuple[dict[str, Any], list[torch.Tensor]]  # By path, and the leaves that their gradients reach.
 
 
 class EagerGradients(torch.autograd.Function):
@@ -29,28 +31,22 @@ class EagerGradients(torch.autograd.Function):
         return None, *torch.autograd.grad(ends, context.graph[1], given, retain_graph=True, allow_unused=True)
 
 
-def with_eager_values(live: LiveCall, out: Any, aside: Callable[[Callable[[], Any]], Any]) -> Any:
-    def run_eager() -> tuple[dict[str, Any], list[torch.Tensor]]:
-        with live.snapshot.copy() as call:
-            reached = live.eager.run(CallObserver(call, live.eager.subject, ()))[1]
-        return {slot.path: slot.value for slot in reached}, [call.leaves[number] for number in live.sources]
+def run_eager(live: LiveCall) -> EagerResults:
+    with live.snapshot.copy() as call:
+        observer = CallObserver(call, live.subject, ())
+        observer.before()
+        reached = observer.after(live.case.call_target(observer))
+    return {slot.path: slot.value for slot in reached}, [call.leaves[number] for number in live.sources]
 
-    if (ran := aside(run_eager)) is None:
-        return out
-    eager, leaves = ran
+
+def with_eager_values(live: LiveCall, out: object, results: EagerResults) -> object:
+    eager, leaves = results
     differentiable = {}
     for slot in live.reached:
-        own, other = slot.value, eager.get(slot.path)
-        if isinstance(own, float) and isinstance(other, float) and slot.put:
-            slot.put(other)
-    for slot in tensor_slots(live.reached):
-        own, other = slot.value, eager.get(slot.path)
-        if isinstance(other, torch.Tensor) and is_plain(own) and (own.shape, own.dtype) == (other.shape, other.dtype):
-            if 0 not in own.stride() and not torch.equal(own.data, other.data):
-                with torch.inference_mode(own.is_inference()):
-                    own.data.copy_(other.data)
-            if slot.path.startswith("out") and own.grad_fn and other.grad_fn and own.stride() == other.stride():
-                differentiable[id(own)] = other
+        replacement = eager.get(slot.path)
+        overwrite(slot, replacement)
+        if slot.path.startswith("out") and can_take_graph_of(slot.value, replacement):
+            differentiable[id(slot.value)] = replacement
     if isinstance(out, float):
         return eager.get("out", out)
     if not differentiable:
@@ -58,3 +54,22 @@ def with_eager_values(live: LiveCall, out: Any, aside: Callable[[Callable[[], An
     linked = EagerGradients.apply((list(differentiable.values()), leaves), *live.sources.values())
     replacements = dict(zip(differentiable, linked))
     return torch_private.tree_map(lambda value: replacements.get(id(value), value), out)
+
+
+def are_like_tensors(own: object, other: object) -> bool:
+    if not isinstance(own, torch.Tensor) or not isinstance(other, torch.Tensor):
+        return False
+    return is_plain(own) and (own.shape, own.dtype) == (other.shape, other.dtype)
+
+
+def can_take_graph_of(own: torch.Tensor, other: torch.Tensor) -> bool:
+    return are_like_tensors(own, other) and bool(own.grad_fn and other.grad_fn) and own.stride() == other.stride()
+
+
+def overwrite(slot: Slot, replacement: torch.Tensor | float) -> None:
+    own = slot.value
+    if isinstance(own, float) and isinstance(replacement, float) and slot.put:
+        slot.put(replacement)
+    elif are_like_tensors(own, replacement) and 0 not in own.stride() and not bitwise_equal(own, replacement):
+        with torch.inference_mode(own.is_inference()):
+            own.data.copy_(torch.Tensor.detach(replacement))

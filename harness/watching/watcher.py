@@ -10,11 +10,12 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from .. import torch_private
+from ..comparison import Request
 from ..core import flags
 from ..core.evidence import Evidence, Failure, Proof, Stage
 from ..core.failures import describe_error, in_words
@@ -23,17 +24,20 @@ from ..core.jobs import Moment, Tally, WatchScript
 from ..core.judge import judge
 from ..core.verdict import FAILING, WORST_FIRST
 from ..numerics.observe import kind_of_call
-from ..numerics.walk import tensor_slots
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
 from ..subjects.generated import GeneratedCode
+from ..subjects.modes import read_modes
 from ..subjects.settings import execute
-from ..torch_private.compiled_functions import graphs_compiled
-from ..torch_private.entry_points import Function, Subject
-from .call import LiveCall
-from .gradients import BackwardPass, BackwardTap
-from .modes import aside, read_modes
-from .substitute import with_eager_values
+from ..torch_private.compiled_functions import context_of, graphs_compiled
+from ..torch_private.entry_points import CompiledObject, Function
+from .aside import Side, aside, on_side, this_thread
+from .call_case import generators
+from .compiling import Recompiles
+from .gradients import BackwardPass
+from .live_call import Draws, LiveCall, LiveOptions
+from .substitute import run_eager, with_eager_values
 
+T = TypeVar("T")
 MOST_REASONS = 5
 MOST_NEW_GRAPHS = 100
 
@@ -67,21 +71,31 @@ class Log(Protocol):
 
 class Watcher:
     def __init__(self, job: WatchScript, log: Log, code: GeneratedCode) -> None:
-        self.job, self.log, self.tally, self.moment, self.code = job, log, log.tally, log.moment, code
-        self.thread, self.lock = threading.local(), threading.RLock()
+        self.job = job
+        self.log = log
+        self.tally = log.tally
+        self.moment = log.moment
+        self.code = code
+        self.lock = threading.RLock()
         self.seconds = 0.0
         self.kinds: set[object] = set()  # Of the calls so far.
         self.proved: object = None
-        self.compared: set[tuple[str, str]] = set()
+        self.options = LiveOptions(
+            Request(tolerance=job.tolerance, for_report=True),
+            recompiles=Recompiles() if job.recompiles and job.compiles else None,
+            may_write=True,
+            judged_pairs=set(),
+        )
 
     @contextlib.contextmanager
     def within(self, stage: Stage) -> Iterator[None]:
-        self.moment.stage = self.thread.stage = stage
+        self.moment.stage = stage
         self.log.mark()
         try:
-            yield
+            with on_side(Side.COMPILED if stage is Stage.COMPILED else Side.EAGER):
+                yield
         finally:
-            self.moment.stage = self.thread.stage = None
+            self.moment.stage = None
             self.log.mark()
 
     @property
@@ -96,8 +110,8 @@ class Watcher:
         return users_line() in self.job.transforms
 
     def is_idle(self) -> bool:
-        stage = getattr(self.thread, "stage", None)
-        return stage is Stage.JUDGE or (stage is None and not torch_private.repeats_a_call())
+        side = this_thread.side
+        return side is Side.EAGER or (side is None and not torch_private.repeats_a_call())
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """torch.compile's, with the flag set laid over them."""
@@ -124,7 +138,7 @@ class Watcher:
                 execute(statements)
             yield
 
-    def build(self, subject: Subject, inputs: Any, make: Function) -> Any:
+    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> Any:
         """For the entry points that compile at once."""
         self.arguments({"by": subject.name})
         self.moment.place = f"{subject.name}{users_line()}"
@@ -142,8 +156,9 @@ class Watcher:
         self.moment.compiled += 1
         self.log.mark()
 
-    def wrap(self, subject: Subject, compiled: Function) -> Function:
+    def wrap(self, subject: CompiledObject, compiled: Function) -> Function:
         self.count_compiled()
+        subject.context = context_of(compiled)
 
         def eager(*args: Any, **kwargs: Any) -> Any:
             return subject.eager(*subject.arguments(args), **kwargs)
@@ -152,9 +167,9 @@ class Watcher:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return compiled(*args, **kwargs)
-            stage = getattr(self.thread, "stage", None)
-            function = compiled if (self.job.compiles and stage is not Stage.JUDGE) or subject.eager is None else eager
-            is_part_of_another = stage is not None or torch_private.repeats_a_call()
+            runs_compiled = self.job.compiles and this_thread.side is not Side.EAGER
+            function = compiled if runs_compiled or subject.eager is None else eager
+            is_part_of_another = this_thread.side is not None or torch_private.repeats_a_call()
             # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.
             if is_part_of_another or not self.lock.acquire(blocking=torch_private.backward_pass() is None):
                 return function(*args, **kwargs)
@@ -165,22 +180,30 @@ class Watcher:
 
         return watched
 
-    def judging(self, place: str, work: Callable[[], Any]) -> Any:
+    def judging(self, place: str, work: Callable[[], T]) -> T | None:
         """None where the work could not be done. No failure of ours may reach the program."""
-
-        def marked() -> Any:
-            self.thread.stage = Stage.JUDGE
-            return work()
-
         started = time.monotonic()
         try:
             with self.within(Stage.JUDGE):
-                return aside(marked)
+                return aside(work)
         except Exception as error:
             self.skip(place, in_words(error))
             return None
         finally:
             self.seconds += time.monotonic() - started
+
+    def examining(
+        self, live: LiveCall, place: str, work: Callable[[], Evidence | None]
+    ) -> tuple[bool, Evidence | None]:
+        """Also returns whether the work could be done."""
+
+        def examined() -> list[Evidence | None]:
+            with self.log.compiling():
+                return [work()]
+
+        outcome = self.judging(place, examined)
+        self.tally.beyond_bundles |= live.is_beyond_bundles
+        return (True, outcome[0]) if outcome else (False, None)
 
     def skip(self, place: str, why: str) -> None:
         known = self.tally.unjudged
@@ -191,8 +214,10 @@ class Watcher:
     def note(self, evidence: Evidence | None, place: str) -> None:
         if evidence is None:
             return
-        evidence, tally = replace(evidence, place=place), self.tally
-        if evidence.failure:
+        evidence = replace(evidence, place=place)
+        tally = self.tally
+        tally.tested_generator |= bool(evidence.generator and evidence.generator.runs)
+        if evidence.failure and evidence.stage is Stage.COMPILED:
             self.check_toolchain(evidence.failure)
         if evidence.eager:
             tally.devices = sorted({*tally.devices, *evidence.eager.devices})
@@ -211,22 +236,19 @@ class Watcher:
         has_failure = self.tally.worst and judge(self.tally.worst).verdict in FAILING
         return self.job.judges and not has_failure
 
-    def is_due(self, subject: Subject, place: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    def is_due(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, Any]) -> bool:
         """Every call is judged while time lasts, and after that each of a new kind."""
         kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
         is_new = kind not in self.kinds or place in self.job.new_graphs
         self.kinds.add(kind)
         return is_new or self.seconds < self.job.seconds
 
-    def prepare(self, subject: Subject, place: str, args: Any, kwargs: dict[str, Any]) -> LiveCall | None:
+    def prepare(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, Any]) -> LiveCall | None:
         if subject.eager is None:
             self.skip(place, "this process did not compile it as it now is, so it has no eager side")
             return None
         modes = read_modes()
-        live: LiveCall | None = self.judging(
-            place, lambda: LiveCall(subject, args, kwargs, modes, self.job.tolerance, self.compared, may_write=True)
-        )
-        return live
+        return self.judging(place, lambda: LiveCall(subject, args, kwargs, modes, self.options))
 
     def skip_under_mode(self, place: str, mode: str) -> None:
         if mode == torch_private.TRANSFORM:
@@ -236,7 +258,7 @@ class Watcher:
                 self.log.save()
         self.skip(place, f"it is called under {mode}")
 
-    def call(self, subject: Subject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         self.moment.calls += 1
         place = self.moment.place = f"compiled call {self.moment.calls} ({subject.name[:80]}{users_line()})"
         if self.job.other_random_numbers:
@@ -253,14 +275,14 @@ class Watcher:
             return self.run(subject, function, args, kwargs)
         return self.run_and_judge(live, place, functools.partial(self.run, subject, function, args, kwargs))
 
-    def run(self, subject: Subject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             with self.compiler():
                 return function(*args, **kwargs)
         finally:
             self.prove(subject)
 
-    def run_noting_graphs(self, subject: Subject, place: str, run: Callable[[], Any]) -> Any:
+    def run_noting_graphs(self, subject: CompiledObject, place: str, run: Callable[[], Any]) -> Any:
         """Only afterwards is it known that a call has a new graph. The driver then has the script run again."""
         before = graphs_compiled() if subject.by_dynamo else 0
         try:
@@ -271,34 +293,35 @@ class Watcher:
                 self.skip(place, "it compiled a new graph after the time for judging had run out")
                 self.log.save()
 
-    def run_and_judge(self, live: LiveCall, place: str, run: Callable[[], Any]) -> Any:
-        if live.first.random and self.job.compiles:
+    def run_and_judge(self, live: LiveCall, place: str, run: Callable[[], object]) -> object:
+        if live.case.first.random and self.job.compiles:
             self.use_eagers_generator()
-        tap = BackwardTap(live.sources) if live.sources and not torch.is_inference_mode_enabled() else None
+        tap = live.tap()
         try:
             out = run()
         except Exception as error:
-            self.raised(live, place, error)
+            self.judge_exception(live, place, error)
             raise
-        if live.raised:
-            self.raised(live, place, None)
-            return out
         modes = read_modes()
+        streams = generators()
         # A script that sets fallback_random itself asks for eager's very numbers.
-        found = self.judging(place, lambda: [live.judge_results(out, modes, self.tally.fallback_random)])
-        if not found:
+        draws = Draws(must_be_eagers=not self.tally.fallback_random, are_imposed=self.tally.fallback_random)
+        is_judged, evidence = self.examining(
+            live, place, lambda: live.examine_return(live.observe_return(out, modes, streams), draws)
+        )
+        if not is_judged:
             return out
         self.count()
-        self.tally.beyond_bundles |= live.is_beyond_bundles
-        self.note(evidence := found[0], place)
-        if live.eager.subject.hides_state and self.job.compiles:
+        self.note(evidence, place)
+        if live.eager_raises:
+            return out
+        if live.subject.hides_state and self.job.compiles:
             self.judging(place, live.advance)
         if self.job.substitutes:
-            return with_eager_values(live, out, functools.partial(self.judging, place))
+            results = self.judging(place, functools.partial(run_eager, live))
+            return with_eager_values(live, out, results) if results else out
         if tap and not (evidence and evidence.faults):
-            ends = {slot.path: slot.value for slot in tensor_slots(live.reached)}
-            tap.attach(ends, functools.partial(self.after_backward, live, place))
-            live.forget_original()
+            live.follow_gradients(tap, functools.partial(self.after_backward, live, place))
         return out
 
     def count(self) -> None:
@@ -312,25 +335,27 @@ class Watcher:
             execute(flags.compiler_statements({"fallback_random": True}))
             self.tally.fallback_random = True
 
-    def raised(self, live: LiveCall, place: str, error: Exception | None) -> None:
+    def judge_exception(self, live: LiveCall, place: str, error: Exception) -> None:
         modes = read_modes()
-        self.note(self.judging(place, lambda: live.judge_exception(error, modes)), place)
+        _, evidence = self.examining(live, place, lambda: live.examine_exception(error, modes, caller_may_catch=True))
+        both_raise_alike = evidence is not None and evidence.stage is Stage.EAGER
+        if not both_raise_alike:  # If nothing catches it, the script's ending will show that.
+            self.note(evidence, place)
         self.count()
 
     def after_backward(self, live: LiveCall, place: str, read: Callable[[], BackwardPass]) -> None:
         place = f"the backward pass of {place}"
-        if getattr(self.thread, "stage", None) is not None or not self.lock.acquire(blocking=False):
+        if this_thread.side is not None or not self.lock.acquire(blocking=False):
             self.skip(place, "it runs within another compiled call")
             return
         try:
             if self.is_judging:
-                evidence = self.judging(place, lambda: live.judge_gradients(read()))
-                self.tally.beyond_bundles |= live.is_beyond_bundles
+                _, evidence = self.examining(live, place, lambda: live.examine_backward(read()))
                 self.note(evidence, place)
         finally:
             self.lock.release()
 
-    def prove(self, subject: Subject) -> None:
+    def prove(self, subject: CompiledObject) -> None:
         """A script may clear dynamo's counters, so what they once showed is kept."""
         counted = torch_private.compile_counters() if subject.by_dynamo and self.job.compiles else None
         proof, tally = proof_of(counted) if counted else Proof(), self.tally

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..core.devices import packages
 from ..core.evidence import SelfCheck
+from ..core.judge import judge
 from ..errors import MachineError
 from ..hosts.execution.doctor import checks_for
 from ..hosts.execution.obstacles import device_obstacle
@@ -12,13 +13,13 @@ from .planning import Planner
 
 
 @dataclass(frozen=True)
-class Examined:
+class CheckedBuild:
     torch: str
     device: str
     check: SelfCheck
 
 
-def examine(planner: Planner) -> list[Examined]:
+def check_builds(planner: Planner) -> list[CheckedBuild]:
     runner, releases = planner.runner, (axes := planner.axes()).releases()
     axes.check()
     found = []
@@ -26,12 +27,12 @@ def examine(planner: Planner) -> list[Examined]:
         requirements = (*planner.requirements, *packages(device))
         try:
             if ruled_out := device_obstacle(device, release, runner.pool.machine):
-                raise MachineError(ruled_out.reason)
+                raise MachineError(judge(ruled_out).reason)
             runner.pool.provider.get(release, requirements)
         except MachineError as error:
-            found.append(Examined(release.name, device, SelfCheck("environment", False, str(error))))
+            found.append(CheckedBuild(release.name, device, SelfCheck("environment", False, str(error))))
             continue
         questions = [(name, release, requirements, device) for name in checks_for(device)]
         checks = work_through(questions, lambda question: runner.doctor.check(*question, again=True), runner.pool.jobs)
-        found += [Examined(release.name, device, check) for check in checks]
+        found += [CheckedBuild(release.name, device, check) for check in checks]
     return found

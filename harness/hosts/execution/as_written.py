@@ -16,7 +16,8 @@ from ...core.devices import is_accelerator, torch_device
 from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Tolerance
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
-from ...core.judge import contradicts, judge, judge_run
+from ...core.judge import judge
+from ...core.judge.scripts import contradicts
 from ...core.script_words import gap_in_bundle
 from ...core.verdict import FAILING, WORST_FIRST
 from ...files import read_json
@@ -79,11 +80,11 @@ class Watched:
 
     @property
     def fails(self) -> bool:
-        return bool(self.evidence.stage) and judge_run(self.evidence).verdict in FAILING
+        return bool(self.evidence.stage) and judge(self.evidence).verdict in FAILING
 
 
 def worst(found: list[Evidence]) -> Evidence:
-    return min(found, key=lambda evidence: WORST_FIRST.index(judge_run(evidence).verdict), default=Evidence())
+    return min(found, key=lambda evidence: WORST_FIRST.index(judge(evidence).verdict), default=Evidence())
 
 
 def tallies_of(outcome: Outcome[None]) -> dict[str, Tally]:
@@ -120,6 +121,7 @@ def gather(outcome: Outcome[None], tallies: dict[str, Tally], job: WatchScript) 
         compiled=sum(moment.compiled for moment in moments.values()),
         unjudged=[reason for tally in tallies.values() for reason in tally.unjudged][:5],
         fallback_random=any(tally.fallback_random for tally in tallies.values()),
+        tested_generator=any(tally.tested_generator for tally in tallies.values()) or None,
         device_changed=any(tally.device_changed for tally in tallies.values()),
         write_refused=bool(failure and REFUSED_WRITE.search(failure.message)) or None,
         tests_left_out=sum(tally.tests_left_out for tally in tallies.values()) or None,
@@ -138,6 +140,9 @@ class AsWritten:
         """`ways` are fields of WatchScript."""
         cell, script = self.cell, self.cell.bundle.script
         assert script
+        notes = [note for bundle in (cell.bundle, *script.others) for note in bundle.meta.notes]
+        # Where bundles hold all of its calls, their own cells compile again for whatever that decides.
+        ways["recompiles"] = bool(script.unrecorded or gap_in_bundle(notes, beyond_bundles=False))
         with one_execution(self.pool, script) as spec:
             seconds = self.pool.settings.timeout / 3
             job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds, **ways)
@@ -147,7 +152,6 @@ class AsWritten:
         evidence, seen = gather(outcome, tallies, job)
         reads = reads_of(outcome.folder, self.pool.settings.sandbox) if job.judges else []
         beyond_bundles = bool(job.transforms) or any(tally.beyond_bundles for tally in tallies.values())
-        notes = [note for bundle in (cell.bundle, *script.others) for note in bundle.meta.notes]
         seen = replace(
             seen,
             withheld=withheld(reads, {*task.variables, *task.environ}),
@@ -189,7 +193,7 @@ class AsWritten:
         if first.fails and not repeats and not explained():
             # Only a copy that is true to the original can convict it.
             control = self.run(compiles=False, **known)
-            script = replace(script, unfaithful=control.evidence.place if control.fails else None)
+            script = replace(script, differs_from_copy=control.evidence.place if control.fails else None)
             script = replace(script, without_compiler=control.script.ending if script.ending.status else None)
         if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled:
             return replace(first, script=script)

@@ -60,9 +60,10 @@ CHECKS: dict[str, list[list[Probe]]] = {
     ],
     "replays": [
         [
-            Probe("f = lambda x: x.exp().flip(1).cumsum(1)[:, -1] if is_compiling() else x.exp().sum(1)", "rounding"),
+            # Terms cancel in these two, so they differ by more than last digits, and only replays can pass them.
+            Probe("f = lambda x: x.flip(1).cumsum(1)[:, -1] if is_compiling() else x.sum(1)", "rounding"),
             Probe(
-                "f = lambda x: (x.float().exp() * 3).to(x) if is_compiling() else x.exp() * 3", "rounding", "bfloat16"
+                "f = lambda x: (x.float().exp() - 1).to(x) if is_compiling() else x.exp() - 1", "rounding", "bfloat16"
             ),
             Probe(f"f = lambda x: {NET} * (1.0001 if is_compiling() else 1)", "diverges"),
             Probe(f"f = lambda x: {NET} * (1.02 if is_compiling() else 1)", "diverges", "bfloat16"),

@@ -20,7 +20,8 @@ from ...core.devices import INTERPRETER
 from ...core.evidence import Evidence, ScriptRun, Tolerance
 from ...core.flags import READ_AT_IMPORT, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RecordScript, RunBisector, RunCell, WatchScript
-from ...core.judge import Cause, Judgement, judge, overrules
+from ...core.judge import Cause, Judgement, judge
+from ...core.judge.scripts import overrules
 from ...core.private_text import CONCEALED, conceal
 from ...core.serial import from_json, to_json
 from ...core.verdict import CLEAN, FAILING, TRANSIENT
@@ -174,7 +175,7 @@ class Runner:
     def measure(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
         """Run one cell's bundle without storing it. Also returns the code that was generated."""
         if ruled_out := obstacle(cell, self.pool.machine):
-            return self.record(cell, ruled_out), None
+            return self.record(cell, judge(ruled_out)), None
         task = task or self.cell_task(cell, trials=self.options.trials, losses=True)
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
@@ -202,7 +203,7 @@ class Runner:
     def settle(self, cell: Cell) -> Record | None:
         """The cell's record, if it can be had without running anything."""
         if ruled_out := obstacle(cell, self.pool.machine):
-            record, old = self.record(cell, ruled_out), self.store.find(cell.id, self.machine["id"])
+            record, old = self.record(cell, judge(ruled_out)), self.store.find(cell.id, self.machine["id"])
             if old and replace(old, finished=record.finished) == record:
                 return replace(old, cached=old.verdict == "skipped")
             return self.store.save(record)

@@ -14,20 +14,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from ...core import policy
 from ..noise import unit_roundoff
 from ..precision import Precision
 from ..tensors import HALVES, is_inexact_type, tensors_in
 
-# One rounding errs evenly within ±u at the foot of a binade, and ±u/2 at its head: 0.58u and 0.29u.
-CUT_ERROR = 0.5
-# Sleef, libm and CUDA promise 1 to 3.5 ulp for elementary functions. An even error of ±2 ulp has about 2u.
-FUNCTION_ERROR = 2.0
-# Adding n like terms in sequence rounds partial sums of k/n of the total, each by CUT_ERROR. Their squares add up
-# to (0.5u)² · n/3, which is 0.29u√n.
-GROWTH = 0.25
-LONGEST_GROWTH = 1 << 20  # Eager and inductor both split a longer sum into parts.
-LANES = 8  # The fewest float32 accumulators of a vectorised sum (AVX2).
-LONGEST_CHAIN = 4096  # Inductor's CPU sums start a new accumulator after so many terms. Drift beyond is a fault.
 SAMPLE = 64  # Elements looked at before a whole tensor is.
 OVERWRITING = ("bernoulli", "normal", "uniform", "random", "exponential", "fill", "zero", "copy")
 UNPERTURBED = ("attn_mask", "attn_bias", "mask", "running_mean", "running_var")
@@ -92,16 +83,16 @@ class Call:
 
     @property
     def growth(self) -> float:
-        return 1 + GROWTH * math.sqrt(min(self.length, LONGEST_GROWTH))
+        return 1 + policy.SUM_GROWTH * math.sqrt(min(self.length, policy.LONGEST_GROWTH))
 
     @functools.cached_property
     def roundoffs(self) -> float:
         """The relative error of a result, in u."""
         if self.length <= 1:
-            return 1.0 if self.kind is Kind.ROUNDED else FUNCTION_ERROR
+            return 1.0 if self.kind is Kind.ROUNDED else policy.FUNCTION_ERROR
         # Equal terms round the same way again and again, so their error grows with the chain, not its root.
         drifts = self.length > SAMPLE and all(map(repetitive, self.operands))
-        return self.growth + (min(self.length / LANES, LONGEST_CHAIN) / 16 if drifts else 0.0)
+        return self.growth + (min(self.length / policy.VECTOR_LANES, policy.LONGEST_CHAIN) / 16 if drifts else 0.0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,7 +182,7 @@ class OpRule:
     def narrow_error(self, call: Call, dtype: torch.dtype) -> float:
         """Relative to each term, for terms that cancel, and also to the result, for those that do not."""
         count = self.narrow_sums(call, dtype)
-        return unit_roundoff(dtype) * GROWTH * math.sqrt(count) if count else 0.0
+        return unit_roundoff(dtype) * policy.SUM_GROWTH * math.sqrt(count) if count else 0.0
 
     def is_exact(self, call: Call) -> bool:
         """Whether no partial sum can leave the whole numbers that the accumulator holds: 2^24, or 2^53."""
@@ -225,13 +216,17 @@ class OpRule:
     def operand_error(self, call: Call, dtype: torch.dtype) -> float:
         """Relative. Narrow operators accumulate in float32."""
         working = unit_roundoff(torch.float32 if dtype.itemsize <= 2 else dtype)
-        return working * call.growth + CUT_ERROR * self.cut(call, dtype) + self.narrow_error(call, dtype)
+        return working * call.growth + policy.CUT_ERROR * self.cut(call, dtype) + self.narrow_error(call, dtype)
 
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
         """Relative, and the same for equal values: adding one term many times errs the same way each time."""
-        if not 2 * LANES <= call.length <= operand.numel() or operand.dtype in HALVES or not has_runs(operand):
+        if (
+            not 2 * policy.VECTOR_LANES <= call.length <= operand.numel()
+            or operand.dtype in HALVES
+            or not has_runs(operand)
+        ):
             return 0.0
-        return unit_roundoff(operand.dtype) * min(call.length, LONGEST_CHAIN) / LANES
+        return unit_roundoff(operand.dtype) * min(call.length, policy.LONGEST_CHAIN) / policy.VECTOR_LANES
 
     def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
         """Whether an element's error can be found without its place or its neighbours, and so in blocks."""
@@ -248,7 +243,7 @@ class OpRule:
     def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         """What each element's error is proportional to, given the result's size, which may be overwritten."""
         if self.exponential:  # exp(x(1 + e)) errs by xe, and x is the result's logarithm.
-            size = size.mul_(size.clamp(min=1e-38).log_().abs_().mul_(CUT_ERROR / call.roundoffs).add_(1))
+            size = size.mul_(size.clamp(min=1e-38).log_().abs_().mul_(policy.CUT_ERROR / call.roundoffs).add_(1))
         return size.add_(first.abs()) if first is not None and call.kind is not Kind.ROUNDED else size
 
     def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:

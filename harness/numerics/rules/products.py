@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
+from ...core import policy
 from ..noise import unit_roundoff
 from ..tensors import HALVES
-from .base import CUT_ERROR, Call, OpRule
-
-FEWEST_PER_SPLIT, MOST_SPLITS = 64, 32  # Of a sum that cuBLAS divides among several blocks.
+from .base import Call, OpRule
 
 
 class Product(OpRule):
@@ -42,7 +41,7 @@ class Matmul(Product):
         return int(left.shape[-1])
 
     def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
-        splits = min(call.length // FEWEST_PER_SPLIT, MOST_SPLITS)
+        splits = min(call.length // policy.FEWEST_TERMS_PER_SPLIT, policy.MOST_SPLITS)
         return splits if dtype in call.precision.split_sums and splits > 1 else 0
 
     def keeps_dtype(self, call: Call) -> bool:
@@ -63,7 +62,7 @@ class Matmul(Product):
             return error
         # The product may be rounded before the bias is added, and where the two cancel it is as large as the bias.
         size = self.broadcast(addend, error.dim()).abs().to(error.dtype)
-        return error.add_(size, alpha=unit_roundoff(nominal) * CUT_ERROR)
+        return error.add_(size, alpha=unit_roundoff(nominal) * policy.CUT_ERROR)
 
 
 class ScaledMatmul(Matmul):

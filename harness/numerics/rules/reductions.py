@@ -6,8 +6,9 @@ import math
 
 import torch
 
+from ...core import policy
 from ..noise import unit_roundoff
-from .base import FUNCTION_ERROR, Call, OpRule
+from .base import Call, OpRule
 
 
 class Softmax(OpRule):
@@ -18,7 +19,7 @@ class Softmax(OpRule):
 class LogSoftmax(Softmax):
     def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         """A sum's relative error is its logarithm's absolute one."""
-        return size.div_(call.roundoffs).mul_(FUNCTION_ERROR).add_(1)
+        return size.div_(call.roundoffs).mul_(policy.FUNCTION_ERROR).add_(1)
 
 
 class RmsNorm(OpRule):

@@ -3,50 +3,83 @@
 from __future__ import annotations
 
 import abc
+import gc
 import importlib
 from collections.abc import Callable
-from typing import Any
 
-from ...core.evidence import Evidence, Failure
 from ...core.flags import DEFAULT_CANDIDATE, Settings
 from ...core.jobs import RunCell
 from ...core.protocol import Context
 from ...numerics.observe import Observation
+from ..bundle_case import BundleCase, BundleSampler
+from ..candidate import Candidate
 from ..program import Instance
 from ..run import Run
+from ..sampler import Sampler
 
 
-class Candidate(abc.ABC):
-    """Builds the side that should equal eager, and proves that it really ran."""
+class BundleCandidate(Candidate[BundleCase]):
+    """A kind has to say only how it is built, and prove that it ran."""
 
     def __init__(self, job: RunCell, context: Context) -> None:
         """Raises Unavailable where this build lacks something that the flag set needs."""
-        self.job, self.context, self.settings = job, context, job.program.settings
+        self.job = job
+        self.context = context
+        self.settings = job.program.settings
+        self.folds_weights = bool(self.settings.get("freezing"))
+        self.must_draw_as_eager = bool(self.settings.get("fallback_random"))
+        self.is_configured = False
+        self.built: tuple[Instance, Callable[..., object]] | None = None
 
-    def prepare(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
         """Called once eager has run, with whatever flags that called for."""
         self.settings = settings
 
     @abc.abstractmethod
-    def build(self, instance: Instance) -> Callable[..., Any]:
+    def build(self, instance: Instance) -> Callable[..., object]:
         """Return what is called in place of `instance.entry`."""
 
     def observe(self, run: Run) -> Observation:
         return run.observe()
 
-    @abc.abstractmethod
-    def evidence(self, failure: Failure | None) -> Evidence:
-        """What it knows of its runs so far. Without a `proof`, the cell cannot pass."""
+    def reset(self) -> None:
+        """Forget what has been compiled."""
 
-    def use_own_generator(self) -> bool:
-        """From now on, draw random numbers as it would for a user. False where it has drawn so all along."""
-        return False
+    def prepare(self, case: BundleCase) -> None:
+        if not self.is_configured:
+            # Inductor's own generator gives other numbers from the same seed.
+            imposed = {"fallback_random": True} if case.first.random else {}
+            self.configure({**imposed, **self.settings})
+            self.uses_eagers_generator = bool(self.settings.get("fallback_random"))
+            self.is_configured = True
+        if self.built is None:
+            instance = case.new_instance()
+            self.built = (instance, self.build(instance))
 
-    def release(self) -> None:  # noqa: B027
-        """Free what was built, before judging needs the memory."""
+    def run(self, case: BundleCase) -> Observation:
+        """What was built serves for the next run too, unless this one may have changed it."""
+        assert self.built
+        built = self.built
+        self.built = None
+        seen = self.observe(Run(case.program, *built, follows=case.follows))
+        if case.reusable and not seen.stateful:
+            self.built = built
+        return seen
+
+    def release(self) -> None:
+        self.built = None
+        self.reset()
+        gc.collect()  # If a kernel wrote out of bounds, freeing its memory should fail in the stage that ran it.
+
+    def recompiled(self) -> BundleCandidate:
+        self.release()
+        return self
+
+    def sampler(self, case: BundleCase) -> Sampler:
+        return BundleSampler(case, self.build, self.observe)
 
 
-def candidate_for(job: RunCell, context: Context) -> Candidate:
-    module = importlib.import_module(f"{__name__}.{job.program.settings.get('candidate', DEFAULT_CANDIDATE)}")
-    made: Candidate = module.CANDIDATE(job, context)
-    return made
+def candidate_for(job: RunCell, context: Context) -> BundleCandidate:
+    kind = job.program.settings.get("candidate", DEFAULT_CANDIDATE)
+    candidate: BundleCandidate = importlib.import_module(f"{__name__}.{kind}").CANDIDATE(job, context)
+    return candidate

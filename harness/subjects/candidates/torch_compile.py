@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from ..generated import GeneratedCode
 from ..program import Instance
 from ..run import Run
 from ..settings import execute
-from . import Candidate
+from . import BundleCandidate
 
 YOUNG_OBJECTS_WHILE_COMPILING = 50_000  # At Python's own threshold, a tenth of a compile is garbage collection.
 BUILD_FAILURES = ("CppCompileError", "CalledProcessError", "ImportError", "cpp_builder")
@@ -55,7 +56,7 @@ def is_toolchain_broken(failure: Failure) -> bool | None:
         return not torch_private.builds_a_kernel()
 
 
-class TorchCompile(Candidate):
+class TorchCompile(BundleCandidate):
     def __init__(self, job: RunCell, context: Context) -> None:
         super().__init__(job, context)
         self.backends_own: set[str] = set()  # Globals in which a custom backend keeps its counts and graphs.
@@ -73,8 +74,8 @@ class TorchCompile(Candidate):
         if lacking:
             raise Unavailable(f"torch {torch.__version__} lacks {' and '.join(lacking)}")
 
-    def prepare(self, settings: flags.Settings) -> None:
-        super().prepare(settings)
+    def configure(self, settings: flags.Settings) -> None:
+        super().configure(settings)
         execute(flags.compiler_statements(settings))
         torch_private.clear_counters()
         if not self.context.stock:
@@ -92,7 +93,7 @@ class TorchCompile(Candidate):
             self.backends_own |= {root(path) for path, _ in before ^ marks()} - {"model"}
             return compiled
 
-        self.release()  # A new model is traced again; its kernels stay cached.
+        self.reset()  # A new model is traced again; its kernels stay cached.
         backend = self.settings.get(
             "backend", own_backend if callable(instance.namespace.get("BACKEND")) else "inductor"
         )
@@ -132,12 +133,20 @@ class TorchCompile(Candidate):
             isa = torch_private.vector_isa()
         return Evidence(proof=proof_of(counted), compilation=counted, toolchain_broken=broken, vector_isa=isa)
 
-    def use_own_generator(self) -> bool:
-        if imposed := flags.uses_inductor(self.settings) and "fallback_random" not in self.job.program.settings:
-            execute(flags.compiler_statements({"fallback_random": False}))
-        return imposed
+    @contextlib.contextmanager
+    def own_generator(self) -> Iterator[TorchCompile | None]:
+        if not flags.uses_inductor(self.settings) or "fallback_random" in self.job.program.settings:
+            yield None
+            return
+        self.release()
+        execute(flags.compiler_statements({"fallback_random": False}))
+        try:
+            yield self
+        finally:
+            execute(flags.compiler_statements({"fallback_random": True}))
+            self.release()
 
-    def release(self) -> None:
+    def reset(self) -> None:
         torch.compiler.reset()
 
 

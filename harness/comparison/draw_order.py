@@ -9,20 +9,13 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core import policy
 from ..core.evidence import Output
-from ..numerics.compare import trouble
+from ..core.failures import trouble
 from ..numerics.envelope import finite_gap, rms
-from ..numerics.observe import Key, Observation
+from ..numerics.observe import Key, Observation, Values
 from ..numerics.openness import comparable
-from .eager import Eager
-
-FEW_DRAWS = 4  # Up to this many, every order is tried.
-MOST_SWAPS = 32
-EXPLAINED = 0.05  # An order explains a difference if it leaves no more than this share of it.
-# Two results that each lack one and the same draw share half of their movement, and a quarter where the second lacks
-# another of like effect. A small error in the arithmetic shares next to none.
-MOVED_ALONG = 0.2
-MANY_ELEMENTS = 64  # From here on, the distance between two random results hardly depends on chance.
+from ..subjects.case import Case
 
 State = list[torch.Tensor]
 
@@ -82,19 +75,19 @@ class Draws(torch_private.DispatchMode):
 
 
 def other_orders(draws: list[int]) -> Sequence[Sequence[int]]:
-    if len(draws) <= FEW_DRAWS:
+    if len(draws) <= policy.FEW_DRAWS:
         return list(itertools.permutations(draws))[1:]
-    places = range(0, len(draws) - 1, 1 + len(draws) // MOST_SWAPS)
+    places = range(0, len(draws) - 1, 1 + len(draws) // policy.MOST_SWAPS)
     swaps = [[*draws[:place], draws[place + 1], draws[place], *draws[place + 2 :]] for place in places]
     return [*swaps, draws[::-1]]
 
 
-def distance(left: Any, right: Any) -> float:
+def distance(left: object, right: object) -> float:
     pair = comparable(left, right)
     return rms(finite_gap(*pair)) if pair else float("inf")
 
 
-def share_of(eager: Any, reordered: Any, compiled: Any) -> float:
+def share_of(eager: object, reordered: object, compiled: object) -> float:
     """How far compiled has moved in the direction in which another order moves eager."""
     pairs = comparable(eager, reordered), comparable(eager, compiled)
     if pairs[0] is None or pairs[1] is None:
@@ -103,38 +96,41 @@ def share_of(eager: Any, reordered: Any, compiled: Any) -> float:
     return abs(float(effect @ fault)) / (float(effect @ effect) or 1.0)
 
 
-def results_in_other_orders(side: Eager, keys: list[Key]) -> tuple[list[dict[Key, Any]], bool]:
+def results_in_other_orders(case: Case, keys: list[Key]) -> tuple[list[Values], bool]:
     """Also returns whether those are all the orders that there are."""
     draws = Draws({})
-    side.observe(keys, draws)
+    case.observe(keys, draws)
     orders = other_orders(list(draws.kept))
-    return [side.observe(keys, Draws(draws.states_in(order))).values for order in orders], len(draws.kept) <= FEW_DRAWS
+    return [case.observe(keys, Draws(draws.states_in(order))).values for order in orders], len(
+        draws.kept
+    ) <= policy.FEW_DRAWS
 
 
-def follow_from_another_order(faults: list[Output], side: Eager, eager: Observation, compiled: Observation) -> bool:
+def follow_from_another_order(faults: list[Output], case: Case, compiled: Observation) -> bool:
     """True if an order gives compiled's results. Of many draws, also if the fault resembles an order's effect."""
+    eager = case.first
     call = min(fault.call for fault in faults)
     faults = [fault for fault in faults if fault.call == call]
     keys = [(call, fault.path) for fault in faults if fault.role == "output"]
-    if not eager.random or not keys or any(fault.kind != "values" for fault in faults):
+    if not keys or any(fault.kind != "values" for fault in faults):
         return False
     try:
-        outcomes, tried_all = results_in_other_orders(side, keys)
+        outcomes, tried_all = results_in_other_orders(case, keys)
     except Exception as error:  # The program refuses other draws, or does not run under a mode.
         trouble(error)
-        side.release()
+        case.release()
         return False
 
-    def explains(key: Key, values: dict[Key, Any]) -> bool:
+    def explains(key: Key, values: Values) -> bool:
         size = distance(eager.values[key], compiled.values[key])
-        return size > 0 and distance(values.get(key), compiled.values[key]) <= EXPLAINED * size
+        return size > 0 and distance(values.get(key), compiled.values[key]) <= policy.LEFT_BY_AN_ORDER * size
 
     def could_explain(key: Key) -> bool:
         own, others = eager.values[key], [values.get(key) for values in outcomes]
-        if not torch.is_tensor(own) or own.numel() < MANY_ELEMENTS:
+        if not torch.is_tensor(own) or own.numel() < policy.MANY_RANDOM_ELEMENTS:
             return False
         is_in_reach = distance(own, compiled.values[key]) <= 2 * max(distance(own, other) for other in others)
-        return is_in_reach and any(share_of(own, other, compiled.values[key]) >= MOVED_ALONG for other in others)
+        return is_in_reach and any(share_of(own, other, compiled.values[key]) >= policy.MOVED_ALONG for other in others)
 
     found = any(all(explains(key, values) for key in keys) for values in outcomes)
     return found or (not tried_all and all(map(could_explain, keys)))

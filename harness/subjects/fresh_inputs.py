@@ -1,17 +1,11 @@
-"""Fresh inputs that are distributed like the stored ones, and what became of them."""
+"""Fresh inputs that are distributed like the stored ones."""
 
 from __future__ import annotations
 
-import collections
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..core.evidence import Evidence, Trials
-from ..core.judge import judge
-from ..core.verdict import CLEAN, FAILING
 from ..numerics.tensors import FLOATS, Converter, is_plain
 from .codec import StoredCall
 
@@ -56,42 +50,3 @@ def fresh_calls(calls: list[StoredCall], seed: int) -> list[StoredCall]:
         return {key: renew(item) for key, item in value.items()} if type(value) is dict else value
 
     return [{**call, "args": renew(call["args"]), "kwargs": renew(call["kwargs"])} for call in calls]
-
-
-class TrialLog:
-    """Counts the trials, and keeps the first that fails or else the first that is inconclusive."""
-
-    def __init__(self, saved_input: Path) -> None:
-        self.saved_input = saved_input
-        self.counts = collections.Counter[str]()
-        self.failing: Evidence | None = None
-        self.inconclusive: Evidence | None = None
-
-    def add(self, number: int, evidence: Evidence, calls: list[StoredCall]) -> None:
-        verdict, comparison = judge(evidence).verdict, evidence.comparison
-        self.counts["run"] += 1
-        self.counts["crashing"] += evidence.failure is not None
-        self.counts["diverging"] += verdict == "diverges"
-        self.counts["inconclusive"] += verdict == "inconclusive"
-        self.counts["differing"] += bool(comparison and comparison.differing_outputs)
-        self.counts["outside_tolerance"] += bool(comparison and comparison.outside_tolerance)
-        if self.failing:
-            return
-        if evidence.failure or verdict == "diverges":
-            self.failing = replace(evidence, failing_trial=number)
-        elif verdict == "inconclusive" and not self.inconclusive:
-            self.inconclusive = replace(evidence, inconclusive_trial=number)
-        else:
-            return
-        torch.save({"__calls__": calls}, self.saved_input)
-
-    def beside(self, stored: Evidence) -> Evidence:
-        """The stored input must not hide a trial with a worse verdict, so that takes its place."""
-        verdict = judge(stored).verdict
-        counts: dict[str, Any] = dict(self.counts)
-        if self.failing and verdict not in FAILING:
-            stored = self.failing
-        elif self.inconclusive and verdict in CLEAN:
-            stored = self.inconclusive
-        trials = replace(Trials(stored_inconclusive=verdict == "inconclusive" or None), **counts)
-        return replace(stored, trials=trials)

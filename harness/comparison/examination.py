@@ -1,0 +1,71 @@
+"""`examine`: the steps from a case and a candidate to the evidence that `judge` reads."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from ..core import policy
+from ..core.evidence import Comparison, Evidence, Stage
+from ..numerics.compare import CompareOptions, compare
+from ..numerics.observe import Observation
+from ..subjects.candidate import Candidate
+from .exceptions import examine_candidates_exception, examine_eagers_exception
+from .float64 import with_second_look
+from .losses import measure_losses
+from .randomness import with_random_numbers
+from .request import Request
+from .rewrites import with_accuracy
+from .sides import C, describe_eager, is_training, run_candidate
+
+
+def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:
+    """Raises Refusal or Unavailable where a side cannot be run at all."""
+    if case.first.error:
+        return examine_eagers_exception(case, candidate, request)
+    request.enter(Stage.SETUP)
+    candidate.prepare(case)
+    request.enter(Stage.COMPILED)
+    compiled = run_candidate(case, candidate)
+    if compiled.error:
+        return examine_candidates_exception(case, candidate, compiled.error, request)
+    evidence = candidate.evidence(None)
+    if not request.keeps_compiled:
+        candidate.release()
+
+    request.enter(Stage.JUDGE)
+    comparison = request.remember(compiled, functools.partial(compare_results, case, candidate, compiled, request))
+    evidence = replace(
+        evidence, stage=Stage.DONE, eager=describe_eager(case, candidate, request), comparison=comparison
+    )
+    if not evidence.faults:
+        evidence = with_other_faults(evidence, case, candidate)
+    if not evidence.faults:
+        evidence = with_second_look(evidence, case, candidate, request)
+    if request.measures_losses and is_training(case.first):
+        evidence = replace(evidence, losses=measure_losses(case, candidate, compiled))
+    if case.first.random:
+        evidence = with_random_numbers(evidence, case, candidate, compiled, request)
+    if candidate.is_rewrite and evidence.faults and not evidence.generator:
+        evidence = with_accuracy(evidence, case, candidate, compiled)
+    return evidence
+
+
+def compare_results(case: C, candidate: Candidate[C], compiled: Observation, request: Request) -> Comparison:
+    options = CompareOptions(
+        listed=None if candidate.is_rewrite else request.listed,  # Its accuracy is that of the worst of all results.
+        tolerance=request.tolerance,
+        for_report=request.for_report,
+        measures_eager=request.measures_eager,
+        folds_weights=candidate.folds_weights,
+    )
+    if case.calls >= policy.MANY_CALLS:  # Most faults show at once, and then no more calls need be replayed.
+        comparison = compare(case, compiled, replace(options, first_call_only=True))
+        if comparison.faulty_outputs:
+            return comparison
+    return compare(case, compiled, options)
+
+
+def with_other_faults(evidence: Evidence, case: C, candidate: Candidate[C]) -> Evidence:
+    faults = candidate.other_faults(case)
+    return replace(evidence, comparison=Comparison.of_faults(faults)) if faults else evidence

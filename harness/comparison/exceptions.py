@@ -1,0 +1,94 @@
+"""The evidence where one side raises, or both do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from ..core import policy, words
+from ..core.evidence import Comparison, Evidence, Mismatch, Output, Stage
+from ..core.judge.failures import is_rejection_of_program
+from ..numerics.facts import ProgramFacts
+from ..numerics.noise import Noise
+from ..numerics.observe import Observation
+from ..numerics.pairing import mode_faults
+from ..numerics.precision import Precision
+from ..numerics.replay import Replay
+from ..subjects.candidate import Candidate
+from ..subjects.case import Case
+from .request import Request
+from .sides import C, describe_eager, run_candidate
+
+
+def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseException, request: Request) -> Evidence:
+    """Eager has returned."""
+    failure = case.describe_failure(error)
+    return replace(
+        candidate.evidence(failure),
+        stage=Stage.COMPILED,
+        eager=describe_eager(case, candidate, request),
+        failure=failure,
+        undefined_failure=undefined_cause(case, error),
+    )
+
+
+def examine_eagers_exception(case: C, candidate: Candidate[C], request: Request) -> Evidence:
+    """A program that eager rejects is broken, unless the compiler lets it through."""
+    error = case.first.error
+    assert error
+    failure = case.describe_failure(error)
+    broken = Evidence(Stage.EAGER, failure=failure)
+    # Another program may take more than the reference does, and a cast is our doing.
+    if candidate.is_rewrite or case.is_cast or not is_rejection_of_program(failure):
+        return broken
+    request.enter(Stage.AFTER_EAGER_RAISED)
+    try:
+        candidate.prepare(case)
+        compiled = run_candidate(case, candidate)
+    except Exception:  # This candidate cannot be tried here.
+        return broken
+    request.enter(Stage.JUDGE)
+    faults = ending_faults(case.first, compiled) if compiled.error is None or request.caller_may_catch else []
+    if not faults:
+        return broken
+    if compiled.error is None and (cause := undefined_cause(case, error)):
+        return replace(broken, undefined_failure=cause)
+    if compiled.error is None and not always_raises(case):
+        reason = f"eager raises {words.exception(failure)}, and compiled returns"
+        return Evidence(cannot_judge=f"{reason}, but so does eager on another run or with other rounding")
+    eager = describe_eager(case, candidate, request)
+    return replace(candidate.evidence(None), stage=Stage.DONE, eager=eager, comparison=Comparison.of_faults(faults))
+
+
+def ending_faults(eager: Observation, compiled: Observation) -> list[Output]:
+    faults = mode_faults(eager, compiled)
+    if not isinstance(compiled.error, type(eager.error)):
+        raised = type(compiled.error).__name__ if compiled.error else ""
+        mismatch = Mismatch("exception", type(eager.error).__name__, raised)
+        faults.insert(0, Output.of_mismatch(eager.failed_call, "the call", "state", mismatch))
+    return faults
+
+
+def replay_returns(case: Case, seed: int, facts: ProgramFacts | None = None) -> bool:
+    try:
+        case.replay((), Replay(Noise(seed, 1), Precision(), facts))
+    except Exception:
+        case.release()
+        return False
+    return True
+
+
+def always_raises(case: Case) -> bool:
+    if case.observe_first().error is None:
+        return False
+    return not any(replay_returns(case, seed) for seed in range(policy.FEWEST_REPLAYS))
+
+
+def undefined_cause(case: Case, error: BaseException) -> str | None:
+    """The operator that may as well raise on the operands that the program gives it, and why."""
+    if not isinstance(error, torch.linalg.LinAlgError):
+        return None
+    facts = ProgramFacts()
+    replay_returns(case, 0, facts)
+    return next((name for name, undefined in facts.undefined.items() if undefined.may_raise), None)

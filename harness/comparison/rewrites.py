@@ -1,0 +1,57 @@
+"""Whether a candidate that is another program is wrong, or only a less accurate algorithm for the same thing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..core import policy
+from ..core.evidence import Comparison, Evidence, Output, Rewrite
+from ..core.judge.doubt import Doubt, doubt
+from ..numerics.compare import CompareOptions, compare
+from ..numerics.envelope import real_dtype
+from ..numerics.noise import unit_roundoff
+from ..numerics.observe import Observation, unsteady_keys
+from ..subjects.candidate import Candidate
+from ..subjects.case import Case
+from .sides import C
+
+
+def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results: Observation) -> Evidence:
+    assert evidence.comparison
+    accuracies = [accuracy_of(fault, case.first) for fault in evidence.faults]
+    if None in accuracies:
+        return evidence
+    least_accurate = max(filter(None, accuracies), key=lambda accuracy: accuracy.factor)
+    reversed_case = candidate.as_case(results)
+    own = explained_by_own_rounding(reversed_case, case.first) if reversed_case else None
+    if own is None:
+        return replace(evidence, rewrite=least_accurate)
+    comparison = replace(evidence.comparison, coarsest=max(evidence.comparison.coarsest or 0, own.coarsest or 0))
+    return replace(evidence, comparison=comparison, rewrite=replace(least_accurate, own_rounding=True))
+
+
+def accuracy_of(fault: Output, reference: Observation) -> Rewrite | None:
+    """None for a fault that is no matter of accuracy."""
+    differences = fault.differences
+    dtype = real_dtype(reference.values.get((fault.call, fault.path)))
+    if not (
+        differences and dtype and differences.alike_finite and differences.magnitude and differences.compiled_error
+    ):
+        return None
+    one_rounding = policy.LEAST_ROUNDING_ERROR * unit_roundoff(dtype) * differences.magnitude
+    references_error = differences.eager_error or 0
+    factor = differences.compiled_error / max(references_error, one_rounding)
+    return Rewrite(path=fault.path, factor=factor, exact=references_error < one_rounding)
+
+
+def explained_by_own_rounding(candidate: Case, reference: Observation) -> Comparison | None:
+    """The comparison the other way round, if it passes beyond doubt. Replays reach only torch's own operators."""
+    try:
+        if unsteady_keys(candidate.first, candidate.again):  # The second run has nothing compiled, as replays have.
+            return None
+        comparison = compare(candidate, reference, CompareOptions(listed=None, for_report=False))
+    except Exception:
+        return None
+    is_in_doubt = any(doubt(output) > Doubt.SLIGHT for output in comparison.outputs)
+    is_open = any(output.bounds and output.bounds.open for output in comparison.outputs)
+    return None if comparison.faulty_outputs or is_in_doubt or is_open else comparison

@@ -1,0 +1,134 @@
+"""Verdicts on a run that raised or died, and telling the machine's faults from the compiler's."""
+
+import re
+import signal
+from typing import Optional
+
+from .. import words
+from ..evidence import Death, Evidence, Failure, Stage
+from .judgement import Cause, Judgement
+
+# Torch, g++ and the loader report these only as text. This is the one place that reads it.
+SIGNS = {
+    Cause.DISK_FULL: "No space left on device|Disk quota exceeded|File too large",
+    Cause.DAMAGED_CACHE: "file too short|invalid ELF header|cannot read file data|ELF load command"
+    r"|kernels/\S+: cannot open shared",
+    Cause.NO_COMPILER: r"InvalidCxxCompiler|No working C\+\+ compiler",
+    Cause.COMPILER_MEMORY: "Killed signal terminated program|virtual memory exhausted",
+    Cause.INTERRUPTED: r"(Terminated|Interrupt|Hangup) signal terminated program|\bKeyboardInterrupt\b"
+    r"|ld terminated with signal (1|2|9|15) |died with <Signals\.SIG(KILL|TERM|INT|HUP)",
+    Cause.NO_HEADERS: r"Python\.h: No such file",
+    Cause.EXHAUSTED: "Too many open files|Resource temporarily unavailable",
+    Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler",
+    Cause.GPU_BUSY: "_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|busy or unavailable|uncorrectable ECC",
+    Cause.GPU_UNUSABLE: "DeviceUnusable|no kernel image is available|device kernel image is invalid"
+    "|unsupported toolchain|driver on your system is too old|driver version is insufficient",
+    Cause.NO_CUDA_TOOLS: r"libcuda\.so[.\d]*:? cannot|cannot find -lcuda|CUDA_HOME environment variable is not set"
+    r"|Cannot find ptxas|cuda\.h: No such file",
+}
+# Inductor raises OutOfMemoryError for a kernel that asks for too many registers or too much shared memory.
+OUT_OF_MEMORY = re.compile(
+    r"(?is)\A(?!.*out of resource).*(MemoryError|(can't|cannot) allocate memory|out of memory|bad_alloc)"
+)
+# The interpreter's own frames, and ours that repair it. A failed check of an index is the kernel's doing.
+INTERPRETER_FAILS = re.compile(r"(?s)\A(?!.*index out of bounds).*(InterpreterError|runtime/interpreter\.py)")
+LACKS_DTYPE = re.compile(
+    r"not implemented for '|[Uu]nsupported (dtype|datatype|ScalarType)|(does not"
+    r"|doesn't) support \w*(Half|Float16)|Low precision dtypes not supported"
+)
+# No kernel raises these by itself; the OOM killer, a scheduler or a person does.
+FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
+REPROS_OWN_STAGES = (Stage.LOAD, Stage.EAGER, Stage.AFTER_EAGER_RAISED)
+
+
+def machine_fault(text: str) -> Optional[Cause]:
+    for cause, sign in SIGNS.items():
+        if re.search(sign, text):
+            return cause
+    return None
+
+
+def judge_death(death: Death, stage: Optional[Stage]) -> Judgement:
+    if death.trouble:
+        return Judgement("error", death.trouble)
+    if judgement := judge_stopped_process(death, stage):
+        return judgement
+    ending = words.ending(death.status)
+    if stage is Stage.COMPILED:
+        return Judgement("crashes", f"eager runs; compiled, the process {ending}", words.exit_of(death.status))
+    reason = f"the process {ending} {words.during(stage)}"
+    return Judgement("broken" if stage in REPROS_OWN_STAGES else "error", reason)
+
+
+def judge_stopped_process(death: Death, stage: Optional[Stage]) -> Optional[Judgement]:
+    """Where a limit or the machine ended it."""
+    where = words.during(stage)
+    ending = words.ending(death.status)
+    last_words = death.log[-1500:]
+    if death.killed_for == "time":
+        return Judgement("timeout", f"still running after {death.after or 0:.0f} s, {where}; --timeout allows more")
+    if death.killed_for == "memory":
+        return Judgement("error", f"stopped {where} for using more memory than allowed; --memory allows more")
+    if death.status in FROM_OUTSIDE:
+        return Judgement("error", f"the process {ending} {where}, from outside: perhaps for lack of memory")
+    if OUT_OF_MEMORY.search(last_words):
+        return Judgement("error", f"the process ran out of memory {where}")
+    if cause := machine_fault(last_words):
+        return Judgement("error", f"{cause.value}; the process {ending} {where}", cause=cause)
+    return None
+
+
+def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:
+    excuse = judge_machine_failure(failure, evidence.stage) or judge_interpreter_failure(failure, evidence)
+    if excuse:
+        return excuse
+    summary = words.exception(failure)
+    if evidence.undefined_failure:
+        side = "eager" if evidence.stage is Stage.EAGER else "compiled"
+        return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure})")
+    if evidence.toolchain_broken:
+        return Judgement("error", f"the C++ compiler cannot build even a trivial kernel here: {summary}")
+    if evidence.stage is Stage.COMPILED:
+        sides = "the reference runs; the candidate" if evidence.rewrite else "eager runs; compiled"
+        return Judgement("crashes", f"{sides} raises {summary}", f"raises {failure.type}")
+    if evidence.stage in REPROS_OWN_STAGES:
+        return judge_repros_own_failure(failure, evidence.stage, cast)
+    return Judgement("error", f"repromatrix failed {words.during(evidence.stage)}: {summary}")
+
+
+def judge_machine_failure(failure: Failure, stage: Optional[Stage]) -> Optional[Judgement]:
+    summary = words.exception(failure)
+    if OUT_OF_MEMORY.search(f"{failure.type} {failure.message}"):
+        return Judgement("error", f"out of memory {words.during(stage)}: {summary}")
+    if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
+        return Judgement("error", f"{cause.value}: {summary}", cause=cause)
+    if failure.type == "UnprotectedFiles":
+        return Judgement("error", failure.message)
+    return None
+
+
+def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[Judgement]:
+    if "InterpreterLimit" in failure.traceback:
+        limit = failure.message.splitlines()[0][:200]
+        return Judgement("skipped", f"{limit}. Make the tensors smaller, or use a GPU")
+    if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):
+        summary = words.exception(failure)
+        return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
+    return None
+
+
+def judge_repros_own_failure(failure: Failure, stage: Optional[Stage], cast: bool) -> Judgement:
+    summary = words.exception(failure)
+    if failure.type == "ModuleNotFoundError":
+        return Judgement("error", f"{summary}; list the package under `requirements` in repro.yaml")
+    if cast and LACKS_DTYPE.search(failure.message):
+        return Judgement("skipped", f"this release lacks an operator in this dtype: {summary}")
+    return Judgement("broken", f"fails {words.during(stage)}: {summary}")
+
+
+def is_rejection_of_program(failure: Failure) -> bool:
+    """Whether eager's exception says that the call is wrong, and not that the machine or torch lacks something."""
+    is_missing = failure.type in ("NotImplementedError", "ImportError", "ModuleNotFoundError")
+    if is_missing or LACKS_DTYPE.search(failure.message):
+        return False
+    return judge_machine_failure(failure, Stage.EAGER) is None

@@ -1,0 +1,42 @@
+"""The verdict on one bundle's run, or on one live call."""
+
+from dataclasses import replace
+
+from .. import words
+from ..evidence import Evidence
+from ..verdict import CLEAN, FAILING
+from .failures import judge_death, judge_exception
+from .judgement import Judgement
+from .values import judge_comparison
+
+
+def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
+    if evidence.death:
+        return judge_death(evidence.death, evidence.stage)
+    if evidence.unavailable is not None:
+        return Judgement("skipped", evidence.unavailable)
+    if evidence.refused is not None:
+        return Judgement("broken", evidence.refused)
+    judgement = allow_for_flawed_check(judge_sides(evidence, cast), evidence)
+    reason = judgement.reason
+    if evidence.rewrite and not evidence.failure:
+        reason = words.of_rewrite(reason)
+    resolution = evidence.comparison.coarsest if evidence.comparison else None
+    return replace(judgement, reason=words.failing_trial(evidence) + reason, resolution=resolution)
+
+
+def judge_sides(evidence: Evidence, cast: bool) -> Judgement:
+    if evidence.cannot_judge is not None:
+        return Judgement("inconclusive", evidence.cannot_judge)
+    if evidence.failure:
+        return judge_exception(evidence.failure, evidence, cast)
+    return judge_comparison(evidence)
+
+
+def allow_for_flawed_check(judgement: Judgement, evidence: Evidence) -> Judgement:
+    """A pass is worthless if the check is flawed. So is a failure that a flawed interpreter may have made."""
+    has_flawed_interpreter = evidence.interpreted and evidence.failed_checks
+    rests_on_check = judgement.verdict in CLEAN or (judgement.verdict in FAILING and has_flawed_interpreter)
+    if rests_on_check and (flaw := words.flaw_of_check(evidence)):
+        return Judgement("inconclusive", f"{flaw}. As measured, {judgement.reason}")
+    return judgement

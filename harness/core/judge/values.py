@@ -1,0 +1,103 @@
+"""Verdicts on two sides that both ran to their end."""
+
+import math
+from dataclasses import replace
+from typing import Optional
+
+from .. import policy, words
+from ..evidence import Comparison, EagerRun, Evidence, Output, Proof
+from ..verdict import Severity
+from .doubt import Doubt, doubt
+from .judgement import Judgement
+
+ROUNDING_STEPS = ("round", "floor", "ceil", "trunc")
+
+
+def judge_comparison(evidence: Evidence) -> Judgement:
+    comparison = evidence.comparison
+    proof = evidence.proof
+    eager = evidence.eager
+    if comparison is None or proof is None or eager is None:
+        return Judgement("error", "repromatrix failed: the worker answered without comparing anything")
+    if evidence.faults and (excused := excuse_faults(evidence, comparison, eager)):
+        judgement = excused
+    elif evidence.faults and proof.engaged:  # Dynamo can change a result even where it emits no graph.
+        judgement = judge_faults(evidence, comparison, eager)
+    elif lack := lack_of_proof(proof):
+        return Judgement("uncompiled", lack)
+    else:
+        judgement = judge_agreement(evidence, comparison, eager)
+    caveats = words.caveats(comparison, proof) + words.generator(evidence)
+    return replace(judgement, reason=judgement.reason + caveats)
+
+
+def lack_of_proof(proof: Proof) -> Optional[str]:
+    if not proof.engaged:
+        return proof.lacking or "the candidate never ran, so nothing was compared"
+    return proof.lacking
+
+
+def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Optional[Judgement]:
+    """Where something other than a bug may have moved the results beyond eager's rounding."""
+    faults = evidence.faults
+    if evidence.generator and evidence.generator.other_draws:
+        return Judgement("inconclusive", words.other_draws(faults[0], eager, evidence.generator))
+    is_narrow = any("float16" in dtype for dtype in eager.dtypes)
+    lists_all_faults = len(faults) == comparison.faulty_outputs
+    if is_narrow and lists_all_faults and all(map(may_have_flipped, faults)):
+        return Judgement("inconclusive", words.flipped(faults[0], eager))
+    rewrite = evidence.rewrite
+    if rewrite and rewrite.own_rounding and rewrite.factor <= policy.LESS_ACCURATE_FACTOR:
+        return Judgement("rounding", words.less_accurate(rewrite))
+    return None
+
+
+def may_have_flipped(fault: Output) -> bool:
+    """Backward may work a `round` out again from a value that was saved in 16 bits. Replays run it only once."""
+    differences = fault.differences
+    if fault.role != "gradient" or fault.step not in ROUNDING_STEPS or differences is None:
+        return False
+    limit = policy.FLIPPED_STEP_FACTOR * (differences.eager_error or 0)
+    return differences.alike_finite and (differences.compiled_error or math.inf) <= limit
+
+
+def severity(comparison: Comparison) -> Severity:
+    size = 1.0 if comparison.largest_fault is None else comparison.largest_fault
+    if size < policy.NEGLIGIBLE_FAULT:
+        return "negligible"
+    return "small" if size < policy.SMALL_FAULT else "large"
+
+
+def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
+    grade = severity(comparison)
+    reason = words.faults(evidence, eager, comparison.faulty_outputs, grade)
+    rewrite = evidence.rewrite
+    if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
+        reason += f"; {words.less_accurate(rewrite)}"
+    first = evidence.faults[0]
+    return Judgement("diverges", reason, f"{first.role} {first.kind}", severity=grade)
+
+
+def judge_agreement(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
+    """No result is a fault."""
+    if not comparison.observed:
+        return Judgement("broken", "the repro returns and changes nothing that can be compared")
+    if not comparison.differing_outputs:
+        return Judgement("unstable" if comparison.unobserved else "identical", words.all_equal(comparison))
+    weakest = max(comparison.outputs, key=doubt)
+    needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
+    float64_agrees = evidence.wide is not None and evidence.wide.outcome == "agrees"
+    if doubt(weakest) is Doubt.BEYOND_HELP or (needs_float64 and not float64_agrees):
+        return Judgement("inconclusive", words.unresolved(weakest, evidence, eager))
+    judgement = judge_harmless_differences(comparison, eager)
+    if needs_float64:
+        return replace(judgement, reason=judgement.reason + words.cleared(weakest, eager))
+    return judgement
+
+
+def judge_harmless_differences(comparison: Comparison, eager: EagerRun) -> Judgement:
+    undefined = [output for output in comparison.outputs if output.bounds and output.bounds.open]
+    if undefined or comparison.open_outputs == comparison.differing_outputs:
+        shown = (undefined or comparison.outputs)[0]
+        return Judgement("unstable", words.left_open(shown, comparison, eager))
+    return Judgement("rounding", words.rounding(comparison, eager))

@@ -1,0 +1,105 @@
+"""Doing our own work beside a running program, so that it notices nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import ctypes
+import enum
+import io
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Side(enum.Enum):
+    """What a call of a compiled function runs, while a thread is within a call that is being judged."""
+
+    EAGER = "eager"
+    COMPILED = "compiled"
+
+
+class ThreadState(threading.local):
+    side: Side | None = None  # None between calls.
+
+
+this_thread = ThreadState()
+
+
+@contextlib.contextmanager
+def on_side(side: Side) -> Iterator[None]:
+    before = this_thread.side
+    this_thread.side = side
+    try:
+        yield
+    finally:
+        this_thread.side = before
+
+
+class RandomState:
+    def __init__(self) -> None:
+        self.python = random.getstate()
+        self.cpu = torch.get_rng_state()
+        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+        self.numpy = sys.modules["numpy"].random.get_state() if "numpy.random" in sys.modules else None
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        torch.set_rng_state(self.cpu)
+        if self.cuda is not None:
+            torch.cuda.set_rng_state_all(self.cuda)
+        if self.numpy is not None:
+            sys.modules["numpy"].random.set_state(self.numpy)
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Without warnings, and with the random generators put back afterwards."""
+    state = RandomState()
+    try:
+        # The device's own autograd thread may be the one that is waiting.
+        with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        state.restore()
+
+
+def silenced() -> contextlib.AbstractContextManager[object]:
+    return contextlib.redirect_stdout(io.StringIO())
+
+
+def aside(work: Callable[[], T]) -> T:
+    """Do it in a new thread and wait. That has none of the caller's modes and hooks, and can leave none behind."""
+    result: Future[T] = Future()
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def run() -> None:
+        try:
+            on_card = contextlib.nullcontext() if card is None else torch.cuda.device(card)
+            with unnoticed(), silenced(), on_card, on_side(Side.EAGER):
+                found = work()
+            result.set_result(found)
+        except BaseException as error:
+            result.set_exception(error)
+
+    if card is not None:
+        torch.cuda.synchronize()
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
+    try:
+        thread.start()
+        wait([result])
+    except BaseException:  # The program's variables point at copies until that thread has unwound.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        if thread.is_alive():
+            thread.join()
+        raise
+    return result.result()

@@ -1,0 +1,240 @@
+"""One live call as a case. Every run is on fresh copies, and never on the caller's own objects."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..core.devices import INTERPRETER, INTERPRETS
+from ..core.evidence import Failure
+from ..core.failures import Refusal, describe_error
+from ..numerics.observe import Key, Observation, Values
+from ..numerics.precision import Precision, working_precision
+from ..numerics.walk import Slot, tensor_slots
+from ..subjects.case import Case, steps_seen_by
+from ..subjects.control_flow import plain_control_flow
+from ..subjects.device import seed_everything, synchronize
+from ..subjects.modes import Modes, autocasts, in_float64, in_modes, read_modes
+from ..subjects.run import cotangent, random_state
+from ..subjects.sampler import Move, Sampler
+from ..torch_private import DispatchMode
+from ..torch_private.entry_points import CompiledObject, Function
+from .aside import RandomState, Side, on_side
+from .call_observer import CallObserver
+from .gradients import BackwardPass, Source, repeat_passes
+from .side_effects import without_writes
+from .snapshot import CallObjects, Snapshot
+
+
+class NoCollectives(DispatchMode):
+    """Other ranks do not repeat a call when this one does, so a collective would wait for ever."""
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in func.namespace:
+            raise Refusal("it communicates with other ranks, so no rank can repeat it alone. Try it with one rank")
+        return func(*args, **kwargs)
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+
+
+def device_in_use() -> str:
+    return "cuda" if torch.cuda.is_initialized() else "cpu"
+
+
+def generators() -> str:
+    """Where the random generators stand."""
+    return random_state(device_in_use())
+
+
+class ProgramRaised(Exception):
+    """Tells an exception of the program's, which is in `seen`, from one of ours."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+@dataclass(eq=False)
+class CallCase(Case):
+    subject: CompiledObject
+    snapshot: Snapshot
+    modes: Modes
+    random: RandomState
+    paths: dict[int, str] = field(default_factory=dict)  # Of the snapshot's tensors, by number.
+    may_write: bool = False  # True in a private view of the files.
+    seeded_backward: bool = False  # The gradients for seeded cotangents are observed too.
+    may_run_backward: bool = False  # The program may go on to a backward pass of its own.
+    passes: Sequence[BackwardPass] = ()  # The program's own. Only the gradients of the last are observed, then.
+    forward: Observation | None = None  # What eager's call gave, where there are passes.
+    widened: bool = False
+    move: Move | None = None
+    # With these two, a candidate runs the same call in its own way.
+    side: Side = Side.EAGER
+    build: Callable[[Function], Function] | None = None
+
+    def observer(
+        self, call: CallObjects, wanted: Collection[Key] | None, mode: DispatchMode | None = None
+    ) -> CallObserver:
+        return CallObserver(call, self.subject, wanted, steps_seen_by(mode))
+
+    def observe_first(self) -> Observation:
+        try:
+            return self.observe_copy(None, None, self.widened, measures_inputs=True)
+        except ProgramRaised as raised:
+            return raised.seen
+
+    def observe(
+        self, wanted: Collection[Key] | None, mode: DispatchMode | None = None, wide: bool = False
+    ) -> Observation:
+        try:
+            return self.observe_copy(wanted, mode, wide or self.widened, measures_inputs=False)
+        except ProgramRaised as raised:
+            error = raised.seen.error
+        assert error
+        raise error
+
+    def observe_copy(
+        self, wanted: Collection[Key] | None, mode: DispatchMode | None, wide: bool, measures_inputs: bool
+    ) -> Observation:
+        with self.snapshot.copy(torch.float64 if wide else None) as call, on_side(self.side), self.guarded():
+            if self.move:
+                self.move(call.inputs() + call.state())
+            observer = self.observer(call, () if self.passes else wanted, mode)
+            observer.before()
+            if measures_inputs and not self.passes:
+                observer.measure_inputs()
+            reached = observer.after(self.call_target(observer, mode, wide))
+            if self.passes:
+                with mode or contextlib.nullcontext():
+                    gradients = repeat_passes(self.passes, {slot.path: slot.value for slot in reached}, call.leaves)
+                return self.of_gradients(gradients, wanted)
+            if self.seeded_backward:
+                self.run_seeded_backward(observer, reached, mode)
+            return observer.seen
+
+    def call_target(self, observer: CallObserver, mode: DispatchMode | None = None, wide: bool = False) -> object:
+        """In the modes and with the random state that the program's own call had."""
+        call = observer.call
+        self.random.restore()
+        before = generators()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(in_modes(in_float64(self.modes) if wide else self.modes))
+            if mode is not None:
+                stack.enter_context(plain_control_flow({}))
+                stack.enter_context(mode)
+            with as_the_programs(observer):
+                target = self.build(call.target) if self.build else call.target
+                out = target(*call.args, **call.kwargs)
+                synchronize(device_in_use())
+            observer.keep_modes(0, read_modes())
+        observer.seen.streams = [generators()]
+        observer.seen.random = observer.seen.streams != [before]
+        return out
+
+    def run_seeded_backward(self, observer: CallObserver, reached: list[Slot], mode: DispatchMode | None) -> None:
+        ends = [slot for slot in tensor_slots(reached) if slot.path.startswith("out") and slot.value.requires_grad]
+        leaves = {path: observer.call.leaves[number] for number, path in self.paths.items()}
+        sources = {path: leaf for path, leaf in leaves.items() if leaf.requires_grad}
+        if not ends or not sources:
+            return
+        cotangents = [cotangent(slot.value, slot.path, Sampler.cotangent_seed) for slot in ends]
+        with mode or contextlib.nullcontext(), as_the_programs(observer):
+            results = [slot.value for slot in ends]
+            gradients = torch.autograd.grad(results, list(sources.values()), cotangents, allow_unused=True)
+        for path, gradient in zip(sources, gradients):
+            observer.keep(0, Slot(f"{path}.grad", gradient, None), "gradient")
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Against what a repetition in eager must not do."""
+        with contextlib.ExitStack() as stack:
+            if self.side is Side.EAGER and has_other_ranks():
+                stack.enter_context(NoCollectives())
+            if self.side is Side.EAGER and not self.may_write:
+                stack.enter_context(without_writes())
+            yield
+
+    def path_of(self, source: Source) -> str:
+        return source if isinstance(source, str) else self.paths[source]
+
+    def of_gradients(
+        self, gradients: dict[Source, torch.Tensor | None], wanted: Collection[Key] | None = None
+    ) -> Observation:
+        forward = self.forward
+        assert forward
+        seen = Observation(dtypes=forward.dtypes, devices=forward.devices, random=forward.random, scale=forward.scale)
+        observer = CallObserver(CallObjects(None, (), {}, [], {}), self.subject, wanted, seen=seen)
+        for source, gradient in gradients.items():
+            observer.keep(0, Slot(f"{self.path_of(source)}.grad", gradient, None), "gradient", copy=wanted is None)
+        return seen
+
+    def initial(self, wanted: Collection[Key]) -> Values:
+        with self.snapshot.copy() as call:
+            observer = self.observer(call, wanted)
+            observer.before()
+            observer.after(())
+            return observer.seen.values
+
+    def autocasts(self) -> list[torch.dtype]:
+        return [] if self.widened else list(autocasts(self.modes).values())
+
+    def measure_precision(self) -> Precision:
+        if self.widened:
+            return Precision()
+        accelerators = self.first.devices - {"cpu", "meta"}
+        return working_precision(min(accelerators, default=INTERPRETER if INTERPRETS in os.environ else "cpu"))
+
+    def describe_failure(self, error: BaseException) -> Failure:
+        call = getattr(self.snapshot, "original", None)  # It is gone by the time of a backward pass.
+        return describe_error(error, call.target, call.args, call.kwargs) if call else describe_error(error)
+
+    def in_float64(self) -> CallCase:
+        return replace(self, widened=True)
+
+    def with_all_gradients(self) -> CallCase:
+        """Seeded cotangents stand in for those of a backward pass that is still to come."""
+        return replace(self, seeded_backward=True) if self.may_run_backward else self
+
+    def sample(self, seed: int) -> Observation:
+        return CallSampler(self).sample(seed)
+
+    def sampler(self) -> Sampler:
+        return CallSampler(self.with_all_gradients())
+
+
+@contextlib.contextmanager
+def as_the_programs(observer: CallObserver) -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        observer.seen = Observation(error=error)
+        observer.keep_modes(0, read_modes())
+        raise ProgramRaised(observer.seen) from None
+
+
+def case_of_call(
+    program: object, args: Sequence[object], kwargs: dict[str, object], modes: Modes, backward: bool = False
+) -> CallCase:
+    """For a call that nobody else will make."""
+    snapshot = Snapshot(program, args, kwargs)
+    return CallCase(
+        CompiledObject(None, ""), snapshot, modes, RandomState(), snapshot.paths(), seeded_backward=backward
+    )
+
+
+class CallSampler(Sampler):
+    def __init__(self, case: CallCase) -> None:
+        self.case = case
+
+    def sample(self, seed: int, move: Move | None = None) -> Observation:
+        seed_everything(seed, device_in_use())
+        return replace(self.case, random=RandomState(), move=move).plain()

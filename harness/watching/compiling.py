@@ -1,0 +1,105 @@
+"""Candidates that compile a live call afresh, and leave dynamo as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..core.evidence import Evidence, Failure, Proof
+from ..numerics.observe import Observation, unsteady_keys
+from ..subjects.candidate import Candidate
+from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
+from ..subjects.sampler import Sampler
+from ..torch_private import compiled_functions
+from ..torch_private.compiled_functions import separate_compiler_state
+from .aside import Side, on_side
+from .call_case import CallCase
+
+CompileArguments = dict[str, Any]  # Those of torch.compile.
+MOST_RECOMPILES = 6  # For one watched program, since each takes as long as its own compile did.
+
+
+def toolchain_evidence(failure: Failure) -> Evidence:
+    with on_side(Side.COMPILED):
+        return Evidence(toolchain_broken=is_toolchain_broken(failure))
+
+
+class CompileInPlace(Candidate[CallCase]):
+    """Within a separate state of the compiler that the caller has entered."""
+
+    def __init__(self, arguments: CompileArguments) -> None:
+        self.arguments = arguments
+
+    def compiled(self, case: CallCase) -> CallCase:
+        return replace(case, side=Side.COMPILED, build=functools.partial(torch.compile, **self.arguments))
+
+    def run(self, case: CallCase) -> Observation:
+        return self.compiled(case).plain()
+
+    def sampler(self, case: CallCase) -> Sampler:
+        return self.compiled(case).sampler()
+
+    def evidence(self, failure: Failure | None) -> Evidence:
+        return toolchain_evidence(failure) if failure else Evidence(proof=proof_of(torch_private.compile_counters()))
+
+
+class CompileAfresh(Candidate[CallCase]):
+    """Each run compiles as a new process would."""
+
+    def __init__(self, arguments: CompileArguments, is_inductor: bool, has_own_generator: bool) -> None:
+        self.in_place = CompileInPlace(arguments)
+        self.has_own_generator = has_own_generator
+        self.must_draw_as_eager = is_inductor and not has_own_generator
+        self.folds_weights = bool((arguments.get("options") or {}).get("freezing")) or torch_private.is_freezing()
+        self.proof: Proof | None = None
+
+    def run(self, case: CallCase) -> Observation:
+        self.uses_eagers_generator = case.first.random
+        with separate_compiler_state({"fallback_random": True} if case.first.random else {}):
+            seen = self.in_place.run(case)
+            self.proof = self.in_place.evidence(None).proof
+        return seen
+
+    def evidence(self, failure: Failure | None) -> Evidence:
+        return toolchain_evidence(failure) if failure else Evidence(proof=self.proof)
+
+    def repeats(self, case: CallCase, results: Observation) -> bool:
+        """Whether it gives these very results with its own random numbers."""
+        with separate_compiler_state({}):
+            return not unsteady_keys(self.in_place.run(case), results)
+
+    def recompiled(self) -> CompileAfresh:
+        return self
+
+    @contextlib.contextmanager
+    def own_generator(self) -> Iterator[CompileInPlace | None]:
+        if not self.has_own_generator:
+            yield None
+            return
+        with separate_compiler_state({"fallback_random": False}):
+            yield self.in_place
+
+
+class Recompiles:
+    """Decides whether a watched program's call may be compiled once more, to decide what its own run could not."""
+
+    def __init__(self) -> None:
+        self.purposes: set[Hashable] = set()
+
+    def allow(self, context: object, purpose: Hashable) -> CompileArguments | None:
+        """Once for each purpose. Not with the program's own backend, which may count calls, nor with CUDA graphs."""
+        if context is None or purpose in self.purposes or len(self.purposes) >= MOST_RECOMPILES:
+            return None
+        arguments = compiled_functions.compile_arguments(context)
+        backend = arguments.get("backend", "inductor")
+        uses_cuda_graphs = backend == "cudagraphs" or arguments.get("options", {}).get("triton.cudagraphs")
+        if not isinstance(backend, str) or uses_cuda_graphs:
+            return None
+        self.purposes.add(purpose)
+        return arguments
