@@ -32,7 +32,9 @@ def prepared():
 
 @contextlib.contextmanager
 def modes():
-    with torch.set_grad_enabled({grad}), torch.autocast("cpu", enabled={autocast}):
+    import torch._inductor.config as config
+
+    with config.patch({config}), torch.set_grad_enabled({grad}), torch.autocast("cpu", enabled={autocast}):
         yield
 
 
@@ -54,9 +56,7 @@ def options_of(code, settings):
     """The arguments of torch.compile, as source."""
     if "BACKEND" in code:
         return "{'backend': BACKEND}"
-    if options := flags.compiler_options(settings):
-        return repr({"options": options})
-    return repr({"backend": settings.get("backend", "eager")})
+    return repr({"backend": settings.get("backend", "inductor" if flags.compiler_options(settings) else "eager")})
 
 
 def write_program(bundle, path):
@@ -66,6 +66,7 @@ def write_program(bundle, path):
     driver = DRIVER.format(
         dtype=(meta.matrix.dtypes or ["float32"])[0],
         options=options_of(code, meta.settings),
+        config=flags.compiler_options(meta.settings),
         backward=meta.grad == "backward",
         train=meta.train,
         input=str(SAMPLE / "input.pt"),

@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+from cases import CASES
 from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, python, wait_for, with_torch, write_bundle
 
 pytestmark = pytest.mark.workers
@@ -186,3 +187,40 @@ def test_the_export_of_a_death_is_verified_however_much_it_prints(tmp_path):
     """
     write_bundle(tmp_path / "repros/dies", code, "settings: {backend: eager}\nexpected: {verdict: crashes}")
     assert "Verified" in cli("export", "dies", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout
+
+
+# Two of the faults that inductor can plant for its own tests.
+TWO_BUGS = "settings: {cpp.inject_relu_bug_TESTING_ONLY: accuracy, cpp.inject_log1p_bug_TESTING_ONLY: accuracy}"
+
+
+@pytest.mark.parametrize(("returned", "kept", "other"), [("b, a", "log1p", "relu"), ("a, b", "relu", "log1p")])
+def test_a_reduction_stays_with_the_bug_that_was_reported(tmp_path, returned, kept, other):
+    """The verdict names out[0]. Whichever of the two bugs comes first in the program, that one's must be kept."""
+    code = f"def f(x):\n    a = x.sin().relu()\n    b = x.abs().log1p()\n    return {returned}"
+    write_bundle(tmp_path / "repros/bugs", code, f"{TWO_BUGS}\nexpected: {{verdict: diverges}}")
+    assert "1 more result also wrong" in cells("bugs", "--torch", NEW, "--no-script", cwd=tmp_path)["bugs"]["reason"]
+    found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
+    assert kept in found["code"]
+    assert other not in found["code"]
+
+
+def test_cutting_source_stays_with_the_bug_that_was_reported(tmp_path):
+    code = """
+    def f(x):
+        a = x.sin()
+        b = x.cos()
+        if torch.compiler.is_dynamo_compiling():
+            a = a + 111
+            b = b + 222
+        return b, a
+    """
+    write_bundle(tmp_path / "repros/bugs", code, "settings: {backend: eager}")
+    found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
+    assert "222" in found["code"]
+    assert "111" not in found["code"]
+
+
+@pytest.mark.parametrize("name", ["only_eager_raises", "leaves_grad_mode"])
+def test_a_script_shows_a_lost_exception_and_a_changed_mode(tmp_path, name):
+    write_bundle(tmp_path / "repros/bug", CASES[name][0], "settings: {backend: eager}\nexpected: {verdict: diverges}")
+    assert "Verified" in cli("export", "bug", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout

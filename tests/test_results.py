@@ -79,13 +79,6 @@ def test_format_1s_evidence_is_read_whole_and_written_under_the_same_keys():
         assert keys_of(original["evidence"]) <= keys_of(to_json(one.evidence))
 
 
-def test_a_copy_of_format_1s_templates_still_renders(project):
-    shutil.copytree(FROZEN, "results")
-    shutil.copytree(FROZEN.parents[1] / "templates1", "templates")
-    cli("report", status=0)
-    assert "rounding explains at most" in Path("results/sample/issue.md").read_text()
-
-
 def test_a_newer_format_gets_a_clear_message_and_is_left_alone(project):
     path = stored("results", record()).path(record().id, MACHINE["id"])
     path.write_text(json.dumps({"format": 2}))

@@ -21,7 +21,7 @@ from ..watching.aside import Side, aside, on_side, silenced, this_thread, unnoti
 from ..watching.call_case import ProgramRaised, generators
 from ..watching.compiling import toolchain_evidence
 from ..watching.gradients import BackwardPass, BackwardTap
-from ..watching.live_call import Draws, LiveCall, LiveOptions
+from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
 from . import routing
 from .result import Result, result_of
@@ -120,7 +120,7 @@ class WatchedCall:
             return examine_new_compile(live, seen)
         # Another thread of the job may have drawn numbers too, so a count that differs is no fault.
         must_be_eagers = compiled_functions.is_inductor(context) and eager.streams == seen.streams
-        evidence = live.examine_return(seen, Draws(must_be_eagers))
+        evidence = live.examine_return(seen, DrawsOfCall(must_be_eagers))
         self.can_follow_gradients = not (evidence and evidence.generator)
         return evidence
 

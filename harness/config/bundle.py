@@ -12,6 +12,7 @@ import yaml
 
 from ..core.files import decode_python, write_atomically
 from ..core.jobs import ScriptSpec
+from ..core.python_names import PythonNames
 from ..errors import InputError, NoAnswer
 from ..files import digest_of, file_digest, read_bytes
 from . import document, names
@@ -154,7 +155,7 @@ def load_bundle(folder: Path, argument: str | None = None, name: str | None = No
         if (folder / "model.py").is_file():
             code = read_python(folder / "model.py")
             check_syntax(code, str(folder / "model.py"))
-            if "build" not in code and "import *" not in code:
+            if not any(map(PythonNames(code).defines, ("build", "*"))):
                 problems.append(f"{folder / 'model.py'}: define build(), returning an nn.Module or another callable.")
     except InputError as error:
         problems += error.problems

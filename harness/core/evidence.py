@@ -96,7 +96,7 @@ class Bounds:
     worst: Optional[Element] = None
     size: Optional[float] = None  # Of the largest fault, against its element or the result's RMS, whichever is larger.
     resolution: Optional[float] = None  # The smallest relative error of the whole result that would not have passed.
-    suspect: bool = False  # Further from both eager and float64 than last digits, and not sharply checked.
+    suspect: bool = False  # Further from both eager and float64 than last digits, and its bound is wider than those.
     vanishes: bool = False  # In float64 it is as good as zero, so eager's own is all rounding error.
     replayed: bool = True  # False: the bound is a rule of thumb.
     undefined: Optional[str] = None  # Which operator leaves elements open, and why.
@@ -291,7 +291,7 @@ class GeneratorTest:
 class Rewrite:
     """A candidate that is another program, and not this one compiled."""
 
-    own_rounding: bool = False  # Whether sharp replays of the candidate itself explain the faults.
+    own_rounding: bool = False  # Whether replays of the candidate itself explain the faults beyond doubt.
     path: Optional[str] = None  # The least accurate result, where every fault is a matter of accuracy.
     factor: float = 0.0  # Its RMS error against float64, over the reference's.
     exact: bool = False  # The reference errs less than one rounding there, which then takes its place.

@@ -290,6 +290,7 @@ class TracedCall:
     calls: int  # How many calls take these very steps.
     grad: str
     autocast: Optional[str]
+    names: dict[str, str]  # Of the results, inputs and state, by path.
 
 
 @dataclass(frozen=True)

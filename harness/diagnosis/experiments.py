@@ -6,10 +6,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..config.flags import LADDER
 from ..core import policy
+from ..core.devices import INTERPRETER
 from ..core.evidence import Output
+from ..core.failure_key import FailureKey
 from ..core.flags import Settings
 from ..core.jobs import LISTED
+from ..core.python_names import PythonNames
 from ..errors import ReproMatrixError
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
@@ -23,26 +27,40 @@ class OutOfTime(Exception):
     """The time budget is spent."""
 
 
-def fault_kind(fault: Output) -> tuple[bool, str]:
-    """Cutting a program turns results into inputs and state into arguments, so only gradients are set apart."""
-    return fault.role == "gradient", fault.kind
-
-
 def relative_size(fault: Output) -> float:
     """The error against the result as a whole, so that a last digit in a tiny element does not count."""
     found = fault.differences
     return min(1.0, (found.max_abs or 0) / (found.magnitude or 1e-300)) if found and found.alike_finite else 1.0
 
 
-def same_failure(original: Record, record: Record) -> bool:
-    if record.verdict != original.verdict:
-        return False
-    if record.verdict == "crashes":
-        places = {r.evidence.failure.function if r.evidence.failure else None for r in (original, record)}
-        return record.signature == original.signature and len(places) == 1
+def faults_like(original: Record, record: Record) -> list[Output]:
+    """Those that have the key of the original's first fault, and have not all but faded away."""
     first = original.evidence.faults[0]
-    alike = (fault for fault in record.evidence.faults if fault_kind(fault) == fault_kind(first))
-    return any(relative_size(fault) >= policy.FADING_ERROR * relative_size(first) for fault in alike)
+    least = policy.FADING_ERROR * relative_size(first)
+    alike = (fault for fault in record.evidence.faults if FailureKey.of_fault(fault) == original.failure_key)
+    return [fault for fault in alike if relative_size(fault) >= least]
+
+
+def same_failure(original: Record, record: Record, may_show_in: Callable[[str], bool] | None = None) -> bool:
+    """A wrong value has to be in the very same result, or else in one whose path `may_show_in` accepts."""
+    if original.verdict != "diverges" or record.verdict != "diverges":
+        return record.failure_key == original.failure_key
+    may_show_in = may_show_in or original.evidence.faults[0].path.__eq__
+    return any(may_show_in(fault.path) for fault in faults_like(original, record))
+
+
+def backends_below(cell: Cell) -> list[str]:
+    """Those that stop at an earlier stage than the cell's own, the earliest first."""
+    ladder = list(LADDER)
+    own = cell.settings.get("backend", "inductor")
+    return ladder[: ladder.index(own)] if own in ladder else ladder[:-1]
+
+
+def with_backend(cell: Cell, backend: str) -> Cell:
+    # Below inductor, only the program's own kernels would be launched.
+    if cell.device == INTERPRETER and not PythonNames(cell.bundle.code).uses("triton"):
+        cell = replace(cell, device="cpu")
+    return with_settings(cell, {**cell.settings, "backend": backend})
 
 
 def with_settings(cell: Cell, settings: Settings) -> Cell:
@@ -69,10 +87,12 @@ class Experiments:
 
     def measure_outputs(self, traced: Trace, reduction: Reduction) -> dict[str, Output]:
         """Run the reduction, and give the figures of each of its outputs in the last call, by name."""
-        names, calls = traced.outputs(reduction), len(reduction.calls)
-        record = self.run(materialise(self.runner, self.cell, traced, reduction), listed=2 * len(names) * calls)
-        paths = {f"out[{index}]" if len(names) > 1 else "out": name for index, name in enumerate(names)}
-        return {paths[o.path]: o for o in record.evidence.outputs if o.path in paths and o.call == calls - 1}
+        calls = len(reduction.calls)
+        listed = 2 * len(traced.outputs(reduction)) * calls
+        record = self.run(materialise(self.runner, self.cell, traced, reduction), listed=listed)
+        names = traced.names_by_path(reduction)
+        last = [output for output in record.evidence.outputs if output.call == calls - 1 and output.role == "output"]
+        return {names[output.path]: output for output in last if output.path in names}
 
     def outcome(self, candidate: T, make: Callable[[T], Cell]) -> Record | None:
         """None where the candidate cannot even be written."""
@@ -83,16 +103,22 @@ class Experiments:
                 self.known[repr(candidate)] = None
         return self.known[repr(candidate)]
 
-    def first(
-        self, candidates: Sequence[T], make: Callable[[T], Cell], holds: Callable[[Record], bool] | None = None
-    ) -> T | None:
-        """The first candidate that holds, by default that fails alike. The answer does not depend on the cores."""
-        holds = holds or (lambda record: same_failure(self.record, record))
-        for start in range(0, len(candidates), self.pool.jobs):
-            batch = candidates[start : start + self.pool.jobs]
-            for candidate, record in zip(
-                batch, work_through(batch, lambda c: self.outcome(c, make), self.pool.jobs), strict=True
-            ):
-                if record and holds(record):
+    def first(self, candidates: Sequence[T], make: Callable[[T], Cell], holds: Callable[[T, Record], bool]) -> T | None:
+        """The first candidate whose outcome holds. The answer does not depend on the cores."""
+        jobs = self.pool.jobs
+        for start in range(0, len(candidates), jobs):
+            batch = candidates[start : start + jobs]
+            records = work_through(batch, lambda candidate: self.outcome(candidate, make), jobs)
+            for candidate, record in zip(batch, records, strict=True):
+                if record and holds(candidate, record):
                     return candidate
         return None
+
+    def key_with_backend(self, cell: Cell, shows: Callable[[Record], bool]) -> FailureKey:
+        """Goes down the stages for as long as the failure shows. These runs build no kernel, and so are quick."""
+        first = cell.settings.get("backend", "inductor")
+        for backend in reversed(backends_below(cell)):
+            if not shows(self.run(with_backend(cell, backend))):
+                break
+            first = backend
+        return replace(self.record.failure_key, backend=first)

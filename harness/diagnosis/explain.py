@@ -1,18 +1,16 @@
 """The stage, the settings and the operation behind one cell's verdict."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..config.flags import LADDER
 from ..core import words
-from ..core.devices import INTERPRETER
 from ..core.jobs import RunBisector
 from ..core.verdict import CLEAN, FAILING
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.findings import Diagnosis, Explanation, Location
 from ..results.record import Record
-from .experiments import Experiments, same_failure, with_settings
+from .experiments import Experiments, backends_below, same_failure, with_backend
 from .locate import locate_failure, location
 from .rounding import locate_rounding
 from .settings import SettingSearch, spelled
@@ -20,11 +18,10 @@ from .settings import SettingSearch, spelled
 
 def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tuple[str, dict[str, str]]:
     """The first stage at which it shows, and each backend's verdict."""
-    cell, own = experiments.cell, experiments.cell.settings.get("backend", "inductor")
-    below = list(LADDER)[: list(LADDER).index(own)] if own in LADDER else list(LADDER)[:-1]
-    if cell.device == INTERPRETER and "triton" not in cell.bundle.code:  # Below inductor, nothing would be launched.
-        cell = replace(cell, device="cpu")
-    tried = [with_settings(cell, {**cell.settings, "backend": backend}) for backend in below]
+    cell = experiments.cell
+    own = cell.settings.get("backend", "inductor")
+    below = backends_below(cell)
+    tried = [with_backend(cell, backend) for backend in below]
     records = dict(zip(below, work_through(tried, experiments.run, experiments.pool.jobs), strict=True))
     first = next((backend for backend, record in records.items() if shows(record)), own)
     verdicts: dict[str, str] = {backend: record.verdict for backend, record in records.items()}

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from ..cells.cell import Cell
 from ..core.evidence import Output
+from ..core.failure_key import FailureKey
 from ..core.jobs import Step
 from ..errors import ReproMatrixError
 from ..results.findings import Location
-from .experiments import Experiments, fault_kind
+from .experiments import Experiments
 from .kernels import kernel_of
 from .minimize import Minimiser
 from .reductions import Reduction, Trace, trace
@@ -38,40 +40,45 @@ def smallest_part(minimiser: Minimiser) -> Reduction | None:
     return minimiser.best
 
 
-def locate_failure(experiments: Experiments) -> Location:
+def first_wrong_step(experiments: Experiments) -> Step | None:
     """Returning intermediates changes fusion, so what they show counts only if the failure survives it."""
-    runner, record = experiments.runner, experiments.record
-    found, cell = record.evidence.faults, experiments.cell
-    steps: list[Step] = []
-    if found and found[0].role == "output":
-        try:
-            traced = trace(runner, cell, found[0].call)
-            seen = {
-                name: output for name, output in measure_intermediates(experiments, traced).items() if output.is_fault
-            }
-            if any(name in seen and fault_kind(seen[name]) == fault_kind(found[0]) for name in traced.data.outputs):
-                steps = [next(step for step in traced.steps if seen.keys() & set(step.defines))]
-                text = (
-                    f"The two sides first part at {mention(steps[0])}; "
-                    "the failure survives returning every intermediate."
-                )
-        except ReproMatrixError:
-            pass  # The minimiser meets the same obstacle, and names it.
-    if not steps:
-        minimiser = Minimiser(experiments, steps_only=True)
-        if (reduction := smallest_part(minimiser)) is None:
-            text = (
-                f"No single operation can be named: {minimiser.untraceable}. "
-                "`repromatrix minimize` cuts the source instead."
-            )
-        else:
-            assert minimiser.traced is not None
-            steps, cell = minimiser.traced.kept(reduction), minimiser.make(reduction)
-            together = f"these {len(steps)} operations together: " if len(steps) > 1 else ""
-            text = (
-                "The smallest part that fails alike, given its real inputs, "
-                f"is {together}{', '.join(map(mention, steps[:8]))}."
-            )
+    faults = experiments.record.evidence.faults
+    if not faults or faults[0].role != "output":
+        return None
+    try:
+        traced = trace(experiments.runner, experiments.cell, faults[0].call)
+        outputs = measure_intermediates(experiments, traced)
+    except ReproMatrixError:  # The minimiser meets the same obstacle, and names it.
+        return None
+    behind = traced.names_behind(faults[0])
+    wrong = {name: output for name, output in outputs.items() if output.is_fault and name in behind}
+    keys = [FailureKey.of_fault(wrong[name]) for name in traced.data.outputs if name in wrong]
+    if experiments.record.failure_key not in keys:
+        return None
+    return next(step for step in traced.steps if wrong.keys() & step.defines)
+
+
+def failing_part(experiments: Experiments) -> tuple[list[Step], Cell, str]:
+    """Its steps, a cell that runs them, and both in words."""
+    if step := first_wrong_step(experiments):
+        text = f"The two sides first part at {mention(step)}; the failure survives returning every intermediate."
+        return [step], experiments.cell, text
+    minimiser = Minimiser(experiments, steps_only=True)
+    reduction = smallest_part(minimiser)
+    if reduction is None:
+        text = f"No single operation can be named: {minimiser.untraceable}."
+        return [], experiments.cell, f"{text} `repromatrix minimize` cuts the source instead."
+    assert minimiser.traced is not None
+    steps = minimiser.traced.kept(reduction)
+    listed = ", ".join(map(mention, steps[:8]))
+    if len(steps) > 1:
+        listed = f"these {len(steps)} operations together: {listed}"
+    return steps, minimiser.make(reduction), f"The smallest part that fails alike, given its real inputs, is {listed}."
+
+
+def locate_failure(experiments: Experiments) -> Location:
+    steps, cell, text = failing_part(experiments)
+    runner = experiments.runner
     shown, code = runner.measure(cell, runner.cell_task(cell, watch=True))
     fault = next(iter(shown.evidence.faults), None)
     return location(steps, text, kernel_of(code, [step.operator for step in steps], fault))

@@ -2,18 +2,20 @@
 
 import ast
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..core.failure_key import FailureKey
 from ..core.jobs import Inspect
 from ..core.words import count
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
 from . import edits
-from .experiments import Experiments
+from .experiments import Experiments, same_failure
 from .reductions import Reduction, Trace, materialise, trace
 from .shrink import halves, shrink
 
@@ -51,8 +53,35 @@ class Minimiser:
             return len(reduction.steps), "operation"
         return edits.count_statements(reduction.source), "statement"
 
+    @functools.cached_property
+    def key(self) -> FailureKey:
+        original = self.experiments.record
+        return self.experiments.key_with_backend(self.cell, functools.partial(same_failure, original))
+
+    def shows_failure(self, reduction: Reduction, record: Record) -> bool:
+        """A wrong value counts only where the original's can have come from. Any other is another bug."""
+        original = self.experiments.record
+        if reduction.source is not None or not original.evidence.faults:
+            return same_failure(original, record)
+        assert self.traced is not None
+        names = self.traced.names_by_path(reduction)
+        behind = self.traced.names_behind(original.evidence.faults[0])
+
+        def may_show_in(path: str) -> bool:
+            name = names.get(path.removesuffix(".grad"))
+            return name in behind if name else path == original.evidence.faults[0].path
+
+        return same_failure(original, record, may_show_in)
+
+    def keeps_failure(self, reduction: Reduction, record: Record) -> bool:
+        """A crash's frames tell its stage. For a wrong value, only the backends below can."""
+        shows = functools.partial(self.shows_failure, reduction)
+        if not shows(record):
+            return False
+        return record.verdict == "crashes" or self.experiments.key_with_backend(self.make(reduction), shows) == self.key
+
     def first(self, reductions: Sequence[Reduction]) -> Reduction | None:
-        found = self.experiments.first(reductions, self.make)
+        found = self.experiments.first(reductions, self.make, self.keeps_failure)
         if found is not None:
             self.history.append(found)
             self.improved(self.make(found), f"{count(*self.size(found))}, {self.make(found).bundle.size:,} bytes")
@@ -100,7 +129,12 @@ class Minimiser:
         except ReproMatrixError:
             return []
         wrong = {name for name, output in seen.items() if output.is_fault}
-        return [index for index, step in zip(pure, self.traced.kept(apart), strict=True) if wrong & {*step.defines}]
+        behind = self.traced.names_behind(found[0])
+        return [
+            index
+            for index, step in zip(pure, self.traced.kept(apart), strict=True)
+            if wrong.intersection(step.defines) and behind.intersection(steps[index].defines)
+        ]
 
     def single_out(self, reduction: Reduction) -> bool:
         """Try one step alone. Where it goes wrong on the least of inputs too, that is likely the final answer."""
@@ -110,7 +144,8 @@ class Minimiser:
             alone = replace(reduction, steps=(index,))
             hoped = []
             if not self.steps_only and index in found[1]:
-                hoped = [replace(self.least(alone), settings={})] * bool(reduction.settings) + [self.least(alone)]
+                least = self.least(alone)
+                hoped = [replace(least, settings={}), least] if reduction.settings else [least]
                 self.experiments.isolated.add(repr(hoped[-1]))  # Its trial can serve as its confirmation.
             if self.first([*hoped, alone]):
                 return True

@@ -8,11 +8,14 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.bundle import load_bundle, own_files, write_meta
+from ..core.evidence import Output
 from ..core.flags import Settings
 from ..core.jobs import Step, TraceCall, TracedCall, TracedTensors, WriteVariant
+from ..core.python_names import PythonNames
 from ..hosts.execution.runner import Runner
+from .statements import renamed, resized
 
-SHAPED = re.compile(r"view|reshape|expand|zeros|ones|full|empty|arange|norm|split|unflatten|rand|eye")
+TAKES_SIZES = re.compile(r"view|reshape|expand|zeros|ones|full|empty|arange|norm|split|unflatten|rand|eye")
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,7 @@ class Reduction:
 def set_apart(step: Step) -> Step:
     """The step with new names for its results, so that no other step uses them."""
     names = {name: f"{name}_apart" for name in step.defines}
-    statement = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), step.statement)
-    return replace(step, statement=statement, defines=list(names.values()))
+    return replace(step, statement=renamed(step.statement, names), defines=list(names.values()))
 
 
 @dataclass(frozen=True)
@@ -72,41 +74,88 @@ class Trace:
     def state(self, reduction: Reduction) -> list[str]:
         return [name for name in self.given(reduction) if self.data.values[name].kind != "input"]
 
+    def inputs(self, reduction: Reduction) -> list[str]:
+        return [name for name in self.given(reduction) if self.data.values[name].kind == "input"]
+
+    def names_by_path(self, reduction: Reduction) -> dict[str, str]:
+        """As the evidence of the reduction's own run has the paths."""
+        outputs = self.outputs(reduction)
+        return {
+            **{f"out[{index}]" if len(outputs) > 1 else "out": name for index, name in enumerate(outputs)},
+            **{f"args[{index}]": name for index, name in enumerate(self.inputs(reduction))},
+            **{f"model.{name}": name for name in self.state(reduction)},
+        }
+
+    def names_behind(self, fault: Output) -> set[str]:
+        """Those in which the cause of the traced program's fault can show. All of them, where that is not known."""
+        name = self.data.names.get(fault.path.removesuffix(".grad"))
+        if name is None:
+            return set(self.data.values)
+        # A gradient comes back through all that was computed from its tensor.
+        return self.descendants(name) if fault.role == "gradient" else self.ancestors(name)
+
+    def ancestors(self, name: str) -> set[str]:
+        """A step that writes in place may reach it through any view."""
+        names = {name}
+        for step in reversed(self.steps):
+            if step.mutates or names.intersection(step.defines):
+                names.update(step.uses)
+        return names
+
+    def descendants(self, name: str) -> set[str]:
+        names = {name}
+        for step in self.steps:
+            if step.mutates and names.intersection(step.uses):
+                return set(self.data.values)
+            if names.intersection(step.uses):
+                names.update(step.defines)
+        return names
+
     def declaration(self, name: str, reduction: Reduction) -> str:
         value = self.data.values[name]
-        zeros = f"torch.zeros({tuple(reduction.sizes.get(size, size) for size in value.shape)}, dtype={value.dtype})"
+        shape = tuple(reduction.sizes.get(size, size) for size in value.shape)
+        zeros = f"torch.zeros({shape}, dtype={value.dtype})"
         if value.kind == "parameter":
-            return f"self.{name} = torch.nn.Parameter({zeros}{'' if value.requires_grad else ', False'})"
-        return f'self.register_buffer("{name}", {zeros}{".requires_grad_()" * value.requires_grad})'
+            arguments = zeros if value.requires_grad else f"{zeros}, False"
+            return f"self.{name} = torch.nn.Parameter({arguments})"
+        buffer = f"{zeros}.requires_grad_()" if value.requires_grad else zeros
+        return f'self.register_buffer("{name}", {buffer})'
+
+    def body(self, reduction: Reduction) -> list[str]:
+        statements = [
+            resized(step.statement, reduction.sizes) if TAKES_SIZES.search(step.operator) else step.statement
+            for step in self.kept(reduction)
+        ]
+        attributes = {name: f"self.{name}" for name in self.state(reduction)}
+        returned = ", ".join(attributes.get(name, name) for name in self.outputs(reduction))
+        return [*(renamed(statement, attributes) for statement in statements), f"return {returned}".strip()]
 
     def code(self, reduction: Reduction) -> str:
-        def statement(step: Step) -> str:
-            if not SHAPED.search(step.operator):
-                return step.statement
-            return re.sub(
-                r"(?<![\w.-])\d+(?![\w.])", lambda size: str(reduction.sizes.get(int(size[0]), size[0])), step.statement
-            )
+        body = self.body(reduction)
+        inputs = self.inputs(reduction)
+        if state := self.state(reduction):
+            setup = ["super().__init__()", *(self.declaration(name, reduction) for name in state)]
+            methods = [function("__init__", ["self"], setup), function("forward", ["self", *inputs], body)]
+            program = "class Repro(torch.nn.Module):\n" + textwrap.indent("\n".join(methods), "    ")
+            build = function("build", [], ["return Repro()"])
+        else:
+            program = function("repro", inputs, body)
+            build = function("build", [], ["return repro"])
+        return "\n\n".join([head_of(program), program, build])
 
-        state = self.state(reduction)
-        inputs = [name for name in self.given(reduction) if name not in state]
-        body = "\n".join(
-            [*map(statement, self.kept(reduction)), f"return {', '.join(self.outputs(reduction))}".strip()]
-        )
-        body = textwrap.indent(
-            re.sub(r"\w+", lambda word: f"self.{word[0]}" if word[0] in state else word[0], body), "    "
-        )
-        head = "import torch\n" + "import torch.nn.functional as F\n" * bool(re.search(r"\bF\.", body))
-        head += '\nDEVICE = "cpu"  # Each cell sets its own.\n' * ("DEVICE" in body)
-        if not state:
-            return f"{head}\n\ndef repro({', '.join(inputs)}):\n{body}\n\n\ndef build():\n    return repro\n"
-        setup = "".join(
-            f"    {line}\n" for line in ["super().__init__()", *(self.declaration(name, reduction) for name in state)]
-        )
-        methods = f"def __init__(self):\n{setup}\ndef forward({', '.join(['self', *inputs])}):\n{body}"
-        return (
-            f"{head}\n\nclass Repro(torch.nn.Module):\n{textwrap.indent(methods, '    ')}\n"
-            "\n\ndef build():\n    return Repro()\n"
-        )
+
+def function(name: str, parameters: list[str], statements: list[str]) -> str:
+    return f"def {name}({', '.join(parameters)}):\n" + "".join(f"    {statement}\n" for statement in statements)
+
+
+def head_of(program: str) -> str:
+    names = PythonNames(program)
+    head = "import torch\n"
+    if names.mentions("F"):
+        head += "import torch.nn.functional as F\n"
+    if names.mentions("DEVICE"):
+        head += '\nDEVICE = "cpu"  # Each cell sets its own.\n'
+    return head
 
 
 def trace(runner: Runner, cell: Cell, call: int | None) -> Trace:
@@ -115,30 +164,36 @@ def trace(runner: Runner, cell: Cell, call: int | None) -> Trace:
     return Trace(outcome.value("it cannot be traced"), outcome.folder / "values.pt")
 
 
+def copy_modules(source: Path, target: Path) -> None:
+    for file in own_files(source):
+        if file.suffix == ".py":
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
 def materialise(runner: Runner, cell: Cell, traced: Trace | None, reduction: Reduction) -> Cell:
     """Write the reduction as a bundle in scratch space, and return the cell that runs it."""
-    folder, meta = runner.pool.scratch.new_folder("reduction"), cell.bundle.meta
-    own = meta.model_dump(
-        mode="json", include={"source", "reported_on", "seed", "train", "grad", "requirements"}, exclude_defaults=True
-    )
-    tensors = None
+    folder = runner.pool.scratch.new_folder("reduction")
+    kept_keys = {"source", "reported_on", "seed"}
     if reduction.source is None:
         assert traced is not None
-        state, mutated = traced.state(reduction), [name for step in traced.kept(reduction) for name in step.mutates]
-        inputs = [name for name in traced.given(reduction) if name not in state]
-        tensors = TracedTensors(str(traced.values), state, inputs, mutated)
-        own = {key: value for key, value in own.items() if key not in ("train", "requirements")}
-        own["grad"] = traced.data.grad
-        code, dtype = traced.code(reduction), "native"
+        mutated = [name for step in traced.kept(reduction) for name in step.mutates]
+        tensors = TracedTensors(str(traced.values), traced.state(reduction), traced.inputs(reduction), mutated)
+        new_keys = {"grad": traced.data.grad}
+        code = traced.code(reduction)
+        dtype = "native"
     else:
-        for file in own_files(cell.bundle.folder):
-            if file.suffix == ".py":
-                (folder / file.relative_to(cell.bundle.folder)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, folder / file.relative_to(cell.bundle.folder))
-        code, dtype = reduction.source, cell.dtype
+        copy_modules(cell.bundle.folder, folder)
+        tensors = None
+        kept_keys |= {"train", "grad", "requirements"}
+        new_keys = {}
+        code = reduction.source
+        dtype = cell.dtype
     (folder / "model.py").write_text(code, encoding="utf-8")
+    kept = cell.bundle.meta.model_dump(mode="json", include=kept_keys, exclude_defaults=True)
     axes = {"devices": [cell.device], "dtypes": [dtype], "flags": ["default"]}
-    write_meta(folder, {**own, "settings": reduction.settings, "matrix": axes})
+    write_meta(folder, {**kept, **new_keys, "settings": reduction.settings, "matrix": axes})
     job = WriteVariant(
         runner.program(cell), str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors
     )

@@ -50,10 +50,13 @@ class SettingSearch:
     def make(self, settings: Settings) -> Cell:
         return with_settings(self.cell, settings)
 
+    def first(self, candidates: list[Settings], holds: Holds) -> Settings | None:
+        return self.experiments.first(candidates, self.make, lambda settings, record: holds(record))
+
     def fewest(self, options: Settings, base: Settings, holds: Holds, least: int) -> Settings:
         def first(candidates: list[list[str]]) -> list[str] | None:
             tried = [{**base, **{key: options[key] for key in keys}} for keys in candidates]
-            found = self.experiments.first(tried, self.make, holds)
+            found = self.first(tried, holds)
             return None if found is None else candidates[tried.index(found)]
 
         return {key: options[key] for key in shrink(list(options), first, least)}
@@ -77,7 +80,7 @@ class SettingSearch:
         elif together and together.verdict == self.experiments.record.verdict:
             return {}, together
         else:  # Together they break something else, which says nothing of each alone.
-            single = self.experiments.first([{**base, key: value} for key, value in options.items()], self.make, cured)
+            single = self.first([{**base, key: value} for key, value in options.items()], cured)
             found = {key: value for key, value in (single or {}).items() if key not in base or base[key] != value}
         return found, self.experiments.outcome({**base, **found}, self.make) if found else together
 

@@ -1,6 +1,7 @@
 """Laying out the standalone script."""
 
 import ast
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..config.bundle import Bundle, own_files, read_python
 from ..core import devices, flags
 from ..core.files import PACKAGE
 from ..core.jobs import Spelled, SpelledCall
+from ..core.python_names import PythonNames, assigns_to
 from ..core.serial import to_json
 from ..privacy.paths import scrub
 from ..reports import templates
@@ -36,35 +38,55 @@ class ModelParts:
     imports: list[str]
     body: str
     resets: list[str]  # Statements that give its globals their first state again.
-    reset_names: list[str]
+
+
+def is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def leading_imports(tree: ast.Module) -> list[ast.stmt]:
+    head = itertools.takewhile(lambda node: is_import(node) or isinstance(node, ast.Expr), tree.body)
+    return [node for node in head if is_import(node)]
+
+
+def left_out_of_body(tree: ast.Module) -> list[ast.stmt]:
+    """What the script has in a place of its own, or does not need. One that shares a line with another stays."""
+    docstring = tree.body[:1] if ast.get_docstring(tree) is not None else []
+    others = [node for node in tree.body if is_main_guard(node) or assigns_to(node, "DEVICE")]
+
+    def has_own_line(node: ast.stmt) -> bool:
+        return sum(other.lineno <= node.lineno <= (other.end_lineno or 0) for other in tree.body) == 1
+
+    return list(filter(has_own_line, [*docstring, *leading_imports(tree), *others]))
+
+
+def reset_of(node: ast.stmt, names: PythonNames) -> str | None:
+    """The statement that gives a global its first state again, if a run can change that."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+        return None
+    stored = [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+    rebound = {name for part in ast.walk(names.tree) if isinstance(part, ast.Global) for name in part.names}
+    is_mutable = isinstance(node.value, ast.Call | ast.List | ast.Dict | ast.Set | ast.BinOp | ast.ListComp)
+    can_change = bool(stored) and (is_mutable or bool(rebound & set(stored)))
+    if not can_change or names.uses("torch.library", within=node):  # Operators can be registered only once.
+        return None
+    return f"{stored[0]} = {ast.unparse(node.value)}" if isinstance(node, ast.AnnAssign) else ast.unparse(node)
 
 
 def split_model(code: str) -> ModelParts:
-    tree, lines = ast.parse(code), code.split("\n")
-    dropped, imports, future, resets, names = set[int](), list[str](), list[str](), [], []
-    rebound = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
-    for index, node in enumerate(tree.body):
-        text = ast.unparse(node)
-        alone = sum(other.lineno <= node.lineno <= (other.end_lineno or 0) for other in tree.body) == 1
-        docstring = index == 0 and ast.get_docstring(tree) is not None
-        leading = is_import(node) and all(
-            is_import(before) or isinstance(before, ast.Expr) for before in tree.body[:index]
-        )
-        if alone and (docstring or leading or text.startswith(("if __name__ == '__main__'", "DEVICE = "))):
-            dropped |= set(range(node.lineno - 1, node.end_lineno or node.lineno))
-            (future if "__future__" in text else imports).extend([text] if leading and text != "import torch" else [])
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-            stored = [
-                part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-            ]
-            mutable = isinstance(node.value, ast.Call | ast.List | ast.Dict | ast.Set | ast.BinOp | ast.ListComp)
-            if stored and (mutable or rebound & set(stored)) and "library" not in text:
-                resets.append(f"{stored[0]} = {ast.unparse(node.value)}" if isinstance(node, ast.AnnAssign) else text)
-                names += stored
-    body = re.sub(
-        r"\n{4,}", "\n\n\n", "\n".join(line for number, line in enumerate(lines) if number not in dropped)
-    ).strip("\n")
-    return ModelParts(future, imports, body, resets, list(dict.fromkeys(names)))
+    names = PythonNames(code)
+    left_out = left_out_of_body(names.tree)
+    imports = [node for node in left_out if is_import(node) and ast.unparse(node) != "import torch"]
+    future = [node for node in imports if getattr(node, "module", None) == "__future__"]
+    dropped = {number for node in left_out for number in range(node.lineno, (node.end_lineno or node.lineno) + 1)}
+    body = "\n".join(line for number, line in enumerate(code.split("\n"), 1) if number not in dropped)
+    resets = (reset_of(node, names) for node in names.tree.body if node not in left_out)
+    return ModelParts(
+        future=list(map(ast.unparse, future)),
+        imports=[ast.unparse(node) for node in imports if node not in future],
+        body=re.sub(r"\n{4,}", "\n\n\n", body).strip("\n"),
+        resets=list(filter(None, resets)),
+    )
 
 
 def own_modules(bundle: Bundle) -> list[str]:
@@ -73,8 +95,8 @@ def own_modules(bundle: Bundle) -> list[str]:
         path.relative_to(bundle.folder).as_posix(): path for path in own_files(bundle.folder) if path.suffix == ".py"
     }
     files = {name.removeprefix("original/"): path for name, path in files.items() if name != "model.py"}
-    packages = {re.escape(name.partition("/")[0].removesuffix(".py")) for name in files}
-    if not any(re.search(rf"(?m)^\s*(from|import) {package}\b", bundle.code) for package in packages):
+    packages = {name.partition("/")[0].removesuffix(".py") for name in files}
+    if not PythonNames(bundle.code).uses(*packages):
         return []
     lines = ["import pathlib", "import tempfile", "", "MODULES = {"]
     for name, path in files.items():
@@ -100,31 +122,50 @@ def interpreter_lines() -> list[str]:
     ]
 
 
-def call_lines(
-    calls: list[SpelledCall], names: dict[str, str], is_module: bool, keeps_previous: bool, device: str
-) -> list[str]:
+def state_lines(call: SpelledCall) -> list[str]:
+    """What the recorded script did to the state before this call."""
     lines = []
-    for number, call in enumerate(calls):
-        for path, (text, is_tensor) in call.state.items():
-            if is_tensor and not path.endswith(".grad") and ".state[" not in path:
-                lines.append(f"{path}.data = {text}")
-            else:
-                lines.append(f"globals()[{path!r}] = {text}" if path.isidentifier() else f"{path} = {text}")
-        if number and call.backward and is_module:
+    for path, (text, is_tensor) in call.state.items():
+        if is_tensor and not path.endswith(".grad") and ".state[" not in path:
+            lines.append(f"{path}.data = {text}")
+        else:
+            lines.append(f"globals()[{path!r}] = {text}" if path.isidentifier() else f"{path} = {text}")
+    return lines
+
+
+def forward_lines(call: SpelledCall, device: str, returned: str | None) -> list[str]:
+    """`returned` is read right after the call, in its modes."""
+    contexts = [GRAD_CONTEXTS[call.grad]] if call.grad in GRAD_CONTEXTS else []
+    if returned and not contexts:
+        contexts.append("torch.enable_grad()")
+    if call.autocast:
+        contexts.append(f"torch.autocast(DEVICE, {call.autocast})")
+    if call.on_device and device != "cpu":
+        contexts.append("torch.device(DEVICE)")
+    body = ["out = fn(*args, **kwargs)"]
+    if returned:
+        body.append(f"mode = {returned}")
+    if contexts:
+        body = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in body)]
+    return [f"args, kwargs = {call.args}, {call.kwargs}", *body]
+
+
+def call_lines(spelled: Spelled, check: Check, names: dict[str, str], device: str) -> list[str]:
+    lines = []
+    for number, call in enumerate(spelled.calls[: check.calls]):
+        lines += state_lines(call)
+        if number and call.backward and spelled.is_module:
             lines.append("model.zero_grad()")
-        if number and keeps_previous:
+        if number and "previous_out" in check.form:
             lines.append("previous_out = out")
-        lines.append(f"args, kwargs = {call.args}, {call.kwargs}")
-        contexts = [GRAD_CONTEXTS[call.grad]] if call.grad in GRAD_CONTEXTS else []
-        contexts += [f"torch.autocast(DEVICE, {call.autocast})"] if call.autocast else []
-        contexts += ["torch.device(DEVICE)"] if call.on_device and device != "cpu" else []
-        lines += [f"with {', '.join(contexts)}:"] if contexts else []
-        lines.append(f"{'    ' if contexts else ''}out = fn(*args, **kwargs)")
+        lines += forward_lines(call, device, check.mode)
         if call.backward:
             outputs = ", ".join(path for path, _ in call.backward)
             cotangents = ", ".join(f"{names['cotangent']}({path}, {seed})" for path, seed in call.backward)
             lines.append(f"torch.autograd.backward([{outputs}], [{cotangents}])")
-    return lines + [f"torch.{device}.synchronize()  # A kernel's error surfaces only here."] * (device != "cpu")
+    if device != "cpu":
+        lines.append(f"torch.{device}.synchronize()  # A kernel's error surfaces only here.")
+    return lines
 
 
 def render_script(
@@ -140,7 +181,7 @@ def render_script(
         f"import {module}" for module in flags.CONFIGS.values() if any(line.startswith(module) for line in lines)
     ]
     state = [*(["*model.parameters()", "*model.buffers()"] if spelled.has_state else []), *spelled.loose]
-    own_backend = re.search(r"\bBACKEND = ", cell.bundle.code) and "backend" not in settings
+    own_backend = PythonNames(cell.bundle.code).defines("BACKEND") and "backend" not in settings
     device = devices.torch_device(cell.device)
     interpreter = interpreter_lines() if cell.device == devices.INTERPRETER else []
     text = templates.render(
@@ -159,12 +200,10 @@ def render_script(
         backend="BACKEND" if own_backend else repr(settings.get("backend", "inductor")),
         compile_call=flags.compile_call(settings),
         by_dynamo=settings.get("candidate") != flags.AOT_INDUCTOR,
-        mode=settings.get("mode"),
-        arguments=flags.compile_arguments(settings),
         seed=meta.seed,
         train=meta.train if spelled.is_module else None,
         state=state,
-        calls=call_lines(spelled.calls[: check.calls], names, spelled.is_module, "previous_out" in check.form, device),
+        calls=call_lines(spelled, check, names, device),
         backward=any(call.backward for call in spelled.calls),
         saved=saved,
         pytest=pytest,

@@ -34,7 +34,7 @@ class Stripped:
 
 
 def is_same_result(record: Record, other: Record) -> bool:
-    return (record.verdict, record.signature) == (other.verdict, other.signature)
+    return record.failure_key == other.failure_key
 
 
 def listed_strings(texts: list[str]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..cells.cell import Cell
 from ..config.bundle import Script
 from ..config.flags import spell
+from ..core.failure_key import FailureKey
 from ..core.judge import judge
 from ..core.script_words import ended
 from ..hosts.execution.as_written import AsWritten
@@ -46,7 +47,7 @@ class ScriptStripper:
     def still_fails(self, replaced: list[str]) -> bool:
         watched = self.runs(replaced).measure(lambda: False, repeats=True)
         found = judge(replace(watched.evidence, script=watched.script))
-        return (found.verdict, found.signature) == (self.record.verdict, self.record.signature)
+        return FailureKey.of(found.verdict, watched.evidence) == self.record.failure_key
 
     def unneeded_texts(self) -> list[str]:
         original = functools.cache(lambda: self.without_compiler([]))

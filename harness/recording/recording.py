@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import re
 import types
@@ -15,6 +16,7 @@ from .. import torch_private
 from ..core.failures import Refusal
 from ..core.flags import Settings
 from ..core.jobs import Digests
+from ..core.python_names import PythonNames
 from ..core.script_words import CALLS_LEFT_OUT
 from ..numerics.observe import fingerprint, kind_of_call
 from ..numerics.tensors import Converter, bitwise_equal, digest
@@ -71,6 +73,11 @@ class CallLog:
                 slot.value.register_hook(lambda gradient: call.update(grad="backward"))
         self.calls.append(call)
         self.outputs.append(output_digests(results))
+
+
+@functools.cache
+def mentions_gradients(definition: str) -> bool:
+    return PythonNames(definition).mentions("grad")
 
 
 class Recording(CallLog):
@@ -132,9 +139,9 @@ class Recording(CallLog):
         slots = [
             slot for name, get in self.writer.roots.items() for slot in walk(self.catalog.unwrap(get()), name, seen)
         ]
-        code = "".join(text for _, text in self.writer.source.definitions)
+        reads_gradients = any(mentions_gradients(text) for _, text in self.writer.source.definitions)
         steps = any(isinstance(get(), torch.optim.Optimizer) for get in self.writer.roots.values())
-        slots += gradient_slots(slots) if steps or ".grad" in code else []
+        slots += gradient_slots(slots) if steps or reads_gradients else []
         return [slot for slot in slots if not isinstance(slot.value, (Label, Opaque))]
 
     def changes(self, encode: Encoder, new_roots: set[str]) -> dict[str, Any]:

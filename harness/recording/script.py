@@ -10,7 +10,6 @@ import functools
 import importlib
 import json
 import os
-import sys
 import time
 import types
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from ..core.serial import to_json
 from ..file_view import writes
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.device import seed_everything
+from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import global_settings, main, modules, rewrite, without_gpu
 from .catalog import Catalog
 from .reads import ReadLog
@@ -60,7 +60,6 @@ class Recorder:
     def __init__(self, catalog: Catalog, context: Context) -> None:
         self.catalog, self.context = catalog, context
         self.baseline, self.backends = global_settings.snapshot(), torch_private.backends()
-        self.real_compile = torch.compile
         self.recordings: dict[Any, Recording] = {}
         self.problems: dict[Any, str] = {}
         self.calls = self.depth = self.resets = 0
@@ -72,9 +71,6 @@ class Recorder:
         return "cuda" if torch.cuda.is_initialized() or os.environ.get("CUDA_VISIBLE_DEVICES") else StandInDevice("cpu")
 
     def compile(self, model: Any = None, **arguments: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith("torch.") and caller != "torch.nn.modules.module":
-            return self.real_compile(model, **arguments)  # Eager torch.cond and flex_attention need the real one.
         if model is None:
             return functools.partial(self.compile, **arguments)
         if arguments.pop("disable", False):
@@ -151,9 +147,12 @@ class Recorder:
         return identity, self.first_dtypes.setdefault((compiled, identity), dtypes)
 
     def install(self) -> None:
-        torch.compile = self.compile
-        torch.compiler.reset = self.reset
-        torch_private.replace_entry_points(self.optimize, self.reset)
+        handlers: dict[Kind, Function] = {
+            "compile": lambda real, *args, **kwargs: self.compile(*args, **kwargs),
+            "optimize": lambda real, *args, **kwargs: self.optimize(*args, **kwargs),
+            "reset": lambda real: self.reset(),
+        }
+        Interceptor(handlers).install()
         modules.note_constructions()
         for name in ("assert_close", "assert_allclose"):
             setattr(torch.testing, name, lambda *args, **kwargs: None)
@@ -168,8 +167,8 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     torch.set_num_threads(1)
     os.environ["TMPDIR"] = str(context.temporary_folder)
     torch_private.before_saving(writes.assist(context).before_writing).start()
-    if "triton" in script.text and not context.gpu:
-        os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments.
+    if not context.gpu:
+        os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments of any kernels of its own.
     tree = ast.parse(script.text, script.path)
     rewrite.number_lambdas(tree)
     args = script.args if context.gpu else without_gpu.on_cpu(script.args)

@@ -20,11 +20,12 @@ from .. import torch_private
 from ..core.failures import Refusal
 from ..core.jobs import Step, TraceCall, TracedCall, TracedValue
 from ..core.protocol import Context
+from ..numerics.observe import root
 from ..numerics.tensors import Converter, dtype_name, is_plain, tensors_in
 from ..numerics.walk import tensor_slots, walk
 from ..subjects import settings
 from ..subjects.program import Program
-from ..subjects.run import Run
+from ..subjects.run import Run, argument_slots
 from .catalog import Catalog
 from .graph import spell
 from .source import Source
@@ -61,6 +62,7 @@ class Tracer(TorchFunctionMode):
         self.values: dict[str, torch.Tensor] = {}
         self.described: dict[str, TracedValue] = {}
         self.steps: list[Step] = []
+        self.by_path: dict[str, str] = {}  # The names of the call's results, inputs and state.
         self.given, self.bytes = Converter("cpu", copy=True), 0
 
     def name(self, tensor: torch.Tensor, hint: str, copy: Converter) -> str:
@@ -111,36 +113,44 @@ class Tracer(TorchFunctionMode):
             frame = frame.f_back
         return (frame.f_lineno, linecache.getline(self.filename, frame.f_lineno).strip()) if frame else (None, "")
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def name_given(self, tensor: torch.Tensor) -> None:
+        name = self.name(tensor, self.labels.get(id(tensor), "x"), self.given)
+        if isinstance(tensor, torch.nn.Parameter):
+            self.described[name] = replace(self.described[name], kind="parameter")
+        elif id(tensor) in self.labels:
+            self.described[name] = replace(self.described[name], kind="buffer")
+
+    def is_new(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and id(value) not in self.names
+
+    def add_step(self, operator: str, expression: str, result: object, uses: list[str], mutated: list[str]) -> None:
+        parts = result if isinstance(result, (list, tuple)) else [result]
+        are_new = list(map(self.is_new, parts))
+        targets = [
+            self.name(part, operator, Converter("cpu", copy=True)) if is_new else "_"
+            for part, is_new in zip(parts, are_new)
+        ]
+        unpacks_one = parts is result and len(parts) == 1
+        left = f"{targets[0]}," if unpacks_one else ", ".join(targets)
+        statement = f"{left} = {expression}" if any(are_new) else expression
+        defines = [name for name in targets if name != "_"]
+        self.steps.append(Step(operator, statement, defines, uses, mutated, *self.place()))
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in UNTRACEABLE:
             raise Refusal(f"it uses a tensor's {func.__name__}")
         operands = tensors_in([args, list(kwargs.values())])
         for tensor in operands:
-            if id(tensor) not in self.names:
-                name = self.name(tensor, self.labels.get(id(tensor), "x"), self.given)
-                if isinstance(tensor, torch.nn.Parameter):
-                    self.described[name] = replace(self.described[name], kind="parameter")
-                elif id(tensor) in self.labels:
-                    self.described[name] = replace(self.described[name], kind="buffer")
-        versions = list(map(torch_private.version_counter, operands))
+            if self.is_new(tensor):
+                self.name_given(tensor)
+        names = [self.names[id(tensor)] for tensor in operands]
+        before = list(map(torch_private.version_counter, operands))
         result = func(*args, **kwargs)
-        mutated = [
-            self.names[id(t)] for t, version in zip(operands, versions) if torch_private.version_counter(t) != version
-        ]
-        results = tensors_in(result)
-        if mutated or any(id(tensor) not in self.names for tensor in results):
-            operator, text = self.expression(func, args, kwargs)
-            uses = list(dict.fromkeys(self.names[id(tensor)] for tensor in operands))
-            parts = result if isinstance(result, (list, tuple)) else [result]
-            fresh = [isinstance(part, torch.Tensor) and id(part) not in self.names for part in parts]
-            targets = [
-                self.name(part, operator, Converter("cpu", copy=True)) if new else "_"
-                for part, new in zip(parts, fresh)
-            ]
-            left = ", ".join(targets) + "," * (parts is result and len(parts) == 1)
-            statement, defines = f"{left} = {text}" if any(fresh) else text, [name for name in targets if name != "_"]
-            self.steps.append(Step(operator, statement, defines, uses, mutated, *self.place()))
+        after = map(torch_private.version_counter, operands)
+        mutated = [name for name, old, new in zip(names, before, after) if old != new]
+        if mutated or any(map(self.is_new, tensors_in(result))):
+            self.add_step(*self.expression(func, args, kwargs), result, list(dict.fromkeys(names)), mutated)
         return result
 
 
@@ -149,24 +159,33 @@ def trace_call(job: TraceCall, context: Context) -> TracedCall:
     settings.apply_shared(job.program.settings)
     program = Program(job.program)
     instance = program.instantiate()
-    tracers: list[tuple[Tracer, list[str]]] = []
+    tracers: list[Tracer] = []
 
-    def traced(*args: Any, **kwargs: Any) -> Any:
+    def traced(*args: object, **kwargs: object) -> object:
         state = tensor_slots(instance.state())
         labels = {id(slot.value): slot.path.rpartition(".")[2] for slot in state}
         tracer = Tracer(str(program.folder / "model.py"), labels)
         with tracer:
             result = instance.entry(*args, **kwargs)
-        returned = (tracer.names.get(id(slot.value)) for slot in tensor_slots(walk(result, "out")))
-        tracers.append((tracer, list(filter(None, returned))))
+        slots = tensor_slots([*walk(result, "out"), *argument_slots(args, kwargs), *state])
+        tracer.by_path = {slot.path: tracer.names[id(slot.value)] for slot in slots if id(slot.value) in tracer.names}
+        tracers.append(tracer)
         return result
 
     chosen = len(program.calls) - 1 if job.call is None else job.call
     program.calls = program.calls[: chosen + 1]
     Run(program, instance, traced, wanted=()).observe()
-    tracer, outputs = tracers[chosen]
-    alike = [other.values for other, _ in tracers if other.steps == tracer.steps]
+    tracer = tracers[chosen]
+    alike = [other.values for other in tracers if other.steps == tracer.steps]
     torch.save(alike, context.path("values.pt"))
-    call, autocast = program.calls[chosen], program.autocast(program.calls[chosen])
-    modes = program.grad_mode(call), dtype_name(autocast) if autocast else None
-    return TracedCall(tracer.steps, outputs, tracer.described, len(alike), *modes)
+    call = program.calls[chosen]
+    autocast = program.autocast(call)
+    return TracedCall(
+        steps=tracer.steps,
+        outputs=[name for path, name in tracer.by_path.items() if root(path) == "out"],
+        values=tracer.described,
+        calls=len(alike),
+        grad=program.grad_mode(call),
+        autocast=dtype_name(autocast) if autocast else None,
+        names=tracer.by_path,
+    )

@@ -1,20 +1,15 @@
 """Recording what a run found as repro.yaml's `expected`."""
 
-import io
 import itertools
 import json
-import re
 from collections.abc import Sequence
 
 from packaging.version import Version
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from ..cells.cell import matches
 from ..config import document
 from ..config.bundle import Bundle, settings_file
+from ..config.editing import with_list_edited
 from ..config.schema import Expectation, ReproFile, validate
 from ..core.files import write_atomically
 from ..core.verdict import CLEAN, FAILING
@@ -22,8 +17,7 @@ from ..errors import InputError
 from ..files import read_text
 from ..results.record import Record
 
-COMMENT = re.compile(r"(?<!\S)#.*")
-Rule = dict[str, str | list[str]]
+Rule = dict[str, str]
 
 
 def ranges(records: Sequence[Record]) -> list[Rule]:
@@ -63,33 +57,13 @@ def contradicts(rule: Expectation, records: Sequence[Record]) -> bool:
     return any(r.verdict != rule.verdict and not {r.verdict, rule.verdict} <= CLEAN for r in ran)
 
 
-def as_line(rule: Rule) -> CommentedMap:
-    """Anything that YAML 1.1 could take for a number or a boolean is quoted."""
-    line = CommentedMap()
+def as_line(rule: Rule) -> str:
+    """Anything that YAML could take for a number or a boolean is quoted."""
+    entries = []
     for key, value in rule.items():
-        texts = [value] if isinstance(value, str) else value
-        quoted = [text if key in ("devices", "dtypes", "verdict") else DoubleQuotedScalarString(text) for text in texts]
-        line[key] = quoted if len(quoted) > 1 else quoted[0]
-    line.fa.set_flow_style()
-    return line
-
-
-def edited(text: str, dropped: list[int], added: list[Rule]) -> str:
-    """Only `expected` changes. Comments, quotes and the order of keys stay."""
-    editor, output = YAML(), io.StringIO()
-    editor.preserve_quotes, editor.width = True, 4096
-    editor.indent(sequence=4, offset=2)
-    file = editor.load(text) or editor.load(f"{text}\nformat: 1\n".lstrip())
-    key = next((key for key in file if document.fold(key) == "expected"), "expected")
-    if not isinstance(file.get(key), list):
-        file[key] = CommentedSeq([file[key]] if file.get(key) else [])
-    for index in reversed(dropped):
-        del file[key][index]
-    file[key].extend(map(as_line, added))
-    editor.dump(file, output)
-    # A comment belongs to the entry before it, and would go with that.
-    lost = [found[0] for found in COMMENT.finditer(text) if found[0] not in output.getvalue()]
-    return "\n".join([output.getvalue().rstrip("\n"), *lost, ""])
+        is_plain_word = key in ("devices", "dtypes", "verdict")
+        entries.append(f"{key}: {value if is_plain_word else json.dumps(value)}")
+    return "{" + ", ".join(entries) + "}"
 
 
 def record_expected(bundle: Bundle, records: Sequence[Record]) -> tuple[list[str], list[str]]:
@@ -103,10 +77,11 @@ def record_expected(bundle: Bundle, records: Sequence[Record]) -> tuple[list[str
     path = settings_file(bundle.folder) or bundle.folder / "repro.yaml"
     text = document.without_tabs(read_text(path, document.SIZE_LIMIT), str(path)) if path.exists() else ""
     wanted = bundle.meta.model_copy(update={"expected": [*kept, *map(Expectation.model_validate, added)]})
+    dropped = [index for index, rule in enumerate(old) if rule not in kept]
     try:
-        text = edited(text, [index for index, rule in enumerate(old) if rule not in kept], added)
+        text = with_list_edited(text, "expected", dropped, list(map(as_line, added)))
         intact = validate(ReproFile, document.parse(text, str(path))).model_dump() == wanted.model_dump()
-    except (InputError, YAMLError):
+    except InputError:
         intact = False
     if not intact:
         rules = json.dumps(wanted.model_dump(exclude_none=True)["expected"])

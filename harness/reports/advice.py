@@ -1,4 +1,4 @@
-"""For a report without a failure: what was checked, how sharply, and what to try next."""
+"""For a report without a failure: what was checked, how finely, and what to try next."""
 
 from collections.abc import Sequence
 

@@ -9,6 +9,7 @@ from ..config.bundle import Bundle
 from ..config.names import DTYPES
 from ..config.schema import ReproFile
 from ..core.evidence import Evidence
+from ..core.failure_key import FailureKey
 from ..core.flags import Settings
 from ..core.serial import Json, to_json
 from ..core.verdict import Severity, Verdict
@@ -49,6 +50,10 @@ class Record:
     @property
     def id(self) -> str:
         return f"{self.repro}/{self.env}/{self.device}/{self.dtype}/{self.flags}"
+
+    @property
+    def failure_key(self) -> FailureKey:
+        return FailureKey.of(self.verdict, self.evidence)
 
     @property
     def combination(self) -> tuple[str, str, str]:

@@ -12,7 +12,7 @@ from .scripts import SUFFIXES
 
 
 @dataclass
-class Request:
+class Arguments:
     """Folders and files are kept with the argument that named them."""
 
     folders: dict[Path, str] = field(default_factory=dict)
@@ -25,7 +25,7 @@ def bundles_in(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("[!.]*")) if path.is_dir() and is_bundle(path)]
 
 
-def add_path(request: Request, path: Path, argument: str, problems: list[str]) -> None:
+def add_path(request: Arguments, path: Path, argument: str, problems: list[str]) -> None:
     if path.is_dir():
         inside = [] if is_bundle(path) else bundles_in(path) or bundles_in(path / "repros")
         request.folders.update({folder: str(folder) for folder in inside} or {path: argument})
@@ -47,9 +47,9 @@ def add_path(request: Request, path: Path, argument: str, problems: list[str]) -
 
 def read_arguments(
     arguments: Sequence[str], repros: Path, remembered: Callable[[str], str | None], problems: list[str]
-) -> Request:
+) -> Arguments:
     """`remembered` gives the argument under which a repro of some name was last run."""
-    request = Request()
+    request = Arguments()
     scripts = [path for path in sorted(repros.glob("[!._]*")) if path.suffix in SUFFIXES and path.is_file()]
     loose = {path.stem: str(path) for path in scripts if not (repros / path.stem).exists()}
     arguments = [

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -22,35 +21,29 @@ from ..core import devices, flags
 from ..core.failures import Refusal
 from ..core.files import decode_python
 from ..core.jobs import ProgramSpec
+from ..core.python_names import PythonNames, assigns_to
 from ..numerics.tensors import Converter, convert_in_place, is_castable
 from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
+from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import device, weights
 from .codec import Decoder, StoredCall, calls_of, load_tensor_file
 
 UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
 
 
+def unchanged(model: object = None, **arguments: object) -> object:
+    return unchanged if model is None else model
+
+
 @contextlib.contextmanager
 def without_compilation() -> Iterator[None]:
     """A torch.compile inside model.py would make the eager side compiled too, and hide every bug."""
-
-    def identity(model: Any = None, **arguments: Any) -> Any:
-        return identity if model is None else model
-
-    def unless_torch_calls(real: Any, stand_in: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # Eager torch.cond and flex_attention need the real one.
-            by_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
-            return (real if by_torch else stand_in)(*args, **kwargs)
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch.nn.Module, "compile", identity))
-        stack.enter_context(mock.patch.object(torch, "compile", unless_torch_calls(torch.compile, identity)))
-        for owner, name in torch_private.compiler_entry_points():
-            stand_in = unless_torch_calls(getattr(owner, name), lambda *args, **kwargs: identity)
-            stack.enter_context(mock.patch.object(owner, name, stand_in))
+    handlers: dict[Kind, Function] = {
+        "compile": lambda real, *args, **kwargs: unchanged(*args, **kwargs),
+        "compile_in_place": lambda real, *args, **kwargs: None,
+        "optimize": lambda real, *args, **kwargs: unchanged,
+    }
+    with Interceptor(handlers).installed():
         yield
 
 
@@ -78,7 +71,7 @@ def with_device(source: str, path: str, device: str) -> types.CodeType:
     """DEVICE is the cell's from the start, since decorators and registrations read it as the file runs."""
     tree = ast.parse(source, path)
     for node in tree.body:
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and re.match(r"DEVICE( =|:)", ast.unparse(node)):
+        if assigns_to(node, "DEVICE"):
             for part in ast.walk(node):
                 if isinstance(part, ast.Constant) and re.fullmatch(r"cpu|cuda(:\d+)?", str(part.value)):
                     part.value = device
@@ -143,6 +136,8 @@ class Program:
         self.dtype = None if spec.dtype == "native" else getattr(torch, spec.dtype)
         self.seed = spec.seed
         self.source = decode_python((self.folder / "model.py").read_bytes())
+        self.names = PythonNames(self.source)
+        self.may_register_operators = self.names.uses("torch.library", "torch._library", "torch._custom_ops")
         self.calls = calls_of(load_tensor_file(self.folder / "input.pt"))
         if self.device == "cuda" and flags.uses_cuda_graphs(spec.settings):
             self.calls = until_replayed(self.calls)
@@ -167,9 +162,7 @@ class Program:
         return self.spec.device == "cpu" and self.has_triton_kernels()
 
     def has_triton_kernels(self) -> bool:
-        functions = (node for node in ast.walk(ast.parse(self.source, "model.py")) if isinstance(node, ast.FunctionDef))
-        marks = (ast.unparse(mark) for function in functions for mark in function.decorator_list)
-        return "triton" in self.source and any(mark.split("(")[0].split(".")[-1] == "jit" for mark in marks)
+        return self.names.uses("triton.jit", "triton.runtime.jit")
 
     def with_calls(self, calls: list[StoredCall]) -> Program:
         other = copy.copy(self)
@@ -190,7 +183,7 @@ class Program:
         module.__file__ = str(self.folder / "model.py")
         vars(module)["__repro_module__"] = module
         sys.modules[MODEL_MODULE] = module
-        operators = torch_private.operator_count() if "library" in self.source else None
+        operators = torch_private.operator_count() if self.may_register_operators else None
         exec(with_device(self.source, module.__file__, self.device), vars(module))
         if operators is not None and torch_private.operator_count() != operators:
             self.module = module

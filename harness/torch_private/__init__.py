@@ -363,19 +363,8 @@ def lookup_backend(name: str) -> Any:
     return dynamo().lookup_backend(name)
 
 
-def replace_entry_points(optimize: Callable[..., Any], reset: Callable[[], None]) -> None:
-    """For recording, which runs a script with eager in the compiler's place."""
-    dynamo().optimize, dynamo().reset = optimize, reset
-
-
 def kernels_generated() -> int:
     return int(importlib.import_module("torch._inductor.metrics").generated_kernel_count)
-
-
-def compiler_entry_points() -> list[tuple[Any, str]]:
-    """By which a model.py may compile a function, apart from torch.compile."""
-    owners = [module for name in ("torch._dynamo", "torch._dynamo.eval_frame") if (module := sys.modules.get(name))]
-    return [(owner, name) for owner in owners for name in ("optimize", "optimize_assert")]
 
 
 def control_flow_owners(name: str) -> list[Any]:

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 from . import backends, called_module, dynamo, is_freezing, optional, unwrapped
-from .entry_points import ACTS_FOR_USER, Function
+from .interceptor import ACTS_FOR_USER, Function
 
 CALLS_DYNAMO = ("torch", "torch._dynamo.eval_frame", "torch._dynamo.decorators", __name__)
 ORIGINAL, BACKEND = "_torchdynamo_orig_callable", "_torchdynamo_orig_backend"

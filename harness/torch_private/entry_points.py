@@ -1,26 +1,20 @@
-"""Every way into the compiler, made to hand what it compiles to a watcher."""
+"""What each way into the compiler has compiled, handed to a watcher together with its eager side."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import os
-import sys
 import tempfile
 import types
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from . import unwrapped
-
-Function = Callable[..., Any]
-# Torch compiles for its own ends too, as in eager torch.cond. Only these parts of it act for the user.
-ACTS_FOR_USER = ("torch.nn.modules.module", "torch._dynamo.repro.", "torch._inductor.test_case")
-TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian", "functionalize")
+from .interceptor import Function, Interceptor, Kind
 
 
 @dataclass
@@ -46,7 +40,7 @@ class CompiledObject:
         return list(out) if self.is_graph and isinstance(out, tuple) else out
 
 
-class Watcher(Protocol):
+class CallWatcher(Protocol):
     @property
     def compiles(self) -> bool: ...
     @property
@@ -66,57 +60,29 @@ def name_of(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def patch(module: Any, name: str, watcher: Watcher, ours: Function) -> None:
-    """`ours` is called, with the real one first, only for the user."""
-    if (real := getattr(module, name, None)) is None:
-        return
-
-    @functools.wraps(real)
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return real(*args, **kwargs)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        by_torch = caller.partition(".")[0] == "torch" and not caller.startswith(ACTS_FOR_USER)
-        return real(*args, **kwargs) if by_torch or not watcher.is_idle() else ours(real, *args, **kwargs)
-
-    setattr(module, name, entry)
-
-
 def pull_back(vjp: Function, primals: Any, options: dict[str, Any], *cotangents: Any, **kwargs: Any) -> Any:
     return vjp(*primals, **options)[1](*cotangents, **kwargs)
 
 
 class EntryPoints:
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: CallWatcher) -> None:
         self.watcher = watcher
         self.built: dict[str, Any] = {}  # The eager module of each file that AOTInductor wrote.
         self.inside: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
 
-    def patches(self) -> dict[str, Callable[[Any], None]]:
-        """By module. Each is to be applied once that has been imported, and no sooner than the program does so."""
-        graph, boxed = self.compile_graph, functools.partial(self.compile_graph, boxed=True)
-        table: dict[str, dict[str, Function]] = {
-            "torch": {"compile": self.compile},
-            "torch._dynamo": {"optimize": self.optimize, "optimize_assert": self.optimize},
-            "torch._inductor": {
-                **dict.fromkeys(("compile", "standalone_compile"), graph),
-                **dict.fromkeys(("aoti_compile_and_package", "aot_compile"), self.compile_ahead),
-                "aoti_load_package": self.load,
-            },
-            "torch._inductor.compile_fx": {"compile_fx": graph, "compile_fx_inner": boxed},
-            "torch._inductor.package": {"load_package": self.load},
-            "torch._export": {"aot_compile": self.compile_ahead, "aot_load": self.load},
-            "functorch.compile": dict.fromkeys(("aot_function", "aot_module"), self.trace),
+    def interceptor(self) -> Interceptor:
+        handlers: dict[Kind, Function] = {
+            "compile": self.compile,
+            "optimize": self.optimize,
+            "trace": self.trace,
+            "compile_graph": self.compile_graph,
+            "compile_boxed_graph": functools.partial(self.compile_graph, boxed=True),
+            "compile_ahead": self.compile_ahead,
+            "load": self.load,
         }
         if self.watcher.judges_transforms:
-            table["torch"]["vmap"] = self.transform
-            table["torch.func"] = {**dict.fromkeys(TRANSFORMS, self.transform), "jvp": self.jvp, "vjp": self.vjp}
-
-        def apply(entries: dict[str, Function], module: Any) -> None:
-            for name, ours in entries.items():
-                patch(module, name, self.watcher, ours)
-
-        return {module: functools.partial(apply, entries) for module, entries in table.items()}
+            handlers.update({"transform": self.transform, "jvp": self.jvp, "vjp": self.vjp})
+        return Interceptor(handlers, self.watcher.is_idle)
 
     def watched(self, model: Any, make: Function, by_dynamo: bool = True) -> Any:
         if isinstance(model, type):
@@ -216,10 +182,10 @@ class EntryPoints:
         """Watched, and with all of its attributes."""
         call = self.watcher.wrap(subject, compiled)
 
-        class Watched:
+        class WatchedArtifact:
             _boxed_call = subject.boxed
 
-            def __deepcopy__(self, memo: object) -> Watched:
+            def __deepcopy__(self, memo: object) -> WatchedArtifact:
                 return self
 
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -228,4 +194,4 @@ class EntryPoints:
             def __getattr__(self, name: str) -> Any:
                 return getattr(compiled, name)
 
-        return Watched()
+        return WatchedArtifact()

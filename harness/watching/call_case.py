@@ -23,7 +23,8 @@ from ..subjects.modes import Modes, autocasts, in_float64, in_modes, read_modes
 from ..subjects.run import cotangent, random_state
 from ..subjects.sampler import Move, Sampler
 from ..torch_private import DispatchMode
-from ..torch_private.entry_points import CompiledObject, Function
+from ..torch_private.entry_points import CompiledObject
+from ..torch_private.interceptor import Function
 from .aside import RandomState, Side, on_side
 from .call_observer import CallObserver
 from .gradients import BackwardPass, Source, repeat_passes

@@ -42,7 +42,7 @@ class LiveOptions:
 
 
 @dataclass(frozen=True)
-class Draws:
+class DrawsOfCall:
     """Which random numbers the program's call had."""
 
     must_be_eagers: bool = False
@@ -52,7 +52,7 @@ class Draws:
 class FinishedCall(Candidate[CallCase]):
     """The program has run it already, so only a new compile can run anything else."""
 
-    def __init__(self, live: LiveCall, seen: Observation, draws: Draws) -> None:
+    def __init__(self, live: LiveCall, seen: Observation, draws: DrawsOfCall) -> None:
         self.live = live
         self.seen = seen
         self.draws = draws
@@ -161,7 +161,7 @@ class LiveCall:
         seen.streams = [streams]
         return seen if self.subject.has_autograd else seen.outside_autograd(self.case.first)
 
-    def examine_return(self, seen: Observation, draws: Draws) -> Evidence | None:
+    def examine_return(self, seen: Observation, draws: DrawsOfCall) -> Evidence | None:
         evidence = self.examine(self.case, FinishedCall(self, seen, draws))
         if evidence and evidence.stage is Stage.EAGER and evidence.failure and not evidence.undefined_failure:
             raise Refusal(f"on a copy of the call, eager raises {words.exception(evidence.failure)}")
@@ -171,7 +171,7 @@ class LiveCall:
         self.observer.seen = Observation(error=error)
         self.observer.keep_modes(0, modes)
         request = replace(self.options.request, caller_may_catch=caller_may_catch)
-        return examine(self.case, FinishedCall(self, self.observer.seen, Draws()), request)
+        return examine(self.case, FinishedCall(self, self.observer.seen, DrawsOfCall()), request)
 
     def examine_backward(self, backward: BackwardPass) -> Evidence | None:
         if not backward.cotangents or not backward.gradients:
@@ -181,7 +181,7 @@ class LiveCall:
             self.graph_passes.append(backward)
         if case.first.error:
             raise case.first.error
-        return self.examine(case, FinishedBackward(self, case.of_gradients(backward.gradients), Draws()))
+        return self.examine(case, FinishedBackward(self, case.of_gradients(backward.gradients), DrawsOfCall()))
 
     def examine(self, case: CallCase, finished: FinishedCall) -> Evidence | None:
         """None for results that were judged before, as in a timing loop."""

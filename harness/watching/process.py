@@ -23,6 +23,7 @@ from ..core.failures import OWN_FRAMES, describe_error
 from ..core.files import PACKAGE, is_users, write_atomically
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.protocol import Context
+from ..core.python_names import PythonNames
 from ..core.serial import to_json
 from ..file_view import writes
 from ..recording import main, without_gpu
@@ -72,7 +73,8 @@ class Process:
             before, pretend = ast.dump(tree), self.job.script.pretend_gpu
             tree = ast.fix_missing_locations(without_gpu.WithoutGpu("'cpu'", pretend).visit(tree))
             # One that asks whether there is a GPU has its own way of doing without.
-            self.tally.device_changed |= ast.dump(tree) != before and (pretend or "is_available" not in text)
+            does_without = not pretend and PythonNames(text).mentions("is_available")
+            self.tally.device_changed |= ast.dump(tree) != before and not does_without
         return compile(tree, path, "exec", dont_inherit=True)
 
     def watch(self, torch: Any) -> None:
@@ -101,7 +103,7 @@ class Process:
         code = GeneratedCode(self.context.path("output_code.py"))
         torch_private.overhear_generated_code(lambda source: code.add(source, self.moment.calls - 1))
         self.watcher = Watcher(self.job, self, code)
-        for name, patch in EntryPoints(self.watcher).patches().items():
+        for name, patch in EntryPoints(self.watcher).interceptor().patches().items():
             self.hooks.after(name, patch)
         self.hooks.after(shortcuts.COMPILER, use_caches)
         # Inductor fixes the place of its precompiled headers when this is imported.

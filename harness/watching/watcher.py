@@ -29,12 +29,13 @@ from ..subjects.generated import GeneratedCode
 from ..subjects.modes import read_modes
 from ..subjects.settings import execute
 from ..torch_private.compiled_functions import context_of, graphs_compiled
-from ..torch_private.entry_points import CompiledObject, Function
+from ..torch_private.entry_points import CompiledObject
+from ..torch_private.interceptor import Function
 from .aside import Side, aside, on_side, this_thread
 from .call_case import generators
 from .compiling import Recompiles
 from .gradients import BackwardPass
-from .live_call import Draws, LiveCall, LiveOptions
+from .live_call import DrawsOfCall, LiveCall, LiveOptions
 from .substitute import run_eager, with_eager_values
 
 T = TypeVar("T")
@@ -305,7 +306,7 @@ class Watcher:
         modes = read_modes()
         streams = generators()
         # A script that sets fallback_random itself asks for eager's very numbers.
-        draws = Draws(must_be_eagers=not self.tally.fallback_random, are_imposed=self.tally.fallback_random)
+        draws = DrawsOfCall(must_be_eagers=not self.tally.fallback_random, are_imposed=self.tally.fallback_random)
         is_judged, evidence = self.examining(
             live, place, lambda: live.examine_return(live.observe_return(out, modes, streams), draws)
         )

@@ -149,7 +149,7 @@ class Server:
             if ended:
                 kill_group(pid)
                 del self.children[pid]
-                self.end_strays()
+                self.end_orphans()
                 peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
                 code = os.waitstatus_to_exitcode(status)
                 self.reply(id=str(child.folder), status=code, killed_for=child.killed_for, peak_memory=peak)
@@ -162,13 +162,13 @@ class Server:
             if child.killed_for:
                 kill_group(pid)
 
-    def end_strays(self) -> None:
+    def end_orphans(self) -> None:
         """End adopted processes: those that left their job's group and outlived it."""
         while True:
-            strays = [pid for pid in own_children() if pid not in self.children and not self.in_live_job(pid)]
-            if not strays:
+            orphans = [pid for pid in own_children() if pid not in self.children and not self.in_live_job(pid)]
+            if not orphans:
                 return
-            for pid in strays:
+            for pid in orphans:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
@@ -182,7 +182,7 @@ class Server:
         for pid in self.children:
             kill_group(pid)
         self.children.clear()
-        self.end_strays()
+        self.end_orphans()
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from ..files import read_text
 from ..hosts.execution.runner import Runner
 from ..reports.templates import BUILT_IN
 from ..sources import github, issues
-from ..sources.arguments import Request
+from ..sources.arguments import Arguments
 from ..sources.scripts import SUFFIXES
 from .planning import Planner, nothing_imported
 
@@ -69,7 +69,7 @@ def check_free(targets: Sequence[Path]) -> None:
 
 def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tuple[list[Path], bool]:
     """Returns the new folders, and whether they are all that the source holds."""
-    request, path, meta = Request(), Path(source), None
+    request, path, meta = Arguments(), Path(source), None
     is_script = path.suffix.lower() in SUFFIXES and path.is_file()
     if not source.startswith(("https://", "http://")) and not path.is_file():
         raise InputError(

@@ -12,7 +12,7 @@ from ..core.serial import to_json
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..core.words import count
 from ..diagnosis import explain as explaining
-from ..diagnosis.experiments import Experiments, OutOfTime, same_failure
+from ..diagnosis.experiments import Experiments, OutOfTime
 from ..diagnosis.minimize import Minimiser
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError
@@ -95,7 +95,7 @@ def minimize(
         for reduction in {repr(d): d for d in [*history[::-1][:FALLBACKS], *history[:1]]}.values():
             smaller = minimiser.make(reduction)
             seen = minimiser.confirmation(reduction)
-            if same_failure(record, seen) and not (
+            if minimiser.shows_failure(reduction, seen) and not (
                 clean and runner.measure(replace(smaller, release=clean))[0].verdict not in CLEAN
             ):
                 break

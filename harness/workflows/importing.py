@@ -21,6 +21,7 @@ from ..core.failures import UnprotectedFiles
 from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
 from ..core.private_text import private_numbers
+from ..core.python_names import PythonNames
 from ..environments.releases import Release
 from ..errors import InputError, MachineError, ReproMatrixError
 from ..files import digest_of, own_code, read_json, write_json
@@ -44,7 +45,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Source:
+class GivenScript:
     """A script as the command line gives it."""
 
     spec: ScriptSpec
@@ -67,7 +68,7 @@ class Source:
 
 
 class Importer:
-    def __init__(self, runner: Runner, releases: Sequence[Release], source: Source) -> None:
+    def __init__(self, runner: Runner, releases: Sequence[Release], source: GivenScript) -> None:
         self.runner, self.pool, self.source = runner, runner.pool, source
         exists = functools.partial(self.pool.provider.exists, requirements=source.requirements)
         self.releases = sorted(releases, key=lambda release: (exists(release), release.order), reverse=True)
@@ -149,7 +150,8 @@ class Importer:
         if failure and NEEDS_TORCHRUN.search(failure.message) and not spec.one_rank:
             return self.attempt(release, replace(spec, one_rank=True))
         # It may compile nothing unless it believes that there is a GPU.
-        if not seen.calls and "is_available" in spec.text and not (spec.pretend_gpu or cell.device == "cuda"):
+        asks_for_gpu = PythonNames(spec.text).mentions("is_available")
+        if not seen.calls and asks_for_gpu and not (spec.pretend_gpu or cell.device == "cuda"):
             with contextlib.suppress(InputError):
                 return self.attempt(release, replace(spec, pretend_gpu=True))
         # Compiling ahead of any call may fail by itself.

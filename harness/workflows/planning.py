@@ -30,9 +30,9 @@ from ..hosts.execution.runner import Runner, RunOptions
 from ..hosts.execution.scheduling import work_through
 from ..results.store import Store
 from ..sources import archives
-from ..sources.arguments import Request, bundles_in, read_arguments
+from ..sources.arguments import Arguments, bundles_in, read_arguments
 from ..sources.scripts import declared_requirements, read_script
-from .importing import Importer, Source
+from .importing import Importer, GivenScript
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Planner:
                 return subject.argument
         return None
 
-    def bundles(self, axes: AxisChooser, request: Request, run: bool = True) -> tuple[list[Bundle], NotImported]:
+    def bundles(self, axes: AxisChooser, request: Arguments, run: bool = True) -> tuple[list[Bundle], NotImported]:
         """Everything that can be checked without installing or running anything is checked first."""
         folders = {folder.resolve(): (folder, argument) for folder, argument in request.folders.items()}
         bundles = [bundle for folder, argument in folders.values() for bundle in load(axes, folder, argument)]
@@ -153,7 +153,7 @@ class Planner:
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
 
-    def source(self, path: Path, argument: str) -> Source:
+    def source(self, path: Path, argument: str) -> GivenScript:
         try:
             names.label(path.stem)
         except ValueError as error:
@@ -163,7 +163,7 @@ class Planner:
         if not self.runner.pool.settings.sandbox:  # The script could install them itself.
             self.runner.pool.provider.trust(requirements)
         spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""))
-        return Source(spec, argument, requirements, self.args)
+        return GivenScript(spec, argument, requirements, self.args)
 
     def import_scripts(
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool

@@ -98,12 +98,15 @@ class ScriptFacts:
         return not self.call_fails and bool(self.script.ending.failure and self.script.write_refused)
 
     def has_uncaught_mistake(self) -> bool:
-        """Both sides raise, each in its own words, and the script ends on the same line without the compiler."""
-        mismatches = [fault.mismatch for fault in self.evidence.faults if fault.mismatch]
-        raises_other_type = any(mismatch.kind == "exception" and mismatch.compiled for mismatch in mismatches)
-        both_raise = raises_other_type or (self.ends_in_compiler() and not self.call_fails)
+        """Both sides raise, each in its own words, and the script ends in the same place without the compiler."""
         plain = self.script.without_compiler
-        return bool(both_raise and plain and plain.status and plain.lines[:1] == self.ending.lines[:1])
+        if plain is None or not plain.status or plain.lines[:1] != self.ending.lines[:1]:
+            return False
+        mismatches = [fault.mismatch for fault in self.evidence.faults if fault.mismatch]
+        if any(mismatch.kind == "exception" and mismatch.compiled for mismatch in mismatches):
+            return True
+        raises_on_same_line = bool(plain.lines) and plain.lines == self.ending.lines and contradicts(self.script)
+        return not self.call_fails and (self.ends_in_compiler() or raises_on_same_line)
 
     def has_state_that_copies_lack(self) -> bool:
         return self.call_fails and bool(self.script.differs_from_copy)

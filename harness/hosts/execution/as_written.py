@@ -18,6 +18,7 @@ from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import judge
 from ...core.judge.scripts import contradicts
+from ...core.python_names import PythonNames
 from ...core.script_words import gap_in_bundle
 from ...core.verdict import FAILING, WORST_FIRST
 from ...files import read_json
@@ -53,7 +54,8 @@ def one_execution(pool: WorkerPool, script: Script) -> Iterator[ScriptSpec]:
             return
         path = Path(script.spec.path)
         nearby = (file for file in path.parent.iterdir() if file.is_file())
-        named = [file for file in nearby if file.suffix in SIDE_FILES and file.stem in script.spec.text]
+        names = PythonNames(script.spec.text)
+        named = [file for file in nearby if file.suffix in SIDE_FILES and is_named(file, names)]
         copy = pool.scratch.new_folder("copy")
         copy_files(path.parent, [path, *named], copy)
         try:
@@ -62,9 +64,15 @@ def one_execution(pool: WorkerPool, script: Script) -> Iterator[ScriptSpec]:
             remove_folder(copy)
 
 
+def is_named(file: Path, names: PythonNames) -> bool:
+    """In an import or a string. The suffix may be added only as the script runs."""
+    return names.uses(file.stem) or any(file.stem in string for string in names.strings())
+
+
 def alone(script: Script) -> threading.Lock:
     """Two runs of one script could take the same port, or meet in what --allow-write names."""
-    return locks["a port" if "distributed" in script.spec.text else script.spec.path]
+    takes_port = PythonNames(script.spec.text).uses("torch.distributed")
+    return locks["a port" if takes_port else script.spec.path]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The environment variables that workers get: an allow-list, so no token and no stray TORCH* setting."""
+"""The environment variables that workers get: an allow-list, so no token and no leftover TORCH* setting."""
 
 import os
 import re
