@@ -4,7 +4,10 @@ import difflib
 import threading
 from collections.abc import Iterable
 
-FINDING, BAD_INPUT, INCOMPLETE, INTERRUPTED = 1, 2, 3, 130
+FINDING = 1
+BAD_INPUT = 2
+INCOMPLETE = 3
+INTERRUPTED = 130
 
 # Python drops a KeyboardInterrupt that lands in a finaliser or a weakref callback, so waiting loops check this too.
 interrupted = threading.Event()

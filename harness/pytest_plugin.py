@@ -61,7 +61,8 @@ class Watching:
     """Runs where the tests do. What it finds travels on their reports, as plain data."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.options, self.stack = config.option, contextlib.ExitStack()
+        self.options = config.option
+        self.stack = contextlib.ExitStack()
         self.folder = config.invocation_params.dir / Path(config.option.repromatrix_bundles).expanduser()
         self.seen: Watch | None = None
         self.reported = False
@@ -107,9 +108,11 @@ class Watching:
             report.sections.append(("repromatrix", self.described(item, diverging)))
         elif marker or hasattr(report, "wasxfail"):
             why = marker.kwargs.get("reason", *marker.args[:1]) if marker else report.wasxfail
-            report.outcome, report.wasxfail = "skipped", str(why or diverging[0].reason)
+            report.outcome = "skipped"
+            report.wasxfail = str(why or diverging[0].reason)
         else:  # Also where the test went on to skip itself.
-            report.outcome, report.longrepr = "failed", self.described(item, diverging)
+            report.outcome = "failed"
+            report.longrepr = self.described(item, diverging)
 
     def described(self, item: pytest.Item, diverging: list[Result]) -> str:
         """Once a test, so that its reruns save no further bundles."""
@@ -117,8 +120,9 @@ class Watching:
         return self.description
 
     def describe(self, item: pytest.Item, diverging: list[Result]) -> str:
-        first, name = diverging[0], re.sub(r"\W+", "_", item.nodeid).strip("_")[-100:]
-        more = f" ({count(len(diverging), 'call')} in all)" * (len(diverging) > 1)
+        first = diverging[0]
+        name = re.sub(r"\W+", "_", item.nodeid).strip("_")[-100:]
+        more = f" ({count(len(diverging), 'call')} in all)" if len(diverging) > 1 else ""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             for number in itertools.count(1):  # Another worker, or an earlier run, may have the name.

@@ -63,7 +63,8 @@ class KeptCall:
 
     def save(self, path: Path) -> None:
         """From its source if that can be quoted, since only that shows dynamo's bugs. Otherwise as a trace."""
-        problems, existed = [], path.exists()
+        problems = []
+        existed = path.exists()
         for route in ("from its source", "as a trace"):
             try:
                 with routing.judging, routing.diversion, on_side(Side.EAGER), unnoticed(), silenced():

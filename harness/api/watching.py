@@ -47,7 +47,8 @@ class Watch:
         return f"{len(self.results):,} of {self.calls:,} compiled calls judged{verdicts}"
 
     def _call(self, function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
-        line, graphs = f"{name_of(function.eager)[:80]}{users_line()}", graphs_compiled()
+        line = f"{name_of(function.eager)[:80]}{users_line()}"
+        graphs = graphs_compiled()
         self.calls += 1
         self._counts[line] += 1
         if (self._counts[line] - 1) % self._every:

@@ -39,9 +39,11 @@ class AxisChooser:
         found: dict[str, Release] = {}
         for index, entry in enumerate(entries):
             if isinstance(written, Document):
-                where, folder = written.where((*location, index)), Path(written.name).parent
+                where = written.where((*location, index))
+                folder = Path(written.name).parent
             else:
-                where, folder = "--python" if entry.python else written, Path()
+                where = "--python" if entry.python else written
+                folder = Path()
             try:
                 for release in self.resolve(entry, folder):
                     if found.setdefault(release.name, release) != release:
@@ -70,7 +72,8 @@ class AxisChooser:
         return self.common
 
     def flag_sets(self, bundle: Bundle, others: dict[str, Settings]) -> dict[str, Settings]:
-        own, shared = bundle.meta.matrix.flags, self.matrix.file.flags
+        own = bundle.meta.matrix.flags
+        shared = self.matrix.file.flags
         if not self.overrides.flags:
             return own or shared or {"default": {}}
         known = {**flags.BUILT_IN, **others, **(shared or {}), **(own or {}), **self.overrides.inline}

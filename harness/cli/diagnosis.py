@@ -49,7 +49,8 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: Any) 
 
     adding.check_free([to])
     with options.planner(shared) as planner:
-        runner, plan = planner.runner, choosing.one_repro(planner, repro)
+        runner = planner.runner
+        plan = choosing.one_repro(planner, repro)
         plan.cells[0].bundle.require_files()
         if len({cell.release for cell in plan.cells}) == 1:  # For the confirmation, while a core is idle anyway.
             runner.pool.spare_interpreter(runner.cell_task(plan.cells[0]))

@@ -99,7 +99,8 @@ def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
     from ..hosts.execution.runner import RunOptions
     from ..workflows.planning import Options, open_planner
 
-    rtol, atol = given.get("rtol"), given.get("atol")
+    rtol = given.get("rtol")
+    atol = given.get("atol")
     tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
     shared = Options(**{name: value for name, value in given.items() if name in Options.__dataclass_fields__})
     return open_planner(shared, RunOptions(given.get("trials", 0), tolerance, given.get("force", False)))

@@ -60,7 +60,8 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
         found, whole = releases.verify(planner, repros, since)
     if junit:
         write_atomically(junit, render_verifications(found))
-    store, lines = planner.runner.store, [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
+    store = planner.runner.store
+    lines = [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
     rows = [{**vars(one), "comment": str(store.own.place_for(store.of(one.repro) / "comment.md"))} for one in found]
     rows = [{key: value for key, value in row.items() if key != "records"} for row in rows]
     lines.append(f"Comments: {store.folder}/<repro>/comment.md")

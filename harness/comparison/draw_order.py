@@ -126,7 +126,8 @@ def follow_from_another_order(faults: list[Output], case: Case, compiled: Observ
         return size > 0 and distance(values.get(key), compiled.values[key]) <= policy.LEFT_BY_AN_ORDER * size
 
     def could_explain(key: Key) -> bool:
-        own, others = eager.values[key], [values.get(key) for values in outcomes]
+        own = eager.values[key]
+        others = [values.get(key) for values in outcomes]
         if not torch.is_tensor(own) or own.numel() < policy.MANY_RANDOM_ELEMENTS:
             return False
         is_in_reach = distance(own, compiled.values[key]) <= 2 * max(distance(own, other) for other in others)

@@ -38,6 +38,13 @@ def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:
     evidence = replace(
         evidence, stage=Stage.DONE, eager=describe_eager(case, candidate, request), comparison=comparison
     )
+    return with_further_evidence(evidence, case, candidate, compiled, request)
+
+
+def with_further_evidence(
+    evidence: Evidence, case: C, candidate: Candidate[C], compiled: Observation, request: Request
+) -> Evidence:
+    """Each step runs only where the comparison has left its question open."""
     if not evidence.faults:
         evidence = with_other_faults(evidence, case, candidate)
     if not evidence.faults:

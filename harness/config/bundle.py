@@ -138,25 +138,38 @@ def write_meta(folder: Path, meta: Mapping[str, object]) -> None:
     write_atomically(settings_file(folder) or folder / "repro.yaml", text)
 
 
+def bundle_name(wanted: str) -> str:
+    name = names.label(wanted)
+    if name in ("summary.md", "index.html"):
+        raise ValueError(f"{name} is the name of a report, so a bundle cannot have it. Rename the folder.")
+    return name
+
+
+def read_model(path: Path) -> str:
+    code = read_python(path)
+    check_syntax(code, str(path))
+    defined = PythonNames(code)
+    if not defined.defines("build") and not defined.defines("*"):
+        raise InputError(f"{path}: define build(), returning an nn.Module or another callable.")
+    return code
+
+
 def load_bundle(folder: Path, argument: str | None = None, name: str | None = None) -> Bundle:
     problems = [
         f"{folder}: a bundle needs {needed}. `repromatrix add SCRIPT` makes a whole bundle from a script."
         for needed in ("model.py", "input.pt")
         if not (folder / needed).is_file()
     ]
-    code, meta, written = "", None, Document(str(folder / "repro.yaml"), {})
+    code = ""
+    meta = None
+    written = Document(str(folder / "repro.yaml"), {})
     try:
-        name = names.label(name or Path(os.path.abspath(folder)).name)
-        if name in ("summary.md", "index.html"):
-            raise ValueError(f"{name} is the name of a report, so a bundle cannot have it. Rename the folder.")
+        name = bundle_name(name or Path(os.path.abspath(folder)).name)
     except ValueError as error:
         problems.append(f"{folder}: {error}")
     try:
         if (folder / "model.py").is_file():
-            code = read_python(folder / "model.py")
-            check_syntax(code, str(folder / "model.py"))
-            if not any(map(PythonNames(code).defines, ("build", "*"))):
-                problems.append(f"{folder / 'model.py'}: define build(), returning an nn.Module or another callable.")
+            code = read_model(folder / "model.py")
     except InputError as error:
         problems += error.problems
     try:

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -127,27 +128,33 @@ def variables(value: Any) -> dict[str, str]:
     }
 
 
-def own_value(key: str, value: Any) -> Any:
-    if key == "env":
-        return variables(value)
-    if key == "mode":
-        return choice(key, value or "default", MODES)
-    if key == "backend":
-        return choice(key, value, table().backends)
-    if key == "candidate":
-        return choice(key, value, modules_in("subjects/candidates"))
-    if key == "threads":
-        if isinstance(value, bool) or not spelling(value).isdigit() or not 1 <= int(value) <= 1024:
-            raise ValueError(f'threads takes a whole number from 1 to 1024, not "{spelling(value)}".')
-        return int(value)
-    if key == "autocast":
-        switch = isinstance(value, bool) or value is None
-        return bool(value) if switch else choice(key, names.dtype(value), ("bfloat16", "float16"))
-    if key == "torch.default_dtype":
-        return choice(key, names.dtype(value), names.DTYPES[1:])
-    if key == "torch.float32_matmul_precision":
-        return choice(key, value, ("highest", "high", "medium"))
-    return None if key == "dynamic" and spelling(value) == "None" else boolean(key, value)
+def thread_count(value: object) -> int:
+    text = spelling(value)
+    if not text.isdigit() or not 1 <= int(text) <= 1024:
+        raise ValueError(f'threads takes a whole number from 1 to 1024, not "{text}".')
+    return int(text)
+
+
+def autocast_type(value: object) -> bool | str:
+    """True stands for the device's usual type."""
+    if isinstance(value, bool) or value is None:
+        return bool(value)
+    return choice("autocast", names.dtype(value), ("bfloat16", "float16"))
+
+
+def own_value(key: str, value: object) -> object:
+    readers: dict[str, Callable[[], object]] = {
+        "env": lambda: variables(value),
+        "mode": lambda: choice(key, value or "default", MODES),
+        "backend": lambda: choice(key, value, table().backends),
+        "candidate": lambda: choice(key, value, modules_in("subjects/candidates")),
+        "threads": lambda: thread_count(value),
+        "autocast": lambda: autocast_type(value),
+        "dynamic": lambda: None if spelling(value) == "None" else boolean(key, value),
+        "torch.default_dtype": lambda: choice(key, names.dtype(value), names.DTYPES[1:]),
+        "torch.float32_matmul_precision": lambda: choice(key, value, ("highest", "high", "medium")),
+    }
+    return readers[key]() if key in readers else boolean(key, value)
 
 
 def plain(value: Any) -> Any:

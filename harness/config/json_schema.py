@@ -51,7 +51,8 @@ def loosen(node: Any) -> Any:
 
 def json_schema(kind: str) -> dict[str, Any]:
     schema: dict[str, Any] = loosen((MatrixFile if kind == "matrix" else ReproFile).model_json_schema())
-    flag_set, built_in = {"$ref": "#/$defs/FlagSet"}, {"enum": list(flags.BUILT_IN)}
+    flag_set = {"$ref": "#/$defs/FlagSet"}
+    built_in = {"enum": list(flags.BUILT_IN)}
     schema["$defs"]["FlagSet"] = flag_set_schema()
     axes = schema if kind == "matrix" else schema["$defs"]["Axes"]
     axes["properties"]["flags"]["anyOf"] = [

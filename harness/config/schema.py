@@ -194,7 +194,8 @@ def validate(model: type[M], document: Document) -> M:
     except ValidationError as failure:
         errors = failure.errors()
         for error in [e for e in errors if isinstance(e.get("ctx", {}).get("error"), NewerFormat)] or errors:
-            location, cause = error["loc"], error.get("ctx", {}).get("error")
+            location = error["loc"]
+            cause = error.get("ctx", {}).get("error")
             key = next((part for part in reversed(location) if isinstance(part, str)), "the file")
             if isinstance(cause, flags.FlagProblems):
                 problems += [f"{document.where((*location, name), key=True)}: {text}" for name, text in cause.problems]

@@ -35,7 +35,8 @@ def strings_of(error: BaseException) -> Iterator[str]:
     if innermost is None:
         return
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    code, message = innermost.tb_frame.f_code, str(error)
+    code = innermost.tb_frame.f_code
+    message = str(error)
     raises = dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(error, SystemExit)
     has_words = any(map(may_be_private, re.findall(r"[\w.]+", message)))
     if raises and has_words and is_users_frame(innermost.tb_frame):

@@ -34,7 +34,8 @@ PACKAGES = {
 
 
 def ended(ending: Ending) -> str:
-    failure, line = ending.failure, "".join(f" on line {line}" for line in ending.lines[-1:])
+    failure = ending.failure
+    line = "".join(f" on line {line}" for line in ending.lines[-1:])
     if not ending.status:
         return "ends normally"
     if failure and failure.type != "SystemExit":
@@ -141,8 +142,10 @@ def unexplained(script: ScriptRun, measured: str) -> str:
 
 def withheld(script: ScriptRun) -> list[str]:
     options = " ".join(f"--env {name}" for name in script.withheld)
-    return [f"the script asked for {', '.join(script.withheld)}, which it was not given; pass {options}"] * bool(
-        options
+    return (
+        [f"the script asked for {', '.join(script.withheld)}, which it was not given; pass {options}"]
+        if options
+        else []
     )
 
 

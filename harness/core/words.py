@@ -99,7 +99,8 @@ def name(output: Output, run: EagerRun) -> str:
 
 
 def closeness(found: Differences) -> str:
-    eager, compiled = found.eager_error, found.compiled_error
+    eager = found.eager_error
+    compiled = found.compiled_error
     if eager is None or compiled is None:
         return ""
     figures = f"RMS error {number(compiled)} compiled, {number(eager)} eager"
@@ -134,7 +135,9 @@ def mismatch(found: Mismatch, subject: str) -> str:
 
 
 def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
-    subject, bounds, found = name(output, run), output.bounds, output.differences
+    subject = name(output, run)
+    bounds = output.bounds
+    found = output.differences
     if output.mismatch:
         return mismatch(output.mismatch, subject)
     assert bounds and found
@@ -148,7 +151,7 @@ def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
     allowed = f"rounding explains at most {number(worst.bound)}" if worst.bound != 0 else "rounding cannot move it"
     text = f"{element} is {compiled}, eager gives {eager}, {allowed}"
     if found.elements > 1:
-        about = "about " * bool(bounds.estimated)
+        about = "about " if bounds.estimated else ""
         text += f" ({about}{bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
     if found.nan[0] != found.nan[1]:
         text += f"; NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
@@ -185,7 +188,8 @@ def all_equal(comparison: Comparison) -> str:
 
 
 def left_open(output: Output, comparison: Comparison, run: EagerRun) -> str:
-    bounds, found = output.bounds, output.differences
+    bounds = output.bounds
+    found = output.differences
     if not bounds or not bounds.open or not found:
         return f"{name(output, run)} is left open, since eager differs from itself there too"
     text = f"{bounds.open:,} of {found.elements:,} elements of {name(output, run)} differ where the program leaves the "
@@ -196,7 +200,8 @@ def left_open(output: Output, comparison: Comparison, run: EagerRun) -> str:
 
 
 def why_unresolved(output: Output, run: EagerRun) -> str:
-    subject, bounds = name(output, run), output.bounds
+    subject = name(output, run)
+    bounds = output.bounds
     if not bounds or bounds.resolution is None:
         return f"{subject} differs, and {output.note}"
     if not bounds.replayed:
@@ -260,7 +265,7 @@ def flaw_of_check(evidence: Evidence) -> str:
 
 def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
     text = f"{name(output, run)} is random, and compiled draws other numbers than eager"
-    text += " even with fallback_random" * run.fallback_random
+    text += " even with fallback_random" if run.fallback_random else ""
     shown = f"They are distributed alike over {test.runs} runs" if test.runs else "Their distribution is untested"
     text += ". It draws more or fewer, or in another order"
     return f"{text}. {shown}. To decide it, pass the random values in as inputs"
@@ -289,7 +294,9 @@ def largest_difference(outputs: Sequence[Output]) -> Output:
 
 def rounding(comparison: Comparison, run: EagerRun) -> str:
     output = largest_difference(comparison.outputs)
-    subject, bounds, found = name(output, run), output.bounds, output.differences
+    subject = name(output, run)
+    bounds = output.bounds
+    found = output.differences
     if not bounds or not found:
         return f"{subject}: {output.note}" if output.note else left_open(output, comparison, run)
     if not found.differing:
@@ -311,7 +318,8 @@ def rounding(comparison: Comparison, run: EagerRun) -> str:
 
 def caveats(comparison: Comparison, proof: Proof) -> str:
     """What was not seen, not compiled, or judged by a weaker check."""
-    problems, notes = comparison.problems, []
+    problems = comparison.problems
+    notes = []
     if comparison.differing_outputs and problems.replays:
         check = (
             "a fixed multiple of the dtype's roundoff" if problems.reference else "eager's own error against float64"

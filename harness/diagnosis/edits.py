@@ -29,10 +29,6 @@ def without(code: str, numbers: Collection[int]) -> str:
     return ast.unparse(tree) + "\n"
 
 
-def is_reached(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp)
-
-
 def operands(node: ast.AST) -> list[ast.expr]:
     if isinstance(node, ast.Call):
         receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
@@ -45,12 +41,23 @@ def operands(node: ast.AST) -> list[ast.expr]:
     return [part for part in parts if not isinstance(part, ast.Constant | ast.Starred)]
 
 
+class Replace(ast.NodeTransformer):
+    def __init__(self, old: ast.AST, new: ast.AST) -> None:
+        self.old = old
+        self.new = new
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        return self.new if node is self.old else self.generic_visit(node)
+
+
+def operations(tree: ast.AST) -> list[ast.AST]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp)]
+
+
 def simplifications(code: str) -> Iterator[str]:
     """The code with one operation replaced by one of its operands."""
-    for number in range(sum(map(is_reached, ast.walk(ast.parse(code))))):
-        for choice in range(2):
+    for number, operation in enumerate(operations(ast.parse(code))):
+        for choice in range(len(operands(operation))):
             tree = ast.parse(code)
-            target = [node for node in ast.walk(tree) if is_reached(node)][number]
-            if choice < len(parts := operands(target)):
-                target.__class__, target.__dict__ = type(parts[choice]), vars(parts[choice])
-                yield ast.unparse(tree) + "\n"
+            target = operations(tree)[number]
+            yield ast.unparse(Replace(target, operands(target)[choice]).visit(tree)) + "\n"

@@ -71,7 +71,10 @@ def with_settings(cell: Cell, settings: Settings) -> Cell:
 
 class Experiments:
     def __init__(self, runner: Runner, cell: Cell, record: Record, seconds: float | None = None) -> None:
-        self.runner, self.pool, self.cell, self.record = runner, runner.pool, cell, record
+        self.runner = runner
+        self.pool = runner.pool
+        self.cell = cell
+        self.record = record
         self.deadline = time.monotonic() + seconds if seconds else None
         self.known: dict[str, Record | None] = {}
         self.isolated: set[str] = set()  # Candidates to be run in a new interpreter.

@@ -29,7 +29,9 @@ def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tu
 
 
 def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
-    runner, cell, evidence = experiments.runner, experiments.cell, experiments.record.evidence
+    runner = experiments.runner
+    cell = experiments.cell
+    evidence = experiments.record.evidence
     status = evidence.death.status if evidence.death else None
     exception = evidence.failure.type if evidence.failure else None
     try:
@@ -44,7 +46,8 @@ def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
 def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
     say("Trying each backend ...")
     stage, ladder = first_stage(experiments, lambda record: same_failure(experiments.record, record))
-    search, found = SettingSearch(experiments), nothing_found(stage, ladder)
+    search = SettingSearch(experiments)
+    found = nothing_found(stage, ladder)
     located: list[Location] = []
 
     def bisect() -> None:
@@ -92,7 +95,8 @@ def nothing_found(stage: str | None, ladder: dict[str, str]) -> Diagnosis:
 
 
 def explain(experiments: Experiments, say: Callable[[str], None]) -> Explanation:
-    record, found = experiments.record, nothing_found(None, {})
+    record = experiments.record
+    found = nothing_found(None, {})
     if record.verdict in FAILING or (record.verdict != "unstable" and any(o.differs for o in record.evidence.outputs)):
         found = (explain_failure if record.verdict in FAILING else explain_rounding)(experiments, say)
     return {"id": record.id, "verdict": record.verdict, "reason": record.reason, **found}

@@ -32,8 +32,11 @@ class Minimiser:
         improved: Callable[[Cell, str], None] = lambda cell, size: None,
         steps_only: bool = False,
     ) -> None:
-        self.experiments, self.improved, self.steps_only = experiments, improved, steps_only
-        self.runner, self.cell = experiments.runner, experiments.cell
+        self.experiments = experiments
+        self.improved = improved
+        self.steps_only = steps_only
+        self.runner = experiments.runner
+        self.cell = experiments.cell
         self.traced: Trace | None = None
         self.untraceable: str | None = None
         self.history: list[Reduction] = []
@@ -52,6 +55,10 @@ class Minimiser:
         if reduction.source is None:
             return len(reduction.steps), "operation"
         return edits.count_statements(reduction.source), "statement"
+
+    def original_size(self) -> int:
+        first = self.history[0]
+        return len(self.traced.steps) if self.traced and first.source is None else self.size(first)[0]
 
     @functools.cached_property
     def key(self) -> FailureKey:
@@ -119,7 +126,8 @@ class Minimiser:
     def suspects(self, reduction: Reduction) -> list[int]:
         """The steps that go wrong by themselves. One run tells, in which each takes its recorded inputs."""
         assert self.traced is not None
-        steps, found = self.traced.steps, self.experiments.record.evidence.faults
+        steps = self.traced.steps
+        found = self.experiments.record.evidence.faults
         pure = tuple(index for index in reduction.steps if not steps[index].mutates)
         if len(pure) < 3 or not found or found[0].role != "output":
             return []

@@ -38,7 +38,7 @@ def follow_difference(traced: Trace, seen: Figures, role: str) -> Finding:
         f"The difference starts at {mention(starts[0])}, at "
         f"{words.number(size(starts[0].defines))} of its values' spread"
     )
-    text += f", and afresh at {', '.join(map(mention, starts[1:4]))}" * bool(starts[1:])
+    text += f", and afresh at {', '.join(map(mention, starts[1:4]))}" if starts[1:] else ""
     growth = [(size(s.defines) / size(s.uses), s) for s in traced.steps if size(s.uses)]
     factor, amplifier = max(growth, key=lambda entry: entry[0], default=(1.0, starts[0]))
     text += (
@@ -55,7 +55,8 @@ def deciding_step(experiments: Experiments, traced: Trace) -> Finding:
 
     Each tail takes eager's recorded values and returns only results, so it is fused as the program is.
     """
-    whole, steps = traced.whole(experiments.cell.settings), traced.steps
+    whole = traced.whole(experiments.cell.settings)
+    steps = traced.steps
 
     def tail(start: int, results: list[str]) -> Figures:
         seen = experiments.measure_outputs(traced, replace(whole, steps=whole.steps[start:], outputs=tuple(results)))
@@ -70,7 +71,8 @@ def deciding_step(experiments: Experiments, traced: Trace) -> Finding:
     result = max(results, key=lambda name: size_of(seen, [name]))
     if not (full := size_of(seen, [result])):
         return [], ""
-    early, late = 0, made_at[result] + 1
+    early = 0
+    late = made_at[result] + 1
     shares = {early: 1.0, late: 0.0}
     while late - early > 1:
         start = (early + late) // 2

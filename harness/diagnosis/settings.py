@@ -45,7 +45,8 @@ def spelled(settings: Settings) -> list[str]:
 
 class SettingSearch:
     def __init__(self, experiments: Experiments) -> None:
-        self.experiments, self.cell = experiments, experiments.cell
+        self.experiments = experiments
+        self.cell = experiments.cell
 
     def make(self, settings: Settings) -> Cell:
         return with_settings(self.cell, settings)
@@ -71,7 +72,8 @@ class SettingSearch:
 
     def cure(self, stage: str, cured: Holds) -> tuple[Settings, Record | None]:
         """The fewest remedies that cure it, and the cell that showed so; or none, and what all together gave."""
-        options, base = self.remedies(stage), self.cell.settings
+        options = self.remedies(stage)
+        base = self.cell.settings
         if not options:
             return {}, None
         together = self.experiments.outcome({**base, **options}, self.make)

@@ -28,13 +28,15 @@ def shrink(whole: Sequence[T], first: FirstThatHolds[T], least: int = 1) -> list
         items = found
     size = max(len(items) // 4, 1)
     while len(items) > 1:
-        before, start = len(items), 0
+        before = len(items)
+        start = 0
         while start < len(items) > size:
             starts = range(start, len(items), size)
             candidates = [items[:at] + items[at + size :] for at in starts]
             if (found := first(candidates)) is None:
                 break
-            items, start = found, starts[candidates.index(found)]
+            items = found
+            start = starts[candidates.index(found)]
         if size == 1 and len(items) == before:
             break
         size = max(size // 2, 1)

@@ -80,7 +80,8 @@ def find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not cards:
         return tuple(cards), None
-    chosen, entries = [], list(filter(None, map(str.strip, visible.split(","))))
+    chosen = []
+    entries = list(filter(None, map(str.strip, visible.split(","))))
     unlike = len({gpu.name for gpu in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     if unlike and any(map(str.isdigit, entries)):
         return (), (

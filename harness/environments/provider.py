@@ -53,7 +53,10 @@ class Provider:
     def __init__(
         self, indexes: Indexes, note: Callable[[str], None], consent: Callable[[str], bool], budget: int | None = None
     ) -> None:
-        self.indexes, self.note, self.consent, self.budget = indexes, note, consent, budget
+        self.indexes = indexes
+        self.note = note
+        self.consent = consent
+        self.budget = budget
         self.outcomes: dict[CachedEnvironment, Environment | MachineError] = {}
         self.known: dict[tuple[Release, Requirements], Environment | None] = {}
         self.locks: dict[CachedEnvironment, threading.Lock] = defaultdict(threading.Lock)
@@ -67,7 +70,8 @@ class Provider:
     def cached(self, release: Release, requirements: Requirements = ()) -> CachedEnvironment:
         pinned = self.indexes.pinned if release.channel == "stable" and self.indexes.pinned != "default" else None
         extras = [release.triton, sorted(asked_for(requirements)), pinned]
-        name, suffix = Release.of(release.version, release.channel).name, f"-{digest_of(extras)[:8]}" * any(extras)
+        name = Release.of(release.version, release.channel).name
+        suffix = f"-{digest_of(extras)[:8]}" if any(extras) else ""
         usual, wanted = (CachedEnvironment(f"{name}-{self.flavour(release, r)}{suffix}") for r in ((), requirements))
         found = usual.described() if usual != wanted else None  # One from PyPI has Triton already.
         return usual if found and found.summary["triton"] else wanted

@@ -67,26 +67,38 @@ def resolve_version(text: str, indexes: Indexes) -> list[Release]:
     if text == "latest":
         return [Release.of(indexes.versions()[-1])]
     if not text[0].isdigit():
-        chosen = newest_patches(version for version in indexes.versions() if in_range(str(version), text))
-        if not chosen:
-            raise ValueError(f"no supported release lies in {text}. The newest is {indexes.versions()[-1]}.")
-        return [Release.of(version) for version in chosen]
+        return resolve_range(text, indexes)
     wanted = Version(text)
-    public = Version(wanted.public)
     if wanted.is_devrelease:  # One that the index has dropped may still be installed here.
-        return [Release.of(public, "nightly", wanted.local)]
-    if wanted.is_prerelease:
-        offered = prereleases(indexes, "rc")
-        found = [version for version in (public, Version(wanted.base_version)) if version in offered]
-        if not found:
-            raise no_such(text, offered)
-        return [Release.of(found[0], "rc", wanted.local)]
+        return [Release.of(wanted.public, "nightly", wanted.local)]
+    return [resolve_candidate(text, indexes) if wanted.is_prerelease else resolve_stable(text, indexes)]
+
+
+def resolve_range(text: str, indexes: Indexes) -> list[Release]:
+    chosen = newest_patches(version for version in indexes.versions() if in_range(str(version), text))
+    if not chosen:
+        raise ValueError(f"no supported release lies in {text}. The newest is {indexes.versions()[-1]}.")
+    return [Release.of(version) for version in chosen]
+
+
+def resolve_candidate(text: str, indexes: Indexes) -> Release:
+    wanted = Version(text)
+    offered = prereleases(indexes, "rc")
+    for version in (Version(wanted.public), Version(wanted.base_version)):
+        if version in offered:
+            return Release.of(version, "rc", wanted.local)
+    raise no_such(text, offered)
+
+
+def resolve_stable(text: str, indexes: Indexes) -> Release:
+    """A version without its patch number stands for the newest patch."""
+    wanted = Version(text)
     if len(wanted.release) > 2 and wanted.public in table().releases:
-        return [Release.of(public, tag=wanted.local)]
+        return Release.of(wanted.public, tag=wanted.local)
     for fresh in (False, True):
         offered = indexes.versions(fresh=fresh)
         if found := [version for version in offered if version.release[: len(wanted.release)] == wanted.release]:
-            return [Release.of(found[-1], tag=wanted.local)]
+            return Release.of(found[-1], tag=wanted.local)
     raise no_such(text, offered)
 
 

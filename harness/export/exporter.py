@@ -15,7 +15,7 @@ from ..errors import InputError, NoAnswer
 from ..hosts.execution.parent import tail
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
-from ..results.findings import Script
+from ..results.findings import ScriptFinding
 from ..results.record import Record
 from .check import choose_check
 from .neutral_tensors import REAL_VALUES, respell
@@ -60,8 +60,10 @@ class Export:
             text += " Seeded tensors stand in for the original ones, so its figures are its own."
         return text + (f" It also needs {', '.join(self.requirements)}." if self.requirements else "")
 
-    def finding(self, key: str | None = None, minimised: bool = False) -> Script:
-        found = Script(script=self.script, status=self.status, verified=not self.problem, loads_file=bool(self.saved))
+    def finding(self, key: str | None = None, minimised: bool = False) -> ScriptFinding:
+        found = ScriptFinding(
+            script=self.script, status=self.status, verified=not self.problem, loads_file=bool(self.saved)
+        )
         return {
             **found,
             "failing": self.failing,
@@ -140,7 +142,8 @@ class Exporter:
             shutil.copyfile(saved, folder / self.saved_name)
         outcome = self.runner.pool.perform(self.runner.task(cell, RunScript(str(folder / "repro.py")), isolate=True))
         # The whole log, since the stack of a dying process can push what we look for out of its tail.
-        log, ended = tail(outcome.folder / "log", WHOLE_LOG), outcome.exit
+        log = tail(outcome.folder / "log", WHOLE_LOG)
+        ended = outcome.exit
         if not should_fail:
             right = ended.status == 0 and "no failure on torch" in log
         elif record.evidence.death:

@@ -47,7 +47,8 @@ def bundle_entries(bundle: Bundle, warn: Callable[[str], None]) -> Entries:
 
 
 def result_entries(store: Store, subject: Subject) -> Entries:
-    folder, script = store.of(subject.name), store.script(subject)
+    folder = store.of(subject.name)
+    script = store.script(subject)
     entries = {"repro.py": text.encode()} if (text := script.get("script")) else {}
     files = [store.issue_path(subject.name), *(folder / f"{name}.json" for name in ("repro", *FINDINGS))]
     if script.get("loads_file"):

@@ -174,7 +174,8 @@ def render_script(
     settings = dict(cell.settings)
     if record.evidence.eager and record.evidence.eager.fallback_random:
         settings["fallback_random"] = True
-    names, meta = helper_names(cell.bundle.code), cell.bundle.meta
+    names = helper_names(cell.bundle.code)
+    meta = cell.bundle.meta
     model = split_model(cell.bundle.code)
     lines = flags.shared_statements(settings) + flags.compiler_statements(settings)
     configs = [

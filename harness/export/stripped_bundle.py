@@ -82,7 +82,8 @@ class BundleStripper:
         return [*changes, *(("text", text) for text in self.neutral)]
 
     def write_files(self, changes: list[Change], omitted: Omissions) -> Path:
-        folder, original = self.runner.pool.scratch.new_folder("stripped"), Path(self.program.folder)
+        folder = self.runner.pool.scratch.new_folder("stripped")
+        original = Path(self.program.folder)
         for name in (*self.sources, *self.other_files):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name, code in self.sources.items():
@@ -129,7 +130,8 @@ class BundleStripper:
         folder, ran = self.write(changes)
         cell = self.cell_in(folder)
         if self.record is None:
-            holds, record = ran == self.original_run, None
+            holds = ran == self.original_run
+            record = None
         else:
             record = self.runner.measure(cell)[0] if isinstance(ran, list) else None
             holds = record is not None and is_same_result(record, self.record)

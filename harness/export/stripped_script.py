@@ -61,7 +61,7 @@ class ScriptStripper:
         return is_file or must_never_be_written(text, self.runner.options.variables) is not None
 
 
-def own_script(runner: Runner, cell: Cell, record: Record) -> findings.Script:
+def own_script(runner: Runner, cell: Cell, record: Record) -> findings.ScriptFinding:
     """It is run on stock torch, with nothing judged."""
     assert cell.bundle.script
     stripper = ScriptStripper(runner, cell, cell.bundle.script, record)
@@ -87,7 +87,7 @@ def own_script(runner: Runner, cell: Cell, record: Record) -> findings.Script:
     else:
         sentences.append("It does not check this itself; the command below shows it.")
     warning = warning_about([listed_strings(kept)] if kept else [])
-    return findings.Script(
+    return findings.ScriptFinding(
         script=stripper.text([*replaced, *places]),
         status=" ".join(sentences),
         verified=shows and not places,

@@ -76,13 +76,18 @@ class Dispatcher:
             raise InputError("--slurm needs sbatch, which is not on the PATH. Run this on a login node.")
         if bad := [option for option in cluster.extra if "=" not in option]:
             raise InputError(f'--sbatch takes KEY=VALUE, like account=research, not "{bad[0]}".')
-        self.submitit, self.runner, self.pool, self.cluster = submitit, runner, runner.pool, cluster
+        self.submitit = submitit
+        self.runner = runner
+        self.pool = runner.pool
+        self.cluster = cluster
         self.cores = self.pool.settings.jobs or CORES
         self.active: dict[Any, tuple[Batch, int]] = {}
+        self.misses: dict[object, int] = {}  # Polls in a row that did not find a job in the queue.
 
     def install(self, cells: Sequence[Cell]) -> None:
         """Here, since compute nodes often have no network."""
-        own, note = self.pool.provider, self.runner.console.note
+        own = self.pool.provider
+        note = self.runner.console.note
         for_gpus, for_cpus = (
             Provider(replace(own.indexes, for_gpu=gpu), note, lambda question: True, own.budget)
             for gpu in (True, False)
@@ -130,13 +135,34 @@ class Dispatcher:
             return list(value)
         return self.failed(batch, f"Slurm job {job.job_id} failed: {str(value).strip().splitlines()[-1]}")
 
+    def poll(self) -> list[Record]:
+        """The records of the jobs that have ended since the last time."""
+        present = queued(list(self.active))
+        records = []
+        for job in list(self.active):
+            is_gone = present is not None and job.job_id not in present
+            self.misses[job] = self.misses.get(job, 0) + 1 if is_gone else 0
+            has_result = is_gone and job.paths.result_pickle.exists()
+            if has_result or self.misses[job] >= MISSES:
+                records += self.finish(job, has_result)
+        return records
+
+    def finish(self, job: Any, has_result: bool) -> list[Record]:
+        batch, attempt = self.active.pop(job)
+        if has_result:
+            return self.collect(job, batch)
+        if attempt < MOST_SUBMISSIONS:  # Pre-empted without being requeued.
+            self.submit([batch], attempt + 1)
+            return []
+        return self.failed(batch, f"Slurm ended its job {attempt} times; see {job.paths.stderr}")
+
     def run(self, cells: Sequence[Cell]) -> list[Record]:
         for bundle in {cell.repro: cell.bundle for cell in cells}.values():
             self.runner.store.save_subject(Subject.of(bundle))
         self.install(cells)
-        settings, folder = replace(self.pool.settings, jobs=self.cores), self.runner.store.folder.absolute()
+        settings = replace(self.pool.settings, jobs=self.cores)
+        folder = self.runner.store.folder.absolute()
         records: dict[str, Record] = {}
-        misses: dict[Any, int] = {}
         try:
             groups = batches(cells, self.cluster.batch)
             self.submit([Batch(group, settings, self.runner.options, folder) for group in groups], 1)
@@ -144,21 +170,9 @@ class Dispatcher:
                 while self.active:
                     if interrupted.wait(POLL_SECONDS):
                         raise KeyboardInterrupt
-                    present = queued(list(self.active))
-                    for job, (batch, attempt) in list(self.active.items()):
-                        gone = present is not None and job.job_id not in present
-                        misses[job] = misses.get(job, 0) + 1 if gone else 0
-                        finished = gone and job.paths.result_pickle.exists()
-                        if not finished and misses[job] < MISSES:
-                            continue
-                        del self.active[job]
-                        if not finished and attempt < MOST_SUBMISSIONS:  # Pre-empted without being requeued.
-                            self.submit([batch], attempt + 1)
-                            continue
-                        ended = f"Slurm ended its job {attempt} times; see {job.paths.stderr}"
-                        for record in self.collect(job, batch) if finished else self.failed(batch, ended):
-                            records[record.id] = record
-                            advance(f"{record.verdict:<10} {record.id}")
+                    for record in self.poll():
+                        records[record.id] = record
+                        advance(f"{record.verdict:<10} {record.id}")
         finally:
             if self.active:
                 subprocess.run(["scancel", *(job.job_id for job in self.active)], check=False)

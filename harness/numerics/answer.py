@@ -19,8 +19,10 @@ LARGEST = 1e30
 
 
 def summarise(observation: Observation) -> Answer:
-    generator, form = torch.Generator().manual_seed(0), hashlib.sha256()
-    sketch, energy = torch.zeros(PROJECTIONS, dtype=torch.float64), 0.0
+    generator = torch.Generator().manual_seed(0)
+    form = hashlib.sha256()
+    sketch = torch.zeros(PROJECTIONS, dtype=torch.float64)
+    energy = 0.0
     for key, value in observation.values.items():
         values = flat(value)
         kind = describe(value) if values is None or isinstance(value, torch.Tensor) else type(value)

@@ -29,7 +29,8 @@ def map_blocks(
     function: Callable[..., torch.Tensor], *tensors: torch.Tensor | None, overwrite: bool = False
 ) -> torch.Tensor:
     """The result has the first tensor's shape. With `overwrite` it takes its memory too, if the dtype is right."""
-    first, out = tensors[0], None
+    first = tensors[0]
+    out = None
     assert first is not None
     for number, parts in enumerate(blocks(*tensors)):
         done = function(*parts)

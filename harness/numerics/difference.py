@@ -33,12 +33,15 @@ class Difference:
 
     def follow_every_element(self) -> Envelope:
         """Forgets the replays so far."""
-        eager, compiled, undefined = numbers(self.eager), numbers(self.compiled), self.open
+        eager = numbers(self.eager)
+        compiled = numbers(self.compiled)
+        undefined = self.open
         assert eager is not None and compiled is not None
         if undefined is None or undefined.shape != eager.shape:
             undefined = torch.zeros_like(eager, dtype=torch.bool)
         sides = eager, compiled, numbers(self.reference), real_dtype(self.eager)
-        self.screen, self.full = None, Envelope(*sides, undefined, self.margin, self.overflow_unit)
+        self.screen = None
+        self.full = Envelope(*sides, undefined, self.margin, self.overflow_unit)
         self.add(self.again, 1)
         return self.full
 

@@ -75,7 +75,8 @@ def finite_rms(value: Any) -> float:
     """Leaving out masks of finfo.min too. 0 for what is not a floating tensor."""
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         return 0.0
-    limit, parts = min(torch.finfo(value.dtype).max, 1e30), []
+    limit = min(torch.finfo(value.dtype).max, 1e30)
+    parts = []
     for (block,) in blocks(value):
         size = rms(wide := block.double())
         if not size * math.sqrt(len(wide)) < limit / 2:  # Otherwise no element is near the limit.
@@ -156,7 +157,8 @@ class Envelope:
     thinning: int = 1  # Where too many of its elements were in doubt, these hold one in so many.
 
     def __post_init__(self) -> None:
-        self.low, self.high = self.eager.clone(), self.eager.clone()
+        self.low = self.eager.clone()
+        self.high = self.eager.clone()
         self.sum = torch.zeros_like(self.eager, dtype=torch.float64)
         self.squares = torch.zeros_like(self.sum)
         self.matched = torch.zeros_like(self.open)  # Some replay gave exactly compiled's value.
@@ -177,7 +179,8 @@ class Envelope:
 
     def totals(self, values: torch.Tensor, gain: float) -> Totals:
         centre = self.eager if self.reference is None else self.reference
-        error, base = self.usable_part(finite_gap(values, centre)), self.usable_part(centre)
+        error = self.usable_part(finite_gap(values, centre))
+        base = self.usable_part(centre)
         energy = float(base @ base)
         scale = float(error @ base) / energy if 0 < energy < math.inf else 0.0
         offset = float(error.mean()) if error.numel() else 0.0
@@ -241,51 +244,61 @@ class Envelope:
             self.farthest_jump = max(self.farthest_jump, float(jumps.max()))
 
     def assess(self) -> Assessment:
-        overflow_unit = self.overflow_unit
         differs = unequal(self.compiled, self.eager) & ~self.open & ~self.matched
         inside = (self.low <= self.compiled) & (self.compiled <= self.high)
         distance = (self.compiled.double() - self.eager.double()).abs()
-        reach = self.reach()
         if self.dtype is None:
             if self.reference is not None:
-                inside |= (self.compiled == self.reference) & (self.varied | bool(overflow_unit))
-            return Assessment(differs & ~inside, reach, distance)
+                inside |= (self.compiled == self.reference) & (self.varied | bool(self.overflow_unit))
+            return Assessment(differs & ~inside, self.reach(), distance)
 
-        mean = self.sum / max(self.count, 1)
         deviation = self.deviation()
-        spread = self.over_whole(rms(self.usable_part(deviation)))
         bound = policy.ELEMENT_LIMIT * self.margin * deviation
         if bool(self.varied.any()):  # An exact result has no envelope, not even one unit in the last place.
             bound += spacing(self.eager.nan_to_num(0.0, 0.0, 0.0), self.dtype)
+        mean = self.sum / max(self.count, 1)
         near = torch.fmin(distance, (self.compiled - self.eager - mean).abs()) <= bound
         if self.reference is not None:
-            # Agreeing with float64 excuses only a result that rounding can move at all.
-            slack = bound + 2 * policy.ELEMENT_LIMIT * overflow_unit * self.reference.abs()
-            movable = self.varied | ~self.eager.isfinite() | bool(overflow_unit)
-            near |= movable & ((self.compiled - self.reference).abs() <= slack) & self.reference.isfinite()
-            beyond = self.reference.abs() + bound > torch.finfo(self.dtype).max
-            edge = beyond & (self.eager.abs() < torch.finfo(self.dtype).max)
-            near |= edge & self.compiled.isinf() & (self.compiled.sign() == self.reference.sign())
-        result = Assessment(differs & ~inside & ~near, torch.maximum(bound, reach), distance)
-        # Compiled may stray as often, and about as far, as an innocent replay did from those before it.
-        # Only a jump, though, says how far an element that is much quieter than the straying one may go.
-        if 0 < int((outliers := result.unexplained).sum()) <= self.most_outliers:
-            farthest = (policy.NOISE_TAIL * result.bound[outliers]).clamp_(
-                policy.OUTLIER_LIMIT * self.farthest_jump, policy.OUTLIER_LIMIT * self.farthest_outlier
-            )
-            if bool((distance[outliers] <= farthest).all()):
-                result = Assessment(
-                    torch.zeros_like(outliers), result.bound.masked_scatter(outliers, farthest), distance
-                )
-        elements = self.whole.elements
-        if self.runs and elements >= policy.FEWEST_FOR_AGGREGATE:
-            result.aggregate, result.rms_bound = self.aggregate(spread)
-            eager, size = self.whole.eager, self.whole.size
-            if size:  # What is no worse than eager is not tested further.
-                result.scale_bound = max(self.bound_on("scale", 1.0) + abs(eager.scale), eager.from_reference / size)
-        if min(elements, self.count) >= policy.FEWEST_FOR_SPREAD:
-            result.aggregate = result.aggregate or self.other_spread()
-        return result
+            near |= self.agrees_with_float64(self.reference, bound)
+        assessment = Assessment(differs & ~inside & ~near, torch.maximum(bound, self.reach()), distance)
+        return self.with_tests_of_whole(self.allow_for_outliers(assessment), deviation)
+
+    def agrees_with_float64(self, reference: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:
+        """That excuses only an element that rounding can move at all, or push over the edge of the dtype's range."""
+        slack = bound + 2 * policy.ELEMENT_LIMIT * self.overflow_unit * reference.abs()
+        is_movable = self.varied | ~self.eager.isfinite() | bool(self.overflow_unit)
+        is_near = ((self.compiled - reference).abs() <= slack) & reference.isfinite()
+        largest = torch.finfo(self.dtype).max
+        is_at_edge = (reference.abs() + bound > largest) & (self.eager.abs() < largest)
+        overflows = self.compiled.isinf() & (self.compiled.sign() == reference.sign())
+        return (is_movable & is_near) | (is_at_edge & overflows)
+
+    def allow_for_outliers(self, assessment: Assessment) -> Assessment:
+        """Compiled may leave the envelope as often, and about as far, as a healthy replay has.
+
+        Only a jump, though, says how far an element may go that is much quieter than the replay's outlier.
+        """
+        outliers = assessment.unexplained
+        if not 0 < int(outliers.sum()) <= self.most_outliers:
+            return assessment
+        limits = policy.OUTLIER_LIMIT * self.farthest_jump, policy.OUTLIER_LIMIT * self.farthest_outlier
+        farthest = (policy.NOISE_TAIL * assessment.bound[outliers]).clamp_(*limits)
+        if not bool((assessment.distance[outliers] <= farthest).all()):
+            return assessment
+        bound = assessment.bound.masked_scatter(outliers, farthest)
+        return Assessment(torch.zeros_like(outliers), bound, assessment.distance)
+
+    def with_tests_of_whole(self, assessment: Assessment, deviation: torch.Tensor) -> Assessment:
+        whole = self.whole
+        if self.runs and whole.elements >= policy.FEWEST_FOR_AGGREGATE:
+            spread = self.over_whole(rms(self.usable_part(deviation)))
+            assessment.aggregate, assessment.rms_bound = self.aggregate(spread)
+            if whole.size:  # What is no worse than eager is not tested further.
+                least_caught = self.bound_on("scale", 1.0) + abs(whole.eager.scale)
+                assessment.scale_bound = max(least_caught, whole.eager.from_reference / whole.size)
+        if min(whole.elements, self.count) >= policy.FEWEST_FOR_SPREAD:
+            assessment.aggregate = assessment.aggregate or self.other_spread()
+        return assessment
 
     def natural(self, measure: str) -> list[float]:
         """Each replay's figure at natural size. A jump is as large whatever set it off, so it is not scaled."""
@@ -313,7 +326,8 @@ class Envelope:
     def aggregate(self, spread: float) -> tuple[Aggregate | None, float]:
         """Catch an error that is within bounds everywhere, but too large or too one-sided as a whole."""
         assert self.dtype is not None
-        compiled, eager = self.whole.compiled, self.whole.eager
+        compiled = self.whole.compiled
+        eager = self.whole.eager
         limit = policy.RMS_LIMIT * self.margin * max(*self.natural("from_reference"), eager.from_reference)
         if self.reference is not None and compiled.from_reference <= min(eager.from_reference, limit) and spread:
             return None, limit  # No worse than eager.
@@ -325,7 +339,8 @@ class Envelope:
             return Aggregate("rms", compiled.from_eager, apart), limit
         sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": self.whole.mean_size}
         for measure, size in sizes.items():
-            samples, bound = self.natural(measure), self.bound_on(measure, size)
+            samples = self.natural(measure)
+            bound = self.bound_on(measure, size)
             value = getattr(compiled, measure)
             if min(abs(value), abs(value - getattr(eager, measure))) > max(bound, *samples):
                 return Aggregate(measure, value, bound), limit

@@ -67,19 +67,25 @@ def block_differences(
     eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None, tolerance: Tolerance | None
 ) -> dict[str, float]:
     wide = torch.float64 if eager.is_floating_point() else torch.int64
-    eager, compiled = eager.to(wide), compiled.to(wide)
-    gap, finite, found = (compiled - eager).double().abs_(), eager.double(), collections.defaultdict[str, float](float)
+    eager = eager.to(wide)
+    compiled = compiled.to(wide)
+    gap = (compiled - eager).double().abs_()
+    finite = eager.double()
+    found = collections.defaultdict[str, float](float)
     if math.isfinite(gap.sum()):
         found["differing"] = int(gap.count_nonzero())
     else:
-        gap, finite = gap.nan_to_num_(0.0, 0.0, 0.0), finite.nan_to_num(0.0, 0.0, 0.0)
+        gap = gap.nan_to_num_(0.0, 0.0, 0.0)
+        finite = finite.nan_to_num(0.0, 0.0, 0.0)
         found["differing"] = int(unequal(compiled, eager).sum())
         for name, side in (("eager", eager), ("compiled", compiled)):
-            found[f"{name}_nan"], found[f"{name}_inf"] = int(side.isnan().sum()), int(side.isinf().sum())
+            found[f"{name}_nan"] = int(side.isnan().sum())
+            found[f"{name}_inf"] = int(side.isinf().sum())
     found.update(elements=len(gap), magnitude=rms(finite), rms_difference=rms(gap))
     if len(gap):
         found["mean"] = float(finite.mean())
-        found["spread"], found["max_abs"] = rms(finite - found["mean"]), float(gap.max())
+        found["spread"] = rms(finite - found["mean"])
+        found["max_abs"] = float(gap.max())
         found["max_rel"] = float(gap.div_(eager).abs_().nan_to_num_(0.0, 0.0, 0.0).max())
     if reference is not None:
         found["eager_error"], found["compiled_error"] = (
@@ -130,7 +136,9 @@ def shown(value: torch.Tensor) -> str:
 def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tensor, original: Any) -> Element:
     # Among exact results, whose bound is 0, the largest difference is the worst.
     ratio = assessment.distance.nan_to_num(math.inf, math.inf) / assessment.bound.clamp(min=1e-30)
-    at, shape, index = int(torch.where(among, ratio, -1.0).argmax()), getattr(original, "shape", ()), []
+    at = int(torch.where(among, ratio, -1.0).argmax())
+    shape = getattr(original, "shape", ())
+    index = []
     # A complex element is two numbers.
     rest = at // (len(among) // math.prod(shape)) if envelope.places is None else int(envelope.places[at])
     for size in reversed(shape):
@@ -142,10 +150,11 @@ def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tenso
 
 
 def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: float, scale: float) -> Bounds:
-    unexplained, bound = assessment.unexplained, assessment.bound
+    unexplained = assessment.unexplained
+    bound = assessment.bound
     differs = unequal(envelope.compiled, envelope.eager)
     among = unexplained if bool(unexplained.any()) else differs & ~envelope.open
-    sharpness, suspect = resolution(envelope, assessment, unit, scale)
+    least_error, suspect = resolution(envelope, assessment, unit, scale)
     return Bounds(
         unexplained=envelope.count_of(unexplained),
         open=int((differs & envelope.open).sum()),
@@ -155,7 +164,7 @@ def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: floa
         aggregate=assessment.aggregate,
         worst=worst_element(envelope, assessment, among, original) if among.any() else None,
         size=None if assessment.settled else fault_size(envelope, assessment),
-        resolution=sharpness,
+        resolution=least_error,
         suspect=suspect,
         vanishes=vanishes(envelope),
         estimated=envelope.thinning > 1 or None,

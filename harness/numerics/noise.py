@@ -45,7 +45,8 @@ class Noise:
     """
 
     def __init__(self, seed: int, gain: float) -> None:
-        self.random, self.gain = random.Random(seed), gain
+        self.random = random.Random(seed)
+        self.gain = gain
         self.by_value = seed % 2 == 0
         self.salt = 0  # Tells the same position in different blocks apart.
 

@@ -28,7 +28,8 @@ class Outcomes:
         finite = base.double().nan_to_num(0.0, 0.0, 0.0)
         slack = (finite.abs() + rms(finite)) * (policy.OUTCOME_ROUNDOFFS * unit if base.is_floating_point() else 0)
         self.places = (unequal(base, compiled) & ~((base - compiled).abs() <= slack)).nonzero().flatten()
-        self.compiled, self.slack = compiled[self.places].double(), slack[self.places]
+        self.compiled = compiled[self.places].double()
+        self.slack = slack[self.places]
         self.seen = [base[self.places].double()]
 
     def unmatched(self) -> torch.Tensor:
@@ -37,7 +38,8 @@ class Outcomes:
         return (unequal(seen, self.compiled) & ~((seen - self.compiled).abs() <= slack)).all(0)
 
     def forbidden(self) -> torch.Tensor:
-        ordered, unmatched = torch.stack(self.seen).sort(0).values, self.unmatched()
+        ordered = torch.stack(self.seen).sort(0).values
+        unmatched = self.unmatched()
         changes = ordered.diff(dim=0) != 0
         few = changes.sum(0) < policy.FEW_OUTCOMES
         # An element that depends on many choices has more outcomes than were tried, but none far from them.
@@ -57,7 +59,10 @@ class Openness:
     """`run` replays with the same noise as `base`, so whatever changes is the variant's doing."""
 
     def __init__(self, run: Callable[[Variant], Values], base: Values, compiled: Values, unit: float) -> None:
-        self.run, self.base, self.compiled, self.unit = run, base, compiled, unit
+        self.run = run
+        self.base = base
+        self.compiled = compiled
+        self.unit = unit
         self.open: dict[Key, torch.Tensor] = {}
         self.reasons: dict[Key, str] = {}
         self.forms: set[Key] = set()  # Results whose very shape is open.

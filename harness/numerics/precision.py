@@ -44,7 +44,8 @@ def tf32_state() -> dict[str, bool]:
         except RuntimeError:
             return bool(new().fp32_precision == "tf32")
 
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
+    cudnn = torch.backends.cudnn
     return {"matmul": allowed(cuda.matmul, lambda: cuda.matmul), "conv": allowed(cudnn, lambda: cudnn.conv)}
 
 
@@ -58,7 +59,8 @@ def roundoff_of(result: torch.Tensor, exact: torch.Tensor) -> float:
 def working_precision(device: str) -> Precision:
     """Ask the switches on a GPU, where Triton may use TF32 though cuBLAS did not; measure on a CPU."""
     if devices.torch_device(device) == "cuda":
-        capable, cublas = torch.cuda.get_device_capability()[0] >= 8, torch.backends.cuda.matmul
+        capable = torch.cuda.get_device_capability()[0] >= 8
+        cublas = torch.backends.cuda.matmul
         allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
         split = tuple(dtype for dtype, name in SPLIT_SUMS.items() if getattr(cublas, name))
         atomics = not torch.are_deterministic_algorithms_enabled()
@@ -66,7 +68,8 @@ def working_precision(device: str) -> Precision:
     if devices.is_accelerator(device):
         return Precision(atomics=True, on_gpu=True)
     values = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    image, kernel = values[0].view(2, 32, 16, 16), values[1, :72].view(32, 32, 3, 3)
+    image = values[0].view(2, 32, 16, 16)
+    kernel = values[1, :72].view(32, 32, 3, 3)
     return Precision(
         roundoff_of(torch.mm(*values), torch.mm(*values.double())),
         roundoff_of(torch.conv2d(image, kernel), torch.conv2d(image.double(), kernel.double())),

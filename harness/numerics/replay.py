@@ -53,7 +53,8 @@ def result_types(call: Call) -> list[torch.dtype] | None:
 
 def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: torch.Tensor | None) -> torch.Tensor:
     """Absolute, for each element of a result computed in `result.dtype` and destined for `nominal`."""
-    unit, size = unit_roundoff(result.dtype), result.abs() if result.element_size() > 2 else result.abs().float()
+    unit = unit_roundoff(result.dtype)
+    size = result.abs() if result.element_size() > 2 else result.abs().float()
     if result.dtype in HALVES:  # It could not be widened, and is rounded already.
         return size.mul_(unit * policy.CUT_ERROR)
     relative = unit * call.roundoffs + call.rule.narrow_error(call, nominal)
@@ -62,11 +63,20 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
 
 def is_large_and_pointwise(call: Call) -> bool:
     """Whether calling it on each block of its tensors gives the very same result, layout included."""
-    func, sized = call.op.func, [tensor for tensor in call.tensors if tensor.dim()]
+    func = call.op.func
+    sized = [tensor for tensor in call.tensors if tensor.dim()]
     if not sized or not is_large(sized[0]) or call.op.written or call.rule.opaque or call.kind is Kind.COMPOUND:
         return False
     alike = all(tensor.shape == sized[0].shape and tensor.is_contiguous() for tensor in sized)
     return alike and torch.Tag.pointwise in func.tags and len(torch_private.schema(func).returns) == 1
+
+
+def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if values is tensor:
+        return
+    if tensor.shape != values.shape:  # An `out` argument takes the shape of the result.
+        tensor.resize_(values.shape)
+    tensor.copy_(values)
 
 
 class Variant(NamedTuple):
@@ -84,7 +94,10 @@ class Replay(torch_private.DispatchMode):
         self, noise: Noise, precision: Precision, facts: ProgramFacts | None = None, variant: Variant | None = None
     ) -> None:
         super().__init__()
-        self.noise, self.precision, self.facts, self.variant = noise, precision, facts, variant
+        self.noise = noise
+        self.precision = precision
+        self.facts = facts
+        self.variant = variant
         self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,9 +122,11 @@ class Replay(torch_private.DispatchMode):
         return result
 
     def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        rule, func = call.rule, call.op.func
+        rule = call.rule
+        func = call.op.func
         if isinstance(rule, Allocation):  # So that replays differ from each other only by their noise.
-            fresh, result = rule.undefined(call), func(*args, **kwargs)
+            fresh = rule.undefined(call)
+            result = func(*args, **kwargs)
             if fresh:
                 fresh.vary(result, 0)
             return result
@@ -127,7 +142,9 @@ class Replay(torch_private.DispatchMode):
     def in_blocks(
         self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor | None, overwrite: bool = False
     ) -> torch.Tensor:
-        whole, noises, narrowed = self.noise, self.noise.for_blocks(), list[bool]()
+        whole = self.noise
+        noises = self.noise.for_blocks()
+        narrowed = list[bool]()
 
         def one(*parts: torch.Tensor | None) -> torch.Tensor:
             self.noise = next(noises)
@@ -169,18 +186,27 @@ class Replay(torch_private.DispatchMode):
                 return self.evaluate(call, wider, types)
         return self.evaluate(call, {}, types)
 
+    def shake_operands(self, call: Call, working: dict[int, torch.Tensor]) -> None:
+        """Puts each in `working`, by the id of the operand that it stands for."""
+        written = set(map(id, call.mutated))
+        for tensor in call.rule.shaken_operands(call):
+            if id(tensor) in written:
+                continue
+            values = working.get(id(tensor), tensor)
+            if coherent := call.rule.coherent_error(call, tensor):
+                values = self.noise.shake(values, values.abs().mul_(coherent), by_value=True)
+            deviation = values.abs().mul_(call.rule.operand_error(call, tensor.dtype))
+            working[id(tensor)] = self.noise.shake(values, deviation, by_value=False)
+
     def evaluate(self, call: Call, wider: Wider, types: list[torch.dtype] | None) -> Any:
-        rule, func, mutated = call.rule, call.op.func, call.mutated
+        rule = call.rule
+        func = call.op.func
+        mutated = call.mutated
         exact = rule.is_exact(call)
         working = {id(tensor): tensor.to(wider[tensor.dtype]) for tensor in call.tensors if tensor.dtype in wider}
         unshaken = func(**self.arguments(call, working, wider, types)) if rule.saves_for_backward(call) else None
-        for tensor in [] if exact else rule.shaken_operands(call):
-            if not any(tensor is written for written in mutated):
-                values = working.get(id(tensor), tensor)
-                if coherent := rule.coherent_error(call, tensor):
-                    values = self.noise.shake(values, values.abs().mul_(coherent), by_value=True)
-                deviation = values.abs().mul_(rule.operand_error(call, tensor.dtype))
-                working[id(tensor)] = self.noise.shake(values, deviation, by_value=False)
+        if not exact:
+            self.shake_operands(call, working)
         first = call.operands[0] if call.operands and rule.cancels else None
         first = first.clone() if first is not None and mutated else first
         # What an accumulating operator leaves alone in a tensor that it writes to, such as index_add_, has no error.
@@ -193,8 +219,7 @@ class Replay(torch_private.DispatchMode):
             settled = self.finish(call, values, tensor.dtype, first, exact)
             if id(tensor) in before and values.shape == before[id(tensor)].shape:
                 settled = torch.where(values == before[id(tensor)], before[id(tensor)], settled)
-            if settled is not tensor:
-                (tensor if tensor.shape == settled.shape else tensor.resize_(settled.shape)).copy_(settled)
+            write_back(tensor, settled)
             finished[id(values)] = tensor
         for index, values in enumerate(tensors_in(result)):
             if id(values) not in finished:

@@ -1,13 +1,16 @@
-"""How sharp a check was, and how large a fault is. Both are measured against the result's own scale."""
+"""How small an error a check would have caught, and how large a fault is, both against the result's own scale."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 
 from ..core import policy
 from .envelope import Assessment, Envelope, finite_gap, rms, unequal
+
+LARGEST_STATED = 1e6  # JSON has no infinity.
 
 
 def last_digits(unit: float) -> float:
@@ -16,7 +19,7 @@ def last_digits(unit: float) -> float:
 
 
 def ordinary(envelope: Envelope) -> torch.Tensor:
-    """Neither open, nor infinite, nor a mask of finfo.min, any of which would swamp the others."""
+    """Neither open, nor infinite, nor a mask of finfo.min, any of which would outweigh the others."""
     limit = torch.finfo(envelope.dtype).max if envelope.dtype else math.inf
     return ~envelope.open & (envelope.eager.abs() < limit)
 
@@ -40,7 +43,8 @@ def fault_size(envelope: Envelope, assessment: Assessment) -> float:
 
 def of_integers(envelope: Envelope) -> float:
     """An integer that cannot flip is checked exactly, so what could hide is what did flip."""
-    keep, distances = ~envelope.open, []
+    keep = ~envelope.open
+    distances = []
     compiled = envelope.compiled[keep]
     for other in (side[keep] for side in (envelope.eager, envelope.reference) if side is not None):
         size = rms(other.double())
@@ -55,42 +59,59 @@ def of_integers(envelope: Envelope) -> float:
     return min(*distances, policy.MAX_USEFUL_RESOLUTION if seen else 1.0)
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """RMS figures over the elements that are ordinary numbers on both sides."""
+
+    eager: float
+    reference: float
+    bound: float
+    apart: float  # Compiled's distance from eager or from float64, whichever is less.
+    unknown_share: float  # Compiled's NaN or Inf may be excused, but then nothing is known of that element.
+
+
+def sizes_of(envelope: Envelope, assessment: Assessment) -> Sizes:
+    compiled = envelope.compiled
+    reference = envelope.eager if envelope.reference is None else envelope.reference
+    eager = torch.where(envelope.eager.isfinite(), envelope.eager, reference)  # Where it overflowed.
+    kept = ~envelope.open & (eager.abs() < torch.finfo(envelope.dtype).max) & compiled.isfinite()
+    unknown = ~envelope.open & ~kept & unequal(compiled, eager) & (compiled != reference)
+    unknown_share = float(unknown.double().mean())
+    bound = envelope.over_whole(rms(assessment.bound[kept].nan_to_num(0.0, 1e300)))
+    if envelope.places is not None:
+        whole = envelope.whole
+        apart = min(whole.compiled.from_eager, whole.compiled.from_reference)
+        return Sizes(whole.size, whole.reference_size, bound, apart, unknown_share)
+    eager = eager[kept]
+    compiled = compiled[kept]
+    reference = reference[kept].nan_to_num(0.0, 0.0, 0.0)
+    apart = min(rms(compiled - eager), rms(compiled - reference))
+    return Sizes(rms(eager), rms(reference), bound, apart, unknown_share)
+
+
+def yardstick(sizes: Sizes, scale: float) -> float:
+    """A result that is zero but for rounding, like the gradient of a bias before a normalisation, has no scale."""
+    is_all_error = not sizes.eager or sizes.reference <= policy.VANISHING_SHARE * sizes.eager
+    is_lost_in_rounding = sizes.eager <= sizes.bound <= policy.NEGLIGIBLE_BESIDE_PROGRAM * scale
+    return max(sizes.eager, scale) if is_all_error or is_lost_in_rounding else sizes.eager
+
+
 def resolution(envelope: Envelope, assessment: Assessment, unit: float, scale: float) -> tuple[float | None, bool]:
     """Return it, and whether the result is suspect. `scale` is that of the program's inputs and other results."""
     if not (unequal(envelope.compiled, envelope.eager) & ~envelope.open).any():
         return None, False
     if envelope.dtype is None:
         return of_integers(envelope) if assessment.settled else 0.0, False
-    eager, reference = envelope.eager, envelope.eager if envelope.reference is None else envelope.reference
-    eager = torch.where(eager.isfinite(), eager, reference)  # Where it overflowed.
-    keep = ~envelope.open & (eager.abs() < torch.finfo(envelope.dtype).max) & envelope.compiled.isfinite()
-    # Compiled's NaN or Inf may be excused, but then nothing is known of that element.
-    unknown = (
-        (~envelope.open & ~keep & unequal(envelope.compiled, eager) & (envelope.compiled != reference)).double().mean()
-    )
-    eager, reference, compiled = eager[keep], reference[keep].nan_to_num(0.0, 0.0, 0.0), envelope.compiled[keep]
-    reach = envelope.over_whole(rms(assessment.bound[keep].nan_to_num(0.0, 1e300)))
-    if envelope.places is None:
-        size, exact_size, apart = rms(eager), rms(reference), min(rms(compiled - eager), rms(compiled - reference))
-    else:
-        whole = envelope.whole
-        size, exact_size = whole.size, whole.reference_size
-        apart = min(whole.compiled.from_eager, whole.compiled.from_reference)
-    # A result that is zero but for rounding, like the gradient of a bias before a normalisation, has no scale itself.
-    if (
-        exact_size <= policy.VANISHING_SHARE * size
-        or not size
-        or size <= reach <= policy.NEGLIGIBLE_BESIDE_PROGRAM * scale
-    ):
-        size = max(size, scale)
+    sizes = sizes_of(envelope, assessment)
+    size = yardstick(sizes, scale)
     if not size:
         return 1.0, True
     # An error whose RMS is beyond that of the bounds is beyond the bound of some element.
-    sharp = min(min(reach, assessment.rms_bound or math.inf) / size, assessment.scale_bound)
+    least_caught = min(sizes.bound / size, (assessment.rms_bound or math.inf) / size, assessment.scale_bound)
     if not assessment.settled:
-        return min(sharp, 1e6), False
+        return min(least_caught, LARGEST_STATED), False
     # A difference that has just been excused is one that an error could have made as well.
-    distance = max(apart / size, float(unknown))
+    distance = max(sizes.apart / size, sizes.unknown_share)
     if distance <= last_digits(unit):
-        return min(max(sharp, distance), 2 * last_digits(unit)), False
-    return min(max(sharp, distance), 1e6), sharp > last_digits(unit)
+        return min(max(least_caught, distance), 2 * last_digits(unit)), False
+    return min(max(least_caught, distance), LARGEST_STATED), least_caught > last_digits(unit)

@@ -28,11 +28,14 @@ class Sums:
     """The figures that the tests of the whole need, a block at a time."""
 
     def __init__(self, eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None) -> None:
-        self.eager, self.centre = eager, eager if reference is None else reference
+        self.eager = eager
+        self.centre = eager if reference is None else reference
         self.usable: list[torch.Tensor | None] = []  # For each block. None: all of it.
-        sums, limit = torch.zeros(6, dtype=torch.float64), torch.finfo(eager.dtype).max
+        sums = torch.zeros(6, dtype=torch.float64)
+        limit = torch.finfo(eager.dtype).max
         for own, other, centre in blocks(eager, compiled, self.centre):
-            own, centre = own.double(), centre.double()
+            own = own.double()
+            centre = centre.double()
             ordinary = float(own @ own + centre @ centre) < limit * limit and math.isfinite(other.sum())
             usable = None if ordinary else usable_elements(own, other, centre, eager.dtype)
             self.usable.append(usable)
@@ -41,8 +44,10 @@ class Sums:
             sums += torch.stack(parts)
         count, squares, sizes, total, self.energy, self.total = sums.tolist()
         self.count = max(count, 1.0)
-        size, deviation = math.sqrt(squares / self.count), self.deviation(squares, total)
-        reference_size, sides = math.sqrt(self.energy / self.count), (self.totals(one, 1) for one in (eager, compiled))
+        size = math.sqrt(squares / self.count)
+        deviation = self.deviation(squares, total)
+        reference_size = math.sqrt(self.energy / self.count)
+        sides = (self.totals(one, 1) for one in (eager, compiled))
         self.whole = Whole(int(count), size, sizes / self.count, deviation, reference_size, *sides)
 
     def deviation(self, squares: float, total: float) -> float:
@@ -52,9 +57,11 @@ class Sums:
         sums = torch.zeros(4, dtype=torch.float64)
         for parts, usable in zip(blocks(values, self.eager, self.centre), self.usable):
             run, eager, centre = (part.double() if usable is None else part[usable].double() for part in parts)
-            error, gap = run - centre, run.sub_(eager)
+            error = run - centre
+            gap = run.sub_(eager)
             if not math.isfinite(gaps := gap @ gap):
-                error, gap = error.nan_to_num_(0.0, 0.0, 0.0), gap.nan_to_num_(0.0, 0.0, 0.0)
+                error = error.nan_to_num_(0.0, 0.0, 0.0)
+                gap = gap.nan_to_num_(0.0, 0.0, 0.0)
                 gaps = gap @ gap
             sums += torch.stack([gaps, error @ error, error @ centre, error.sum()])
         gaps, errors, along, offset = sums.tolist()
@@ -101,7 +108,9 @@ class Screen:
     def __init__(
         self, eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None, margin: float
     ) -> None:
-        self.eager, self.compiled, self.margin = eager.reshape(-1), compiled.reshape(-1), margin
+        self.eager = eager.reshape(-1)
+        self.compiled = compiled.reshape(-1)
+        self.margin = margin
         self.reference = None if reference is None else reference.reshape(-1)
         self.sums = Sums(self.eager, self.compiled, self.reference)
         self.thinning = 1
@@ -110,7 +119,9 @@ class Screen:
 
     def choose(self, replay: torch.Tensor) -> None:
         """The sample also has each block's largest difference and largest error, since reports name the largest."""
-        generator, doubtful, peaks = torch.Generator().manual_seed(0), [], []
+        generator = torch.Generator().manual_seed(0)
+        doubtful = []
+        peaks = []
         for number, (eager, compiled, run) in enumerate(blocks(self.eager, self.compiled, replay)):
             places = uncleared(*(gaps := distances(eager, compiled, run)))
             places = places[unequal(eager[places], compiled[places])]
@@ -118,7 +129,8 @@ class Screen:
             peaks += [int(gap.nan_to_num_(0.0).max(0).indices) + number * BLOCK for gap in gaps]
             peaks += (places[~compiled[places].isfinite()][:1] + number * BLOCK).tolist()
         drawn = torch.randint(len(self.eager), (policy.SCREENING_SAMPLE,), generator=generator, device="cpu")
-        self.sample, self.doubtful = torch.cat([drawn, drawn.new_tensor(peaks)]).unique(), torch.cat(doubtful)
+        self.sample = torch.cat([drawn, drawn.new_tensor(peaks)]).unique()
+        self.doubtful = torch.cat(doubtful)
 
     def add(self, replay: torch.Tensor, gain: float) -> None:
         replay = replay.reshape(-1)
@@ -133,7 +145,8 @@ class Screen:
         self.replays.append((replay[self.sample], values, totals))
         # Each replay clears far more than half of what is left, unless the result is wrong.
         step = max(1, math.ceil(len(kept) / max(policy.SCREENING_SAMPLE, len(replay) >> len(self.replays))))
-        self.thinning, kept = self.thinning * step, kept[::step]
+        self.thinning = self.thinning * step
+        kept = kept[::step]
         self.doubtful = at[kept]
         self.replays = [(sample, rest[kept], totals) for sample, rest, totals in self.replays]
 

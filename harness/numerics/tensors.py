@@ -65,7 +65,8 @@ def cast_values(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     cast = values.to(dtype)
     if cast is values or not values.is_floating_point() or not values.numel():
         return cast
-    old, new = torch.finfo(values.dtype), torch.finfo(dtype)
+    old = torch.finfo(values.dtype)
+    new = torch.finfo(dtype)
     limit = min(old.max, new.max)
     low, high = torch.aminmax(values)
     if not (-limit < low.item() and high.item() < limit):
@@ -79,7 +80,9 @@ class Converter:
     """Converts whole storages, once each, so that tensors sharing one still share it afterwards."""
 
     def __init__(self, device: str, dtype: torch.dtype | None = None, copy: bool = False) -> None:
-        self.device, self.dtype, self.copy = device, dtype, copy
+        self.device = device
+        self.dtype = dtype
+        self.copy = copy
         self.storages: dict[tuple[int, torch.dtype | None], torch.UntypedStorage] = {}
 
     def target_dtype(self, tensor: torch.Tensor) -> torch.dtype:
@@ -165,13 +168,15 @@ def bitwise_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     """Equal bit for bit, except that one NaN is as good as another."""
     if left.dtype != right.dtype or left.shape != right.shape:
         return False
-    left, right = dense(left), dense(right)
+    left = dense(left)
+    right = dense(right)
     if torch.equal(as_bits(left), as_bits(right)):
         return True
     if not is_castable(left) or not left.sum().isnan():
         return False
     if left.is_complex():
-        left, right = torch.view_as_real(left), torch.view_as_real(right)
+        left = torch.view_as_real(left)
+        right = torch.view_as_real(right)
     return bool(((as_bits(left) == as_bits(right)) | (left.isnan() & right.isnan())).all())
 
 
@@ -182,7 +187,8 @@ def overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
-    (a, b), (c, d) = extent(left), extent(right)
+    (a, b) = extent(left)
+    (c, d) = extent(right)
     if b <= c or d <= a:
         return False
     size = left.element_size()

@@ -13,7 +13,7 @@ import logging
 import operator
 import pathlib
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,56 +113,73 @@ def function_parts(function: types.FunctionType, path: str) -> Iterator[Part]:
     yield from attribute_parts(function, path)
 
 
+def module_parts(module: torch.nn.Module, path: str) -> Iterator[Part]:
+    for name, part, table in torch_private.module_members(module):
+        if not torch_private.is_compiler_bookkeeping(name):
+            yield member(path, module, name), part, item_setter(table, name)
+
+
+def mapping_parts(mapping: Mapping[object, object], path: str) -> list[Part]:
+    keys = [repr(key) if isinstance(key, (*PRIMITIVES, tuple)) else None for key in mapping]
+    items: list[Part] = [
+        (f"{path}[{text}]" if text else f"list({path}.values())[{index}]", mapping[key], item_setter(mapping, key))
+        for index, (key, text) in enumerate(zip(mapping, keys))
+    ]
+    held = {id(part) for _, part, _ in items}
+    items += [part for part in attribute_parts(mapping, path) if id(part[1]) not in held and part[1] is not None]
+    if len(keys) > 1 and all(keys):  # Its order is part of it, as an LRU cache's is.
+        items.append((f"str(list({path}))", Label(f"[{', '.join(map(str, keys))}]"), None))
+    return items
+
+
+def sequence_parts(sequence: Iterable[object], path: str) -> Iterator[Part]:
+    for index, part in enumerate(sequence):
+        yield f"{path}[{index}]", part, None if isinstance(sequence, tuple) else item_setter(sequence, index)
+
+
+def fixed_parts(value: object, path: str, names: Iterable[str]) -> Iterator[Part]:
+    for name in names:
+        yield attribute(path, name), getattr(value, name), None
+
+
+def generator_parts(generator: torch.Generator, path: str) -> Iterator[Part]:
+    yield f"{path}.get_state()", generator.get_state(), generator.set_state
+
+
+# The first entry that a value is an instance of gives its parts.
+PARTS_BY_TYPE: list[tuple[Any, Callable[[Any, str], Iterable[Part]]]] = [
+    (torch.nn.Module, module_parts),
+    (torch.optim.Optimizer, optimizer_parts),
+    (Mapping, mapping_parts),
+    ((list, tuple, collections.deque), sequence_parts),
+    (types.FunctionType, function_parts),
+    (types.MethodType, functools.partial(fixed_parts, names=["__self__"])),
+    (functools.partial, functools.partial(fixed_parts, names=["func", "args", "keywords"])),
+    (torch.Generator, generator_parts),
+]
+
+
 def parts(value: Any, path: str) -> list[Part] | None:
     """The direct parts of a value, or None where it has no readable inside."""
-    if isinstance(value, torch.nn.Module):
-        return [
-            (member(path, value, name), part, item_setter(table, name))
-            for name, part, table in torch_private.module_members(value)
-            if not torch_private.is_compiler_bookkeeping(name)
-        ]
-    if isinstance(value, torch.optim.Optimizer):
-        return list(optimizer_parts(value, path))
-    if isinstance(value, Mapping):
-        keys = [repr(k) if isinstance(k, (*PRIMITIVES, tuple)) else None for k in value]
-        items: list[Part] = [
-            (f"{path}[{text}]" if text else f"list({path}.values())[{index}]", value[key], item_setter(value, key))
-            for index, (key, text) in enumerate(zip(value, keys))
-        ]
-        held = {id(part) for _, part, _ in items}
-        items += [part for part in attribute_parts(value, path) if id(part[1]) not in held and part[1] is not None]
-        # Its order is part of it, as an LRU cache's is.
-        order: Part = (f"str(list({path}))", Label(f"[{', '.join(map(str, keys))}]"), None)
-        return [*items, order] if len(keys) > 1 and all(keys) else items
-    if isinstance(value, (list, tuple, collections.deque)):
-        fixed = isinstance(value, tuple)
-        return [(f"{path}[{i}]", part, None if fixed else item_setter(value, i)) for i, part in enumerate(value)]
-    if isinstance(value, types.FunctionType):
-        return list(function_parts(value, path))
-    if isinstance(value, types.MethodType):
-        return [(f"{path}.__self__", value.__self__, None)]
-    if isinstance(value, functools.partial):
-        return [(f"{path}.{name}", getattr(value, name), None) for name in ("func", "args", "keywords")]
-    if isinstance(value, torch.Generator):
-        return [(f"{path}.get_state()", value.get_state(), value.set_state)]
+    for kind, parts_of in PARTS_BY_TYPE:
+        if isinstance(value, kind):
+            return list(parts_of(value, path))
     if hasattr(value, "__tensor_flatten__"):
-        return [(attribute(path, name), getattr(value, name), None) for name in value.__tensor_flatten__()[0]]
+        return list(fixed_parts(value, path, value.__tensor_flatten__()[0]))
     if isinstance(value, (types.ModuleType, logging.Logger)):
         return None
     return attribute_parts(value, path) if hasattr(value, "__dict__") or fields(value) else None
 
 
-def simple(value: Any) -> Any:
-    """The value as one comparable thing, or NotImplemented where it has parts."""
-    if isinstance(value, (*PRINTABLE, *PRINTABLE_TOO)):
-        return Label(repr(value))
-    if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
-        try:  # Compiled NumPy code gives an array of no dimensions for a scalar, as torch documents.
-            return torch.from_numpy(value.copy()) if getattr(value, "ndim", 0) else value.item()
-        except TypeError:
-            return Label(repr(value.tolist()))
-    if isinstance(value, (*PRIMITIVES, Label)):
-        return value
+def from_numpy(value: Any) -> object:
+    try:  # Compiled NumPy code gives an array of no dimensions for a scalar, as torch documents.
+        return torch.from_numpy(value.copy()) if getattr(value, "ndim", 0) else value.item()
+    except TypeError:
+        return Label(repr(value.tolist()))
+
+
+def label_of(value: object) -> Label | None:
+    """For what is compared by its text, and not looked into."""
     if isinstance(value, type):
         return Label(f"class {value.__qualname__}")
     if type(value).__module__.startswith(RUNNERS):
@@ -171,10 +188,21 @@ def simple(value: Any) -> Any:
         return Label("a Triton kernel")
     if isinstance(value, (set, frozenset)) and all(isinstance(item, (*PRIMITIVES, tuple)) for item in value):
         return Label("{" + ", ".join(sorted(map(repr, value))) + "}")
+    return None
+
+
+def simple(value: object) -> object:
+    """The value as one comparable thing, or NotImplemented where it has parts."""
     if isinstance(value, torch.Tensor) and (value.is_nested or not hasattr(value, "__tensor_flatten__")):
-        unset = isinstance(value, torch.nn.parameter.UninitializedTensorMixin)
-        return Opaque("a tensor without values") if unset or value.is_meta else value
-    return NotImplemented
+        is_unset = isinstance(value, torch.nn.parameter.UninitializedTensorMixin) or value.is_meta
+        return Opaque("a tensor without values") if is_unset else value
+    if isinstance(value, (*PRINTABLE, *PRINTABLE_TOO)):
+        return Label(repr(value))
+    if type(value).__module__ == "numpy" and hasattr(value, "dtype"):
+        return from_numpy(value)
+    if isinstance(value, (*PRIMITIVES, Label)):
+        return value
+    return label_of(value) or NotImplemented
 
 
 def walk(value: Any, path: str, seen: dict[int, Any] | None = None, put: Setter | None = None) -> Iterator[Slot]:

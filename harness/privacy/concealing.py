@@ -132,7 +132,8 @@ def public_arguments(bundle: Bundle) -> str | None:
     """A script's options keep their names, and their numbers."""
     if not bundle.meta.args:
         return bundle.meta.args
-    found, words = survey_of(bundle), shlex.split(bundle.meta.args)
+    found = survey_of(bundle)
+    words = shlex.split(bundle.meta.args)
     values = argument_values(bundle)
     if not any(map(found.is_private, values)):
         return bundle.meta.args

@@ -34,7 +34,8 @@ def is_installed(module: Any) -> bool:
 
 def local_imports(packages: set[str]) -> set[str]:
     """The packages, and all that the user's own among them import in turn."""
-    found, pending = set(), set(packages)
+    found = set()
+    pending = set(packages)
     while pending:
         name = pending.pop()
         found.add(name)

@@ -44,20 +44,23 @@ def write_checked(recording: Recording | ExportRecording, path: Path, title: str
     for call in bundle.calls:  # The backward pass, if there is to be one, has not happened yet.
         if backward and call["grad"] == "enabled" and recording.differentiable:
             call["grad"] = "backward"
-    meta, device = bundle.meta, "cuda" if recording.used_gpu else "cpu"
+    meta = bundle.meta
+    device = "cuda" if recording.used_gpu else "cpu"
     meta["reported_on"] = {"torch": str(torch.__version__), "device": device}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".capture") as scratch:
         bundle.write(folder := Path(scratch, "bundle"))
         spec = ProgramSpec(str(folder), device, "native", meta["settings"], meta.get("train", False), meta["grad"])
-        search, bytecode = list(sys.path), sys.dont_write_bytecode
+        search = list(sys.path)
+        bytecode = sys.dont_write_bytecode
         try:
             with undisturbed():
                 differing = differing_outputs(Program(spec), bundle.outputs)
         except Exception as error:
             raise Refusal(f"the bundle does not run ({type(error).__name__}: {error})") from error
         finally:
-            sys.path[:], sys.dont_write_bytecode = search, bytecode
+            sys.path[:] = search
+            sys.dont_write_bytecode = bytecode
         folder.replace(path)
     return differing
 
@@ -66,7 +69,11 @@ class Capture:
     """Writes the bundle once enough calls were made. As a context manager it also does on leaving."""
 
     def __init__(self, module: torch.nn.Module, to: Path, calls: int, route: str, settings: Settings) -> None:
-        self.module, self.path, self.calls, self.route, self.settings = module, to, calls, route, settings
+        self.module = module
+        self.path = to
+        self.calls = calls
+        self.route = route
+        self.settings = settings
         self.done = self.busy = False
         self.recording: Recording | ExportRecording | None = None
         self.call: StoredCall | None = None

@@ -115,7 +115,8 @@ class Catalog:
         node = copy.deepcopy(node)
         for part in ast.walk(node):
             if isinstance(part, (ast.FunctionDef, ast.ClassDef)):
-                line, count = first_line(part), len(part.decorator_list)
+                line = first_line(part)
+                count = len(part.decorator_list)
                 part.decorator_list = [
                     decorator
                     for index, decorator in enumerate(part.decorator_list)

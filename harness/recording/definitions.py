@@ -7,6 +7,7 @@ import collections
 import re
 import textwrap
 import types
+import typing
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from .writer import BaseWriter
 
 def define(writer: BaseWriter, value: Any, definition: Definition, hint: str) -> str:
     """Quote a function or class. One with a closure is quoted inside a function that makes it."""
-    node, source = definition.node, writer.source
+    node = definition.node
+    source = writer.source
     own = getattr(node, "name", None)
     defaults = detach_defaults(definition)
     text = source.text(node)
@@ -82,7 +84,8 @@ def models_first(names: list[str], scope: dict[str, Any]) -> list[str]:
 
 def detach_defaults(definition: Definition) -> dict[str, Any]:
     """Defaults were worked out when the script defined the function; those that are not literals are set later."""
-    function, later = definition.function, {}
+    function = definition.function
+    later = {}
     if function is None or getattr(definition.node, "decorator_list", None):
         return {}
     arguments = definition.node.args
@@ -95,54 +98,81 @@ def detach_defaults(definition: Definition) -> dict[str, Any]:
 
 def provide(writer: BaseWriter, name: str) -> None:
     """Give model.py a global that quoted code uses."""
-    namespace, source = writer.catalog.namespace, writer.source
+    namespace = writer.catalog.namespace
     key = "build" if name == "build_" else name
     if name in writer.provided or key not in namespace:
         return
     writer.provided.add(name)
     value = writer.catalog.unwrap(namespace[key])
     if isinstance(value, types.ModuleType):
-        source.module(value, name)
+        writer.source.module(value, name)
         return
-    if name == "DEVICE":
+    if name == "DEVICE" or import_from_library(writer, name, value):
         return
-    home = None if writer.catalog.find(value) else source.home(value)
-    if home and callable(value) and "." not in home[1]:
-        source.imports[name] = f"from {home[0].__name__} import {home[1]}" + (f" as {name}" if name != home[1] else "")
-        source.packages.add(home[0].__name__.partition(".")[0])
-        source.bound[name] = source.scratch[name] = value
-        return
-    before = len(source.statements)
+    statements_before = len(writer.source.statements)
     try:
-        if type(value).__module__.split(".")[0] in ("typing", "logging") or type(value).__name__ == "Library":
-            raise Refusal(f"the compiled code uses `{name}`, which cannot be written as source")
-        text = writer.write(value, name, name)
+        expression = write_global(writer, name, value)
     except Refusal:
-        if type(value).__module__ == "typing" and hasattr(__import__("typing"), name):
-            source.imports[name] = f"from typing import {name}"
-            return
-        if (statement := writer.catalog.assignment(key)) is None:
+        if not repeat_scripts_statement(writer, name, key, value):
             raise
-        quote(writer, statement)
-        source.bound[name] = source.scratch[name] = value
         return
-    source.bound[name] = value
-    mentioned = set(global_names(text))
-    static = len(source.statements) == before and all(
-        key in source.imports or key not in source.scratch for key in mentioned
-    )
-    if text != name and static:
-        source.constants.append(f"{name} = {text}")
-        exec(f"{name} = {text}", source.scratch)
-    elif text != name:
-        source.run(f"{name} = {text}")
-    rebound = not static or (text == name and name in writer.roots)
-    if rebound and not (text == name and writer.catalog.find(value)):
-        source.globals.append(name)
-    if text != name and isinstance(value, (list, dict, set, collections.deque)):
-        writer.remember(value, name)
+    bind_global(writer, name, value, expression, needs_build=len(writer.source.statements) > statements_before)
     if not writer.catalog.find(value):
         writer.roots[name] = lambda: namespace.get(key)
+
+
+def import_from_library(writer: BaseWriter, name: str, value: object) -> bool:
+    source = writer.source
+    home = None if writer.catalog.find(value) else source.home(value)
+    if home is None or not callable(value) or "." in home[1]:
+        return False
+    module, own_name = home
+    alias = "" if name == own_name else f" as {name}"
+    source.imports[name] = f"from {module.__name__} import {own_name}{alias}"
+    source.packages.add(module.__name__.partition(".")[0])
+    source.bound[name] = source.scratch[name] = value
+    return True
+
+
+def write_global(writer: BaseWriter, name: str, value: object) -> str:
+    package = type(value).__module__.partition(".")[0]
+    if package in ("typing", "logging") or type(value).__name__ == "Library":
+        raise Refusal(f"the compiled code uses `{name}`, which cannot be written as source")
+    return writer.write(value, name, name)
+
+
+def repeat_scripts_statement(writer: BaseWriter, name: str, key: str, value: object) -> bool:
+    """For a value that cannot be written. `key` is its name in the script."""
+    source = writer.source
+    if type(value).__module__ == "typing" and hasattr(typing, name):
+        source.imports[name] = f"from typing import {name}"
+        return True
+    statement = writer.catalog.assignment(key)
+    if statement is None:
+        return False
+    quote(writer, statement)
+    source.bound[name] = source.scratch[name] = value
+    return True
+
+
+def bind_global(writer: BaseWriter, name: str, value: object, expression: str, needs_build: bool) -> None:
+    """As a constant at the top of model.py if that is possible, and otherwise within build()."""
+    source = writer.source
+    source.bound[name] = value
+    uses_built_value = any(used in source.scratch and used not in source.imports for used in global_names(expression))
+    is_constant = not needs_build and not uses_built_value
+    if expression == name:  # Writing it has bound it.
+        if not writer.catalog.find(value) and (not is_constant or name in writer.roots):
+            source.globals.append(name)
+        return
+    if is_constant:
+        source.constants.append(f"{name} = {expression}")
+        exec(f"{name} = {expression}", source.scratch)
+    else:
+        source.run(f"{name} = {expression}")
+        source.globals.append(name)
+    if isinstance(value, (list, dict, set, collections.deque)):
+        writer.remember(value, name)
 
 
 def quote(writer: BaseWriter, statement: ast.stmt) -> None:

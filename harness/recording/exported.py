@@ -60,7 +60,8 @@ class Flat(torch.nn.Module):
 class ExportRecording(CallLog):
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
         super().__init__()
-        self.module, self.settings = module, settings
+        self.module = module
+        self.settings = settings
         self.weights: dict[str, tuple[torch.Tensor, str]] = {}
         self.names: dict[int, tuple[torch.Tensor, str]] = {}
         self.bodies: list[str] = []
@@ -98,13 +99,14 @@ class ExportRecording(CallLog):
         return f"({', '.join(['self', *inputs])}):\n" + textwrap.indent("\n".join(lines), "    ")
 
     def before(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
-        call, tensors = self.open_call(args, kwargs), given_tensors(args, kwargs)
+        call = self.open_call(args, kwargs)
+        tensors = given_tensors(args, kwargs)
         encode = Encoder(lambda value: None)
         stored = encode([list(args), dict(kwargs)])
         flat = Flat(self.module, stored, [id(encode(tensor)) for tensor in tensors])
         with undisturbed(), torch.set_grad_enabled(call["grad"] == "enabled"):
             body = self.trace(flat, [tensor.detach().clone() for tensor in tensors])
-        self.bodies += [body] * (body not in self.bodies)
+        self.bodies += [body] if body not in self.bodies else []
         self.pending = (args, kwargs, tensors)
         return {**call, "args": [encode(tensor) for tensor in tensors], "kwargs": {"graph": self.bodies.index(body)}}
 

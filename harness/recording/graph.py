@@ -66,7 +66,9 @@ def call_text(node: Any, names: dict[Any, str]) -> tuple[str, str]:
 def steps_of(module: Any, constant: Callable[[torch.Tensor, str], str]) -> tuple[list[GraphStep], list[str], list[str]]:
     """Return the steps, the inputs' names and the outputs'. `constant` names each tensor that the graph holds."""
     names: dict[Any, str] = {}
-    steps, inputs, outputs = [], [], []
+    steps = []
+    inputs = []
+    outputs = []
     for node in module.graph.nodes:
         names[node] = f"{node.name}_" if node.name in ("aten", "torch", "self", "float", "graph") else node.name
         if node.op == "placeholder":

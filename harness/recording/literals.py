@@ -10,6 +10,7 @@ import math
 import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,30 +71,45 @@ def round_range(low: int, high: int) -> tuple[int, int]:
     return inner if inner[0] <= inner[1] else (inner[1], inner[1])
 
 
+def progressions(flat: torch.Tensor) -> Iterator[str]:
+    """Flat tensors that run from its first value to its last."""
+    count = flat.numel()
+    first = number(flat[0].item(), flat.dtype)
+    last = number(flat[-1].item(), flat.dtype)
+    yield f"torch.arange({first}, {first} + {count}{typed(flat)})"
+    yield f"torch.linspace({first}, {last}, {count}{typed(flat)})"
+    if flat.is_floating_point() and flat[0] > 0 and flat[-1] > 0 and flat.isfinite().all():
+        low, high = (round(math.log10(flat[index].item()), 3) for index in (0, -1))
+        yield f"torch.logspace({low}, {high}, {count}{typed(flat)})"
+
+
+def repetitions(flat: torch.Tensor) -> Iterator[str]:
+    for period in range(2, min(ALWAYS_LITERAL, flat.numel() // 2) + 1):
+        if flat.numel() % period == 0 and flat[period] == flat[0]:
+            yield f"{literal(flat[:period])}.repeat({flat.numel() // period})"
+
+
+def gives(expression: str, tensor: torch.Tensor) -> bool:
+    try:
+        return bitwise_equal(eval(expression, {"torch": torch}), tensor)
+    except (RuntimeError, OverflowError):
+        return False
+
+
 def pattern(tensor: torch.Tensor, real_values: bool) -> str | None:
     """An exact and short expression, where the values follow a rule. Without `real_values`, one that quotes no data."""
-    flat, shape = tensor.reshape(-1), tuple(tensor.shape)
+    flat = tensor.reshape(-1)
+    shape = tuple(tensor.shape)
     if not flat.numel():
         return f"torch.zeros({shape}{typed(tensor)})"
-    first, last = (number(flat[index].item(), tensor.dtype) for index in (0, -1))
-    view = f".view{shape}" if len(shape) > 1 else ""
-    options = [f"torch.full({shape}, {first}{typed(tensor)})"] if real_values or is_round(flat[0].item()) else []
+    options = []
+    if real_values or is_round(flat[0].item()):
+        options.append(f"torch.full({shape}, {number(flat[0].item(), tensor.dtype)}{typed(tensor)})")
     if flat.numel() > 4 and not tensor.is_complex() and tensor.dtype != torch.bool:
-        options.append(f"torch.arange({first}, {first} + {flat.numel()}{typed(tensor)}){view}")
-        options.append(f"torch.linspace({first}, {last}, {flat.numel()}{typed(tensor)}){view}")
-        if tensor.is_floating_point() and flat[0] > 0 and flat[-1] > 0 and flat.isfinite().all():
-            low, high = (round(math.log10(flat[index].item()), 3) for index in (0, -1))
-            options.append(f"torch.logspace({low}, {high}, {flat.numel()}{typed(tensor)}){view}")
-        for period in range(2, min(ALWAYS_LITERAL, flat.numel() // 2) + 1):
-            if real_values and flat.numel() % period == 0 and flat[period] == flat[0]:
-                options.append(f"{literal(flat[:period])}.repeat({flat.numel() // period}){view}")
-    for text in options:
-        try:
-            if bitwise_equal(eval(text, {"torch": torch}), tensor):
-                return text
-        except (RuntimeError, OverflowError):
-            continue
-    return None
+        view = f".view{shape}" if len(shape) > 1 else ""
+        options += [f"{values}{view}" for values in progressions(flat)]
+        options += [f"{values}{view}" for values in repetitions(flat)] if real_values else []
+    return next((option for option in options if gives(option, tensor)), None)
 
 
 def seeded(tensor: torch.Tensor) -> str:
@@ -107,24 +123,29 @@ def seeded(tensor: torch.Tensor) -> str:
         first, last = round_range(int(tensor.long().min()), min(int(tensor.long().max()), 2**62))
         return f"torch.randint({first}, {last + 1}, {tuple(tensor.shape)}{typed(tensor)})"
     values = tensor.double().nan_to_num(0.0, 0.0, 0.0).clamp(-1e30, 1e30)
-    low, mean, deviation = (
-        float(values.min()),
-        float(values.mean()),
-        float(values.std(correction=int(values.numel() > 1))),
-    )
+    low = float(values.min())
+    mean = float(values.mean())
+    deviation = float(values.std(correction=int(values.numel() > 1)))
     if low >= 0:
-        draw, scale, shift = f"torch.rand({shape})", float(values.max()) - low, low
+        draw = f"torch.rand({shape})"
+        scale = float(values.max()) - low
+        shift = low
     else:
-        draw, scale, shift = f"torch.randn({shape})", deviation, mean if abs(mean) > deviation / 4 else 0.0
+        draw = f"torch.randn({shape})"
+        scale = deviation
+        shift = mean if abs(mean) > deviation / 4 else 0.0
     text = draw + (f" * {scale:.2g}" if abs(scale - 1) > 0.15 else "") + (f" + {shift:.2g}" if shift else "")
     return text if tensor.dtype == torch.float32 else f"{text if text == draw else f'({text})'}.to({tensor.dtype})"
 
 
 class Speller:
     def __init__(self, program: Program, manner: Manner, put: str) -> None:
-        self.program, self.manner, self.put = program, manner, put
+        self.program = program
+        self.manner = manner
+        self.put = put
         self.lines: list[str] = []
-        self.exact, self.elements = True, 0
+        self.exact = True
+        self.elements = 0
         self.saved: list[torch.Tensor] = []
         self.done: dict[int, tuple[str, Any]] = {}
         self.bases: dict[tuple[int, torch.dtype], tuple[str, torch.Tensor]] = {}
@@ -189,7 +210,8 @@ class Speller:
                 self.lines.append(f"{self.bases[address, tensor.dtype][0]} = {self.put}({base})")
             geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
             base, whole = self.bases[address, tensor.dtype]
-            text, made = f"{base}.as_strided{geometry}", whole.as_strided(*geometry).detach()
+            text = f"{base}.as_strided{geometry}"
+            made = whole.as_strided(*geometry).detach()
         name = self.new_name("x")
         self.lines.append(f"{name} = {text}{'.requires_grad_()' if tensor.requires_grad else ''}")
         return name, made.requires_grad_(tensor.requires_grad)
@@ -208,7 +230,8 @@ class Speller:
         if isinstance(value, dict) and TAG in value:
             return self.tagged(value, shared)
         parts = [self.spell(item, shared) for item in (value.values() if isinstance(value, dict) else value)]
-        texts, made = [text for text, _ in parts], [item for _, item in parts]
+        texts = [text for text, _ in parts]
+        made = [item for _, item in parts]
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {text}" for key, text in zip(value, texts)) + "}", dict(zip(value, made))
         text = ", ".join(texts)
@@ -259,12 +282,16 @@ class Speller:
         own = model.state_dict(keep_vars=True)
         built = {name: tensor.detach().clone() for name, tensor in own.items()}
         weights.load_state_dict(model, self.program.folder / "sd.pt")
-        lines, state, seen = [], dict[str, torch.Tensor](), dict[int, str]()
+        lines = []
+        state = dict[str, torch.Tensor]()
+        seen = dict[int, str]()
         for name, tensor in own.items():
-            path, owner = "model", model
+            path = "model"
+            owner = model
             *parents, last = name.split(".")
             for part in parents:
-                path, owner = member(path, owner, part), getattr(owner, part)
+                path = member(path, owner, part)
+                owner = getattr(owner, part)
             ordinary = type(owner) is not torch.nn.Module and type(owner).__module__.startswith("torch.")
             initialised = built[name].dtype == tensor.dtype and (ordinary or bool(built[name].any()))
             if id(tensor) in seen:
@@ -298,7 +325,8 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     shutil.copytree(
         program.folder, folder, ignore=shutil.ignore_patterns("input.pt", "sd.pt", "results", ".*", "__pycache__")
     )
-    backward, instance = differentiated_outputs(program), program.instantiate()
+    backward = differentiated_outputs(program)
+    instance = program.instantiate()
     model = instance.model
     registered = (
         {id(t) for t in (*model.parameters(), *model.buffers())} if isinstance(model, torch.nn.Module) else set()
@@ -318,7 +346,8 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
         speller.views.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
     shared = {address for address, views in speller.views.items() if len(views) > 1}
     torch.manual_seed(program.seed)
-    calls, variant = [], []
+    calls = []
+    variant = []
     for call, outputs in zip(program.calls, backward):
         spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
         autocast = program.autocast(call)

@@ -22,10 +22,13 @@ ONE_RANK = {
 
 def become_main(script: ScriptSpec, args: list[str]) -> dict[str, Any]:
     """Returns the globals in which to execute it."""
-    module, folder = types.ModuleType("__main__"), os.path.dirname(script.path)
+    module = types.ModuleType("__main__")
+    folder = os.path.dirname(script.path)
     vars(module).update(__file__=script.path, __builtins__=builtins)
     os.chdir(folder)
-    sys.modules["__main__"], sys.argv, sys.dont_write_bytecode = module, [script.path, *args], True
+    sys.modules["__main__"] = module
+    sys.argv = [script.path, *args]
+    sys.dont_write_bytecode = True
     sys.path.insert(0, folder)
     use_text(script)
     os.environ.update({**ONE_RANK, **os.environ} if script.one_rank else {})

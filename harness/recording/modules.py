@@ -24,7 +24,8 @@ class Construction:
     """The arguments that a module was made with. Copies of the module keep them; pickles do not."""
 
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Construction:
         return copy.copy(self)
@@ -102,7 +103,8 @@ class Reconciler:
     """Emits the statements that make a rebuilt object equal to the live one."""
 
     def __init__(self, writer: BaseWriter) -> None:
-        self.writer, self.run = writer, writer.source.run
+        self.writer = writer
+        self.run = writer.source.run
         self.taken: set[int] = set()
 
     def module(self, live: Any, rebuilt: Any, path: str) -> None:
@@ -138,7 +140,8 @@ class Reconciler:
             if method in present:
                 present.remove(method)
             else:
-                self.run(f"{path}.{method}({self.writer.write(hook, 'hook')}{', with_kwargs=True' * with_kwargs})")
+                option = ", with_kwargs=True" if with_kwargs else ""
+                self.run(f"{path}.{method}({self.writer.write(hook, 'hook')}{option})")
 
     def matches(self, live: Any, rebuilt: Any, path: str, depth: int = 0) -> bool:
         """Whether the rebuilt value will do, once its tensors are filled and its parts put right."""
@@ -154,6 +157,10 @@ class Reconciler:
                 return False
             self.module(live, rebuilt, path)
             return True
+        return self.value_matches(live, rebuilt, path, depth)
+
+    def value_matches(self, live: Any, rebuilt: Any, path: str, depth: int) -> bool:
+        """For two values of one type, which is neither a tensor nor a module."""
         if live is rebuilt or depth > 8 or isinstance(live, torch.device):
             return True
         if simple(live) is not NotImplemented:
@@ -167,7 +174,8 @@ class Reconciler:
             )
         if isinstance(live, (types.FunctionType, types.MethodType)):
             return getattr(live, "__code__", None) is getattr(rebuilt, "__code__", None)
-        ours, theirs = fields(live), fields(rebuilt)
+        ours = fields(live)
+        theirs = fields(rebuilt)
         with contextlib.suppress(Refusal):
             return ours.keys() == theirs.keys() and all(
                 self.matches(ours[k], theirs[k], attribute(path, k), depth + 1) for k in ours

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -127,17 +128,24 @@ class ReadLog:
 
         return ask
 
+    def hear_open(self, path: str | bytes | os.PathLike[str], flags: int) -> None:
+        if flags & (os.O_TRUNC | os.O_EXCL):  # What it reads there later is its own.
+            self.seen.add(("file", self.originals.name(os.path.abspath(os.fsdecode(path)))))
+        elif not flags & os.O_WRONLY:
+            self.note_path("file", path)
+
+    def hear_listing(self, folder: object, caller: types.FrameType) -> None:
+        is_import = caller.f_code.co_filename.startswith("<frozen importlib")
+        # Torch looks through sys.path for packages that offer a backend.
+        is_search_for_backends = folder in sys.path and asker(caller) in TORCHS_OWN
+        if not is_import and not is_search_for_backends:
+            self.note_path("listing", folder or ".")
+
     def hear(self, event: str, details: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(details[0], (str, bytes, os.PathLike)):
-            if details[2] & (os.O_TRUNC | os.O_EXCL):  # What it reads there later is its own.
-                self.seen.add(("file", self.originals.name(os.path.abspath(os.fsdecode(details[0])))))
-            elif not details[2] & os.O_WRONLY:
-                self.note_path("file", details[0])
+            self.hear_open(details[0], details[2])
         elif event in ("os.listdir", "os.scandir"):
-            importing = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-            # Torch looks through sys.path for packages that offer a backend.
-            if not importing and not (details[0] in sys.path and asker(sys._getframe()) in TORCHS_OWN):
-                self.note_path("listing", details[0] or ".")
+            self.hear_listing(details[0], sys._getframe(1))
         elif event == "import":
             self.hear_import(*details[:2])
         elif event == "ctypes.dlopen" and os.sep in str(details[0]):

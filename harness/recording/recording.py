@@ -83,7 +83,8 @@ def mentions_gradients(definition: str) -> bool:
 class Recording(CallLog):
     def __init__(self, catalog: Catalog, target: Any, settings: Settings) -> None:
         super().__init__()
-        self.catalog, self.target = catalog, target
+        self.catalog = catalog
+        self.target = target
         self.settings = {key: value for key, value in settings.items() if global_settings.is_plain_data(value)}
         self.callbacks = {key: value for key, value in settings.items() if key not in self.settings}
         self.writer = Writer(catalog)
@@ -173,7 +174,8 @@ class Recording(CallLog):
             first += " Calls are numbered as they were kept."
             self.notes = self.notes or [first]
             return None
-        call, had = self.open_call(args, kwargs), set(self.writer.roots)
+        call = self.open_call(args, kwargs)
+        had = set(self.writer.roots)
         self.catalog.placement.used_gpu = self.used_gpu
         with undisturbed(), without_compilation():
             if not self.entry:
@@ -198,7 +200,8 @@ class Recording(CallLog):
 
     def assemble(self) -> tuple[str, Any]:
         """Return the expression that build() returns, and its value. State outside one model needs a holder."""
-        source, snapshots = self.writer.source, self.writer.snapshots
+        source = self.writer.source
+        snapshots = self.writer.snapshots
         made = {name: source.scratch[name] for name in self.writer.roots if name in source.scratch}
         target = source.evaluate(self.entry) if isinstance(self.target, torch.nn.Module) else None
 
@@ -242,7 +245,8 @@ class Recording(CallLog):
         with undisturbed(), without_compilation():
             definitions.add_companions(self.writer)
             result, model = self.assemble()
-        own, copy = model.state_dict(keep_vars=True) if model is not None else {}, Converter("cpu")
+        own = model.state_dict(keep_vars=True) if model is not None else {}
+        copy = Converter("cpu")
         snapshots = {key: saved for key, (_, saved, _) in self.writer.snapshots.items()}
         saved = {key: snapshots.get(id(t), t) for key, t in own.items()}
         saved.update({key: copy(t) for key, t in own.items() if isinstance(t, torch.Tensor) and id(t) not in snapshots})

@@ -73,7 +73,9 @@ class ReplaceCuda(ast.NodeTransformer):
                 node.keywords.append(ast.keyword("enabled", node.args[0]))
             node.args = [self.stand_in(node)]
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "cuda":
-            node.func.attr, node.args, node.keywords = "to", [self.stand_in(node)], []
+            node.args = [self.stand_in(node)]
+            node.func.attr = "to"
+            node.keywords = []
         autocasts = name.endswith("autocast") and len(node.args) < 2 and self.device in ast.unparse(node)
         if autocasts and not any(keyword.arg in ("dtype", None) for keyword in node.keywords):
             half = "__import__('torch').float16" if "(" in self.device else "torch.float16"  # The CPU's is bfloat16.
@@ -98,7 +100,8 @@ class ForRecording(ast.NodeTransformer):
         return ast.copy_location(call("__transformed__", node, text), node) if text else node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
-        line, count = first_line(node), len(node.decorator_list)
+        line = first_line(node)
+        count = len(node.decorator_list)
         self.generic_visit(node)
         node.decorator_list = [
             ast.copy_location(call("__decorate__", node.name, line, count - index, decorator), decorator)

@@ -58,8 +58,10 @@ class CompiledModule(torch.nn.Module):
 
 class Recorder:
     def __init__(self, catalog: Catalog, context: Context) -> None:
-        self.catalog, self.context = catalog, context
-        self.baseline, self.backends = global_settings.snapshot(), torch_private.backends()
+        self.catalog = catalog
+        self.context = context
+        self.baseline = global_settings.snapshot()
+        self.backends = torch_private.backends()
         self.recordings: dict[Any, Recording] = {}
         self.problems: dict[Any, str] = {}
         self.calls = self.depth = self.resets = 0
@@ -102,7 +104,8 @@ class Recorder:
         if args and isinstance(target, types.FunctionType):
             found = (vars(cls).get(key) for cls in type(args[0]).__mro__ for key in (name, "__call__"))
             if any(self.catalog.unwrap(method) is target for method in found):
-                target, args = types.MethodType(target, args[0]), args[1:]
+                target = types.MethodType(target, args[0])
+                args = args[1:]
         owner = getattr(target, "__self__", None)
         if isinstance(owner, torch.nn.Module) and name == "forward" and not any(torch_private.module_hooks(owner)):
             return owner, args
@@ -119,7 +122,8 @@ class Recorder:
             key = self.key(target, settings, own_args, kwargs, id(arguments))
             if key not in self.recordings and len(self.recordings) < MOST_REPROS:
                 self.recordings[key] = Recording(self.catalog, target, settings)
-            recording, call = self.recordings.get(key), None
+            recording = self.recordings.get(key)
+            call = None
             if recording and key not in self.problems:
                 try:
                     call = recording.before(own_args, kwargs)
@@ -141,7 +145,8 @@ class Recorder:
     def key(self, target: Any, settings: Settings, args: Any, kwargs: dict[str, Any], compiled: int) -> Any:
         """Dynamo keeps its state with the code, so compiling a function again continues the same sequence of
         calls. Another dtype, though, makes another repro."""
-        code, owner = getattr(target, "__func__", target), getattr(target, "__self__", None)
+        code = getattr(target, "__func__", target)
+        owner = getattr(target, "__self__", None)
         identity = id(code), id(owner), repr(settings), self.resets
         dtypes = tuple(str(slot.value.dtype) for slot in tensor_slots(walk([args, kwargs], "call")))
         return identity, self.first_dtypes.setdefault((compiled, identity), dtypes)

@@ -40,6 +40,13 @@ def spread(opening: str, items: list[str], closing: str) -> str:
     return f"{opening}\n" + "".join(textwrap.indent(f"{item},\n", "    ") for item in items) + closing.removeprefix(",")
 
 
+def look_up(owner: object, dotted_name: str, on_demand: bool) -> object:
+    for part in dotted_name.split("."):
+        is_present = on_demand or part in getattr(owner, "__dict__", ())
+        owner = getattr(owner, part, None) if is_present else None
+    return owner
+
+
 class Source:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -102,12 +109,8 @@ class Source:
         for path in (*PUBLIC_MODULES, *parents):
             module = sys.modules.get(path) if path != "__main__" else None
             for spelling in (name, name.partition("_")[2], getattr(value, "__qualname__", name)):
-                found: Any = module
-                for part in spelling.split("."):
-                    # A public module may make attributes on demand, and warn about them.
-                    present = path in parents or part in getattr(found, "__dict__", ())
-                    found = getattr(found, part, None) if present else None
-                if module and found is value:
+                # A public module may make attributes on demand, and warn about them.
+                if module and look_up(module, spelling, on_demand=path in parents) is value:
                     return module, spelling
         for path in PUBLIC_MODULES:
             for spelling, found in vars(importlib.import_module(path)).items():

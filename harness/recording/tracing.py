@@ -45,7 +45,7 @@ def argument(value: Any, names: dict[int, str], subscript: bool = False) -> str:
         return ":".join(ends).removesuffix(":" if value.step is None else "")
     if isinstance(value, (list, tuple)):
         items = ", ".join(argument(item, names) for item in value)
-        comma = "," * (len(value) == 1)
+        comma = "," if len(value) == 1 else ""
         if isinstance(value, list):
             return f"[{items}]"
         return f"{items}{comma}" if subscript and value else f"({items}{comma})"
@@ -55,7 +55,8 @@ def argument(value: Any, names: dict[int, str], subscript: bool = False) -> str:
 class Tracer(TorchFunctionMode):
     def __init__(self, filename: str, labels: dict[int, str]) -> None:
         super().__init__()
-        self.filename, self.labels = filename, labels  # The state's tensors, by id.
+        self.filename = filename
+        self.labels = labels  # The state's tensors, by id.
         self.library = Source(Catalog(ast.Module([], []), {}))
         self.names: dict[int, str] = {}
         self.alive: list[torch.Tensor] = []
@@ -63,7 +64,8 @@ class Tracer(TorchFunctionMode):
         self.described: dict[str, TracedValue] = {}
         self.steps: list[Step] = []
         self.by_path: dict[str, str] = {}  # The names of the call's results, inputs and state.
-        self.given, self.bytes = Converter("cpu", copy=True), 0
+        self.given = Converter("cpu", copy=True)
+        self.bytes = 0
 
     def name(self, tensor: torch.Tensor, hint: str, copy: Converter) -> str:
         if not is_plain(tensor):

@@ -56,8 +56,9 @@ class Writer(BaseWriter):
             return spread(
                 f"{self.write(functools.partial)}(", self.arguments((value.func, *value.args), value.keywords), ")"
             )
-        if name := self.source.library_name(value):
-            return name
+        return self.source.library_name(value) or self.made_at_run_time(value)
+
+    def made_at_run_time(self, value: object) -> str | None:
         owner = getattr(value, "__self__", None)
         if isinstance(value, (types.MethodType, types.BuiltinMethodType)) and owner is not None:
             method = "__call__" if torch_private.called_module(value) is owner else value.__name__
@@ -107,7 +108,8 @@ class Writer(BaseWriter):
                 raise Refusal(
                     f"the compiled code uses `{hint}`, a {kind.__name__}, which cannot be written as source"
                 ) from None
-        state, cls = fields(value), self.write(kind)
+        state = fields(value)
+        cls = self.write(kind)
         declared = (
             [field.name for field in dataclasses.fields(value) if field.init]
             if dataclasses.is_dataclass(value)

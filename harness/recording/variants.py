@@ -20,7 +20,8 @@ class Reshaper:
     """Cuts every dimension of one size to another, and may round values to what a person would write."""
 
     def __init__(self, sizes: dict[int, int], simple: bool) -> None:
-        self.sizes, self.simple = sizes, simple
+        self.sizes = sizes
+        self.simple = simple
         self.copy = Converter("cpu", copy=True)
 
     def __call__(self, value: Any) -> Any:

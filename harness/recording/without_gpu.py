@@ -96,7 +96,8 @@ def on_cpu(arguments: list[str]) -> list[str]:
 
 def rewrite_imports(rewrite: Callable[[str, str], types.CodeType]) -> None:
     """The user's modules that mention the GPU are compiled by `rewrite`, from their text and path."""
-    loader, real = importlib.machinery.SourceFileLoader, importlib.machinery.SourceFileLoader.get_code
+    loader = importlib.machinery.SourceFileLoader
+    real = importlib.machinery.SourceFileLoader.get_code
     vars(builtins)["__without_gpu__"] = types.SimpleNamespace(**STAND_INS)
 
     def get_code(self: Any, name: str) -> types.CodeType | None:

@@ -7,6 +7,7 @@ import collections
 import enum
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,11 @@ from .catalog import Catalog
 from .source import Source, spread
 
 LARGEST_ARRAY = 20_000
+WRITTEN_AS_REPR = (
+    *(bool, int, float, complex, str, bytes, type(None), range, slice, type(Ellipsis)),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.Size),
+)
+Write = Callable[[Any, str], str]  # Takes a value and a hint for its name, and returns an expression.
 
 
 def blank(tensor: torch.Tensor) -> str:
@@ -31,7 +37,8 @@ def blank(tensor: torch.Tensor) -> str:
 
 class BaseWriter(abc.ABC):
     def __init__(self, catalog: Catalog) -> None:
-        self.catalog, self.source = catalog, Source(catalog)
+        self.catalog = catalog
+        self.source = Source(catalog)
         self.known: dict[int, tuple[Any, str]] = {}  # Live objects that have an expression already.
         self.snapshots: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}  # By the id of the rebuilt tensor.
         self.roots: dict[str, Callable[[], Any]] = {}  # What the script could change between calls.
@@ -67,40 +74,60 @@ class BaseWriter(abc.ABC):
     def write(self, value: Any, hint: str = "value", name: str | None = None) -> str:
         """Return an expression for the value, after any statements that it needs."""
 
-    def arguments(self, args: Any, kwargs: dict[str, Any], write: Callable[[Any, str], str] | None = None) -> list[str]:
+    def arguments(self, args: Any, kwargs: dict[str, Any], write: Write | None = None) -> list[str]:
         write = write or self.write
         return [*(write(arg, "value") for arg in args), *(f"{key}={write(arg, key)}" for key, arg in kwargs.items())]
 
-    def literal(self, value: Any, hint: str, write: Callable[[Any, str], str] | None = None) -> str | None:
-        write, kind = write or self.write, type(value)
+    def literal(self, value: object, hint: str, write: Write | None = None) -> str | None:
+        """None for a value that no single expression of its parts makes. `write` writes those parts."""
+        write = write or self.write
+        return (
+            self.scalar(value)
+            or self.sequence(value, hint, write)
+            or self.mapping(value, hint, write)
+            or self.array(value)
+        )
+
+    def scalar(self, value: Any) -> str | None:
+        kind = type(value)
         if hasattr(kind, "stands_for_cuda") or (kind is str and re.fullmatch(r"cuda(:\d+)?", value)):
             return "DEVICE"
         if kind is torch.device:
             return 'torch.device("cpu")' if self.catalog.placement.stays_on_cpu(value) else "torch.device(DEVICE)"
         if kind is float and not math.isfinite(value):
             return f'float("{value}")'
-        if kind in (bool, int, float, complex, str, bytes, type(None), range, slice, type(Ellipsis)):
+        if kind in WRITTEN_AS_REPR:
             return repr(value)
-        if kind in (torch.dtype, torch.layout, torch.memory_format, torch.Size):
-            return repr(value)
-        if kind in (list, tuple, set, frozenset):
-            items = [write(item, hint) for item in (value if kind in (list, tuple) else sorted(value, key=repr))]
-            if kind is tuple:
-                return spread("(", items, ",)" if len(items) == 1 else ")")
-            return spread("[", items, "]") if kind is list else spread(f"{kind.__name__}([", items, "])")
-        if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            pairs = spread("{", [f"{write(key, hint)}: {write(item, str(key))}" for key, item in value.items()], "}")
-            factory = f"{self.write(value.default_factory)}, " if kind is collections.defaultdict else ""
-            return pairs if kind is dict else f"{self.write(kind)}({factory}{pairs})"
+        if isinstance(value, enum.Enum):
+            return f"{self.write(kind)}.{value.name}"
+        return None
+
+    def sequence(self, value: Any, hint: str, write: Write) -> str | None:
+        kind = type(value)
+        if kind is list:
+            return spread("[", [write(item, hint) for item in value], "]")
+        if kind is tuple:
+            return spread("(", [write(item, hint) for item in value], ",)" if len(value) == 1 else ")")
+        if kind in (set, frozenset):
+            return spread(f"{kind.__name__}([", [write(item, hint) for item in sorted(value, key=repr)], "])")
         if kind is collections.deque:
             return f"{self.write(kind)}({write(list(value), hint)}, {value.maxlen})"
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return spread(f"{self.write(kind)}(", [write(item, hint) for item in value], ")")
-        if isinstance(value, enum.Enum):
-            return f"{self.write(kind)}.{value.name}"
-        if kind.__module__ == "numpy" and hasattr(value, "tolist") and value.size <= LARGEST_ARRAY:
-            array = (
-                f"{self.source.module(__import__('numpy'))}.array({self.write(value.tolist())}, {str(value.dtype)!r})"
-            )
-            return array if kind.__name__ == "ndarray" else f"{array}[()]"
         return None
+
+    def mapping(self, value: Any, hint: str, write: Write) -> str | None:
+        kind = type(value)
+        if kind not in (dict, collections.OrderedDict, collections.defaultdict):
+            return None
+        pairs = spread("{", [f"{write(key, hint)}: {write(item, str(key))}" for key, item in value.items()], "}")
+        factory = f"{self.write(value.default_factory)}, " if kind is collections.defaultdict else ""
+        return pairs if kind is dict else f"{self.write(kind)}({factory}{pairs})"
+
+    def array(self, value: Any) -> str | None:
+        kind = type(value)
+        if kind.__module__ != "numpy" or not hasattr(value, "tolist") or value.size > LARGEST_ARRAY:
+            return None
+        numpy = self.source.module(sys.modules["numpy"])
+        array = f"{numpy}.array({self.write(value.tolist())}, {str(value.dtype)!r})"
+        return array if kind.__name__ == "ndarray" else f"{array}[()]"

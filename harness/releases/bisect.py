@@ -50,8 +50,11 @@ def compare_link(ends: Sequence[Release], commits: Sequence[str | None]) -> str 
 def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChange:
     ends = (boundary.before, boundary.after)
     repeats = [prober.confirm(release) for release in ends if prober.state(release) != search.CLEAN]
-    commits, states = [prober.commit(release) for release in ends], [prober.state(release) for release in ends]
-    untested, before, after = [release.name for release in boundary.untested], ends[0].name, ends[1].name
+    commits = [prober.commit(release) for release in ends]
+    states = [prober.state(release) for release in ends]
+    untested = [release.name for release in boundary.untested]
+    before = ends[0].name
+    after = ends[1].name
     text = f"{boundary.change.capitalize()} in {' or '.join([*untested, after])}: "
     text += f"{states[0]} on {before}, {states[1]} on {after}"
     text += "; the releases between them could not be tested" if untested else ""

@@ -88,7 +88,8 @@ def diff(before: Sequence[Record], after: Sequence[Record]) -> list[Change]:
 
     by_env = any(len({record.env for record in side}) > 1 for side in (before, after))
     by_machine = any(len({record.id for record in side}) < len(side) for side in (before, after))
-    old, new = index(before), index(after)
+    old = index(before)
+    new = index(after)
     return [compare(old.get(key), new.get(key)) for key in {**old, **new}]
 
 

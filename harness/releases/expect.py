@@ -47,7 +47,8 @@ def rules_for(records: Sequence[Record]) -> list[Rule]:
         by_value = {tuple(combination[axis] for axis in axes): own for combination, own in found.items()}
         return all(by_value[tuple(combination[axis] for axis in axes)] == own for combination, own in found.items())
 
-    kept, names = next(filter(decides, choices)), ("devices", "dtypes", "flags")
+    kept = next(filter(decides, choices))
+    names = ("devices", "dtypes", "flags")
     rules = [{"torch": r["torch"], **{names[i]: c[i] for i in kept}, **r} for c, own in found.items() for r in own]
     return list({repr(rule): rule for rule in rules}.values())
 

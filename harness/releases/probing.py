@@ -29,7 +29,9 @@ def why_untestable(records: Sequence[Record]) -> str:
 class Prober:
     def __init__(self, runner: Runner, combinations: Sequence[Cell], hold: bool = False) -> None:
         """With `hold`, parents stay warm between probes, for the next repro."""
-        self.runner, self.pool, self.hold = runner, runner.pool, hold
+        self.runner = runner
+        self.pool = runner.pool
+        self.hold = hold
         self.combinations = list({cell.combination: cell for cell in combinations}.values())
         self.records: dict[Release, list[Record]] = {}
 

@@ -35,7 +35,8 @@ def boundaries(order: Sequence[R], states: Mapping[R, State]) -> list[Boundary[R
     tested = [index for index, release in enumerate(order) if states.get(release) is not None]
     found = []
     for left, right in itertools.pairwise(tested):
-        before, after = states[order[left]], states[order[right]]
+        before = states[order[left]]
+        after = states[order[right]]
         if before != after:
             change = change_between(before == CLEAN, after == CLEAN)
             found.append(Boundary(order[left], order[right], change, list(order[left + 1 : right])))

@@ -30,7 +30,8 @@ def reported_release(cell: Cell, older: Sequence[Release]) -> list[Release]:
 
 class Verifier:
     def __init__(self, prober: Prober, target: Release, offered: Sequence[Release], since: Sequence[Release]) -> None:
-        self.prober, self.target = prober, target
+        self.prober = prober
+        self.target = target
         self.older = sorted(
             {r for r in (*offered, *since) if r.order < target.order or (r in since and r != target)},
             key=lambda r: r.order,

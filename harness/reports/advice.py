@@ -21,7 +21,7 @@ def device_notes(records: Sequence[Record]) -> list[str]:
     untested = [UNSUPPORTED[record.device][0] for record in ran if record.device in UNSUPPORTED]
     untested += ["Jetson" for r in ran if r.device == "cuda" and is_jetson(r.machine["gpu"] or "")]
     notes = [f"Untested ground: repromatrix has never been calibrated on {listing(untested)}."] if untested else []
-    return notes + [INTERPRETED] * any(record.device == INTERPRETER for record in ran)
+    return notes + ([INTERPRETED] if any(record.device == INTERPRETER for record in ran) else [])
 
 
 def what_was_checked(records: Sequence[Record]) -> str:
@@ -42,7 +42,8 @@ def what_was_checked(records: Sequence[Record]) -> str:
 
 def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:
     """Each is something that this run did not cover."""
-    passed, on = [record for record in records if record.verdict in CLEAN], subject.meta.reported_on
+    passed = [record for record in records if record.verdict in CLEAN]
+    on = subject.meta.reported_on
     device = on.device or "cuda"
     if not passed:
         return []

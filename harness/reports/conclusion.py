@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..core import policy, script_words
+from ..core import script_words
 from ..core.devices import INTERPRETER
+from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..core.words import count
 from ..results.record import Record, Subject
@@ -32,41 +33,46 @@ def scope(failing: list[Record], ran: list[Record]) -> str:
     return "".join(f" {phrase}" for phrase in phrases)
 
 
+def clean_releases(envs: list[str], ran: list[Record]) -> list[str]:
+    """A release is clean only if every combination that fails elsewhere ran there and passed."""
+
+    def combinations(records: Iterable[Record]) -> set[tuple[str, ...]]:
+        return {(*record.combination, record.machine["id"]) for record in records}
+
+    needed = combinations(record for record in ran if record.verdict in FAILING)
+    passed = [record for record in ran if record.verdict in CLEAN]
+    return [env for env in envs if needed <= combinations(record for record in passed if record.env == env)]
+
+
+def where_clean(records: Sequence[Record], ran: list[Record], last_failing: str) -> str | None:
+    envs = list(dict.fromkeys(record.env for record in records))
+    clean = clean_releases(envs, ran)
+    later = envs[envs.index(last_failing) + 1 :]
+    if not later or not set(later) <= set(clean):
+        return f"clean on {listing(clean)}" if clean else None
+    earlier = [env for env in clean if env not in later]
+    return f"clean on {listing(earlier)}, and from {later[0]}" if earlier else f"clean from {later[0]}"
+
+
 def failures(records: Sequence[Record], ran: list[Record]) -> str:
     failing = [record for record in ran if record.verdict in FAILING]
     clauses = []
     for verdict in ("diverges", "crashes"):
         if found := [record for record in failing if record.verdict == verdict]:
             clauses.append(f"{verdict} on {listing(record.env for record in found)}{scope(found, ran)}")
-    # A release is clean only if every combination that fails elsewhere ran there and passed.
-    needed = {(*r.combination, r.machine["id"]) for r in failing}
-    envs = list(dict.fromkeys(record.env for record in records))
-    passed: dict[str, set[tuple[str, ...]]] = {env: set() for env in envs}
-    for r in ran:
-        if r.verdict in CLEAN:
-            passed[r.env].add((*r.combination, r.machine["id"]))
-    clean = [env for env in envs if needed <= passed[env]]
-    later = envs[envs.index(failing[-1].env) + 1 :]
-    if later and all(env in clean for env in later):
-        if earlier := [env for env in clean if env not in later]:
-            clauses.append(f"clean on {listing(earlier)}, and from {later[0]}")
-        else:
-            clauses.append(f"clean from {later[0]}")
-    elif clean:
-        clauses.append(f"clean on {listing(clean)}")
+    if clean := where_clean(records, ran, failing[-1].env):
+        clauses.append(clean)
     if all(record.severity == "negligible" for record in failing):
         clauses.append("the difference is negligible in size, though it is not rounding")
-    if any(record.confirmed is False for record in failing) and not any(record.confirmed for record in failing):
+    confirmations = {record.confirmed for record in failing}
+    if False in confirmations and True not in confirmations:
         clauses.append("flaky: it did not always repeat in a new interpreter")
     return "; ".join(clauses)
 
 
 def as_close_as_eager(records: list[Record]) -> bool:
     figures = [output.differences for record in records for output in record.evidence.outputs if output.differs]
-    return all(
-        f and f.eager_error is not None and (f.compiled_error or 0) <= policy.EQUAL_ERROR_FACTOR * f.eager_error
-        for f in figures
-    )
+    return all(differences and is_as_accurate_as_eager(differences) for differences in figures)
 
 
 def no_failure(ran: list[Record]) -> str:
@@ -85,12 +91,16 @@ def no_failure(ran: list[Record]) -> str:
 
 
 def is_thorough(record: Record) -> bool:
-    if (found := record.evidence.comparison) is None:
-        return not record.evidence.partly_eager
-    if record.evidence.is_of_script and record.evidence.script and record.evidence.script.fallback_random:
-        return False  # Without a bundle, inductor's own generator is not tested.
-    weak = found.differing_outputs and (found.problems.replays or found.problems.reference)
-    return not (weak or found.unobserved or record.evidence.partly_eager)
+    evidence = record.evidence
+    comparison = evidence.comparison
+    if evidence.partly_eager:
+        return False
+    if comparison is None:
+        return True
+    script = evidence.script if evidence.is_of_script else None
+    has_untested_generator = script and script.fallback_random and not script.tested_generator
+    has_weaker_check = comparison.differing_outputs and (comparison.problems.replays or comparison.problems.reference)
+    return not (has_untested_generator or has_weaker_check or comparison.unobserved)
 
 
 def not_seen(subject: Subject, records: Sequence[Record]) -> list[str]:
@@ -104,39 +114,53 @@ def not_seen(subject: Subject, records: Sequence[Record]) -> list[str]:
     return found
 
 
+def nothing_decided(records: Sequence[Record], reported: str | None) -> str:
+    if undecided := [record for record in records if record.verdict == "inconclusive"]:
+        sentence = f"Inconclusive: {undecided[-1].reason}."
+        if reported and all(record.device != reported for record in undecided):
+            sentence += f" It was reported on {reported}, which did not run here."
+        return sentence
+    first = next((record for record in records if record.verdict in INCOMPLETE), records[0])
+    where = f", neither on {reported}, where it was reported, nor elsewhere" if reported else ""
+    return f"No answer: nothing was compared{where} ({first.verdict}: {first.reason})."
+
+
+def passes(subject: Subject, ran: list[Record], is_whole: bool) -> str:
+    """`is_whole` says that every cell answered, on the device of the report."""
+    finding = no_failure(ran)
+    if limits := not_seen(subject, ran):
+        return f"{limits[0]}; in what was compared, {finding}"
+    is_settled = is_whole and not subject.is_part and all(map(is_thorough, ran))
+    return f"{finding}, not worth filing" if is_settled else finding
+
+
+def on_other_devices(reported: str, ran: list[Record], finding: str) -> str:
+    devices = listing(record.device for record in ran)
+    interpreted = [record for record in ran if record.device == INTERPRETER]
+    if not interpreted:
+        limit = f", and a {devices} run says nothing about it"
+    elif any(record.verdict in FAILING for record in interpreted):
+        limit = ""
+    else:
+        limit = ", and no run without it can clear it"
+    return f"Reported on {reported}, which did not run here{limit}; on {devices}, {finding}."
+
+
 def conclude(subject: Subject, records: Sequence[Record]) -> str:
     """Takes records in their stored order, oldest release first."""
     ran = [record for record in records if record.verdict in CLEAN | FAILING]
     unanswered = [record for record in records if record.verdict in INCOMPLETE]
     reported = subject.meta.reported_on.device
-    elsewhere = reported is not None and reported not in {record.device for record in ran}
     if not ran:
-        first = (unanswered or list(records))[0]
-        if undecided := [record for record in records if record.verdict == "inconclusive"]:
-            where = f" It was reported on {reported}, which did not run here." * all(
-                r.device != reported for r in undecided
-            )
-            return f"Inconclusive: {undecided[-1].reason}.{where if reported else ''}"
-        device = f", neither on {reported}, where it was reported, nor elsewhere" if elsewhere else ""
-        return f"No answer: nothing was compared{device} ({first.verdict}: {first.reason})."
+        return nothing_decided(records, reported)
+    ran_elsewhere = reported is not None and all(record.device != reported for record in ran)
     if any(record.verdict in FAILING for record in ran):
         finding = failures(records, ran)
     else:
-        finding = no_failure(ran)
-        if limits := not_seen(subject, ran):
-            finding = f"{limits[0]}; in what was compared, {finding}"
-        elif not (elsewhere or unanswered or subject.is_part) and all(map(is_thorough, ran)):
-            finding += ", not worth filing"
+        finding = passes(subject, ran, is_whole=not ran_elsewhere and not unanswered)
     if unanswered:
-        finding += f"; {count(len(unanswered), 'cell')} gave no answer ({listing(r.verdict for r in unanswered)})"
-    if elsewhere and any(record.device == INTERPRETER for record in ran):
-        shows = any(record.device == INTERPRETER and record.verdict in FAILING for record in ran)
-        limit = "" if shows else ", and no run without it can clear it"
-        return f"Reported on {reported}, which did not run here{limit}; on {listing(r.device for r in ran)}, {finding}."
-    if elsewhere:
-        devices = listing(record.device for record in ran)
-        return (
-            f"Reported on {reported}, which did not run here, and a {devices} run says nothing about it; "
-            f"on {devices}, {finding}."
-        )
+        verdicts = listing(record.verdict for record in unanswered)
+        finding += f"; {count(len(unanswered), 'cell')} gave no answer ({verdicts})"
+    if reported and ran_elsewhere:
+        return on_other_devices(reported, ran, finding)
     return f"{finding[0].upper()}{finding[1:]}."

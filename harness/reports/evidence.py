@@ -1,11 +1,11 @@
 """One cell's evidence, and the reasons why others did not run, ready for a template."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core import words
-from ..core.evidence import Output, ScriptRun
+from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun, Trials
 from ..core.script_words import ended
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..results.record import Record
@@ -28,7 +28,8 @@ class CellSection:
 
 
 def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
-    figures, found = ["n/a"] * 4, output.differences
+    figures = ["n/a"] * 4
+    found = output.differences
     if found:
         counts = (("NaN", found.nan), ("Inf", found.inf))
         special = [f"{name} {eager:,}/{compiled:,}" for name, (eager, compiled) in counts if eager or compiled]
@@ -45,57 +46,82 @@ def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
     ]
 
 
-def script_facts(script: ScriptRun) -> list[str]:
+def script_facts(script: ScriptRun) -> Iterator[str]:
     if script.verdict == "skipped":
-        return [f"The script was not run as written: {script.reason}."]
+        yield f"The script was not run as written: {script.reason}."
+        return
     calls = f"{script.judged:,} of its {words.count(script.calls, 'compiled call')} judged"
-    found = [f"As written, with {calls}, the script {ended(script.unwatched or script.ending)}."]
-    found += [f"With the compiler off it {ended(script.without_compiler)}."] if script.without_compiler else []
-    found += [f"Its own verdict is {script.verdict}: {script.reason}."] if script.verdict not in (None, *CLEAN) else []
-    found += [f"Not judged: {reason}." for reason in script.unjudged[:2]]
-    found += [f"No bundle holds all of it: {script.unrecorded}."] if script.unrecorded else []
-    return found + ["It was written for CUDA, and the device was changed to cpu."] * script.device_changed
+    yield f"As written, with {calls}, the script {ended(script.unwatched or script.ending)}."
+    if script.without_compiler:
+        yield f"With the compiler off it {ended(script.without_compiler)}."
+    if script.verdict not in (None, *CLEAN):
+        yield f"Its own verdict is {script.verdict}: {script.reason}."
+    for reason in script.unjudged[:2]:
+        yield f"Not judged: {reason}."
+    if script.unrecorded:
+        yield f"No bundle holds all of it: {script.unrecorded}."
+    if script.device_changed:
+        yield "It was written for CUDA, and the device was changed to cpu."
 
 
-def facts(record: Record) -> list[str]:
-    evidence, found = record.evidence, []
-    if made := evidence.compilation:
-        counts = ((made.graphs, "graph"), (made.graph_breaks, "graph break"), (made.kernels, "generated kernel"))
-        calls = f"; library calls: {', '.join(made.library_calls)}" if made.library_calls else ""
-        found.append(f"Compiled: {', '.join(words.count(*pair) for pair in counts)}{calls}.")
-    if evidence.comparison and evidence.comparison.replays:
-        found.append(f"Rounding measured with {words.count(evidence.comparison.replays, 'replay')}.")
+def compilation_fact(made: Compilation) -> str:
+    counts = ((made.graphs, "graph"), (made.graph_breaks, "graph break"), (made.kernels, "generated kernel"))
+    calls = f"; library calls: {', '.join(made.library_calls)}" if made.library_calls else ""
+    return f"Compiled: {', '.join(words.count(*pair) for pair in counts)}{calls}."
+
+
+def check_facts(record: Record) -> Iterator[str]:
+    comparison = record.evidence.comparison
+    if comparison and comparison.replays:
+        yield f"Rounding measured with {words.count(comparison.replays, 'replay')}."
     if record.severity:
-        found.append(f"Severity: {record.severity}.")
+        yield f"Severity: {record.severity}."
     if record.resolution:
-        found.append(
-            f"Resolution: an error of {words.share(record.resolution)} of a whole result would not have passed."
-        )
-    if evidence.eager and evidence.eager.is_training:
-        found.append(f"Each of {evidence.eager.calls} training steps was judged from eager's state before it.")
-    if evidence.comparison and not evidence.comparison.eager_repeats:
-        found.append("Eager differs from itself between runs.")
-    if evidence.eager and evidence.eager.fallback_random:
-        found.append("Run with fallback_random=True and equal random state.")
-    if evidence.eager and (tf32 := evidence.eager.tf32):
-        found.append(f"TF32 on both sides: {', '.join(name + (' on' if on else ' off') for name, on in tf32.items())}.")
-    found += script_facts(evidence.script) if evidence.script else []
-    if trials := evidence.trials:
-        outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
-        text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
-        text += f"{trials.diverging} diverge and {trials.crashing} crash."
-        text += f" {trials.inconclusive} could not be decided." if trials.inconclusive else ""
-        text += f" Eager refused {trials.unusable} more." if trials.unusable else ""
-        saved = (
-            " The first such input, drawn from the values of the stored one, is saved as trial_input.pt; make it the"
-            " bundle's input.pt to work on it."
-        )
-        found.append(text + saved if evidence.failing_trial or evidence.inconclusive_trial else text)
-    return found
+        yield f"Resolution: an error of {words.share(record.resolution)} of a whole result would not have passed."
+
+
+def eager_facts(eager: EagerRun, comparison: Comparison | None) -> Iterator[str]:
+    if eager.is_training:
+        yield f"Each of {eager.calls} training steps was judged from eager's state before it."
+    if comparison and not comparison.eager_repeats:
+        yield "Eager differs from itself between runs."
+    if eager.fallback_random:
+        yield "Run with fallback_random=True and equal random state."
+    if eager.tf32:
+        switches = (f"{name} {'on' if is_on else 'off'}" for name, is_on in eager.tf32.items())
+        yield f"TF32 on both sides: {', '.join(switches)}."
+
+
+def trials_fact(trials: Trials, evidence: Evidence) -> str:
+    outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
+    text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
+    text += f"{trials.diverging} diverge and {trials.crashing} crash."
+    if trials.inconclusive:
+        text += f" {trials.inconclusive} could not be decided."
+    if trials.unusable:
+        text += f" Eager refused {trials.unusable} more."
+    if evidence.failing_trial or evidence.inconclusive_trial:
+        text += " The first such input, drawn from the values of the stored one, is saved as trial_input.pt;"
+        text += " make it the bundle's input.pt to work on it."
+    return text
+
+
+def facts(record: Record) -> Iterator[str]:
+    evidence = record.evidence
+    if evidence.compilation:
+        yield compilation_fact(evidence.compilation)
+    yield from check_facts(record)
+    if evidence.eager:
+        yield from eager_facts(evidence.eager, evidence.comparison)
+    if evidence.script:
+        yield from script_facts(evidence.script)
+    if evidence.trials:
+        yield trials_fact(evidence.trials, evidence)
 
 
 def describe(record: Record, most_outputs: int) -> CellSection:
-    evidence, tolerance = record.evidence, record.evidence.tolerance
+    evidence = record.evidence
+    tolerance = record.evidence.tolerance
     header = ["result", "differing", "max abs", "max rel", "RMS error against float64, eager / compiled"]
     header += [markdown.code("assert_close"), markdown.code("same")]
     header += [f"rtol {words.number(tolerance.rtol)}, atol {words.number(tolerance.atol)}"] if tolerance else []
@@ -105,7 +131,8 @@ def describe(record: Record, most_outputs: int) -> CellSection:
     ]
     more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
     notes = [*facts(record), *([f"{words.count(more, 'further result')} compared."] if rows and more else [])]
-    table, losses = markdown.table(header, rows) if rows else None, evidence.losses if most_outputs else None
+    table = markdown.table(header, rows) if rows else None
+    losses = evidence.losses if most_outputs else None
     curves = (loss_table(losses), loss_note(losses)) if losses else ()
     return CellSection(record.id, record.verdict, record.reason, table, notes, *curves)
 
@@ -113,17 +140,17 @@ def describe(record: Record, most_outputs: int) -> CellSection:
 def representatives(records: Sequence[Record]) -> list[Record]:
     """One cell for each kind of failure; with none, one for each device and dtype. The newest release speaks."""
     newest_first = sorted(records, key=lambda record: record.release_order, reverse=True)
+    failing = [record for record in newest_first if record.verdict in FAILING]
     chosen: dict[object, Record] = {}
-    for record in sorted(newest_first, key=lambda record: not record.confirmed):
-        if record.verdict in FAILING:
-            chosen.setdefault(record.signature, record)
-    for record in (
-        []
-        if chosen
-        else sorted(newest_first, key=lambda record: (record.verdict != "inconclusive", record.verdict == "identical"))
+    for record in sorted(failing, key=lambda record: not record.confirmed):
+        chosen.setdefault(record.signature, record)
+    if chosen:
+        return list(chosen.values())
+    compared = [record for record in newest_first if record.verdict in COMPARED]
+    for record in sorted(
+        compared, key=lambda record: (record.verdict != "inconclusive", record.verdict == "identical")
     ):
-        if record.verdict in COMPARED:
-            chosen.setdefault((record.device, record.dtype), record)
+        chosen.setdefault((record.device, record.dtype), record)
     return list(chosen.values())
 
 

@@ -13,7 +13,8 @@ from .markdown import Markdown
 
 RUN_TIME_KEYS = ("tf32", "env", "torch.")  # These can change results without changing the code.
 K = TypeVar("K")
-SAME_CODE, CONFIRMED = "†", "✓"
+SAME_CODE = "†"
+CONFIRMED = "✓"
 
 
 def changed_code(records: Sequence[Record]) -> dict[tuple[str, str], bool]:
@@ -92,7 +93,8 @@ class Grid:
 
 def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> Grid:
     """Rows that were skipped throughout are left to the list of what did not run."""
-    machines, changed = machine_labels(records), changed_code(records)
+    machines = machine_labels(records)
+    changed = changed_code(records)
     rows: dict[tuple[str, ...], list[Record]] = {}
     for record in sorted(records, key=lambda record: record.order[2:]):
         where = f"{record.device} ({machines[record.machine['id']]})" if len(machines) > 1 else record.device
@@ -101,7 +103,8 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
     columns: dict[str, list[Record]] = {}
     for record in records:
         columns.setdefault(record.env, []).append(record)
-    kept_rows, kept_columns = keep_worst(rows, most_rows), keep_worst(columns, most_columns)
+    kept_rows = keep_worst(rows, most_rows)
+    kept_columns = keep_worst(columns, most_columns)
 
     def cell(record: Record | None) -> Markdown:
         if record is None:

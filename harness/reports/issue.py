@@ -1,12 +1,13 @@
 """issue.md: one repro, in the shape of PyTorch's bug report form and within GitHub's limits."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from ..config.flags import BUILT_IN, LADDER, spell
+from ..core.flags import Settings
 from ..core.serial import Json, from_json
 from ..core.verdict import COMPARED, FAILING
 from ..core.words import count
@@ -44,22 +45,29 @@ ALLOWANCES = (
 )
 
 
+def flags_argument(name: str, flag_set: Settings) -> str:
+    """The settings themselves, where the reader may lack a flag set of that name."""
+    inline = spell(flag_set).replace(", ", ",")
+    fits_command = 0 < len(inline) <= 80 and "/" not in inline
+    return inline if fits_command and BUILT_IN.get(name) != flag_set else name
+
+
+def repeated(option: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (option, value)]
+
+
 def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> str:
     ran = [record for record in records if record.verdict in COMPARED] or records
     command = ["repromatrix", "run", f"./{subject.argument}" if subject.argument.startswith("-") else subject.argument]
-    for option, axis in (("--torch", "torch"), ("--device", "device"), ("--dtype", "dtype")):
-        command += [
-            word for value in list(dict.fromkeys(getattr(r, axis) for r in ran))[:most] for word in (option, value)
-        ]
-    for name, flag_set in list({record.flags: record.flag_set for record in ran}.items())[:most]:
-        inline = spell(flag_set).replace(", ", ",")
-        portable = BUILT_IN.get(name) != flag_set and 0 < len(inline) <= 80 and "/" not in inline
-        command += ["--flags", inline if portable else name]
-    command += [f"--args={subject.meta.args}"] if subject.meta.args and subject.script else []
-    command += (
-        [word for package in subject.script.requirements for word in ("--with", package)] if subject.script else []
-    )
-    command += [word for name in subject.script.variables for word in ("--env", name)] if subject.script else []
+    for axis in ("torch", "device", "dtype"):
+        command += repeated(f"--{axis}", list(dict.fromkeys(getattr(record, axis) for record in ran))[:most])
+    flag_sets = list({record.flags: record.flag_set for record in ran}.items())[:most]
+    command += repeated("--flags", (flags_argument(name, flag_set) for name, flag_set in flag_sets))
+    if subject.script and subject.meta.args:
+        command.append(f"--args={subject.meta.args}")
+    if subject.script:
+        command += repeated("--with", subject.script.requirements)
+        command += repeated("--env", subject.script.variables)
     return shlex.join(command)[:4000]
 
 
@@ -85,42 +93,53 @@ def reported(subject: Subject, records: Sequence[Record]) -> str:
     return text if any(parts) else ""
 
 
-def values(subject: Subject, records: Sequence[Record], store: Store, allowance: Allowance) -> Json:
-    grid = build_grid(records, allowance.rows, allowance.columns)
-    left_out = list(grid.left_out)
+class Trimmer:
+    """Cuts what does not fit, and keeps a list of it for the page's last line."""
 
-    def some(items: list[T], limit: int, noun: str) -> list[T]:
+    def __init__(self, left_out: Iterable[str]) -> None:
+        self.left_out = list(left_out)
+
+    def some(self, items: list[T], limit: int, noun: str) -> list[T]:
         if len(items) > limit:
-            left_out.append(count(len(items) - limit, noun))
+            self.left_out.append(count(len(items) - limit, noun))
         return items[:limit]
 
-    def whole(text: str | None, limit: int, name: str) -> str | None:
+    def whole(self, text: str | None, limit: int, name: str) -> str | None:
         if text and len(text) > limit:
-            left_out.append(name)
+            self.left_out.append(name)
             return None
         return text
 
-    def end_of(text: str | None, name: str) -> str | None:
-        if text and len(text) > allowance.log:
-            left_out.append(f"the start of {name}")
-            return text[len(text) - allowance.log :]
+    def end_of(self, text: str | None, limit: int, name: str) -> str | None:
+        if text and len(text) > limit:
+            self.left_out.append(f"the start of {name}")
+            return text[len(text) - limit :]
         return text
 
-    chosen = evidence.representatives(records)
-    findings: dict[str, Json | None] = {
-        kind: store.finding(subject, kind) if allowance.cells else None for kind in FINDINGS
-    }
-    left_out += [f"what {kind} found" for kind in FINDINGS if not allowance.cells and store.finding(subject, kind)]
+
+def findings_of(subject: Subject, store: Store, allowance: Allowance, trim: Trimmer) -> dict[str, Json | None]:
+    findings: dict[str, Json | None] = {kind: store.finding(subject, kind) for kind in FINDINGS}
+    if not allowance.cells:
+        trim.left_out += [f"what {kind} found" for kind, finding in findings.items() if finding]
+        return dict.fromkeys(findings)
     for kind, key, limit in (
         ("script", "script", allowance.code),
         ("minimize", "code", allowance.code // 4),
         ("explain", "kernel", allowance.log),
     ):
         if finding := findings[kind]:
-            finding[key] = whole(str(finding.get(key) or "") or None, limit, f"the {key} in {kind}.json")
+            finding[key] = trim.whole(str(finding.get(key) or "") or None, limit, f"the {key} in {kind}.json")
     if explained := findings["explain"]:  # It is stored with sorted keys.
         ladder = from_json(dict[str, str], explained["ladder"])
         explained["ladder"] = {backend: ladder[backend] for backend in (*LADDER, *ladder) if backend in ladder}
+    return findings
+
+
+def values(subject: Subject, records: Sequence[Record], store: Store, allowance: Allowance) -> Json:
+    grid = build_grid(records, allowance.rows, allowance.columns)
+    trim = Trimmer(grid.left_out)
+    chosen = evidence.representatives(records)
+    findings = findings_of(subject, store, allowance, trim)
     labels = machine_labels(records)
     machines = {record.machine["id"]: record.machine for record in records}
     flag_sets = {record.flags: record.settings for record in records}
@@ -134,28 +153,29 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "failing": any(record.verdict in FAILING for record in records),
         "checked": what_was_checked(records),
         "to_try": what_to_try(subject, records),
-        "notes": some([*device_notes(records), *subject.meta.notes], allowance.lines, "note"),
+        "notes": trim.some([*device_notes(records), *subject.meta.notes], allowance.lines, "note"),
         "grid": grid,
-        "flag_sets": some(
+        "flag_sets": trim.some(
             [(name, spell(settings)) for name, settings in flag_sets.items() if settings],
             allowance.lines,
             "flag set definition",
         ),
-        "machines": some(
+        "machines": trim.some(
             [(labels[key], machine_name(m), m.get("vector"), m.get("compiler")) for key, m in sorted(machines.items())],
             allowance.lines + 1,
             "machine",
         ),
-        "not_run": some(evidence.not_run(records), allowance.lines, "reason for not running"),
+        "not_run": trim.some(evidence.not_run(records), allowance.lines, "reason for not running"),
         "cells": [
-            evidence.describe(record, allowance.outputs) for record in some(chosen, allowance.cells, "cell's evidence")
+            evidence.describe(record, allowance.outputs)
+            for record in trim.some(chosen, allowance.cells, "cell's evidence")
         ],
-        "code": None if has_script else whole(subject.code, allowance.code, "model.py"),
+        "code": None if has_script else trim.whole(subject.code, allowance.code, "model.py"),
         "command": repeat_command(subject, records, allowance.columns),
-        "log": end_of(next(filter(None, map(evidence.error_log, chosen)), None), "the error log"),
-        "versions": whole(versions, allowance.log * 2, "collect_env"),
+        "log": trim.end_of(next(filter(None, map(evidence.error_log, chosen)), None), allowance.log, "the error log"),
+        "versions": trim.whole(versions, allowance.log * 2, "collect_env"),
         "environment": (chosen or list(records))[0].environment,
-        "left_out": left_out,
+        "left_out": trim.left_out,
         **findings,
     }
 

@@ -9,7 +9,9 @@ ROWS = 12
 
 
 def is_outside(losses: Losses, step: int) -> bool:
-    eager, compiled, band = losses.eager[step], losses.compiled[step], losses.band[step]
+    eager = losses.eager[step]
+    compiled = losses.compiled[step]
+    band = losses.band[step]
     if eager is None or compiled is None:
         return eager != compiled
     return band is not None and abs(compiled - eager) > band
@@ -21,7 +23,9 @@ def loss_table(losses: Losses) -> Markdown:
     shown = {*steps[:: -(-len(steps) // ROWS)], steps[-1], *[step for step in steps if is_outside(losses, step)][:1]}
     rows = []
     for step in sorted(shown):
-        eager, compiled, band = losses.eager[step], losses.compiled[step], losses.band[step]
+        eager = losses.eager[step]
+        compiled = losses.compiled[step]
+        band = losses.band[step]
         gap = "n/a" if eager is None or compiled is None else number(compiled - eager)
         both = ("not finite" if loss is None else number(loss, 8) for loss in (eager, compiled))
         marked = Markdown(f"**{gap}**") if is_outside(losses, step) else gap

@@ -32,7 +32,7 @@ def grid(results: Results) -> list[str]:
         rows.append([subject.name, *(overall([r for r in records if r.env == env]).replace("**", "") for env in envs)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return lines + [f"and {count(len(columns) - len(envs), 'release')} more"] * (len(envs) < len(columns))
+    return lines + ([f"and {count(len(columns) - len(envs), 'release')} more"] if len(envs) < len(columns) else [])
 
 
 def findings(results: Results) -> list[str]:
@@ -44,7 +44,7 @@ def findings(results: Results) -> list[str]:
         for record in (record for record in records if record.verdict in FAILING | INCOMPLETE):
             alike[record.verdict, declared(subject.meta.expected, record) == record.verdict].append(record)
         for (verdict, foreseen), found in sorted(alike.items(), key=lambda item: WORST_FIRST.index(item[0][0])):
-            more = f" (and {len(found) - 1:,} more)" * (len(found) > 1)
+            more = f" (and {len(found) - 1:,} more)" if len(found) > 1 else ""
             if foreseen:
                 expected.append(f"  {found[-1].id}{more} {verdict}")
             else:

@@ -9,7 +9,7 @@ Kind = Literal["script", "bisect", "explain", "minimize"]
 Status = Literal["fixed", "still failing", "back again", "new failure", "could not tell", "no bug"]
 
 
-class Script(TypedDict, total=False):
+class ScriptFinding(TypedDict, total=False):
     script: str | None  # None where none could be written.
     status: str
     verified: bool

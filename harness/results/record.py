@@ -102,7 +102,8 @@ class Subject:
         )
         files = [] if bundle.is_script_only else files
         meta = bundle.meta.model_copy(update={"args": public_arguments(bundle)}) if bundle.meta.args else bundle.meta
-        argument, code = public_argument(bundle.argument), public_code(bundle)
+        argument = public_argument(bundle.argument)
+        code = public_code(bundle)
         return cls(bundle.name, bundle.digest, argument, code, files, meta, script, bundle.is_part)
 
     def to_json(self) -> Json:

@@ -23,7 +23,7 @@ from ..core.serial import Json, from_json
 from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from ..privacy.paths import scrub, scrub_values
-from .findings import Kind, Script
+from .findings import Kind, ScriptFinding
 from .footprint import make_folder
 from .own_files import OwnFiles
 from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
@@ -75,7 +75,8 @@ def stamp(path: Path) -> object:
 
 class Store:
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
-        self.folder, self.warn = folder, warn
+        self.folder = folder
+        self.warn = warn
         self.own = OwnFiles(folder, warn)
         self.seen: dict[str, tuple[object, Record | None]] = {}  # So that reports need not read a run's records again.
 
@@ -104,7 +105,8 @@ class Store:
         return self.folder / f"{names.label(repro)}/cells/{readable}.{digest_of(rest, machine)[:8]}.json"
 
     def save(self, record: Record) -> Record:
-        path, stored = self.path(record.id, record.machine["id"]), record.to_json()
+        path = self.path(record.id, record.machine["id"])
+        stored = record.to_json()
         stored.update(reason=scrub(record.reason), evidence=scrub_values(stored["evidence"]))
         write_json(path, {**stored, "checksum": digest_of(stored)})
         record = from_json(Record, json.loads(json.dumps(stored, sort_keys=True)))  # As any other process will read it.
@@ -181,8 +183,8 @@ class Store:
         stored = {"format": FORMAT, "bundle": subject.digest, **scrub_values(finding)}
         write_json(self.of(subject.name) / f"{kind}.json", stored)
 
-    def script(self, subject: Subject) -> Script:
-        return from_json(Script, self.finding(subject, "script") or {})
+    def script(self, subject: Subject) -> ScriptFinding:
+        return from_json(ScriptFinding, self.finding(subject, "script") or {})
 
     def finding(self, subject: Subject, kind: Kind) -> Json | None:
         stored = read_versioned(self.of(subject.name) / f"{kind}.json")

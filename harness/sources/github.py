@@ -34,7 +34,8 @@ class TokenStaysWithHost(urllib.request.HTTPRedirectHandler):
     """A moved issue is a redirect within the API, and a private one needs the token there too."""
 
     def redirect_request(self, request: urllib.request.Request, *details: Any) -> urllib.request.Request | None:
-        new, token = super().redirect_request(request, *details), request.get_header("Authorization")
+        new = super().redirect_request(request, *details)
+        token = request.get_header("Authorization")
         if new and token and (new.type, new.host) == (request.type, request.host):
             new.add_unredirected_header("Authorization", token)
         return new
@@ -68,7 +69,8 @@ def commit_on_main(nightly: str) -> str | None:
 
 
 def fetch_issue(url: str) -> Issue:
-    api, parts = api_url(), urllib.parse.urlsplit(url)
+    api = api_url()
+    parts = urllib.parse.urlsplit(url)
     found = ISSUE_PATH.fullmatch(parts.path)
     hosts = (
         "github.com",

@@ -61,7 +61,9 @@ def longest_program(lines: list[str]) -> list[str]:
 
 
 def unfenced_blocks(text: str) -> list[str]:
-    lines, blocks, start = text.split("\n"), [], 0
+    lines = text.split("\n")
+    blocks = []
+    start = 0
     while start < len(lines):
         program = longest_program(lines[start : start + LONGEST]) if STARTS_CODE.match(lines[start]) else []
         blocks += [tidy("\n".join(program))] if program else []
@@ -70,7 +72,8 @@ def unfenced_blocks(text: str) -> list[str]:
 
 
 def missing_names(tree: ast.Module) -> set[str]:
-    used, defined = set[str](), {*dir(builtins), "__file__"}
+    used = set[str]()
+    defined = {*dir(builtins), "__file__"}
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else defined).add(node.id)

@@ -38,4 +38,4 @@ def of_notebook(text: str, name: str) -> str:
         code = "\n\n".join(without_magics(cell.source).strip("\n") for cell in cells if cell.cell_type == "code")
     except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
         raise InputError(f"{name}: not a Jupyter notebook: {str(error).splitlines()[0]}") from error
-    return "display = print\n" * bool(re.search(r"\bdisplay\(", code)) + code + "\n"
+    return ("display = print\n" if re.search(r"\bdisplay\(", code) else "") + code + "\n"

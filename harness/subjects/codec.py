@@ -66,7 +66,9 @@ class Encoder:
         name_class: Callable[[type], str] = library_name,
         stays_on_cpu: Callable[[Any], bool] = lambda value: False,
     ) -> None:
-        self.refer, self.name_class, self.stays_on_cpu = refer, name_class, stays_on_cpu
+        self.refer = refer
+        self.name_class = name_class
+        self.stays_on_cpu = stays_on_cpu
         self.copy = Converter("cpu", copy=True)
         self.done: dict[int, tuple[Any, Any]] = {}
 
@@ -96,20 +98,20 @@ class Encoder:
     def tensor(self, value: torch.Tensor) -> Any:
         if value.is_nested or value.is_meta or hasattr(value, "__tensor_flatten__"):
             raise Refusal(f"a {type(value).__name__} argument cannot be stored; build it inside the compiled function")
-        data, extras = self.copy(value), dict[str, Any]()
+        data = self.copy(value)
+        extras = dict[str, Any]()
         if not PORTABLE.fullmatch(dtype_name(data.dtype)) and is_plain(data):
             extras["dtype"] = dtype_name(data.dtype)
             data = data.view(INTEGER_OF_SIZE[data.element_size()])
         elif value.requires_grad:
             data.requires_grad_()
-        if marks := torch_private.shape_marks(value):
-            extras["marks"] = marks
-        if self.stays_on_cpu(value):
-            extras["cpu"] = True
-        if not value.is_leaf:
-            extras["computed"] = True
-        if isinstance(value, torch.nn.Parameter):
-            extras["parameter"] = True
+        traits = {
+            "marks": torch_private.shape_marks(value),
+            "cpu": self.stays_on_cpu(value),
+            "computed": not value.is_leaf,
+            "parameter": isinstance(value, torch.nn.Parameter),
+        }
+        extras.update({name: trait for name, trait in traits.items() if trait})
         if is_subclass_instance(value):
             extras["class"] = self.name_class(type(value))
             extras["fields"] = {name: self(part) for name, part in subclass_fields(value).items()}
@@ -130,6 +132,9 @@ class Encoder:
                 "shape": list(value.shape),
                 "scalar": type(value).__name__ != "ndarray",
             }
+        return self.built_in(value)
+
+    def built_in(self, value: Any) -> dict[str, Any] | None:
         if isinstance(value, str):
             is_device = hasattr(value, "stands_for_cuda")
             return {TAG: "device", "text": True} if is_device else {TAG: "str", "value": str(value)}
@@ -163,7 +168,8 @@ class Decoder:
     """Builds fresh arguments from the stored ones, on a device and in a dtype."""
 
     def __init__(self, convert: Converter, lookup: Callable[[str], Any]) -> None:
-        self.convert, self.lookup = convert, lookup
+        self.convert = convert
+        self.lookup = lookup
         self.on_cpu = self if convert.device == "cpu" else Decoder(Converter("cpu", convert.dtype, True), lookup)
         self.done: dict[int, Any] = {}
         self.leaves: dict[int, torch.Tensor] = {}  # By the id of the computed tensor that stands before each.

@@ -54,7 +54,8 @@ def seed_everything(seed: int, device: str | None = None) -> None:
 @contextlib.contextmanager
 def kept_random_state() -> Iterator[None]:
     numpy: Any = sys.modules.get("numpy.random")
-    python, array = random.getstate(), numpy and numpy.get_state()
+    python = random.getstate()
+    array = numpy and numpy.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield

@@ -31,7 +31,8 @@ def resample(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def fresh_calls(calls: list[StoredCall], seed: int) -> list[StoredCall]:
-    generator, copy = torch.Generator().manual_seed(seed), Converter("cpu", copy=True)
+    generator = torch.Generator().manual_seed(seed)
+    copy = Converter("cpu", copy=True)
     done: dict[int, Any] = {}
 
     def renew(value: Any) -> Any:

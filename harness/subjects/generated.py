@@ -25,7 +25,8 @@ class GeneratedCode:
     """Each module is saved in the job's folder at once, so that a kernel which kills the process is not lost."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.room = path, LIMIT
+        self.path = path
+        self.room = LIMIT
         self.sources: list[str] = []
         self.notes: set[str] = set()
 

@@ -38,7 +38,8 @@ class Observer:
             self.seen.aliases[number, left, right] = passed
 
     def keep_changed(self, number: int, slots: list[Slot], before: dict[str, Any], role: Role) -> set[str]:
-        changed, kept = set(), set()
+        changed = set()
+        kept = set()
         for slot in slots:
             if self.wanted is not None:
                 self.keep(number, slot, role)
@@ -56,7 +57,8 @@ class Observer:
 
     def keep(self, number: int, slot: Slot, role: Role, copy: bool = True) -> None:
         """Without `copy`, nothing may write to the value afterwards."""
-        key, value = (number, slot.path), slot.value
+        key = (number, slot.path)
+        value = slot.value
         if self.wanted is not None and key not in self.wanted:
             return
         if isinstance(value, Opaque):
@@ -70,4 +72,5 @@ class Observer:
             if self.step_of and (step := self.step_of(value)):
                 self.seen.steps[key] = step
             value = dense(value).clone() if copy else dense(value)
-        self.seen.values[key], self.seen.roles[key] = value, role
+        self.seen.values[key] = value
+        self.seen.roles[key] = role

@@ -83,7 +83,8 @@ class Run(Observer):
         if self.follows is None or not self.follows.stateful:
             return
         for slot in (slot for slot in self.state() if self.follows.roles.get((call, slot.path)) == "state"):
-            own, given = slot.value, self.follows.values[call, slot.path]
+            own = slot.value
+            given = self.follows.values[call, slot.path]
             if isinstance(own, float) and isinstance(given, float) and slot.put:
                 slot.put(given)
             elif isinstance(own, torch.Tensor) and isinstance(given, torch.Tensor) and own.shape == given.shape:
@@ -97,7 +98,9 @@ class Run(Observer):
 
     def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Build the arguments, and repeat what the recorded script did between two calls."""
-        args, kwargs, changes = decode(call["args"]), decode(call["kwargs"]), decode(call.get("state", {}))
+        args = decode(call["args"])
+        kwargs = decode(call["kwargs"])
+        changes = decode(call.get("state", {}))
         if self.program.widened:
             given = [slot.value for slot in tensor_slots(walk([args, kwargs, changes], "call"))]
             leaves = [decode.leaves[id(tensor)] for tensor in given if id(tensor) in decode.leaves]

@@ -20,34 +20,41 @@ WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 PREFIXES = ("_orig_mod.", "module.")
 
 
-def match_keys(stored: Any, wanted: set[str]) -> dict[str, Any]:
-    """Take a state_dict out of a checkpoint, and the marks of torch.compile and DDP off its keys."""
-    while isinstance(stored, dict) and set(stored) != wanted:
-        nested = [key for key in WRAPPERS if isinstance(stored.get(key), dict)]
+def state_dict_in(checkpoint: object, wanted: set[str]) -> dict[str, torch.Tensor]:
+    while isinstance(checkpoint, dict) and set(checkpoint) != wanted:
+        nested = [key for key in WRAPPERS if isinstance(checkpoint.get(key), dict)]
         if len(nested) > 1:
             raise Refusal(f"sd.pt holds several state_dicts ({', '.join(nested)}); save only the one you mean")
         if not nested:
             break
-        stored = stored[nested[0]]
-    if not isinstance(stored, dict) or not all(isinstance(key, str) for key in stored):
+        checkpoint = checkpoint[nested[0]]
+    if not isinstance(checkpoint, dict) or not all(isinstance(key, str) for key in checkpoint):
         raise Refusal("sd.pt must hold a state_dict: torch.save(model.state_dict(), 'sd.pt')")
-    named: dict[str, Any] = {}
-    for key, value in stored.items():
-        name = key if key in wanted else key.replace("._orig_mod.", ".")
-        while name not in wanted and name.startswith(PREFIXES):
-            name = name.partition(".")[2]
+    return checkpoint
+
+
+def without_wrappers(key: str, wanted: set[str]) -> str:
+    name = key if key in wanted else key.replace("._orig_mod.", ".")
+    while name not in wanted and name.startswith(PREFIXES):
+        name = name.partition(".")[2]
+    return name
+
+
+def match_keys(stored: object, wanted: set[str]) -> dict[str, torch.Tensor]:
+    """Take a state_dict out of a checkpoint, and the marks of torch.compile and DDP off its keys."""
+    named = {}
+    for key, value in state_dict_in(stored, wanted).items():
+        name = without_wrappers(key, wanted)
         if name in named:
             raise Refusal(f"sd.pt has two entries for {name}, with and without a prefix; keep one")
         named[name] = value
-    missing = sorted(key for key in wanted - set(named) if not key.endswith("num_batches_tracked"))
-    extra = sorted(set(named) - wanted)
-    if missing or extra:
-        lists = [
-            f"{label} {', '.join(keys[:5])}"
-            for label, keys in (("lacks", missing), ("has no place for", extra))
-            if keys
-        ]
-        raise Refusal(f"sd.pt does not fit the model that build() returns: it {' and '.join(lists)}")
+    problems = []
+    if missing := sorted(key for key in wanted - set(named) if not key.endswith("num_batches_tracked")):
+        problems.append(f"lacks {', '.join(missing[:5])}")
+    if extra := sorted(set(named) - wanted):
+        problems.append(f"has no place for {', '.join(extra[:5])}")
+    if problems:
+        raise Refusal(f"sd.pt does not fit the model that build() returns: it {' and '.join(problems)}")
     return named
 
 

@@ -18,10 +18,11 @@ from unittest import mock
 import torch
 
 from . import backends, called_module, dynamo, is_freezing, optional, unwrapped
-from .interceptor import ACTS_FOR_USER, Function
+from .interceptor import Function, acts_for_user
 
 CALLS_DYNAMO = ("torch", "torch._dynamo.eval_frame", "torch._dynamo.decorators", __name__)
-ORIGINAL, BACKEND = "_torchdynamo_orig_callable", "_torchdynamo_orig_backend"
+ORIGINAL = "_torchdynamo_orig_callable"
+BACKEND = "_torchdynamo_orig_backend"
 
 
 def context_of(value: Any) -> Any:
@@ -92,7 +93,8 @@ def graphs_compiled() -> int:
 
 class CompiledFunction:
     def __init__(self, function: types.FunctionType) -> None:
-        self.context, self.first_frame = context_of(function), vars(function)[ORIGINAL]
+        self.context = context_of(function)
+        self.first_frame = vars(function)[ORIGINAL]
         self.compiled = types.FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
         self.eager = unwrapped(function)
         self.made_graph = False  # In a call that was seen.
@@ -136,6 +138,13 @@ def functions_with(codes: list[types.CodeType]) -> list[types.FunctionType]:
     return [one for one in holders if type(one) is types.FunctionType and id(one.__code__) in wanted]
 
 
+def is_compiling_for_user() -> bool:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in CALLS_DYNAMO:
+        frame = frame.f_back
+    return acts_for_user(frame) or frame.f_globals["__name__"] == "torch.serialization"
+
+
 @contextlib.contextmanager
 def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) -> Iterator[None]:
     """Send every call of a compiled function there, whenever it was made and whoever holds it.
@@ -143,7 +152,8 @@ def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) 
     Dynamo has no hook for a call, so each function is changed in place, and changed back afterwards.
     """
     context = dynamo().eval_frame._TorchDynamoContext
-    make, diverted = context.__call__, weakref.WeakSet[types.FunctionType]()
+    make = context.__call__
+    diverted = weakref.WeakSet[types.FunctionType]()
     inner = [c for c in make.__code__.co_consts if getattr(c, "co_name", None) in ("compile_wrapper", "_fn")]
     if len(inner) != 1:
         raise RuntimeError(f"repromatrix does not know how torch {torch.__version__} wraps a compiled function")
@@ -156,11 +166,8 @@ def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) 
             diverted.add(function)
 
     def make_diverted(self: Any, target: Any) -> Any:
-        frame: Any = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__") in CALLS_DYNAMO:
-            frame = frame.f_back
-        made, caller = make(self, target), frame.f_globals.get("__name__", "")
-        if not caller.startswith("torch.") or caller.startswith((*ACTS_FOR_USER, "torch.serialization")):
+        made = make(self, target)
+        if is_compiling_for_user():
             adopt(made)
         return made
 
@@ -171,7 +178,8 @@ def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) 
             yield
     finally:
         for function in diverted:
-            function.__code__, function.__kwdefaults__ = inner[0], None
+            function.__code__ = inner[0]
+            function.__kwdefaults__ = None
 
 
 def fresh_code(code: types.CodeType) -> types.CodeType:
@@ -184,7 +192,8 @@ def separate_compiler_state(options: dict[str, Any]) -> Iterator[None]:
 
     Dynamo keeps its graphs on code objects, so a function that has any runs a copy of its code meanwhile.
     """
-    seen, counters = dynamo().convert_frame.input_codes.seen, dynamo().utils.counters
+    seen = dynamo().convert_frame.input_codes.seen
+    counters = dynamo().utils.counters
     before = {id(code): code for reference in seen if (code := reference())}
     used = {key: code for key, code in before.items() if cache_entries(code)}
     counted = copy.deepcopy(counters)

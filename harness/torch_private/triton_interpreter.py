@@ -20,8 +20,10 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-MOST_ELEMENTS, MOST_PROGRAMS = 1 << 23, 1 << 15  # Of one tensor, and of one launch.
-BUILDER, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+MOST_ELEMENTS = 1 << 23  # Of one tensor.
+MOST_PROGRAMS = 1 << 15  # Of one launch.
+BUILDER = interpreter.InterpreterBuilder
+Handle = interpreter.TensorHandle
 # NumPy has none of these, so the interpreter keeps their bits as integers, and would do its arithmetic on those.
 PACKED = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
@@ -42,17 +44,20 @@ class InterpreterLimit(Exception):
 
 
 def values(handle: Any) -> Any:
-    data, packed = torch.from_numpy(np.array(handle.data)), PACKED.get(handle.dtype.scalar.name)
+    data = torch.from_numpy(np.array(handle.data))
+    packed = PACKED.get(handle.dtype.scalar.name)
     return data.view(packed).float() if packed else data
 
 
 def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
     """To nearest, unless told to truncate. Casts to float8 saturate, as a GPU's do."""
-    to, data = to.scalar, values(source).numpy() if source.dtype.scalar.name in PACKED else source.data
+    to = to.scalar
+    data = values(source).numpy() if source.dtype.scalar.name in PACKED else source.data
     packed = PACKED.get(to.name)
     if not packed and "RTZ" not in str(rounding):
         return Handle(data.astype(interpreter._get_np_dtype(to)), to)
-    dtype, exact = packed or getattr(torch, f"float{to.primitive_bitwidth}"), torch.from_numpy(data.astype(np.float64))
+    dtype = packed or getattr(torch, f"float{to.primitive_bitwidth}")
+    exact = torch.from_numpy(data.astype(np.float64))
     near = (exact.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max) if dtype.itemsize == 1 else exact).to(dtype)
     bits = near.view(getattr(torch, f"int{8 * dtype.itemsize}"))
     if "RTZ" in str(rounding):
@@ -80,14 +85,18 @@ def on_copies(method: Any) -> Any:
 
 
 def repair_arithmetic() -> None:
-    atomic, BUILDER.create_atomic_cas = on_copies(BUILDER.create_atomic_rmw), on_copies(BUILDER.create_atomic_cas)
+    atomic = on_copies(BUILDER.create_atomic_rmw)
+    BUILDER.create_atomic_cas = on_copies(BUILDER.create_atomic_cas)
 
     def add_atomically(builder: Any, op: Any, pointers: Any, terms: Any, mask: Any, *order: Any) -> Any:
         if terms.dtype.scalar.name not in PACKED:
             return atomic(builder, op, pointers, terms, mask, *order)
-        before, memory, on = np.zeros_like(terms.data), interpreter._interpreter, np.array([True])
+        before = np.zeros_like(terms.data)
+        memory = interpreter._interpreter
+        on = np.array([True])
         for index in zip(*np.nonzero(mask.data)):
-            place, term = np.array([pointers.data[index]]), Handle(np.array([terms.data[index]]), terms.dtype)
+            place = np.array([pointers.data[index]])
+            term = Handle(np.array([terms.data[index]]), terms.dtype)
             (before[index],) = old = memory.load(place, on, term.data, term.data.dtype)
             memory.store(place, builder.create_fadd(Handle(old, terms.dtype), term).data, on)
         return Handle(before, terms.dtype)
@@ -103,36 +112,46 @@ def repair_arithmetic() -> None:
     builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
 
 
+def combine_rows(op: Any, dtypes: list[Any], left: Any, right: Any) -> list[Any]:
+    found = op.combine_fn.fn(*map(op.to_tensor, [*left, *right], dtypes * 2))
+    return [one.handle.data for one in (found if hasattr(found, "__len__") else [found])]
+
+
+def scan_in_tree(op: Any, dtypes: list[Any], rows: list[Any]) -> list[Any]:
+    way = -1 if op.reverse else 1
+    rows = [row[::way] for row in rows]
+    for gap in (1 << level for level in range(len(rows[0]).bit_length() - 1)):
+        tails = combine_rows(op, dtypes, [np.roll(row, gap, 0) for row in rows], rows)
+        rows = [np.concatenate([row[:gap], tail[gap:]]) for row, tail in zip(rows, tails)]
+    return [np.moveaxis(row[::way], 0, op.axis).copy() for row in rows]
+
+
+def combine_in_tree(op: Any, inputs: Any) -> list[Any]:
+    dtypes = [one.dtype for one in inputs]
+    blocks = [one.handle.data for one in inputs]
+    rows = [block.ravel() if op.axis is None else np.moveaxis(block, op.axis, 0) for block in blocks]
+    if isinstance(op, interpreter.ScanOps):
+        rows = scan_in_tree(op, dtypes, rows)
+    else:
+        while len(rows[0]) > 1:
+            rows = combine_rows(op, dtypes, [row[::2] for row in rows], [row[1::2] for row in rows])
+        shape = blocks[0].sum(op.axis, keepdims=bool(op.keep_dims)).shape
+        rows = [row.reshape(shape) for row in rows]
+    return list(map(op.to_tensor, rows, dtypes))
+
+
 def repair_reductions() -> None:
     """Combine whole blocks in a tree, as a GPU does. Element by element is slow, and NumPy's shortcuts misread bits."""
     own = {kind: kind.apply_impl for kind in (interpreter.ReduceOps, interpreter.ScanOps)}
 
-    def apply(op: Any, inputs: Any) -> Any:
-        scans, generic = isinstance(op, interpreter.ScanOps), getattr(op, "generic_reduce", None)
+    def apply(op: Any, inputs: Any) -> object:
+        generic = getattr(op, "generic_reduce", None)
         if not op.combine_fn.fn.__module__.startswith(("torch.", "triton.")):  # A user's may branch on its values.
             return generic(inputs) if generic else own[type(op)](op, inputs)
-        if op.combine_fn is tl.standard._sum_combine and inputs[0].dtype.name not in PACKED and not scans:
+        is_sum = op.combine_fn is tl.standard._sum_combine and not isinstance(op, interpreter.ScanOps)
+        if is_sum and inputs[0].dtype.name not in PACKED:
             return op.sum(inputs[0])
-
-        def combine(left: Any, right: Any) -> Any:
-            found = op.combine_fn.fn(*map(op.to_tensor, [*left, *right], [one.dtype for one in inputs] * 2))
-            return [one.handle.data for one in (found if hasattr(found, "__len__") else [found])]
-
-        rows = [one.handle.data for one in inputs]
-        rows = [row.ravel() if op.axis is None else np.moveaxis(row, op.axis, 0) for row in rows]
-        if scans:
-            way = -1 if op.reverse else 1
-            rows = [row[::way] for row in rows]
-            for gap in (1 << level for level in range(len(rows[0]).bit_length() - 1)):
-                tails = combine([np.roll(row, gap, 0) for row in rows], rows)
-                rows = [np.concatenate([row[:gap], tail[gap:]]) for row, tail in zip(rows, tails)]
-            rows = [np.moveaxis(row[::way], 0, op.axis).copy() for row in rows]
-        else:
-            while len(rows[0]) > 1:
-                rows = combine([row[::2] for row in rows], [row[1::2] for row in rows])
-            shape = inputs[0].handle.data.sum(op.axis, keepdims=bool(op.keep_dims)).shape
-            rows = [row.reshape(shape) for row in rows]
-        return [op.to_tensor(row, one.dtype) for row, one in zip(rows, inputs)]
+        return combine_in_tree(op, inputs)
 
     for kind in own:
         kind.apply_impl = apply
@@ -160,29 +179,35 @@ def supply_libdevice() -> None:
             setattr(module, name, functools.partial(call, function) if known else functools.partial(lacking, name))
 
 
+def run_inductors_kernel(kernel: Any, *args: Any, **unused: Any) -> None:
+    """Torch's own types each number by its value, which overflows where the kernel does not."""
+    config = kernel.configs[0]
+    meta = kernel.triton_meta
+    fixed = [*interpreter.GridExecutor(kernel.fn.fn, kernel.fn.arg_names, ()).constexprs, *config.kwargs]
+    names = [name for name in kernel.fn.arg_names if name not in fixed]
+    given = dict(zip([*names, *kernel.inductor_meta.get("extra_launcher_args", ())], args))
+    grid = GridExpr.from_meta(kernel.inductor_meta, config).eval_slow(dict(given))
+    typed = {name: SCALARS.get(meta["signature"].get(name), lambda same: same)(given[name]) for name in names}
+    kernel.fn[grid](**{**meta["constants"], **config.kwargs, **typed})
+
+
+def within(count: int, limit: int, noun: str) -> None:
+    if count > limit:
+        raise InterpreterLimit(f"a Triton kernel has {count:,} {noun}, and the interpreter's limit is {limit:,}")
+
+
 def repair_launches() -> None:
-    convert, patch_language, patched = interpreter._implicit_cvt, interpreter._patch_lang, set[int]()
-    launch, set_grid = interpreter.GridExecutor.__call__, BUILDER.set_grid_dim
+    convert = interpreter._implicit_cvt
+    patch_language = interpreter._patch_lang
+    patched = set[int]()
+    launch = interpreter.GridExecutor.__call__
+    set_grid = BUILDER.set_grid_dim
 
     def scalar(value: Any) -> Any:
         value = np.float32(value) if type(value) is float else value
         if not isinstance(value, np.number):
             return convert(value)
         return tl.tensor(Handle(np.array([value]), dtype := getattr(tl, value.dtype.name)), dtype)
-
-    def run(kernel: Any, *args: Any, **unused: Any) -> None:
-        """Torch's own types each number by its value, which overflows where the kernel does not."""
-        config, meta = kernel.configs[0], kernel.triton_meta
-        fixed = [*interpreter.GridExecutor(kernel.fn.fn, kernel.fn.arg_names, ()).constexprs, *config.kwargs]
-        names = [name for name in kernel.fn.arg_names if name not in fixed]
-        given = dict(zip([*names, *kernel.inductor_meta.get("extra_launcher_args", ())], args))
-        grid = GridExpr.from_meta(kernel.inductor_meta, config).eval_slow(dict(given))
-        typed = {name: SCALARS.get(meta["signature"].get(name), lambda same: same)(given[name]) for name in names}
-        kernel.fn[grid](**{**meta["constants"], **config.kwargs, **typed})
-
-    def within(count: int, limit: int, noun: str) -> None:
-        if count > limit:
-            raise InterpreterLimit(f"a Triton kernel has {count:,} {noun}, and the interpreter's limit is {limit:,}")
 
     def limited_grid(builder: Any, *grid: Any) -> None:
         within(math.prod(map(int, grid)), MOST_PROGRAMS, "programs in its grid")
@@ -206,8 +231,11 @@ def repair_launches() -> None:
         patch(tensor, *scope)
         tensor.__index__ = lambda number: int(number.handle.data.flat[0])  # Triton 3.5's fails under NumPy 2.4.
 
-    interpreter._implicit_cvt, interpreter._patch_lang_tensor = scalar, patch_tensor
-    CachingAutotuner.run, BUILDER.set_grid_dim, interpreter._patch_lang = run, limited_grid, patch_once
+    interpreter._implicit_cvt = scalar
+    interpreter._patch_lang_tensor = patch_tensor
+    CachingAutotuner.run = run_inductors_kernel
+    BUILDER.set_grid_dim = limited_grid
+    interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = torch.compiler.disable(counted)
 
 
@@ -227,7 +255,8 @@ def trace_own_kernels() -> None:
         generated = function.__module__.startswith(("torch.", "triton."))
         return (jit if generated else triton.JITFunction)(function, **options)
 
-    triton.jit, backend = traceable, triton.compiler.compiler.make_backend(GPUTarget("cuda", 90, 32))
+    triton.jit = traceable
+    backend = triton.compiler.compiler.make_backend(GPUTarget("cuda", 90, 32))
     triton.compiler.compiler.make_backend = lambda target: backend  # It knows the options of a launch.
     triton.JITFunction.run = lambda kernel, *args, **kwargs: interpreted(kernel.fn).run(*args, **kwargs)
     triton.JITFunction.__call__ = lambda kernel, *args, **kwargs: interpreted(kernel.fn)(*args, **kwargs)
@@ -256,7 +285,8 @@ def repair_kernels() -> None:
 @functools.cache
 def install() -> None:
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"  # It would ask a GPU's driver.
-    torch._inductor.config.cpu_backend, torch._inductor.config.compile_threads = "triton", 1
+    torch._inductor.config.cpu_backend = "triton"
+    torch._inductor.config.compile_threads = 1
     warnings.filterwarnings("ignore", ".*active CPU backend")
     repair_kernels()
     trace_own_kernels()

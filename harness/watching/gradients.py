@@ -20,6 +20,7 @@ from .. import torch_private
 from ..core.failures import Refusal, in_words
 
 Node = Any  # Of the autograd graph.
+Edge = tuple[Node, int]  # A node, and the number of one of its results.
 Gradients = tuple[Optional[torch.Tensor], ...]
 Port = tuple[int, int]  # The number of a node that the call made, and of one of its results.
 Source = Union[int, str]  # The number of a tensor in the snapshot, or the name of an earlier pass's cotangent.
@@ -93,33 +94,34 @@ class BackwardTap:
         own = [(path, edge) for path, edge in edges.items() if self.is_own(edge[0]) and edge not in self.sources]
         self.hook_graph(own, self.is_own)
 
-    def hook_graph(self, results: list[tuple[str, tuple[Node, int]]], is_own: Callable[[Node], bool]) -> None:
+    def hook_graph(self, results: list[tuple[str, Edge]], is_own: Callable[[Node], bool]) -> None:
         """From these results down to the sources, or to nodes that have their hooks already."""
         waiting: list[Node] = []
-
-        def place_of(node: Node, result: int) -> Place:
-            if (node, result) in self.sources:
-                return self.sources[node, result]
-            if node is None or not (self.mark in node.metadata or is_own(node)):
-                return None
-            if self.mark not in node.metadata:
-                node.metadata[self.mark] = self.nodes
-                self.nodes += 1
-                waiting.append(node)
-            known: int | str = node.metadata[self.mark]
-            if isinstance(known, str):
-                self.cut_off.discard(known)
-                return known
-            return known, result
-
         for path, edge in results:
-            if isinstance(port := place_of(*edge), tuple):
+            if isinstance(port := self.place_of(edge, is_own, waiting), tuple):
                 self.ends.setdefault(port, path)
         while waiting:
             node = waiting.pop()
-            places = [place_of(*edge) for edge in node.next_functions]
+            places = [self.place_of(edge, is_own, waiting) for edge in node.next_functions]
             node.register_prehook(functools.partial(self.guarded, self.before, node.metadata[self.mark]))
             node.register_hook(functools.partial(self.guarded, self.after, places))
+
+    def place_of(self, edge: Edge, is_own: Callable[[Node], bool], waiting: list[Node]) -> Place:
+        """A node that is met for the first time gets its number, and is added to `waiting`."""
+        if edge in self.sources:
+            return self.sources[edge]
+        node, result = edge
+        if node is None or not (self.mark in node.metadata or is_own(node)):
+            return None
+        if self.mark not in node.metadata:
+            node.metadata[self.mark] = self.nodes
+            self.nodes += 1
+            waiting.append(node)
+        known: int | str = node.metadata[self.mark]
+        if isinstance(known, str):
+            self.cut_off.discard(known)
+            return known
+        return known, result
 
     def guarded(self, hook: Callable[..., Gradients | None], *args: Any) -> Gradients | None:
         """No failure of ours may reach the program, as one would on the batched gradients of a Jacobian."""
@@ -154,7 +156,8 @@ class BackwardTap:
         return tuple(passed_on) if flow.creates_graph else None
 
     def as_source(self, flow: Flow, path: str, cotangent: torch.Tensor) -> torch.Tensor:
-        alias, name = alias_of(cotangent), cotangent_name(flow.number, path)
+        alias = alias_of(cotangent)
+        name = cotangent_name(flow.number, path)
         alias.grad_fn.metadata[self.mark] = name
         alias.grad_fn.register_prehook(functools.partial(self.note_asked, name))
         flow.variable_cotangents.add(path)
@@ -190,10 +193,12 @@ class BackwardTap:
 
     def from_outside(self, flow: Flow, port: Port) -> torch.Tensor | None:
         """The part of a node's gradient that the call's own nodes did not deliver."""
-        total, inner = flow.received.get(port), flow.delivered.get(port)
+        total = flow.received.get(port)
+        inner = flow.delivered.get(port)
         if total is None or not inner:
             return total
-        rest, size = total - sum(inner), sum(part.abs() for part in inner)
+        rest = total - sum(inner)
+        size = sum(part.abs() for part in inner)
         is_rounding = not (rest.abs() > len(inner) * torch.finfo(rest.dtype).eps * size).any()
         return None if is_rounding else rest
 
@@ -224,7 +229,8 @@ def repeat_passes(
     passes: Sequence[BackwardPass], results: dict[str, Any], leaves: dict[int, torch.Tensor]
 ) -> dict[Source, torch.Tensor | None]:
     """Make the passes on a copy of the call, and return the last one's gradients. The others create graphs."""
-    results, sources = dict(results), dict[Source, torch.Tensor](leaves.items())
+    results = dict(results)
+    sources = dict[Source, torch.Tensor](leaves.items())
     gradients: dict[Source, torch.Tensor | None] = {}
     for one in passes:
         is_last = one is passes[-1]
@@ -236,7 +242,8 @@ def repeat_passes(
         asked = [source for source in one.gradients if source in sources]
         gradients = dict.fromkeys(one.gradients)
         if paths and asked:
-            ends, inputs = [results[path] for path in paths], [sources[source] for source in asked]
+            ends = [results[path] for path in paths]
+            inputs = [sources[source] for source in asked]
             found = torch.autograd.grad(ends, inputs, cotangents, create_graph=not is_last, allow_unused=True)
             gradients.update(zip(asked, found))
         results.update({gradient_name(one.number, source): value for source, value in gradients.items()})

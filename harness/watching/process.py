@@ -14,6 +14,7 @@ import tempfile
 import threading
 import traceback
 import types
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
@@ -38,9 +39,14 @@ MOMENT_SIZE = 1000
 
 class Process:
     def __init__(self, job: WatchScript, context: Context, name: str) -> None:
-        self.job, self.context, self.name = job, context, name
-        self.tally, self.moment, self.file = Tally(), Moment(), -1
-        self.reads, self.hooks = ReadLog(context), ImportHooks()
+        self.job = job
+        self.context = context
+        self.name = name
+        self.tally = Tally()
+        self.moment = Moment()
+        self.file = -1
+        self.reads = ReadLog(context)
+        self.hooks = ImportHooks()
         self.on_cpu = not devices.is_accelerator(job.device)
         os.register_at_fork(after_in_child=self.forked)
         sys.dont_write_bytecode = True
@@ -53,7 +59,8 @@ class Process:
             self.reads.start()
 
     def forked(self) -> None:
-        self.name, self.file = str(os.getpid()), -1
+        self.name = str(os.getpid())
+        self.file = -1
         vars(self.tally).update(vars(Tally()))
         vars(self.moment).update(vars(Moment()))
 
@@ -70,7 +77,8 @@ class Process:
     def compile(self, text: str, path: str) -> types.CodeType:
         tree = ast.parse(text, path)
         if self.on_cpu and without_gpu.MENTIONS_GPU.search(text):
-            before, pretend = ast.dump(tree), self.job.script.pretend_gpu
+            before = ast.dump(tree)
+            pretend = self.job.script.pretend_gpu
             tree = ast.fix_missing_locations(without_gpu.WithoutGpu("'cpu'", pretend).visit(tree))
             # One that asks whether there is a GPU has its own way of doing without.
             does_without = not pretend and PythonNames(text).mentions("is_available")
@@ -129,7 +137,8 @@ def read_job() -> tuple[WatchScript, Context]:
 def watch_child() -> None:
     """Called as each Python starts that inherits the script's environment, torch's own helpers included."""
     job, context = read_job()
-    process, run_path = Process(job, context, str(os.getpid())), runpy.run_path
+    process = Process(job, context, str(os.getpid()))
+    run_path = runpy.run_path
 
     def run_script(path: Any, init_globals: Any = None, run_name: Any = None) -> dict[str, Any]:
         """This is how multiprocessing runs the script again."""
@@ -147,7 +156,8 @@ def watch_child() -> None:
 
 def restart_for_variables(process: Process) -> None:
     """Torch reads its variables as it is imported, which here it was before the script could set them."""
-    variables, warm = dict(os.environ), "torch" in sys.modules
+    variables = dict(os.environ)
+    warm = "torch" in sys.modules
 
     def hear(event: str, details: tuple[Any, ...]) -> None:
         if event == "os.putenv" and flags.READ_AT_IMPORT.match(os.fsdecode(details[0])) and not process.moment.calls:
@@ -171,25 +181,41 @@ def run_main() -> NoReturn:
     os.environ["PYTHONPATH"] = str(context.path("site"))
     args = without_gpu.on_cpu(job.script.args) if process.on_cpu else job.script.args
     process.tally.device_changed = args != job.script.args
-    namespace, status = main.become_main(job.script, args), 0
+    namespace = main.become_main(job.script, args)
     process.mark()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # So that its output is in order.
+    status = execute_script(process, namespace)
+    if hasattr(process, "watcher"):
+        process.watcher.finish()
+    process.save()
+    exit_as_python_does(status)
+
+
+def execute_script(process: Process, namespace: dict[str, object]) -> int:
+    """Returns its exit status."""
+    script = process.job.script
     try:
-        exec(process.compile(job.script.text, job.script.path), namespace)
-        if not any(json.loads(path.read_bytes())["calls"] for path in context.path("tallies").glob("*.now")):
+        exec(process.compile(script.text, script.path), namespace)
+        moments = process.context.path("tallies").glob("*.now")
+        if not any(json.loads(path.read_bytes())["calls"] for path in moments):
             main.run_tests_or_main(namespace, process.leave_out_test)
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         if status:
             process.tally.failure = describe_error(exit)
-            print(exit.code, file=sys.stderr) if isinstance(exit.code, str) else None
+        if isinstance(exit.code, str):
+            print(exit.code, file=sys.stderr)
+        return status
     except BaseException as error:
-        status, process.tally.failure = 1, describe_error(error)
+        process.tally.failure = describe_error(error)
         print(OWN_FRAMES.sub("", traceback.format_exc()), file=sys.stderr)
-    if hasattr(process, "watcher"):
-        process.watcher.finish()
-    process.save()
-    others: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+        return 1
+    return 0
+
+
+def exit_as_python_does(status: int) -> NoReturn:
+    """This process is a fork, and must not return into its parent's code."""
+    others: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
     for other in others:
         if not other.daemon and other is not threading.current_thread():
             other.join()

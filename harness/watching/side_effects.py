@@ -92,7 +92,8 @@ def listen() -> None:
 def without_writes() -> Iterator[None]:
     """Raises Refusal before anything is written, even if the program catches that."""
     listen()
-    guard.active, guard.refused = True, None
+    guard.active = True
+    guard.refused = None
     try:
         yield
     finally:

@@ -176,7 +176,8 @@ class Saver(pickle.Pickler):
             return types.MethodType, (value.__func__, value.__self__)
         if not isinstance(value, (torch.nn.Module, types.FunctionType)):
             return NotImplemented
-        context, inner = context_of(value), torch_private.unwrapped(value)
+        context = context_of(value)
+        inner = torch_private.unwrapped(value)
         if isinstance(value, types.FunctionType):
             return (compiled_later, (context, inner)) if self.keeps_compiled else (same, (inner,))
         if inner is not value:
@@ -276,8 +277,10 @@ class Snapshot:
         self, target: Any, args: Any, kwargs: dict[str, Any], memory: float = math.inf, keeps_compiled: bool = False
     ) -> None:
         """Unless it `keeps_compiled`, copies of compiled modules and methods are plain ones."""
-        file, variables = io.BytesIO(), dict[tuple[int, str], Variable]()
-        saver, taken = Saver(file, keeps_compiled), collections.Counter[str]()
+        file = io.BytesIO()
+        variables = dict[tuple[int, str], Variable]()
+        saver = Saver(file, keeps_compiled)
+        taken = collections.Counter[str]()
         saver.dump((target, args, kwargs))
         for code in saver.code:  # It grows meanwhile.
             for variable in variables_of(code):
@@ -286,11 +289,14 @@ class Snapshot:
                     suffix = f"@{taken[variable.path]}" if taken[variable.path] > 1 else ""
                     variables[key] = replace(variable, path=variable.path + suffix)
                     saver.dump(variable.get())
-        self.pickled, self.kept, self.code = file.getvalue(), saver.kept, saver.code
+        self.pickled = file.getvalue()
+        self.kept = saver.kept
+        self.code = saver.code
         tensors = {number: value for number, value in enumerate(self.kept) if isinstance(value, torch.Tensor)}
         if any(map(torch.nn.parameter.is_lazy, tensors.values())):
             raise Refusal("it has lazy layers without weights yet; call it once first")
-        self.variables, self.is_leaf = list(variables.values()), {n: t.is_leaf for n, t in tensors.items()}
+        self.variables = list(variables.values())
+        self.is_leaf = {n: t.is_leaf for n, t in tensors.items()}
         self.original = CallObjects(target, args, kwargs, self.variables, tensors)
         self.requiring_grad = [number for number, tensor in tensors.items() if tensor.requires_grad]
         self.all_plain = all(map(is_plain, tensors.values()))

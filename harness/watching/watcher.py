@@ -122,7 +122,8 @@ class Watcher:
         }
         if own and "by" in given:
             self.tally.unavailable = f"the script calls {given['by']}, which takes no {next(iter(own))}"
-        merged, options = {**given, **own}, flags.compiler_options(settings)
+        merged = {**given, **own}
+        options = flags.compiler_options(settings)
         if not flags.uses_inductor(own):
             return {key: value for key, value in merged.items() if key not in ("mode", "options")}
         if settings and (merged.get("options") or merged.get("mode")) and (options or "mode" in own):
@@ -359,14 +360,15 @@ class Watcher:
     def prove(self, subject: CompiledObject) -> None:
         """A script may clear dynamo's counters, so what they once showed is kept."""
         counted = torch_private.compile_counters() if subject.by_dynamo and self.job.compiles else None
-        proof, tally = proof_of(counted) if counted else Proof(), self.tally
-        if (tally.proof is None or tally.proof.lacking or not proof.lacking) and (proof, counted) != self.proved:
-            self.proved, tally.proof, tally.compilation = (
-                (proof, counted),
-                proof,
-                counted and self.code.summary(counted),
-            )
-            self.log.save()
+        proof = proof_of(counted) if counted else Proof()
+        known = self.tally.proof
+        would_lose_proof = known is not None and not known.lacking and bool(proof.lacking)
+        if would_lose_proof or (proof, counted) == self.proved:
+            return
+        self.proved = (proof, counted)
+        self.tally.proof = proof
+        self.tally.compilation = self.code.summary(counted) if counted else None
+        self.log.save()
 
     def finish(self) -> None:
         if self.tally.failure and self.job.compiles:  # A backward pass compiles outside any call.

@@ -74,7 +74,8 @@ def trim_log(path: Path) -> None:
 
 class Server:
     def __init__(self) -> None:
-        self.requests, self.replies = os.dup(0), os.dup(1)
+        self.requests = os.dup(0)
+        self.replies = os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         # Only this process holds the write end, so it closes however this process dies.

@@ -26,9 +26,13 @@ def script_of_issue(runner: Runner, source: str, block: int | None) -> tuple[Pat
     remote = source.startswith(("https://", "http://"))
     if remote:
         issue = github.fetch_issue(source)
-        text, stem, meta = issue.body, f"issue_{issue.number}", ReproFile(title=issue.title, source=source)
+        text = issue.body
+        stem = f"issue_{issue.number}"
+        meta = ReproFile(title=issue.title, source=source)
     else:
-        text, stem, meta = read_text(Path(source), ISSUE_LIMIT), Path(source).stem, ReproFile()
+        text = read_text(Path(source), ISSUE_LIMIT)
+        stem = Path(source).stem
+        meta = ReproFile()
     script, count = issues.find_script(text, source, block)
     if count > 1 and not block:
         runner.console.say(f"{source} has {count} scripts. Taking the first; --block chooses another.")
@@ -69,7 +73,9 @@ def check_free(targets: Sequence[Path]) -> None:
 
 def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tuple[list[Path], bool]:
     """Returns the new folders, and whether they are all that the source holds."""
-    request, path, meta = Arguments(), Path(source), None
+    request = Arguments()
+    path = Path(source)
+    meta = None
     is_script = path.suffix.lower() in SUFFIXES and path.is_file()
     if not source.startswith(("https://", "http://")) and not path.is_file():
         raise InputError(

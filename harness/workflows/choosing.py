@@ -15,7 +15,8 @@ from .planning import Plan, Planner, nothing_imported
 
 def one_repro(planner: Planner, argument: str) -> Plan:
     """The cells of one repro. Of a script's several compiled objects, the first that fails is taken."""
-    plan, runner = planner.plan([argument]), planner.runner
+    plan = planner.plan([argument])
+    runner = planner.runner
     if not (cells := plan.cells):
         raise nothing_imported(plan.not_imported, f"{argument}: there is nothing to work on.")
     names = list(dict.fromkeys(cell.repro for cell in cells))
@@ -50,7 +51,8 @@ def known_failures(runner: Runner, plan: Plan) -> list[Cell]:
 
 def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     """A failing cell on the newest release that has one; else the one that differs most."""
-    cells, expected = plan.cells, plan.cells[0].bundle.meta.expected
+    cells = plan.cells
+    expected = plan.cells[0].bundle.meta.expected
     newest_first = sorted(cells, key=lambda cell: cell.release.order, reverse=True)
     known = [(c, r.verdict if (r := runner.stored(c)) else declared(expected, c)) for c in newest_first]
     likely = [cell for cell, verdict in known if verdict in FAILING and not obstacle(cell, runner.pool.machine)]

@@ -14,6 +14,7 @@ from ..core.words import count
 from ..diagnosis import explain as explaining
 from ..diagnosis.experiments import Experiments, OutOfTime
 from ..diagnosis.minimize import Minimiser
+from ..diagnosis.reductions import Reduction
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError
 from ..export.exporter import Exporter, warning_about
@@ -54,7 +55,8 @@ def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
 
 def replace_bundle(cell: Cell, target: Path) -> None:
     """At any moment, the old or the new bundle is there whole."""
-    fresh, old = target.with_name(f".{target.name}.new"), target.with_name(f".{target.name}.old")
+    fresh = target.with_name(f".{target.name}.new")
+    old = target.with_name(f".{target.name}.old")
     for leftover in (fresh, old):
         shutil.rmtree(leftover, ignore_errors=True)
     copy_bundle(cell.bundle, fresh)
@@ -66,14 +68,54 @@ def replace_bundle(cell: Cell, target: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
+def require_outside(target: Path, bundle: Path) -> None:
+    if target.resolve().is_relative_to(bundle.resolve()):
+        raise InputError(
+            f"{target} lies inside the bundle, which is to stay untouched. Choose another folder with --to."
+        )
+
+
+def run_within_budget(minimiser: Minimiser) -> bool:
+    """Whether it ran to its end."""
+    try:
+        minimiser.run()
+    except OutOfTime:
+        return False
+    return True
+
+
+def smallest_confirmed(minimiser: Minimiser, clean: Release | None) -> tuple[Reduction, Record] | None:
+    """Of the last few reductions and the first, one that fails in a new process and passes on the clean release."""
+    history = minimiser.history
+    candidates = {repr(reduction): reduction for reduction in [*history[::-1][:FALLBACKS], *history[:1]]}
+    for reduction in candidates.values():
+        seen = minimiser.confirmation(reduction)
+        if not minimiser.shows_failure(reduction, seen):
+            continue
+        cell = minimiser.make(reduction)
+        if clean is None or minimiser.runner.measure(replace(cell, release=clean))[0].verdict in CLEAN:
+            return reduction, seen
+    return None
+
+
+def summary_of(minimiser: Minimiser, reduction: Reduction, clean: Release | None, finished: bool) -> str:
+    size, unit = minimiser.size(reduction)
+    runs = count(minimiser.experiments.count, "run")
+    summary = f"Minimised from {count(minimiser.original_size(), unit)} to {size} in {runs}"
+    summary += ", and confirmed in a new process"
+    summary += f" (it passes on {clean.name}, as the original does)." if clean else "."
+    if reduction.source is not None:
+        summary += f" The source was cut, because {minimiser.untraceable}."
+    if not finished:
+        summary += " The time budget ran out, so it may shrink further."
+    return summary
+
+
 def minimize(
     runner: Runner, cell: Cell, record: Record, target: Path, seconds: float, clean: Release | None
 ) -> Minimised:
     """`target` always holds the best so far. Where a clean release is known, the result must pass on it too."""
-    if target.resolve().is_relative_to(cell.bundle.folder.resolve()):
-        raise InputError(
-            f"{target} lies inside the bundle, which is to stay untouched. Choose another folder with --to."
-        )
+    require_outside(target, cell.bundle.folder)
     say = runner.console.say
 
     def improved(smaller: Cell, size: str) -> None:
@@ -86,47 +128,30 @@ def minimize(
         raise NoAnswer(f"{cell.id} was not minimised: {error}.") from error
     record = shared.record or record
     minimiser = Minimiser(Experiments(runner, shared.cell, record, seconds), improved)
-    finished = False
     try:
-        with contextlib.suppress(OutOfTime):
-            minimiser.run()
-            finished = True
-        history = minimiser.history
-        for reduction in {repr(d): d for d in [*history[::-1][:FALLBACKS], *history[:1]]}.values():
-            smaller = minimiser.make(reduction)
-            seen = minimiser.confirmation(reduction)
-            if minimiser.shows_failure(reduction, seen) and not (
-                clean and runner.measure(replace(smaller, release=clean))[0].verdict not in CLEAN
-            ):
-                break
-        else:
-            if history:
-                shutil.rmtree(target, ignore_errors=True)
-                raise NoAnswer(f"{cell.id} could not be minimised: no smaller bundle was confirmed.")
-            why = minimiser.untraceable if finished else "the time ran out; raise --budget"
-            raise NoAnswer(f"{cell.id} could not be minimised: {why}.")
+        finished = run_within_budget(minimiser)
+        confirmed = smallest_confirmed(minimiser, clean)
     except KeyboardInterrupt:
         if minimiser.history:
             say(f"The best so far is in {target}; it has not been confirmed in a new process.")
         raise
+    if not minimiser.history:
+        why = minimiser.untraceable if finished else "the time ran out; raise --budget"
+        raise NoAnswer(f"{cell.id} could not be minimised: {why}.")
+    if confirmed is None:
+        shutil.rmtree(target, ignore_errors=True)
+        raise NoAnswer(f"{cell.id} could not be minimised: no smaller bundle was confirmed.")
+    reduction, seen = confirmed
+    smaller = minimiser.make(reduction)
     replace_bundle(smaller, target)
     size, unit = minimiser.size(reduction)
-    before = (
-        len(minimiser.traced.steps) if reduction.source is None and minimiser.traced else minimiser.size(history[0])[0]
-    )
-    summary = (
-        f"Minimised from {count(before, unit)} to {size} in "
-        f"{count(minimiser.experiments.count, 'run')}, and confirmed in a new process"
-    )
-    summary += f" (it passes on {clean.name}, as the original does)." if clean else "."
-    summary += f" The source was cut, because {minimiser.untraceable}." if reduction.source is not None else ""
-    summary += "" if finished else " The time budget ran out, so it may shrink further."
+    summary = summary_of(minimiser, reduction, clean, finished)
     if warning := warning_about(shared.still_holds, "The bundle that it was made from"):
         say(warning)
     finding: Minimisation = {
         "id": cell.id,
         "unit": unit,
-        "before": before,
+        "before": minimiser.original_size(),
         "after": size,
         "finished": finished,
         "summary": runner.concealer(cell.bundle).text(summary),
@@ -140,7 +165,9 @@ def triage(
     runner: Runner, plan: Plan, order: Sequence[Release], fast: bool, seconds: float
 ) -> tuple[MatrixRun, list[str]]:
     """Return all that was run, and a paragraph for each step. A step that fails does not stop the next."""
-    cells, say, subject = plan.cells, runner.console.say, Subject.of(plan.cells[0].bundle)
+    cells = plan.cells
+    say = runner.console.say
+    subject = Subject.of(plan.cells[0].bundle)
     records = runner.run_and_confirm(cells)
     if not any(record.verdict in COMPARED for record in records):
         representative_cell(runner, plan)

@@ -20,7 +20,8 @@ class CheckedBuild:
 
 
 def check_builds(planner: Planner) -> list[CheckedBuild]:
-    runner, releases = planner.runner, (axes := planner.axes()).releases()
+    runner = planner.runner
+    releases = (axes := planner.axes()).releases()
     axes.check()
     found = []
     for release, device in ((r, d) for r in releases for d in planner.overrides.devices or axes.present):

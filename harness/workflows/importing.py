@@ -62,14 +62,17 @@ class GivenScript:
         known = manifest or Manifest(self.spec, [], [], "it has not been recorded")
         on = ReportedOn(device="cuda") if known.for_cuda else ReportedOn()
         meta = ReproFile(reported_on=on, requirements=list(self.requirements), args=self.args)
-        folder, document = Path(self.spec.path).parent, Document(self.argument)
+        folder = Path(self.spec.path).parent
+        document = Document(self.argument)
         script = Script(known.spec, self.requirements, known.unrecorded, recorded=False)
         return Bundle(self.name, folder, self.argument, meta, self.spec.text, "", 0, document, script)
 
 
 class Importer:
     def __init__(self, runner: Runner, releases: Sequence[Release], source: GivenScript) -> None:
-        self.runner, self.pool, self.source = runner, runner.pool, source
+        self.runner = runner
+        self.pool = runner.pool
+        self.source = source
         exists = functools.partial(self.pool.provider.exists, requirements=source.requirements)
         self.releases = sorted(releases, key=lambda release: (exists(release), release.order), reverse=True)
         given = source.spec, source.requirements, runner.options.variables, self.pool.settings.allow_write
@@ -87,7 +90,7 @@ class Importer:
         """The first has the script, and with it any verdict that only the script gives."""
         source = self.source
         found = [
-            load_bundle(folder / str(number), source.argument, source.name + f".{number}" * (index > 0))
+            load_bundle(folder / str(number), source.argument, source.name + (f".{number}" if index > 0 else ""))
             for index, number in enumerate(manifest.numbers)
         ]
         first, *others = found or [source.unrecorded(manifest)]
@@ -143,7 +146,8 @@ class Importer:
         spec = manifest.spec
         cell = self.cell(release, self.source.unrecorded(manifest), on_gpu=True)
         watched = self.runner.as_written(cell).run(compiles=False)
-        seen, evidence = watched.script, watched.evidence
+        seen = watched.script
+        evidence = watched.evidence
         if evidence.death and (evidence.death.killed_for or evidence.death.trouble):
             raise MachineError(judge(replace(evidence, script=seen)).reason)
         failure = seen.ending.failure
@@ -174,7 +178,9 @@ class Importer:
         with one_execution(self.pool, cell.bundle.script) as executed:
             task = self.runner.task(cell, RecordScript(executed))
             outcome = self.pool.perform(replace(task, doing=f"Recording {self.source.argument}"))
-        read, folders, problems = reads.reads_of(outcome.folder, self.pool.settings.sandbox), {}, []
+        read = reads.reads_of(outcome.folder, self.pool.settings.sandbox)
+        folders = {}
+        problems = []
         if outcome.reply is None and not (outcome.exit.killed_for or outcome.exit.trouble):
             return Manifest(
                 spec, read, [], f"while it was recorded, its process {words.ending(outcome.exit.status)}"
@@ -191,7 +197,9 @@ class Importer:
                 self.check(outcome.folder / str(repro.folder), release, repro.outputs)
                 folders[number] = outcome.folder / str(repro.folder)
             except ReproMatrixError as error:
-                problems.append(f"compiled object {number}: " * (len(result.repros) > 1) + str(error).rstrip("."))
+                problems.append(
+                    (f"compiled object {number}: " if len(result.repros) > 1 else "") + str(error).rstrip(".")
+                )
         # A recording passes over `assert torch.cuda.is_available()`, which the script as written would not.
         spec = replace(spec, pretend_gpu=spec.pretend_gpu or (result.wants_cuda and cell.device == "cpu"))
         return Manifest(spec, read, list(folders), problems[0] if problems else None), folders

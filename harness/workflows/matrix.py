@@ -75,7 +75,8 @@ class MatrixRun:
     def to_text(self, verbose: bool = False) -> str:
         lines = render_terminal(self.results, verbose)
         if self.records:
-            store, reused = self.store, sum(record.cached for record in self.records)
+            store = self.store
+            reused = sum(record.cached for record in self.records)
             page = store.issue_path(self.records[0].repro) if len(self.results) == 1 else store.summary_path()
             lines.append(
                 f"{count(len(self.records), 'cell')}: "

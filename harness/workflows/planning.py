@@ -32,7 +32,7 @@ from ..results.store import Store
 from ..sources import archives
 from ..sources.arguments import Arguments, bundles_in, read_arguments
 from ..sources.scripts import declared_requirements, read_script
-from .importing import Importer, GivenScript
+from .importing import GivenScript, Importer
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Planner:
             return releases.resolve(entry, self.runner.pool.provider.indexes, folder)
 
         machine = self.runner.pool.machine
-        present = ["cpu", *["cuda"] * bool(machine.gpus or machine.gpu_doubt)]
+        present = ["cpu", *(["cuda"] if machine.gpus or machine.gpu_doubt else [])]
         return AxisChooser(self.matrix, self.overrides, present, resolve, list(self.problems), self.releases)
 
     def neighbours(self) -> list[Bundle]:
@@ -169,39 +169,43 @@ class Planner:
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool
     ) -> tuple[list[Bundle], NotImported]:
         """A script that cannot be imported is reported, and the others go on."""
-        console, provider = self.runner.console, self.runner.pool.provider
         not_imported: NotImported = {}
-
-        def refuse(argument: str, error: ReproMatrixError) -> None:
-            not_imported[argument] = error
-            console.say(str(error) if str(error).startswith(argument) else f"{argument}: cannot be imported: {error}")
-
         importers = []
         for path, argument in scripts.items():
-            try:
-                importers.append(Importer(self.runner, axes.releases(), self.source(path, argument)))
-            except InputError as error:
-                refuse(argument, error)
+            releases = axes.releases()
+            with self.reporting_failure(argument, not_imported):
+                importers.append(Importer(self.runner, releases, self.source(path, argument)))
         new = [importer for importer in importers if importer.remembered() is None]
-        for importer in new if run else ():
-            provider.approve(importer.releases[0], importer.source.requirements, importer.source.argument)
         if new and run:
-            console.say(f"Recording {count(len(new), 'script')} ...")
+            self.announce_recording(new)
 
         def obtain(importer: Importer) -> list[Bundle]:
             if importer in new and not run:  # What it compiles is not known until it has run.
                 return [replace(importer.source.unrecorded(), script=None)]
-            try:
+            with self.reporting_failure(importer.source.argument, not_imported):
                 return importer.obtain()
-            except ReproMatrixError as error:
-                refuse(importer.source.argument, error)
-                return []
+            return []
 
         bundles = [bundle for found in work_through(importers, obtain, self.runner.pool.jobs) for bundle in found]
         for bundle in bundles:
             for note in bundle.meta.notes:
-                console.note(f"{bundle.name}: {note}")
+                self.runner.console.note(f"{bundle.name}: {note}")
         return bundles, not_imported
+
+    @contextlib.contextmanager
+    def reporting_failure(self, argument: str, not_imported: NotImported) -> Iterator[None]:
+        try:
+            yield
+        except ReproMatrixError as error:
+            not_imported[argument] = error
+            names_script = str(error).startswith(argument)
+            self.runner.console.say(str(error) if names_script else f"{argument}: cannot be imported: {error}")
+
+    def announce_recording(self, importers: list[Importer]) -> None:
+        for importer in importers:
+            script = importer.source
+            self.runner.pool.provider.approve(importer.releases[0], script.requirements, script.argument)
+        self.runner.console.say(f"Recording {count(len(importers), 'script')} ...")
 
     def plan(self, arguments: Sequence[str], select: Sequence[str] = (), run: bool = True) -> Plan:
         """With `run` false nothing is installed or executed."""

@@ -30,7 +30,8 @@ from .planning import Plan, Planner
 
 def named_releases(planner: Planner, option: str, texts: Sequence[str]) -> list[Release]:
     """Releases, or the names that matrix.yaml gives environments."""
-    entries, axes = {entry.name: entry for entry in planner.matrix.file.torch or ()}, planner.axes()
+    entries = {entry.name: entry for entry in planner.matrix.file.torch or ()}
+    axes = planner.axes()
     found = []
     for text in texts:
         given = () if text in entries else parse_overrides(axes.problems, [text], torch_option=option).releases
@@ -67,7 +68,9 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
     """Also returns whether every argument could be imported."""
     if len(planner.overrides.releases) != 1 or len(planner.axes().releases()) > 1:
         raise InputError(*planner.problems, "verify takes one release to check: --torch V, or --python EXE.")
-    older, plan, runner = named_releases(planner, "--since", since), planner.plan(arguments), planner.runner
+    older = named_releases(planner, "--since", since)
+    plan = planner.plan(arguments)
+    runner = planner.runner
     if not (cells := plan.cells):
         raise NoAnswer("there is nothing to verify.")
     target = cells[0].release
@@ -92,7 +95,8 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
 
 def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.Change]:
     """Each side is a results folder, which is only read, or a release, which is run."""
-    runner, names = planner.runner, [side for side in sides if not Path(side).is_dir()]
+    runner = planner.runner
+    names = [side for side in sides if not Path(side).is_dir()]
     if missing := [name for name in names if "/" in name]:
         raise InputError(f"{missing[0]}: there is no such results folder.")
     releases = {name: named_releases(planner, "neither a results folder nor a release", [name])[-1] for name in names}
@@ -117,7 +121,8 @@ def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> 
 
 
 def expect(planner: Planner, arguments: Sequence[str]) -> list[str]:
-    axes, runner = planner.axes(), planner.runner
+    axes = planner.axes()
+    runner = planner.runner
     request = read_arguments(arguments, planner.repros, planner.remembered, axes.problems)
     if arguments and (request.scripts or request.zips):
         raise InputError(

@@ -1,7 +1,7 @@
 """Exporting failing cells: for issue.md, for `export` and for `pack`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
@@ -63,39 +63,61 @@ def keep_own_script(runner: Runner, subject: Subject, cell: Cell, record: Record
     warn(runner, subject.name, found["warning"])
 
 
+@dataclass(frozen=True)
+class WantedScript:
+    cell: Cell
+    record: Record
+    clean: Release | None
+
+    @property
+    def key(self) -> str:
+        return digest_of(self.record.key, self.clean and self.clean.name)
+
+
+def failures_to_show(runner: Runner, cells: Sequence[Cell], records: Sequence[Record]) -> list[tuple[Cell, Record]]:
+    """For each repro, the first failing cell of the newest release. A flaky failure is the last choice."""
+    pairs = zip(cells, records, strict=True)
+    chosen: dict[str, tuple[Cell, Record]] = {}
+    for cell, record in sorted(pairs, key=lambda pair: (pair[1].confirmed is not False, pair[1].release_order)):
+        ran_here = record.machine["id"] == runner.machine["id"]
+        can_be_shown = record.verdict in FAILING and ran_here and not record.evidence.failing_trial
+        has_its_release = cell.repro in chosen and chosen[cell.repro][1].env == record.env
+        if can_be_shown and not has_its_release:
+            chosen[cell.repro] = (cell, record)
+    return list(chosen.values())
+
+
+def is_up_to_date(runner: Runner, wanted: WantedScript) -> bool:
+    """A script without a key was asked for by name, and stays."""
+    old = runner.store.script(Subject.of(wanted.cell.bundle))
+    return bool(old) and old.get("key") in (wanted.key, None)
+
+
+def export_one(runner: Runner, project: Path, wanted: WantedScript) -> None:
+    cell = wanted.cell
+    subject = Subject.of(cell.bundle)
+    try:
+        if wanted.record.evidence.is_of_script:
+            keep_own_script(runner, subject, cell, wanted.record, wanted.key)
+        else:
+            keep_script(
+                runner, subject, Exporter(runner, project).export(cell, wanted.record, wanted.clean), wanted.key
+            )
+    except ReproMatrixError as error:
+        runner.console.say(str(error))
+        if isinstance(error, NoAnswer):
+            status = runner.concealer(cell.bundle).text(str(error))
+            runner.store.save_finding(subject, "script", {"script": None, "status": status, "key": wanted.key})
+
+
 def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> None:
     """Give each failing repro's issue.md a verified script, unless it has one that still holds."""
-    failing: dict[str, tuple[Cell, Record]] = {}
-    for cell, record in sorted(
-        zip(cells, records, strict=True), key=lambda pair: (pair[1].confirmed is not False, pair[1].release_order)
-    ):
-        here = record.machine["id"] == runner.machine["id"]
-        if record.verdict in FAILING and here and not record.evidence.failing_trial:
-            known = failing.get(cell.repro)
-            failing[cell.repro] = known if known and known[1].env == record.env else (cell, record)
-    pending = []
-    for cell, record in failing.values():
-        subject, clean = Subject.of(cell.bundle), clean_release(runner, cell, cells)
-        key, old = digest_of(record.key, clean and clean.name), runner.store.script(subject)
-        if not old or old.get("key") not in (key, None):  # One without a key was asked for by name.
-            pending.append((subject, cell, record, clean, key))
+    failures = failures_to_show(runner, cells, records)
+    wanted = [WantedScript(cell, record, clean_release(runner, cell, cells)) for cell, record in failures]
+    pending = [script for script in wanted if not is_up_to_date(runner, script)]
     if pending:
         runner.console.say(f"Writing and verifying {count(len(pending), 'standalone script')} ...")
-
-    def export(entry: tuple[Subject, Cell, Record, Release | None, str]) -> None:
-        subject, cell, record, clean, key = entry
-        try:
-            if record.evidence.is_of_script:
-                keep_own_script(runner, subject, cell, record, key)
-            else:
-                keep_script(runner, subject, Exporter(runner, project).export(cell, record, clean), key)
-        except ReproMatrixError as error:
-            runner.console.say(str(error))
-            if isinstance(error, NoAnswer):
-                status = runner.concealer(cell.bundle).text(str(error))
-                runner.store.save_finding(subject, "script", {"script": None, "status": status, "key": key})
-
-    work_through(pending, export, runner.pool.jobs)
+    work_through(pending, lambda script: export_one(runner, project, script), runner.pool.jobs)
 
 
 def confirm_and_export(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> list[Record]:
@@ -113,7 +135,8 @@ def confirm_and_export(runner: Runner, project: Path, cells: Sequence[Cell], rec
 
 def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Export:
     plan = one_repro(planner, argument)
-    runner, cells = planner.runner, plan.cells
+    runner = planner.runner
+    cells = plan.cells
     own = (Path(argument), cells[0].bundle.folder / "model.py")
     if output.is_dir() or output.resolve() in map(Path.resolve, own):
         raise InputError(f"{output} is the repro itself, or a folder. Choose another file with -o.")
@@ -135,8 +158,10 @@ def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Expor
 
 def pack(planner: Planner, argument: str, output: Path | None) -> Path:
     plan = one_repro(planner, argument)
-    runner, cells = planner.runner, plan.cells
-    bundle, store = cells[0].bundle, runner.store
+    runner = planner.runner
+    cells = plan.cells
+    bundle = cells[0].bundle
+    store = runner.store
     output = output or Path(f"{bundle.name}.zip")
     if output.resolve() == Path(argument).resolve():
         raise InputError(f"{output} is the repro itself. Choose another file with -o.")
@@ -159,7 +184,8 @@ def bundle_to_share(runner: Runner, plan: Plan) -> Stripped:
     try:
         cell, record = representative_cell(runner, plan)
     except NoAnswer:  # Nothing was compared here, as when it needs a GPU.
-        cell, record = replace(plan.cells[0], device="cpu"), None
+        cell = replace(plan.cells[0], device="cpu")
+        record = None
     if record and record.evidence.is_of_script:
         record = runner.measure(cell)[0]
     try:

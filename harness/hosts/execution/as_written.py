@@ -5,7 +5,7 @@ import re
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from ...cells.cell import Cell
 from ...config.bundle import Script
 from ...core.devices import is_accelerator, torch_device
-from ...core.evidence import Death, Ending, Evidence, ScriptRun, Stage, Tolerance
+from ...core.evidence import Death, Ending, Evidence, Failure, ScriptRun, Stage, Tolerance
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import judge
@@ -35,6 +35,8 @@ REFUSED_WRITE = re.compile(
     r"Read-only file system|Value too large for defined data type|Permission denied|Device or resource busy: '"
     r"|Invalid cross-device link|File .* cannot be opened"
 )
+CHILDS_SIGNAL = re.compile(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))")
+KnownCalls = dict[str, list[str]]  # Fields of WatchScript that only an earlier run can fill in.
 locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -100,41 +102,61 @@ def tallies_of(outcome: Outcome[None]) -> dict[str, Tally]:
     return {path.stem: tally for path in files if (tally := read_json(path, Tally))}
 
 
-def gather(outcome: Outcome[None], tallies: dict[str, Tally], job: WatchScript) -> tuple[Evidence, ScriptRun]:
-    folder, exit = outcome.folder / "tallies", replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
-    moments = {path.stem: moment for path in sorted(folder.glob("*.now")) if (moment := read_json(path, Moment))}
-    found = [replace(t.worst, proof=t.proof, compilation=t.compilation) for t in tallies.values() if t.worst]
-    failure = tallies["main"].failure if "main" in tallies else None
-    if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
-        found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
-    unavailable = [t.unavailable for t in tallies.values()] + [outcome.reply and outcome.reply.unavailable]
-    wanted = torch_device(job.device)
-    devices = {device for tally in tallies.values() for device in tally.devices}
-    unavailable.append(f"the script does not use {job.device}" if devices and wanted not in devices else None)
+def deaths(outcome: Outcome[None], moments: dict[str, Moment], failure: Failure | None) -> list[Evidence]:
+    exit = replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
     main = moments.get("main", Moment())
     if exit.killed_for or exit.trouble or (main.stage and not failure):
-        found.append(Evidence(main.stage or Stage.EAGER, exit, place=main.place))
+        return [Evidence(main.stage or Stage.EAGER, exit, place=main.place)]
     # A process that the script started may be killed by the script itself, so only a report of its signal counts.
-    elif failure and (named := re.search(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))", failure.message)):
-        died = Death(-signal.Signals[named[1]], exit.log)
-        found += [Evidence(moment.stage, died, place=moment.place) for moment in moments.values() if moment.stage]
-    evidence = next((Evidence(Stage.SETUP, unavailable=why) for why in unavailable if why), None) or worst(found)
-    evidence = replace(evidence, toolchain_broken=any(tally.toolchain_broken for tally in tallies.values()) or None)
-    pattern = rf'{re.escape(Path(job.script.path).name)}", line (\d{{1,5}})\b'
+    named = CHILDS_SIGNAL.search(failure.message) if failure else None
+    if named is None:
+        return []
+    death = Death(-signal.Signals[named[1]], exit.log)
+    return [Evidence(moment.stage, death, place=moment.place) for moment in moments.values() if moment.stage]
+
+
+def why_unavailable(outcome: Outcome[None], tallies: Collection[Tally], device: str) -> str | None:
+    reasons = [tally.unavailable for tally in tallies]
+    if outcome.reply:
+        reasons.append(outcome.reply.unavailable)
+    used = {used for tally in tallies for used in tally.devices}
+    if used and torch_device(device) not in used:
+        reasons.append(f"the script does not use {device}")
+    return next(filter(None, reasons), None)
+
+
+def lines_of_script(failure: Failure | None, path: str) -> list[int]:
+    pattern = rf'{re.escape(Path(path).name)}", line (\d{{1,5}})\b'
+    return [int(line) for line in re.findall(pattern, failure.traceback)] if failure else []
+
+
+def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScript) -> tuple[Evidence, ScriptRun]:
+    files = sorted((outcome.folder / "tallies").glob("*.now"))
+    moments = {path.stem: moment for path in files if (moment := read_json(path, Moment))}
+    tallies = by_process.values()
+    failure = by_process["main"].failure if "main" in by_process else None
+
+    found = [replace(one.worst, proof=one.proof, compilation=one.compilation) for one in tallies if one.worst]
+    if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
+        found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
+    found += deaths(outcome, moments, failure)
+    unavailable = why_unavailable(outcome, tallies, job.device)
+    evidence = Evidence(Stage.SETUP, unavailable=unavailable) if unavailable else worst(found)
+
     script = ScriptRun(
-        Ending(exit.status, failure, list(map(int, re.findall(pattern, failure.traceback if failure else "")))),
-        exit.log[-OUTPUT:],
+        Ending(outcome.exit.status, failure, lines_of_script(failure, job.script.path)),
+        OWN_FRAMES.sub("", outcome.exit.log)[-OUTPUT:],
         calls=sum(moment.calls for moment in moments.values()),
         judged=sum(moment.judged for moment in moments.values()),
         compiled=sum(moment.compiled for moment in moments.values()),
-        unjudged=[reason for tally in tallies.values() for reason in tally.unjudged][:5],
-        fallback_random=any(tally.fallback_random for tally in tallies.values()),
-        tested_generator=any(tally.tested_generator for tally in tallies.values()) or None,
-        device_changed=any(tally.device_changed for tally in tallies.values()),
+        unjudged=[reason for tally in tallies for reason in tally.unjudged][:5],
+        fallback_random=any(tally.fallback_random for tally in tallies),
+        tested_generator=any(tally.tested_generator for tally in tallies) or None,
+        device_changed=any(tally.device_changed for tally in tallies),
         write_refused=bool(failure and REFUSED_WRITE.search(failure.message)) or None,
-        tests_left_out=sum(tally.tests_left_out for tally in tallies.values()) or None,
+        tests_left_out=sum(tally.tests_left_out for tally in tallies) or None,
     )
-    return evidence, script
+    return replace(evidence, toolchain_broken=any(tally.toolchain_broken for tally in tallies) or None), script
 
 
 @dataclass(frozen=True)
@@ -146,7 +168,8 @@ class AsWritten:
 
     def run(self, **ways: Any) -> Watched:
         """`ways` are fields of WatchScript."""
-        cell, script = self.cell, self.cell.bundle.script
+        cell = self.cell
+        script = self.cell.bundle.script
         assert script
         notes = [note for bundle in (cell.bundle, *script.others) for note in bundle.meta.notes]
         # Where bundles hold all of its calls, their own cells compile again for whatever that decides.
@@ -177,7 +200,7 @@ class AsWritten:
             transforms=[line for tally in tallies.values() for line in tally.transforms],
         )
 
-    def run_judging_all(self) -> tuple[Watched, dict[str, Any]]:
+    def run_judging_all(self) -> tuple[Watched, KnownCalls]:
         """Once more if need be, knowing beforehand what the first run missed. Also returns what was known."""
         watched = self.run()
         if watched.fails or watched.evidence.death or not (watched.new_graphs or watched.transforms):
@@ -194,39 +217,62 @@ class AsWritten:
             why = f"the flag {unfit[0]} applies only to a bundle"
             return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), [], None)
         first, known = self.run_judging_all()
-        script, reads = first.script, list(first.reads)
-        gave_no_answer = first.evidence.unavailable or first.evidence.toolchain_broken
-        if gave_no_answer or ((first.evidence.death or script.write_refused) and not first.fails):
+        script = first.script
+        if first.evidence.unavailable or first.evidence.toolchain_broken:
             return first
-        if first.fails and not repeats and not explained():
-            # Only a copy that is true to the original can convict it.
-            control = self.run(compiles=False, **known)
-            script = replace(script, differs_from_copy=control.evidence.place if control.fails else None)
-            script = replace(script, without_compiler=control.script.ending if script.ending.status else None)
-        if first.fails or not (script.ending.status or script.fallback_random) or not script.compiled:
-            return replace(first, script=script)
+        if first.fails:
+            return first if repeats or explained() else self.with_control_run(first, known)
+        was_stopped = first.evidence.death or script.write_refused
+        may_fail_for_its_user = script.ending.status or script.fallback_random
+        if was_stopped or not may_fail_for_its_user or not script.compiled:
+            return first
         # Before asking, which waits for the bundle's own run.
-        unwatched = self.run(judges=False).script.ending if script.fallback_random else None
+        unwatched = self.ending(judges=False) if script.fallback_random else None
         if explained():
-            return replace(first, script=script)
-        script = replace(script, unwatched=unwatched)
+            return first
+        script = self.with_other_endings(replace(script, unwatched=unwatched))
+        watched = replace(first, script=script)
+        is_undecided = contradicts(script) and judge(replace(first.evidence, script=script)).verdict == "inconclusive"
+        return self.with_eager_values(watched, known) if is_undecided and script.ending.status else watched
+
+    def ending(self, **ways: bool) -> Ending:
+        return self.run(**ways).script.ending
+
+    def with_control_run(self, watched: Watched, known: KnownCalls) -> Watched:
+        """Only a copy that is true to the original can convict it."""
+        control = self.run(compiles=False, **known)
+        script = replace(
+            watched.script,
+            differs_from_copy=control.evidence.place if control.fails else None,
+            without_compiler=control.script.ending if watched.script.ending.status else None,
+        )
+        return replace(watched, script=script)
+
+    def with_other_endings(self, script: ScriptRun) -> ScriptRun:
+        """Those that tell whether the compiler, our watching or the random numbers make it fail."""
         if (script.unwatched or script.ending).status:
-            script = replace(script, without_compiler=self.run(compiles=False, judges=False).script.ending)
+            script = replace(script, without_compiler=self.ending(compiles=False, judges=False))
         if not contradicts(script):
-            return replace(first, script=script)
-        script = replace(script, unwatched=script.unwatched or self.run(judges=False).script.ending)
+            return script
+        script = replace(script, unwatched=script.unwatched or self.ending(judges=False))
         if not contradicts(script):
-            return replace(first, script=replace(script, unjudged=["the script fails only while it is watched"]))
+            return replace(script, unjudged=["the script fails only while it is watched"])
         if script.fallback_random and script.ending.is_like(script.without_compiler):
-            other = self.run(compiles=False, judges=False, other_random_numbers=True).script.ending
-            script = replace(script, with_other_random_numbers=other)
-        found = replace(first, script=script)
-        if judge(replace(first.evidence, script=script)).verdict == "inconclusive" and script.ending.status:
-            again = self.run(substitutes=True, **known)  # It may get further, and meet a fault there.
-            script = replace(script, with_eager_values=again.script.ending, calls=again.script.calls)
-            script = replace(script, judged=again.script.judged, unjudged=[*script.unjudged, *again.script.unjudged])
-            evidence = (
-                worst([first.evidence, again.evidence]) if first.evidence.stage and again.fails else first.evidence
-            )
-            found = replace(found, evidence=evidence, script=script, reads=reads + again.reads)
-        return found
+            other = self.ending(compiles=False, judges=False, other_random_numbers=True)
+            return replace(script, with_other_random_numbers=other)
+        return script
+
+    def with_eager_values(self, watched: Watched, known: KnownCalls) -> Watched:
+        """Given eager's numbers it may get further, and meet a fault there."""
+        again = self.run(substitutes=True, **known)
+        script = replace(
+            watched.script,
+            with_eager_values=again.script.ending,
+            calls=again.script.calls,
+            judged=again.script.judged,
+            unjudged=[*watched.script.unjudged, *again.script.unjudged],
+        )
+        evidence = (
+            worst([watched.evidence, again.evidence]) if watched.evidence.stage and again.fails else watched.evidence
+        )
+        return replace(watched, evidence=evidence, script=script, reads=watched.reads + again.reads)

@@ -48,8 +48,12 @@ class Parent:
                 command, grace=1, env=variables, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
             )
         self.waiting: dict[str, Future[Json]] = {}
-        self.lock, self.warming = threading.Lock(), threading.Lock()
-        self.alive, self.warmth, self.users, self.last_used = True, 0, 0, time.monotonic()
+        self.lock = threading.Lock()
+        self.warming = threading.Lock()
+        self.alive = True
+        self.warmth = 0
+        self.users = 0
+        self.last_used = time.monotonic()
         self.reader = threading.Thread(target=self.read_replies, daemon=True)
         self.reader.start()
 

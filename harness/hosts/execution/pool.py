@@ -55,14 +55,18 @@ class PoolSettings:
 class WorkerPool:
     def __init__(self, settings: PoolSettings, provider: Provider, say: Callable[[str], None]) -> None:
         self.say = say
-        self.settings, self.provider, self.machine = settings, provider, provider.indexes.machine
-        self.jobs, memory = settings.jobs or machine.cores(), machine.usable_memory()
+        self.settings = settings
+        self.provider = provider
+        self.machine = provider.indexes.machine
+        self.jobs = settings.jobs or machine.cores()
+        memory = machine.usable_memory()
         self.memory_limit = settings.memory or max(GIB, int(memory * 0.9))
         self.budget = Budget(self.jobs, memory, [gpu.selector for gpu in self.machine.gpus])
         self.parents: dict[object, Parent] = {}
         self.spares: dict[object, object] = {}
         self.caches: dict[CompileCache, IO[str]] = {}
-        self.lock, self.cleanup = threading.RLock(), contextlib.ExitStack()
+        self.lock = threading.RLock()
+        self.cleanup = contextlib.ExitStack()
         self.scratch = Scratch(self.cleanup, settings.sandbox)
         self.stopped = False
 
@@ -83,8 +87,10 @@ class WorkerPool:
         return cache
 
     def start_parent(self, task: Task[A], environment: Environment, empty_cache: bool) -> Parent:
-        cache, folder = self.cache_for(environment, task.at_start), self.scratch.new_folder("parent")
-        kernels, weights = folder / "kernels" if empty_cache else cache.kernels, self.settings.root / "weights"
+        cache = self.cache_for(environment, task.at_start)
+        folder = self.scratch.new_folder("parent")
+        kernels = folder / "kernels" if empty_cache else cache.kernels
+        weights = self.settings.root / "weights"
         weights.mkdir(exist_ok=True)
         if empty_cache:
             copy_isa_probes(cache.folder / "probes", kernels)
@@ -116,7 +122,8 @@ class WorkerPool:
             yield parent
         finally:
             with self.lock:
-                parent.users, parent.last_used = parent.users - 1, time.monotonic()
+                parent.users -= 1
+                parent.last_used = time.monotonic()
                 if alone and not self.stopped:
                     del self.parents[key]
             if alone:
@@ -130,14 +137,16 @@ class WorkerPool:
         """In the background, import torch in the interpreter that this family's next isolated task will get."""
         if task.gpu or sys.platform == "darwin":
             return
-        parent, key = self.start_parent(task, self.provider.get(task.release, task.requirements), True), object()
+        parent = self.start_parent(task, self.provider.get(task.release, task.requirements), True)
+        key = object()
 
         def warm() -> None:
             with contextlib.suppress(MachineError):
                 parent.warm(1)
 
         with self.lock:
-            self.parents[key], self.spares[task.family] = parent, key
+            self.parents[key] = parent
+            self.spares[task.family] = key
         threading.Thread(target=warm, daemon=True).start()
 
     def retire(self, keep: int = 0) -> None:
@@ -179,12 +188,13 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def progress(self, doing: str | None, folder: Path) -> Iterator[None]:
-        done, started = threading.Event(), time.monotonic()
+        done = threading.Event()
+        started = time.monotonic()
 
         def report() -> None:
             while not done.wait(max(PROGRESS_SECONDS, min(30, (time.monotonic() - started) / 4))):
                 calls = sum((read_json(path, Moment) or Moment()).calls for path in folder.glob("tallies/*.now"))
-                so_far = f"{count(calls, 'compiled call')} so far, " * bool(calls)
+                so_far = f"{count(calls, 'compiled call')} so far, " if calls else ""
                 self.say(f"{doing}: {so_far}{duration(time.monotonic() - started)} ...")
 
         if doing:
@@ -228,7 +238,8 @@ class WorkerPool:
                 context.temporary_link.unlink(missing_ok=True)
                 remove_folder(context.view)
         try:
-            reply, stage = protocol.read_reply(folder, task.job), Stage(tail(folder / "stage") or "start")
+            reply = protocol.read_reply(folder, task.job)
+            stage = Stage(tail(folder / "stage") or "start")
         except ValueError as error:
             raise MachineError(f"the worker's answer cannot be read: {error}") from error
         exit = Death(ended.status, tail(folder / "log"), ended.killed_for, round(time.monotonic() - started, 2))

@@ -56,8 +56,12 @@ class RunOptions:
 
 class Runner:
     def __init__(self, pool: WorkerPool, store: Store, console: Console, options: RunOptions) -> None:
-        self.pool, self.store, self.console, self.options = pool, store, console, options
-        self.machine, self.doctor = pool.machine.description, Doctor(pool)
+        self.pool = pool
+        self.store = store
+        self.console = console
+        self.options = options
+        self.machine = pool.machine.description
+        self.doctor = Doctor(pool)
         given = options.trials, options.tolerance, options.variables, pool.settings.allow_write
         self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")
@@ -70,7 +74,8 @@ class Runner:
         return self.reads.key(key, reads) if runs_as_written(cell) else key
 
     def program(self, cell: Cell) -> ProgramSpec:
-        bundle, meta = cell.bundle, cell.bundle.meta
+        bundle = cell.bundle
+        meta = cell.bundle.meta
         bundle.require_files()
         folder = self.pool.scratch.reachable(
             bundle.folder, own_files(bundle.folder) if self.pool.settings.sandbox else []
@@ -82,7 +87,8 @@ class Runner:
         )
 
     def task(self, cell: Cell, job: Job[A], isolate: bool = False) -> Task[A]:
-        given, settings = self.options.variables, job.settings if isinstance(job, WatchScript) else cell.settings
+        given = self.options.variables
+        settings = job.settings if isinstance(job, WatchScript) else cell.settings
         at_import = {name: value for name, value in given.items() if READ_AT_IMPORT.match(name)}
         return Task(
             cell.release,
@@ -142,7 +148,8 @@ class Runner:
 
     def measure_with_script(self, cell: Cell, isolate: bool = False) -> tuple[Record, str | None]:
         """The bundle's verdict stands unless the script, as written, shows what no bundle of it does."""
-        script, started = cell.bundle.script, time.monotonic()
+        script = cell.bundle.script
+        started = time.monotonic()
         assert script
         if obstacle(cell, self.pool.machine):
             return self.measure(cell)
@@ -164,9 +171,11 @@ class Runner:
         if own and (not overrules(watched.script, found.verdict, own.verdict) or explained()):
             beside = replace(watched.script, verdict=found.verdict, reason=found.reason)
             evidence = replace(own.evidence, script=beside)
-            reusable, found = found.verdict not in ("error", "timeout"), judge(evidence)
+            reusable = found.verdict not in ("error", "timeout")
+            found = judge(evidence)
         else:
-            reusable, code = True, watched.code
+            reusable = True
+            code = watched.code
         environment = self.pool.provider.described(cell.release, cell.requirements)
         record = self.record(cell, found, environment, watched.reads)
         seconds = round(time.monotonic() - started, 2)
@@ -203,7 +212,8 @@ class Runner:
     def settle(self, cell: Cell) -> Record | None:
         """The cell's record, if it can be had without running anything."""
         if ruled_out := obstacle(cell, self.pool.machine):
-            record, old = self.record(cell, judge(ruled_out)), self.store.find(cell.id, self.machine["id"])
+            record = self.record(cell, judge(ruled_out))
+            old = self.store.find(cell.id, self.machine["id"])
             if old and replace(old, finished=record.finished) == record:
                 return replace(old, cached=old.verdict == "skipped")
             return self.store.save(record)
@@ -248,31 +258,37 @@ class Runner:
         else:
             write_json(self.argument_path(bundle.name), os.path.abspath(bundle.argument))
 
+    def note_what_is_left_out(self, cells: Sequence[Cell], pending: Sequence[Cell]) -> None:
+        if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
+            self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
+        for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
+            self.console.note(unused(device))
+        for cell in pending:
+            if self.options.trials and cell.bundle.is_script_only:
+                self.console.note(f"{cell.repro} gets no trials, since it has no bundle whose inputs could vary.")
+
+    def run_pending(self, cells: list[Cell]) -> list[Record]:
+        self.install_ahead(cells)
+        with self.console.progress(len(cells)) as advance:
+
+            def work(cell: Cell) -> Record:
+                record = self.run_one(cell)
+                advance(f"{record.verdict:<10} {record.id}")
+                return record
+
+            def prepare(cell: Cell) -> None:
+                self.pool.prepare(self.task(cell, RunCell(ProgramSpec(""))))
+
+            return work_through(self.longest_first(cells), work, self.pool.jobs, family, prepare)
+
     def run(self, cells: Sequence[Cell]) -> list[Record]:
         for bundle in {cell.repro: cell.bundle for cell in cells}.values():
             self.save_subject(bundle)
-        records = {cell.id: self.settle(cell) for cell in cells}
-        pending = [cell for cell in cells if records[cell.id] is None]
-        if pending:
-            if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
-                self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
-            for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
-                self.console.note(unused(device))
-            for cell in pending:
-                if self.options.trials and cell.bundle.is_script_only:
-                    self.console.note(f"{cell.repro} gets no trials, since it has no bundle whose inputs could vary.")
-            self.install_ahead(pending)
-            with self.console.progress(len(pending)) as advance:
-
-                def work(cell: Cell) -> None:
-                    record = records[cell.id] = self.run_one(cell)
-                    advance(f"{record.verdict:<10} {record.id}")
-
-                def prepare(cell: Cell) -> None:
-                    self.pool.prepare(self.task(cell, RunCell(ProgramSpec(""))))
-
-                work_through(self.longest_first(pending), work, self.pool.jobs, family, prepare)
-        done = [record for cell in cells if (record := records[cell.id])]
+        records = {cell.id: record for cell in cells if (record := self.settle(cell))}
+        if pending := [cell for cell in cells if cell.id not in records]:
+            self.note_what_is_left_out(cells, pending)
+            records.update({record.id: record for record in self.run_pending(pending)})
+        done = [records[cell.id] for cell in cells]
         collect_versions(self.pool, self.store, cells, done)
         return done
 
@@ -331,7 +347,8 @@ class Runner:
         if first is None:
             return record
         runs = [True, first, *(() if first else (shows() for _ in range(FLAKY_RUNS - 1)))]
-        shown, total = runs.count(True), len(runs) - runs.count(None)
+        shown = runs.count(True)
+        total = len(runs) - runs.count(None)
         reason = record.reason if first else f"flaky, seen in {shown} of {total} runs: {record.reason}"
         return self.store.save(replace(record, confirmed=first, repeats=[shown, total], reason=reason, cached=False))
 

@@ -1,9 +1,11 @@
 """Working through a list on several threads, within the machine's cores, memory and GPUs."""
 
+import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from ...errors import interrupted
 
@@ -19,27 +21,101 @@ class Stopped(Exception):
 class Budget:
     def __init__(self, cores: int, memory: int, gpus: Sequence[str]) -> None:
         self.total = (cores, memory)
-        self.cores, self.memory = cores, memory
+        self.cores = cores
+        self.memory = memory
         self.gpus = list(gpus) or ["0"]  # A Jetson may have no nvidia-smi.
         self.changed = threading.Condition()
 
     @contextlib.contextmanager
     def claim(self, cores: int, memory: int, gpu: bool) -> Iterator[str | None]:
         """Yields the GPU that is the job's alone. A job too large for the machine gets all of it."""
-        cores, memory = min(cores, self.total[0]), min(memory, self.total[1])
+        cores = min(cores, self.total[0])
+        memory = min(memory, self.total[1])
         with self.changed:
             self.changed.wait_for(
                 lambda: self.cores >= cores and self.memory >= memory and (bool(self.gpus) or not gpu)
             )
-            self.cores, self.memory = self.cores - cores, self.memory - memory
+            self.cores -= cores
+            self.memory -= memory
             card = self.gpus.pop(0) if gpu else None
         try:
             yield card
         finally:
             with self.changed:
-                self.cores, self.memory = self.cores + cores, self.memory + memory
+                self.cores += cores
+                self.memory += memory
                 self.gpus += [card] if card else []
                 self.changed.notify_all()
+
+
+class WorkQueue(Generic[T, R]):
+    """Each group of items is prepared once, and meanwhile other threads turn to other groups."""
+
+    def __init__(
+        self,
+        items: Sequence[T],
+        work: Callable[[T], R],
+        group: Callable[[T], object] | None,
+        prepare: Callable[[T], None] | None,
+    ) -> None:
+        self.items = items
+        self.work = work
+        self.prepare = prepare
+        self.waiting: dict[object, collections.deque[int]] = {}  # The numbers of each group's items.
+        for number, item in enumerate(items):
+            self.waiting.setdefault(group(item) if group else None, collections.deque()).append(number)
+        self.unprepared = list(self.waiting) if prepare else []
+        self.ready = set() if prepare else set(self.waiting)
+        self.results: dict[int, R] = {}
+        self.failures: list[BaseException] = []
+        self.changed = threading.Condition()
+
+    def next_step(self) -> Callable[[], None] | None:
+        """Waits while every group that is left is being prepared. None once there is nothing more to do."""
+        with self.changed:
+            while self.waiting and not self.failures:
+                if ready := [group for group in self.waiting if group in self.ready]:
+                    return functools.partial(self.do_item, self.take_from(ready[0]))
+                if self.unprepared:
+                    return functools.partial(self.prepare_group, self.unprepared.pop(0))
+                self.changed.wait()
+        return None
+
+    def take_from(self, group: object) -> int:
+        number = self.waiting[group].popleft()
+        if not self.waiting[group]:
+            del self.waiting[group]
+        return number
+
+    def do_item(self, number: int) -> None:
+        self.results[number] = self.work(self.items[number])
+
+    def prepare_group(self, group: object) -> None:
+        assert self.prepare
+        self.prepare(self.items[self.waiting[group][0]])
+        with self.changed:
+            self.ready.add(group)
+            self.changed.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        with self.changed:
+            self.failures.append(error)
+            self.changed.notify_all()
+
+    def serve(self) -> None:
+        try:
+            while step := self.next_step():
+                step()
+        except BaseException as error:
+            self.fail(error)
+
+
+def wait_for(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        while thread.is_alive() and not interrupted.is_set():
+            thread.join(POLL_SECONDS)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
 
 
 def work_through(
@@ -49,57 +125,15 @@ def work_through(
     group: Callable[[T], object] | None = None,
     prepare: Callable[[T], None] | None = None,
 ) -> list[R]:
-    """Return the results in order. Each group is prepared once, and meanwhile other threads turn to other groups."""
-    queues: dict[object, list[int]] = {}
-    for index in reversed(range(len(items))):
-        queues.setdefault(group(items[index]) if group else None, []).append(index)
-    queues = dict(sorted(queues.items(), key=lambda entry: entry[1][-1]))
-    ready: dict[object, bool] = {}
-    results: dict[int, R] = {}
-    failures: list[BaseException] = []
-    changed = threading.Condition()
-
-    def choose() -> tuple[object, int | None] | None:
-        with changed:
-            while queues and not failures:
-                for key in [key for key in queues if ready.get(key) or prepare is None][:1]:
-                    index = queues[key].pop()
-                    if not queues[key]:
-                        del queues[key]
-                    return key, index
-                for key in [key for key in queues if key not in ready][:1]:
-                    ready[key] = False
-                    return key, None
-                changed.wait()
-        return None
-
-    def serve() -> None:
-        try:
-            while chosen := choose():
-                key, index = chosen
-                if index is not None:
-                    results[index] = work(items[index])
-                elif prepare:
-                    prepare(items[queues[key][-1]])
-                    with changed:
-                        ready[key] = True
-                        changed.notify_all()
-        except BaseException as error:
-            with changed:
-                failures.append(error)
-                changed.notify_all()
-
-    workers = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(items)))]
+    """Return the results in order, or raise the first exception."""
+    queue = WorkQueue(items, work, group, prepare)
+    workers = [threading.Thread(target=queue.serve, daemon=True) for _ in range(min(threads, len(items)))]
     try:
         for worker in workers:
             worker.start()
-        for worker in workers:
-            while worker.is_alive() and not interrupted.is_set():
-                worker.join(POLL_SECONDS)
-        if interrupted.is_set():
-            raise KeyboardInterrupt
+        wait_for(workers)
     except BaseException as error:
-        failures.append(error)
-    if failures:
-        raise failures[0]
-    return [results[index] for index in range(len(items))]
+        queue.fail(error)
+    if queue.failures:
+        raise queue.failures[0]
+    return [queue.results[number] for number in range(len(items))]

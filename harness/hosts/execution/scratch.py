@@ -42,7 +42,8 @@ def copy_files(folder: Path, files: list[Path], target: Path) -> None:
 
 class Scratch:
     def __init__(self, cleanup: contextlib.ExitStack, sandboxed: bool) -> None:
-        self.cleanup, self.sandboxed = cleanup, sandboxed
+        self.cleanup = cleanup
+        self.sandboxed = sandboxed
         self.lock = threading.RLock()
         self.made: Path | None = None
 

@@ -59,7 +59,9 @@ class Call:
     """One call of one operator."""
 
     def __init__(self, op: Operator, args: Any, kwargs: dict[str, Any], precision: Precision) -> None:
-        self.op, self.rule, self.precision = op, op.rule, precision
+        self.op = op
+        self.rule = op.rule
+        self.precision = precision
         self.bound: dict[str, Any] = {**dict(zip(op.arguments, args)), **kwargs}
         self.tensors = tensors_in(list(self.bound.values()))
         self.backward = "backward" in op.name

@@ -70,7 +70,8 @@ class BatchNorm(Centring):
         return [1, shape[1]]
 
     def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
-        bound, gradient = call.bound, self.centred(call)
+        bound = call.bound
+        gradient = self.centred(call)
         inverse = bound.get("save_invstd", bound.get("save_var"))  # The same thing, whatever cuDNN calls it.
         if not call.backward or not bound.get("train", bound.get("update", True)) or inverse is None:
             return result.abs()
@@ -81,7 +82,8 @@ class BatchNorm(Centring):
 
 class Scatter(OpRule):
     def collisions(self, call: Call) -> int:
-        index, shape = call.bound["index"].long(), call.bound["self"].shape
+        index = call.bound["index"].long()
+        shape = call.bound["self"].shape
         counts = index.new_zeros(shape).scatter_add_(call.bound["dim"], index, torch.ones_like(index))
         return int(counts.max()) if counts.numel() else 0
 

@@ -52,7 +52,8 @@ class Allocation(OpRule):
         return Undefined("uninitialised memory", fill)
 
     def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
-        fresh, result = self.undefined(call), super().run_in_float64(call, widened)
+        fresh = self.undefined(call)
+        result = super().run_in_float64(call, widened)
         if fresh:
             fresh.vary(result, 0)
         return result
@@ -65,7 +66,9 @@ class Resize(Allocation):
 
 class Sort(Discontinuous):
     def undefined(self, call: Call) -> Undefined | None:
-        bound, values, dim = call.bound, call.tensors[0], call.bound.get("dim", -1)
+        bound = call.bound
+        values = call.tensors[0]
+        dim = call.bound.get("dim", -1)
         if bound.get("stable") or call.op.written or not values.dim() or values.shape[dim] < 2:
             return None
         ordered = values.sort(dim).values.movedim(dim, 0)
@@ -84,7 +87,8 @@ class Rank(Discontinuous):
     """Unlike max and min, these do not promise the first of several equal values."""
 
     def undefined(self, call: Call) -> Undefined | None:
-        values, dim = call.tensors[0], call.bound.get("dim", -1)
+        values = call.tensors[0]
+        dim = call.bound.get("dim", -1)
         if "dim" not in call.op.arguments or call.op.written or not values.dim():
             return None
         ordered = values.sort(dim).values.movedim(dim, 0)
@@ -112,7 +116,8 @@ class Put(OpRule):
         return Kind.COMPOUND if call.bound.get("accumulate") or call.bound.get("reduce") else Kind.EXACT
 
     def undefined(self, call: Call) -> Undefined | None:
-        target, source = call.tensors[0], call.bound.get(self.source)
+        target = call.tensors[0]
+        source = call.bound.get(self.source)
         if call.kind is not Kind.EXACT or source is None or source.numel() < 2 or not all(map(is_plain, call.tensors)):
             return None
         places = self.read(torch.arange(target.numel(), device=target.device).view(target.shape), call.bound)
@@ -151,11 +156,13 @@ class Cast(Rounded):
 
     def undefined(self, call: Call) -> Undefined | None:
         """As in C++, where only a value whose whole part fits has a meaning."""
-        source, dtype = call.bound[self.source], call.bound.get("dtype") or call.tensors[0].dtype
+        source = call.bound[self.source]
+        dtype = call.bound.get("dtype") or call.tensors[0].dtype
         floating = isinstance(source, torch.Tensor) and source.is_floating_point() and is_plain(source)
         if not floating or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
             return None
-        whole, limits = source.double().trunc(), torch.iinfo(dtype)
+        whole = source.double().trunc()
+        limits = torch.iinfo(dtype)
         unfit = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
         reason = "a cast of NaN, Inf or an out-of-range value to an integer"
         return Undefined(reason, lambda result, n: poison(result, n, unfit.to(result.device))) if unfit.any() else None

@@ -58,7 +58,8 @@ class AotInductor(TorchCompile):
         return call
 
     def observe(self, run: Run) -> Observation:
-        eager, program = run.follows or Observation(), run.program
+        eager = run.follows or Observation()
+        program = run.program
         if eager.stateful or any(program.grad_mode(call) == "backward" for call in program.calls):
             raise Unavailable("AOTInductor shows neither gradients nor changes to a model's state, and this has them")
         return super().observe(run).outside_autograd(eager)

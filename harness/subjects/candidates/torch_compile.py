@@ -89,7 +89,8 @@ class TorchCompile(BundleCandidate):
                 return {(slot.path, fingerprint(slot.value)) for slot in instance.state()}
 
         def own_backend(*args: Any, **kwargs: Any) -> Any:
-            before, compiled = marks(), instance.namespace["BACKEND"](*args, **kwargs)
+            before = marks()
+            compiled = instance.namespace["BACKEND"](*args, **kwargs)
             self.backends_own |= {root(path) for path, _ in before ^ marks()} - {"model"}
             return compiled
 
@@ -112,7 +113,8 @@ class TorchCompile(BundleCandidate):
             self.code.note(self.running.calls_done, event)
 
     def observe(self, run: Run) -> Observation:
-        self.running, thresholds = run, gc.get_threshold()
+        self.running = run
+        thresholds = gc.get_threshold()
         gc.set_threshold(YOUNG_OBJECTS_WHILE_COMPILING)
         try:
             compiled = run.observe()
@@ -126,7 +128,9 @@ class TorchCompile(BundleCandidate):
         return compiled
 
     def evidence(self, failure: Failure | None) -> Evidence:
-        counted, broken, isa = self.code.summary(torch_private.compile_counters()), None, None
+        counted = self.code.summary(torch_private.compile_counters())
+        broken = None
+        isa = None
         if failure and counted.launches is None and any(name in failure.traceback for name in BUILD_FAILURES):
             broken = not torch_private.can_build_a_kernel(self.context.path("health"))
         if not failure and self.code.sources and self.job.program.device == "cpu":
