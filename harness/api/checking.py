@@ -132,13 +132,13 @@ def call_to_save(case: CallCase | None, arguments: CompileArguments | None) -> K
 
 
 def check(
-    program: Callable[..., Any],
+    program: Callable[..., object],
     args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
-    candidate: Any = None,
+    candidate: object = None,
     backward: bool = False,
-    **compile_options: Any,
+    **compile_options: object,
 ) -> Result:
     """Judge `candidate(*args, **kwargs)` against the program in eager. Both run on copies.
 
@@ -178,13 +178,13 @@ def check(
 
 
 def assert_agrees(
-    program: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    program: Callable[..., object],
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
-    candidate: Any = None,
+    candidate: object = None,
     backward: bool = False,
-    **compile_options: Any,
+    **compile_options: object,
 ) -> Result:
     """`check`, raising AssertionError unless the verdict is a pass. The error's `result` is the Result."""
     __tracebackhide__ = True

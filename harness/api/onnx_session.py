@@ -31,7 +31,7 @@ class Argument:
         return bool(len(wanted.shape) == len(shape) and sizes_fit and self.value.dtype == dtype_of(wanted))
 
 
-def is_session(candidate: Any) -> bool:
+def is_session(candidate: object) -> bool:
     return all(hasattr(candidate, name) for name in ("run", "get_inputs"))
 
 
@@ -45,7 +45,7 @@ def plain_name(text: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", text)).lower()
 
 
-def arguments_of(signature: inspect.Signature | None, args: Any, kwargs: dict[str, Any]) -> list[Argument]:
+def arguments_of(signature: inspect.Signature | None, args: Any, kwargs: dict[str, object]) -> list[Argument]:
     """In the order of the program's parameters, whatever the order of the caller's keywords."""
     named = signature.bind(*args, **kwargs).arguments if signature else {"args": args, **kwargs}
     slots = [slot for name, value in named.items() for slot in walk(value, name)]
@@ -108,7 +108,7 @@ class SessionCaller:
             feed[wanted.name] = torch.as_tensor(argument.value, dtype=dtype).detach().cpu().numpy()
         return feed
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, object]:
         """Results are named too, so that they can be paired with a dict's."""
         names = [output.name for output in self.session.get_outputs()]
         return dict(zip(names, self.session.run(names, self.feed(arguments_of(self.signature, args, kwargs)))))

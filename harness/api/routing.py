@@ -42,7 +42,7 @@ judging = threading.RLock()  # A program's variables point at copies while it is
 os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
 
 
-def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> object:
     if this_thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
         return (function.eager if this_thread.side is Side.EAGER else function.compiled)(*args, **kwargs)
     with on_side(Side.COMPILED):

@@ -35,11 +35,11 @@ class Function(torch.nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> object:
         return self.function(*args, **kwargs)
 
 
-def catalog_of(snapshot: Snapshot, backend: Any) -> Catalog:
+def catalog_of(snapshot: Snapshot, backend: object) -> Catalog:
     """The file or notebook in which the call's own code begins is quoted. Other modules are copied or pinned."""
     functions = [code for code in (*snapshot.code, backend) if isinstance(code, types.FunctionType)]
     namespace = next((function.__globals__ for function in functions if is_users(function.__globals__)), {})

@@ -46,7 +46,7 @@ class Watch:
         verdicts = "".join(f", {count:,} {verdict}" for verdict, count in counts.most_common())
         return f"{len(self.results):,} of {self.calls:,} compiled calls judged{verdicts}"
 
-    def _call(self, function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: CompiledFunction, args: Any, kwargs: dict[str, object]) -> object:
         line = f"{name_of(function.eager)[:80]}{users_line()}"
         graphs = graphs_compiled()
         self.calls += 1

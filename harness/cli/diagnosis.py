@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -23,7 +22,7 @@ budget = click.option(
 @click.argument("repro")
 @options.everything
 @options.as_json
-def explain(repro: str, as_json: bool, **shared: Any) -> None:
+def explain(repro: str, as_json: bool, **shared: object) -> None:
     """Name the stage, the settings and the operation behind a failure, or behind a rounding difference."""
     from ..diagnosis.explain import to_text
     from ..reports.write import write_reports
@@ -42,7 +41,7 @@ def explain(repro: str, as_json: bool, **shared: Any) -> None:
 @budget
 @options.everything
 @options.as_json
-def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: Any) -> None:
+def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: object) -> None:
     """Write a smaller bundle with the same failure. Ctrl-C keeps the best so far."""
     from ..reports.write import write_reports
     from ..workflows import adding, choosing, diagnosis, scripts
@@ -70,7 +69,7 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: Any) 
 @budget
 @options.everything
 def triage(
-    repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, budget: float, **shared: Any
+    repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, budget: float, **shared: object
 ) -> int:
     """Everything in one go: verdict, release boundaries, cause, a minimal verified script, and issue.md.
 

@@ -83,7 +83,7 @@ def prune(versions: tuple[str, ...], disk_budget: int | None) -> None:
 @options.device
 @options.running
 @options.as_json
-def doctor(as_json: bool, **shared: Any) -> int:
+def doctor(as_json: bool, **shared: object) -> int:
     """Prove that a build can be judged on this machine: healthy programs pass, and planted faults are caught.
 
     `run` does this by itself, once for each build. Exit status: 0 all is well, 3 a check failed.

@@ -36,7 +36,7 @@ def junit_file(context: click.Context, parameter: click.Parameter, path: Path | 
 
 
 def combine(*decorators: Decorator) -> Decorator:
-    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(function: Callable[..., object]) -> Callable[..., object]:
         for decorator in reversed(decorators):
             function = decorator(function)
         return function

@@ -3,7 +3,6 @@
 import collections
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -25,7 +24,7 @@ search_range = options.combine(
 @options.results
 @options.running
 @options.as_json
-def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json: bool, **shared: Any) -> int:
+def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json: bool, **shared: object) -> int:
     """Find every release at which the verdict changes."""
     from ..releases.bisect import to_text
     from ..workflows import releases
@@ -47,7 +46,7 @@ def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json:
 @options.everything
 @options.junit
 @options.as_json
-def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, as_json: bool, **shared: Any) -> int:
+def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, as_json: bool, **shared: object) -> int:
     """Say whether each known bug is fixed in one release, and write a comment for its upstream issue.
 
     Exit status: 0 all fixed or as declared, 1 a bug is back or new, 3 it could not tell.
@@ -74,7 +73,7 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
 @options.results
 @options.config
-def expect(repros: tuple[str, ...], **shared: Any) -> None:
+def expect(repros: tuple[str, ...], **shared: object) -> None:
     """Record the stored results in each bundle's repro.yaml, as its expected verdicts. Runs nothing."""
     from ..workflows import releases
 
@@ -90,7 +89,7 @@ def expect(repros: tuple[str, ...], **shared: Any) -> None:
 @options.results
 @options.running
 @options.as_json
-def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shared: Any) -> int:
+def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shared: object) -> int:
     """Compare two results folders or two releases, eager's own answers included.
 
     Exit status: 0 nothing got worse, 1 a regression or a changed eager answer, 3 cells that cannot be compared.

@@ -1,7 +1,6 @@
 """Commands that write something to hand on."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -15,7 +14,7 @@ from . import options
 @click.option("-o", "--output", type=options.PATH, required=True, metavar="FILE.py")
 @click.option("--pytest", is_flag=True, help="Write it as a regression test.")
 @options.everything
-def export(repro: str, output: Path, pytest: bool, **shared: Any) -> int:
+def export(repro: str, output: Path, pytest: bool, **shared: object) -> int:
     """Write one script that needs only torch, and verify it in a new process."""
     from ..workflows import scripts
 
@@ -29,7 +28,7 @@ def export(repro: str, output: Path, pytest: bool, **shared: Any) -> int:
 @click.argument("repro")
 @click.option("-o", "--output", type=options.PATH, metavar="FILE.zip", help="Default: <repro>.zip.")
 @options.everything
-def pack(repro: str, output: Path | None, **shared: Any) -> None:
+def pack(repro: str, output: Path | None, **shared: object) -> None:
     """Zip the bundle, script, results, generated code and TORCH_TRACE log, for attaching to an issue."""
     from ..workflows import scripts
 

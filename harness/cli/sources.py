@@ -1,7 +1,6 @@
 """Commands that bring repros in."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -15,7 +14,7 @@ from . import options
 @click.option("--block", type=click.IntRange(1), metavar="N", help="Which script of an issue that has several.")
 @options.releases
 @options.running
-def add(source: str, to: Path | None, block: int | None, **shared: Any) -> int:
+def add(source: str, to: Path | None, block: int | None, **shared: object) -> int:
     """Make a bundle of a script, a saved issue, a zip or a GitHub issue's URL. The script is run."""
     from ..workflows import adding
 

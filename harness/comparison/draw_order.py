@@ -45,7 +45,7 @@ class Draws(torch_private.DispatchMode):
         self.is_new_call = True
         return super().__enter__()
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         self.count += 1

@@ -25,7 +25,7 @@ class Written(float):
     text: str
 
 
-def spelling(value: Any) -> str:
+def spelling(value: object) -> str:
     return (value.text if isinstance(value, Written) else str(value)).strip()
 
 
@@ -81,7 +81,7 @@ class Document:
             value.text = node.value
         return value
 
-    def mapping(self, node: yaml.MappingNode, location: Location, loader: yaml.SafeLoader) -> dict[str, Any]:
+    def mapping(self, node: yaml.MappingNode, location: Location, loader: yaml.SafeLoader) -> dict[str, object]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         lines: dict[str, int] = {}

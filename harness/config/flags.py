@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..core.files import modules_in
 from ..core.flags import Settings
@@ -99,14 +98,14 @@ def canonical_key(written: str) -> str:
     return str(alike[0])
 
 
-def boolean(key: str, value: Any) -> bool:
+def boolean(key: str, value: object) -> bool:
     text = spelling(value).lower()
     if text not in ("true", "false", "1", "0", "yes", "no", "on", "off"):
         raise ValueError(f'{key} takes true or false, not "{spelling(value)}".')
     return text in ("true", "1", "yes", "on")
 
 
-def choice(key: str, value: Any, choices: tuple[str, ...] | list[str]) -> str:
+def choice(key: str, value: object, choices: tuple[str, ...] | list[str]) -> str:
     spelled = {name.replace("_", "-"): name for name in choices}
     text = spelling(value).lower().replace("_", "-")
     if text not in spelled:
@@ -114,7 +113,7 @@ def choice(key: str, value: Any, choices: tuple[str, ...] | list[str]) -> str:
     return spelled[text]
 
 
-def variables(value: Any) -> dict[str, str]:
+def variables(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError("env takes variables and their values, like {ATEN_CPU_CAPABILITY: avx2}.")
     for name, text in value.items():
@@ -157,7 +156,7 @@ def own_value(key: str, value: object) -> object:
     return readers[key]() if key in readers else boolean(key, value)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
@@ -167,7 +166,7 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, Written) else value
 
 
-def option_value(key: str, value: Any) -> Any:
+def option_value(key: str, value: object) -> object:
     """Torch takes the text "false" for true, so a value of the wrong type is refused here."""
     types = set(table().flags[key].types if key in table().flags else ["NoneType"])
     if value is None or (value == "None" and "str" not in types):
@@ -187,7 +186,7 @@ def option_value(key: str, value: Any) -> Any:
     return plain(value)
 
 
-def flag_set(written: Any) -> Settings:
+def flag_set(written: object) -> Settings:
     if written is None:
         return {}
     if not isinstance(written, dict):

@@ -9,7 +9,7 @@ SCALAR = {"type": ["string", "number"]}
 JSON_TYPES = {"bool": "boolean", "int": "number", "float": "number", "str": "string", "dict": "object", "list": "array"}
 
 
-def flag_set_schema() -> dict[str, Any]:
+def flag_set_schema() -> dict[str, object]:
     properties: dict[str, Any] = {
         "mode": {"enum": list(flags.MODES)},
         "backend": {"enum": flags.table().backends},
@@ -35,7 +35,7 @@ def flag_set_schema() -> dict[str, Any]:
     }
 
 
-def loosen(node: Any) -> Any:
+def loosen(node: object) -> Any:
     """Text may be written as a number, and a list of one as its value."""
     if isinstance(node, list):
         return [loosen(item) for item in node]
@@ -49,7 +49,7 @@ def loosen(node: Any) -> Any:
     return {**node, **SCALAR} if node.get("type") == "string" and "enum" not in node else node
 
 
-def json_schema(kind: str) -> dict[str, Any]:
+def json_schema(kind: str) -> dict[str, object]:
     schema: dict[str, Any] = loosen((MatrixFile if kind == "matrix" else ReproFile).model_json_schema())
     flag_set = {"$ref": "#/$defs/FlagSet"}
     built_in = {"enum": list(flags.BUILT_IN)}

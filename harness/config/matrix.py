@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..core.flags import Settings
 from ..errors import InputError
@@ -34,7 +33,7 @@ class Matrix:
 def salvage(written: Document) -> MatrixFile:
     """The valid parts of a faulty file, so that their own mistakes can be reported in the same breath."""
 
-    def is_valid(part: dict[str, Any]) -> bool:
+    def is_valid(part: dict[str, object]) -> bool:
         try:
             MatrixFile.model_validate(part)
         except ValueError:

@@ -40,13 +40,13 @@ def device(value: Any) -> str:
     raise ValueError(f'unknown device "{spelling(value)}". {suggest(text, DEVICES)}')
 
 
-def reported_device(value: Any) -> str:
+def reported_device(value: object) -> str:
     """A report may come from a device that we cannot run."""
     text = spelling(value).lower().partition(":")[0]
     return DEVICE_SPELLINGS.get(text, text)
 
 
-def release_range(value: Any) -> str:
+def release_range(value: object) -> str:
     """A PEP 440 range. A bare version means that release, or every patch of that minor release."""
     text = re.sub(r"\s", "", spelling(value).lower()).removeprefix("torch")
     if re.match(r"v?\d", text):
@@ -77,7 +77,7 @@ def release(value: Any) -> str:
     return str(version)
 
 
-def label(value: Any) -> str:
+def label(value: object) -> str:
     """A name that can stand in a cell's id."""
     text = spelling(value)
     if not text or len(text) > 80 or re.search(r"[/\\\x00-\x1f]", text) or text.startswith("."):
@@ -85,7 +85,7 @@ def label(value: Any) -> str:
     return text
 
 
-def requirement(value: Any) -> str:
+def requirement(value: object) -> str:
     try:
         parsed = Requirement(spelling(value))
     except InvalidRequirement:

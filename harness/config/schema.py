@@ -15,23 +15,23 @@ T = TypeVar("T")
 M = TypeVar("M", bound="Model")
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> Any:
     if isinstance(value, list) and not value:
         raise ValueError("this list is empty. Give at least one value, or leave the key out.")
     return value if isinstance(value, list) else [value]
 
 
-def optional_list(value: Any) -> Any:
+def optional_list(value: object) -> object:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
 
 
-def lowered(value: Any) -> str:
+def lowered(value: object) -> str:
     return spelling(value).lower()
 
 
-def grad_mode(value: Any) -> str:
+def grad_mode(value: object) -> str:
     if value is None or isinstance(value, bool):
         return "enabled" if value else "none"
     return lowered(value)
@@ -41,13 +41,13 @@ class NewerFormat(ValueError):
     """The file's other keys may then be right, though we do not know them."""
 
 
-def known_format(value: Any) -> Any:
+def known_format(value: object) -> object:
     if isinstance(value, int | float) and value > FORMAT:
         raise NewerFormat(f"this is format {spelling(value)}, and this repromatrix reads up to {FORMAT}. Upgrade it.")
     return value
 
 
-def named_sets(value: Any) -> Any:
+def named_sets(value: object) -> Any:
     """A list of built-in names stands for those sets."""
     if isinstance(value, dict):
         return listed(list(value)) and value
@@ -77,7 +77,7 @@ class Model(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def fold_keys(cls, value: Any) -> Any:
+    def fold_keys(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
         folded = {fold(key): item for key, item in value.items() if item is not None or fold(key) in ("train", "grad")}

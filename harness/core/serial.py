@@ -63,7 +63,7 @@ def from_json(kind: type[T], value: object) -> T:
     return read
 
 
-def checked(value: Any, fits: bool) -> Any:
+def checked(value: object, fits: bool) -> Any:
     if not fits:
         raise TypeError(f"{value!r:.80} does not fit")
     return value
@@ -85,7 +85,7 @@ def reader(kind: Any) -> Reader:
     return lambda value: checked(value, isinstance(value, accepted))
 
 
-def generic_reader(origin: Any, parts: tuple[Any, ...]) -> Reader:
+def generic_reader(origin: object, parts: tuple[Any, ...]) -> Reader:
     if origin is Literal:
         return lambda value: checked(value, value in parts)
     if origin is tuple:
@@ -99,7 +99,7 @@ def generic_reader(origin: Any, parts: tuple[Any, ...]) -> Reader:
     return lambda value: None if value is None else read_item(value)  # A union is only ever of a type and None.
 
 
-def read_tuple(kinds: tuple[Any, ...], value: Any) -> tuple[object, ...]:
+def read_tuple(kinds: tuple[object, ...], value: Any) -> tuple[object, ...]:
     items = checked(value, len(value) == len(kinds))
     return tuple(reader(kind)(item) for kind, item in zip(kinds, items))
 

@@ -47,7 +47,7 @@ def moving_folders(rename: Callable[..., None]) -> Callable[..., None]:
     """Without root, an overlay cannot rename a folder that was there before. It can be copied and removed."""
 
     @functools.wraps(rename)
-    def rename_or_move(src: Any, dst: Any, **options: Any) -> None:
+    def rename_or_move(src: Any, dst: Any, **options: object) -> None:
         try:
             rename(src, dst, **options)
         except OSError as error:

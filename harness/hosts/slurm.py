@@ -45,7 +45,7 @@ class Batch:
         with open_pool(self.settings, console) as pool:
             return Runner(pool, Store(self.results), console, self.options).run_and_confirm(self.cells)
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> object:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)

@@ -33,7 +33,7 @@ def numbers(value: Any) -> torch.Tensor | None:
     return None if found is None else found.to(torch.float64 if found.is_floating_point() else torch.int64)
 
 
-def real_dtype(value: Any) -> torch.dtype | None:
+def real_dtype(value: object) -> torch.dtype | None:
     if isinstance(value, (float, complex)):
         return torch.float64
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):

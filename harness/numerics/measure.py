@@ -30,7 +30,7 @@ def describe(value: Any) -> str:
     return value.text if isinstance(value, Label) else repr(value)[:200]
 
 
-def mismatch_of(eager: Any, compiled: Any) -> Mismatch | None:
+def mismatch_of(eager: object, compiled: object) -> Mismatch | None:
     """How two results differ in something other than their numbers."""
     if isinstance(eager, torch.Tensor) and isinstance(compiled, torch.Tensor):
         if eager.shape != compiled.shape:
@@ -54,7 +54,7 @@ def passes(check: Callable[[], object]) -> bool | None:
         return None
 
 
-def stock_checks(eager: Any, compiled: Any, reference: Any) -> StockChecks | None:
+def stock_checks(eager: object, compiled: object, reference: object) -> StockChecks | None:
     if not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor):
         return None
     usable = isinstance(reference, torch.Tensor) and reference.shape == eager.shape
@@ -133,7 +133,7 @@ def shown(value: torch.Tensor) -> str:
     return str(number) if isinstance(number, int) or not math.isfinite(number) else repr(float(f"{number:.17g}"))
 
 
-def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tensor, original: Any) -> Element:
+def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tensor, original: object) -> Element:
     # Among exact results, whose bound is 0, the largest difference is the worst.
     ratio = assessment.distance.nan_to_num(math.inf, math.inf) / assessment.bound.clamp(min=1e-30)
     at = int(torch.where(among, ratio, -1.0).argmax())
@@ -149,7 +149,7 @@ def worst_element(envelope: Envelope, assessment: Assessment, among: torch.Tenso
     return Element(index[::-1], *sides, reference, figure(assessment.bound[at]))
 
 
-def bounds(envelope: Envelope, assessment: Assessment, original: Any, unit: float, scale: float) -> Bounds:
+def bounds(envelope: Envelope, assessment: Assessment, original: object, unit: float, scale: float) -> Bounds:
     unexplained = assessment.unexplained
     bound = assessment.bound
     differs = unequal(envelope.compiled, envelope.eager)

@@ -69,7 +69,7 @@ class Observation:
         return total.hexdigest()
 
 
-def equal(left: Any, right: Any) -> bool:
+def equal(left: object, right: Any) -> bool:
     if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
         return left is right or bitwise_equal(left, right)
     return type(left) is type(right) and repr(left) == repr(right)
@@ -80,7 +80,7 @@ def unsteady_keys(first: Observation, second: Observation) -> set[Key]:
     return {key for key in keys if not equal(first.values.get(key), second.values.get(key))}
 
 
-def fingerprint(value: Any) -> Any:
+def fingerprint(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return torch_private.version_counter(value), checksum(value)
     return repr(value)
@@ -105,7 +105,7 @@ def root(path: str) -> str:
     return "".join(itertools.takewhile(lambda letter: letter.isalnum() or letter == "_", path))
 
 
-def kind_of_call(args: Any, kwargs: dict[str, Any]) -> object:
+def kind_of_call(args: Any, kwargs: dict[str, object]) -> object:
     """All about its tensors but their values. Calls of one kind mostly run the same code."""
     with torch_private.outside_modes():
         tensors = [slot.value for slot in tensor_slots(walk([args, kwargs], "call", {}))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from .rules.base import Undefined
 from .rules.undefined import POISONS
 
 
-def comparable(left: Any, right: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+def comparable(left: object, right: object) -> tuple[torch.Tensor, torch.Tensor] | None:
     pair = (numbers(left), numbers(right)) if mismatch_of(left, right) is None else (None, None)
     return None if pair[0] is None or pair[1] is None else (pair[0], pair[1])
 

@@ -38,7 +38,7 @@ class Widen(torch_private.DispatchMode):
         self.drawn: collections.Counter[str] = collections.Counter()
         self.compared = 0
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, func: object, args: Any, kwargs: dict[str, object]) -> object:
         call = Call(classify(func), args, kwargs, Precision())
         if call.kind in INEXACT_KINDS and call.operands:
             self.facts.rounds = True

@@ -28,7 +28,7 @@ Wider = dict[torch.dtype, torch.dtype]  # The type in which each narrow one is c
 _result_types: dict[Any, list[torch.dtype]] = {}
 
 
-def signature(value: Any) -> Any:
+def signature(value: Any) -> object:
     """All about an argument that can decide the dtypes of the results."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.dim() == 0, value.device.type
@@ -100,7 +100,7 @@ class Replay(torch_private.DispatchMode):
         self.variant = variant
         self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> Any:
         op = classify(func)
         # A foreach operator is taken apart, so that each of its tensors gets its own error.
         count = next(len(a) for a in args if isinstance(a, (list, tuple))) if op.foreach else 0
@@ -121,7 +121,7 @@ class Replay(torch_private.DispatchMode):
             self.facts.note(call, result)
         return result
 
-    def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+    def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> object:
         rule = call.rule
         func = call.op.func
         if isinstance(rule, Allocation):  # So that replays differ from each other only by their noise.
@@ -169,7 +169,7 @@ class Replay(torch_private.DispatchMode):
 
         return self.in_blocks(one, *large)
 
-    def inexact(self, call: Call) -> Any:
+    def inexact(self, call: Call) -> object:
         wider: Wider = {} if call.rule.opaque else dict.fromkeys(HALVES, torch.float32)
         types = result_types(call) if wider else []
         involved = {*(types or []), *(tensor.dtype for tensor in call.tensors)}
@@ -298,14 +298,14 @@ def rounded_bias_correction(noise: Noise) -> Iterator[None]:
     """
     rates: list[tuple[dict[str, Any], Any]] = []
 
-    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def before(optimizer: Any, args: Any, kwargs: object) -> None:
         for group in optimizer.param_groups:
             if "betas" in group and group["lr"] is not None:
                 rates.append((group, group["lr"]))
                 error = unit_roundoff(torch.float32) / 2 / (1 - max(map(float, group["betas"])))
                 group["lr"] = group["lr"] * noise.factor(error)  # Not in place, since it may be a tensor.
 
-    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def after(optimizer: Any, args: Any, kwargs: object) -> None:
         while rates:
             group, group["lr"] = rates.pop()
 

@@ -34,7 +34,7 @@ def is_subclass_instance(tensor: torch.Tensor) -> bool:
     return type(tensor).__module__.partition(".")[0] != "torch"
 
 
-def subclass_fields(tensor: torch.Tensor) -> dict[str, Any]:
+def subclass_fields(tensor: torch.Tensor) -> dict[str, object]:
     return {name: value for name, value in vars(tensor).items() if not torch_private.is_compiler_bookkeeping(name)}
 
 
@@ -42,13 +42,13 @@ def is_inexact_type(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, (list, tuple)) else []
 
 
-def substitute(value: Any, replacements: dict[int, torch.Tensor]) -> Any:
+def substitute(value: object, replacements: dict[int, torch.Tensor]) -> Any:
     if isinstance(value, (list, tuple)):
         return type(value)(substitute(item, replacements) for item in value) if tensors_in(value) else value
     if isinstance(value, dict):

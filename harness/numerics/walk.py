@@ -68,11 +68,11 @@ def global_path(name: str) -> str:
     return f"globals()[{name!r}]" if name in RESERVED else name
 
 
-def item_setter(container: Any, key: Any) -> Setter:
+def item_setter(container: object, key: object) -> Setter:
     return functools.partial(operator.setitem, container, key)
 
 
-def fields(value: Any) -> dict[str, Any]:
+def fields(value: Any) -> dict[str, object]:
     """An object's attributes, whether in its dict or its slots."""
     found = dict(getattr(value, "__dict__", {}))
     for cls in type(value).__mro__:
@@ -83,7 +83,7 @@ def fields(value: Any) -> dict[str, Any]:
     return found
 
 
-def attribute_parts(value: Any, path: str) -> list[Part]:
+def attribute_parts(value: object, path: str) -> list[Part]:
     return [
         (attribute(path, name), part, functools.partial(object.__setattr__, value, name))
         for name, part in fields(value).items()
@@ -205,10 +205,10 @@ def simple(value: object) -> object:
     return label_of(value) or NotImplemented
 
 
-def walk(value: Any, path: str, seen: dict[int, Any] | None = None, put: Setter | None = None) -> Iterator[Slot]:
+def walk(value: Any, path: str, seen: dict[int, object] | None = None, put: Setter | None = None) -> Iterator[Slot]:
     """Yield a slot for every tensor, plain value and container. With `seen`, shared objects are entered once."""
 
-    def visit(value: Any, path: str, put: Setter | None, holder: Any, above: tuple[int, ...]) -> Iterator[Slot]:
+    def visit(value: object, path: str, put: Setter | None, holder: object, above: tuple[int, ...]) -> Iterator[Slot]:
         leaf = simple(value := torch_private.unwrapped(value))
         if leaf is not NotImplemented:
             yield Slot(path, leaf, put, holder)
@@ -226,7 +226,7 @@ def walk(value: Any, path: str, seen: dict[int, Any] | None = None, put: Setter 
     return visit(value, path, put, None, ())
 
 
-def walk_state(model: Any, namespace: dict[str, Any]) -> Iterator[Slot]:
+def walk_state(model: object, namespace: dict[str, object]) -> Iterator[Slot]:
     """Yield the state of a model: its own, then that of model.py's globals and classes."""
     seen: dict[int, Any] = {}
     yield from walk(model, "model", seen)

@@ -73,7 +73,7 @@ class Concealer:
             return self.code(text)
         return self.text(text) if key in PROSE or key in VALUES else text
 
-    def strings_in_values(self, value: Any, key: str = "") -> list[str]:
+    def strings_in_values(self, value: object, key: str = "") -> list[str]:
         """In a result or its path, any string that is no name in the code has come from the data."""
         if isinstance(value, dict | list):
             parts = value.items() if isinstance(value, dict) else ((key, item) for item in value)
@@ -81,7 +81,7 @@ class Concealer:
         strings = QUOTED.findall(value) if isinstance(value, str) and key in VALUES else []
         return list(filter(self.source.is_private, (string.strip("'\"") for string in strings)))
 
-    def rewrite(self, value: Any, key: str = "") -> Any:
+    def rewrite(self, value: object, key: str = "") -> object:
         if isinstance(value, list):
             return [self.rewrite(item, key) for item in value]
         if not isinstance(value, dict):

@@ -65,7 +65,7 @@ def scrub(text: str, code: bool = False) -> str:
     return text if code else OTHER_PATH.sub(without_folders, FRAME.sub(without_folders, text))
 
 
-def scrub_values(value: Any, key: str = "") -> Any:
+def scrub_values(value: object, key: str = "") -> Any:
     """Scrub the free text in stored data."""
     if isinstance(value, dict):
         return {name: item if type(item) in NO_TEXT else scrub_values(item, name) for name, item in value.items()}

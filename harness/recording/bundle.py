@@ -25,7 +25,7 @@ def output_digests(slots: list[Slot]) -> dict[str, str]:
     return {s.path: digest(s.value) if isinstance(s.value, torch.Tensor) else repr(s.value) for s in values}
 
 
-def is_installed(module: Any) -> bool:
+def is_installed(module: object) -> bool:
     location = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", [])), None)
     if location is None or {"site-packages", "dist-packages"} & set(Path(location).parts):
         return True
@@ -88,7 +88,7 @@ class RecordedBundle:
             if len(casts) == 1:
                 del call["autocast"]
 
-    def stored_input(self) -> Any:
+    def stored_input(self) -> object:
         only = self.calls[0]
         if len(self.calls) == 1 and only.keys() == {"args", "kwargs"}:
             if not only["kwargs"]:

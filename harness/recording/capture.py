@@ -78,10 +78,10 @@ class Capture:
         self.recording: Recording | ExportRecording | None = None
         self.call: StoredCall | None = None
 
-        def before(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        def before(module: object, args: Any, kwargs: dict[str, object]) -> None:
             self.guarded(self.before, args, kwargs)
 
-        def after(module: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        def after(module: Any, args: Any, kwargs: dict[str, object], result: Any) -> None:
             self.guarded(self.after, result)
 
         before.belongs_to_capture = after.belongs_to_capture = True  # type: ignore[attr-defined]
@@ -90,11 +90,11 @@ class Capture:
             module.register_forward_hook(after, with_kwargs=True),
         ]
 
-    def guarded(self, step: Any, *details: Any) -> None:
+    def guarded(self, step: object, *details: object) -> None:
         if not self.busy:  # Tracing calls the module too.
             torch.compiler.disable(self.perform)(step, *details)
 
-    def perform(self, step: Any, *details: Any) -> None:
+    def perform(self, step: Any, *details: object) -> None:
         self.busy = True
         try:
             step(*details)
@@ -104,7 +104,7 @@ class Capture:
         finally:
             self.busy = False
 
-    def before(self, args: Any, kwargs: dict[str, Any]) -> None:
+    def before(self, args: object, kwargs: dict[str, Any]) -> None:
         if self.recording is None:
             settings = {**global_settings.changed_since(global_settings.defaults()), **self.settings}
             if self.route == "export":

@@ -28,7 +28,7 @@ class Definition:
     function: types.FunctionType | None = None
 
 
-def cell_values(function: Any) -> dict[str, Any]:
+def cell_values(function: Any) -> dict[str, object]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):
@@ -79,13 +79,13 @@ class Catalog:
             value = self.compiled[id(value)][1]
         return value
 
-    def enclosing(self, frame: types.FrameType) -> dict[str, Any]:
+    def enclosing(self, frame: types.FrameType) -> dict[str, object]:
         return {} if frame.f_locals is self.namespace else dict(frame.f_locals)
 
-    def decorate(self, name: str, line: int, level: int, decorator: Any) -> Callable[[Any], Any]:
+    def decorate(self, name: str, line: int, level: int, decorator: Any) -> Callable[[object], object]:
         scope = self.enclosing(sys._getframe(1))
 
-        def apply(inner: Any) -> Any:
+        def apply(inner: Any) -> object:
             result = decorator(inner)
             if id(result) in self.compiled:
                 self.compile_decorators.add((name, line, level))
@@ -97,7 +97,7 @@ class Catalog:
 
         return apply
 
-    def transformed(self, result: Any, text: str) -> Any:
+    def transformed(self, result: object, text: str) -> object:
         """Note the call that made a function, with what its names stood for: `f = vmap(f)` rebinds one."""
         if isinstance(result, types.FunctionType):
             visible = {**self.namespace, **sys._getframe(1).f_locals}
@@ -105,7 +105,7 @@ class Catalog:
             self.transforms.setdefault(id(result), (result, text, used))
         return result
 
-    def build_class(self, body: Any, *args: Any, **kwargs: Any) -> Any:
+    def build_class(self, body: Any, *args: Any, **kwargs: object) -> object:
         made = builtins.__build_class__(body, *args, **kwargs)
         self.classes[id(made)] = (made, body.__code__.co_firstlineno, self.enclosing(sys._getframe(1)))
         return made
@@ -126,7 +126,7 @@ class Catalog:
                 ]
         return node
 
-    def find(self, value: Any) -> Definition | None:
+    def find(self, value: object) -> Definition | None:
         if isinstance(value, type):
             return self.find_class(value)
         _, raw, level, scope = self.decorated.get(id(value), (None, value, 0, {}))

@@ -8,7 +8,6 @@ import re
 import textwrap
 import types
 import typing
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from .source import spread
 from .writer import BaseWriter
 
 
-def define(writer: BaseWriter, value: Any, definition: Definition, hint: str) -> str:
+def define(writer: BaseWriter, value: object, definition: Definition, hint: str) -> str:
     """Quote a function or class. One with a closure is quoted inside a function that makes it."""
     node = definition.node
     source = writer.source
@@ -58,7 +57,7 @@ def define(writer: BaseWriter, value: Any, definition: Definition, hint: str) ->
     return name
 
 
-def transform(writer: BaseWriter, value: Any, hint: str) -> str:
+def transform(writer: BaseWriter, value: object, hint: str) -> str:
     _, text, used = writer.catalog.transforms[id(value)]
     given = {name: writer.write(used[name], name) for name in models_first(list(used), used)}
     made = writer.source.text(ast.parse(text, mode="eval"))
@@ -70,7 +69,7 @@ def transform(writer: BaseWriter, value: Any, hint: str) -> str:
     return name
 
 
-def models_first(names: list[str], scope: dict[str, Any]) -> list[str]:
+def models_first(names: list[str], scope: dict[str, object]) -> list[str]:
     """So that a parameter is written as a part of its model, and an optimizer after both."""
     ranks = (torch.nn.Module, torch.Tensor, object)
     return sorted(
@@ -82,7 +81,7 @@ def models_first(names: list[str], scope: dict[str, Any]) -> list[str]:
     )
 
 
-def detach_defaults(definition: Definition) -> dict[str, Any]:
+def detach_defaults(definition: Definition) -> dict[str, object]:
     """Defaults were worked out when the script defined the function; those that are not literals are set later."""
     function = definition.function
     later = {}

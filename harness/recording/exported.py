@@ -25,11 +25,13 @@ FROZEN = (
 )
 
 
-def given_tensors(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def given_tensors(args: object, kwargs: dict[str, object]) -> list[torch.Tensor]:
     return list({id(slot.value): slot.value for slot in tensor_slots(walk([args, kwargs], "call"))}.values())
 
 
-def produced(result: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def produced(
+    result: object, args: object, kwargs: dict[str, object], given: list[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
     """The tensors returned, then those that the call put into its arguments, such as a cache's."""
     returned = [slot.value for slot in tensor_slots(walk(result, "out"))]
     old = set(map(id, given + returned))

@@ -68,7 +68,7 @@ def defaults() -> Settings:
     return {**snapshot(), **torch_private.config_defaults(), **DEFAULTS, "env": {}}
 
 
-def spelling(value: Any) -> str:
+def spelling(value: object) -> str:
     return repr(sorted(value, key=repr) if isinstance(value, set) else value)
 
 

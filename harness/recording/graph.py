@@ -29,7 +29,7 @@ class GraphStep:
         return f"{self.name} = {self.expression}"
 
 
-def spell(value: Any, names: dict[Any, str]) -> str:
+def spell(value: Any, names: dict[object, str]) -> str:
     if isinstance(value, torch.fx.Node):
         return names[value]
     if isinstance(value, (list, tuple)):
@@ -45,7 +45,7 @@ def spell(value: Any, names: dict[Any, str]) -> str:
     raise Refusal(f"the graph holds a {type(value).__name__}, which cannot be written as source")
 
 
-def call_text(node: Any, names: dict[Any, str]) -> tuple[str, str]:
+def call_text(node: Any, names: dict[object, str]) -> tuple[str, str]:
     if node.target is operator.getitem:
         return "getitem", f"{names[node.args[0]]}[{spell(node.args[1], names)}]"
     name = str(node.target).removesuffix(".default")

@@ -216,13 +216,13 @@ class Speller:
         self.lines.append(f"{name} = {text}{'.requires_grad_()' if tensor.requires_grad else ''}")
         return name, made.requires_grad_(tensor.requires_grad)
 
-    def spell(self, value: Any, shared: set[int]) -> tuple[str, Any]:
+    def spell(self, value: Any, shared: set[int]) -> tuple[str, object]:
         """An expression for a stored value, and the stored form of what it gives."""
         if id(value) not in self.done or not isinstance(value, (torch.Tensor, dict)):
             self.done[id(value)] = self.spell_anew(value, shared)
         return self.done[id(value)]
 
-    def spell_anew(self, value: Any, shared: set[int]) -> tuple[str, Any]:
+    def spell_anew(self, value: object, shared: set[int]) -> tuple[str, object]:
         if isinstance(value, torch.Tensor):
             return self.tensor(value, shared)
         if isinstance(value, torch.Size) or not isinstance(value, (list, tuple, dict)):
@@ -237,7 +237,7 @@ class Speller:
         text = ", ".join(texts)
         return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(parts) == 1)})", type(value)(made)
 
-    def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, Any]:
+    def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, object]:
         kind = value[TAG]
         module, _, qualified = value.get("class", "").partition(":")
         cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"

@@ -20,7 +20,7 @@ ONE_RANK = {
 }
 
 
-def become_main(script: ScriptSpec, args: list[str]) -> dict[str, Any]:
+def become_main(script: ScriptSpec, args: list[str]) -> dict[str, object]:
     """Returns the globals in which to execute it."""
     module = types.ModuleType("__main__")
     folder = os.path.dirname(script.path)
@@ -40,7 +40,7 @@ def use_text(script: ScriptSpec) -> None:
     linecache.cache[script.path] = (len(script.text), None, script.text.splitlines(True), script.path)
 
 
-def parametrised(function: Any) -> list[dict[str, Any]]:
+def parametrised(function: object) -> list[dict[str, object]]:
     """The arguments that pytest would call it with, fixtures aside."""
     cases: list[dict[str, Any]] = [{}]
     for mark in getattr(function, "pytestmark", ()):
@@ -53,7 +53,7 @@ def parametrised(function: Any) -> list[dict[str, Any]]:
     return cases
 
 
-def tests_in(namespace: dict[str, Any]) -> Iterator[Callable[..., Any]]:
+def tests_in(namespace: dict[str, object]) -> Iterator[Callable[..., Any]]:
     for name, value in list(namespace.items()):
         if isinstance(value, type) and value.__module__ == "__main__":
             if issubclass(value, unittest.TestCase):
@@ -67,7 +67,7 @@ def tests_in(namespace: dict[str, Any]) -> Iterator[Callable[..., Any]]:
             yield value
 
 
-def run_tests_or_main(namespace: dict[str, Any], leave_out: Callable[[], None] = lambda: None) -> None:
+def run_tests_or_main(namespace: dict[str, object], leave_out: Callable[[], None] = lambda: None) -> None:
     """For a file that only defines things, as a test module does. All are run, and then the first failure is raised."""
     runs = []
     for test in tests_in(namespace):
@@ -86,7 +86,7 @@ def run_tests_or_main(namespace: dict[str, Any], leave_out: Callable[[], None] =
         raise failures[0]
 
 
-def calls(function: Any) -> list[tuple[Any, dict[str, Any]]]:
+def calls(function: Any) -> list[tuple[Any, dict[str, object]]]:
     parameters = inspect.signature(function).parameters
     needed = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
     return [(function, case) for case in parametrised(function) if needed <= case.keys() <= parameters.keys()]

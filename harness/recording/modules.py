@@ -27,7 +27,7 @@ class Construction:
         self.args = args
         self.kwargs = kwargs
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Construction:
+    def __deepcopy__(self, memo: dict[int, object]) -> Construction:
         return copy.copy(self)
 
     def __copy__(self) -> Construction:
@@ -40,7 +40,7 @@ class Construction:
 def note_constructions() -> None:
     """For the rest of this process."""
 
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def new(cls: type, *args: object, **kwargs: object) -> object:
         module: Any = object.__new__(cls)
         vars(module)[CONSTRUCTED] = Construction(args, kwargs)
         return module
@@ -132,7 +132,7 @@ class Reconciler:
                     self.run(f"{path}.{name} = {text}" if plain else f"setattr({path}, {name!r}, {text})")
         self.hooks(live, rebuilt, path)
 
-    def hooks(self, live: Any, rebuilt: Any, path: str) -> None:
+    def hooks(self, live: Any, rebuilt: object, path: str) -> None:
         present = [method for method, _, _ in torch_private.module_hooks(rebuilt)]
         for method, hook, with_kwargs in torch_private.module_hooks(live):
             if hasattr(hook, "belongs_to_capture"):
@@ -159,7 +159,7 @@ class Reconciler:
             return True
         return self.value_matches(live, rebuilt, path, depth)
 
-    def value_matches(self, live: Any, rebuilt: Any, path: str, depth: int) -> bool:
+    def value_matches(self, live: object, rebuilt: Any, path: str, depth: int) -> bool:
         """For two values of one type, which is neither a tensor nor a module."""
         if live is rebuilt or depth > 8 or isinstance(live, torch.device):
             return True

@@ -14,7 +14,7 @@ class Placement:
         self.named_cpu: dict[int, Any] = {}
         self.given_device: dict[int, Any] = {}
 
-    def made(self, kind: Any, device: Any, literal: bool) -> Any:
+    def made(self, kind: Any, device: object, literal: bool) -> object:
         """The script makes a torch.device or a Generator. `literal` says that it wrote "cpu" there."""
         value = kind(device)
         if literal or id(device) in self.named_cpu:

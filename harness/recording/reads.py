@@ -64,8 +64,8 @@ class ReadLog:
             self.patches.append((owner, "from_file", real if owner is torch else staticmethod(real), ours))
         self.patch(True)
 
-    def mapping(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def from_file(filename: Any, *args: Any, **kwargs: Any) -> Any:
+    def mapping(self, real: Callable[..., object]) -> Callable[..., Any]:
+        def from_file(filename: object, *args: object, **kwargs: object) -> object:
             self.note_path("file", filename)
             return real(filename, *args, **kwargs)
 
@@ -91,7 +91,7 @@ class ReadLog:
             read = Read(kind, name, stamp(self.originals.readable_at(name), kind == "listing") if is_path else "")
             os.write(self.file, json.dumps(to_json(read)).encode() + b"\n")
 
-    def note_path(self, kind: str, given: Any) -> None:
+    def note_path(self, kind: str, given: object) -> None:
         if not isinstance(given, (str, bytes, os.PathLike)) or getattr(self.inside, "now", False):
             return
         path = self.originals.name(os.path.abspath(os.fsdecode(given)))
@@ -107,8 +107,8 @@ class ReadLog:
         finally:
             self.inside.now = False
 
-    def looking(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def look(path: Any, *args: Any, **kwargs: Any) -> Any:
+    def looking(self, real: Callable[..., object]) -> Callable[..., object]:
+        def look(path: object, *args: object, **kwargs: object) -> object:
             self.note_path("file", path)
             return real(path, *args, **kwargs)
 
@@ -116,8 +116,8 @@ class ReadLog:
             supporting.update([look] if real in supporting else [])
         return look
 
-    def asking(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(variables: Any, name: Any) -> Any:
+    def asking(self, real: Callable[..., object]) -> Callable[..., object]:
+        def ask(variables: object, name: object) -> object:
             frame: Any = sys._getframe(1)
             while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
                 frame = frame.f_back

@@ -57,7 +57,7 @@ class CallLog:
         self.notes: list[str] = []
         self.used_gpu = self.differentiable = False
 
-    def open_call(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
+    def open_call(self, args: object, kwargs: dict[str, object]) -> StoredCall:
         self.used_gpu |= any(slot.value.is_cuda for slot in tensor_slots(walk([args, kwargs], "call")))
         modes = {"grad": global_settings.grad_mode(), "autocast": global_settings.autocast_dtype()}
         on_device = {"on_device": True} if torch_private.has_default_device() else {}
@@ -145,7 +145,7 @@ class Recording(CallLog):
         slots += gradient_slots(slots) if steps or reads_gradients else []
         return [slot for slot in slots if not isinstance(slot.value, (Label, Opaque))]
 
-    def changes(self, encode: Encoder, new_roots: set[str]) -> dict[str, Any]:
+    def changes(self, encode: Encoder, new_roots: set[str]) -> dict[str, object]:
         """What the script did to the state since the last call; for new state, what build() cannot make."""
         found = {}
         for slot in self.state():

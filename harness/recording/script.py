@@ -51,7 +51,7 @@ class CompiledModule(torch.nn.Module):
         self._orig_mod = module
         self.forward = call
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         inner = super().__getattr__("_orig_mod")
         return inner if name == "_orig_mod" else getattr(inner, name)
 
@@ -72,7 +72,7 @@ class Recorder:
         self.catalog.placement.wants_cuda = True
         return "cuda" if torch.cuda.is_initialized() or os.environ.get("CUDA_VISIBLE_DEVICES") else StandInDevice("cpu")
 
-    def compile(self, model: Any = None, **arguments: Any) -> Any:
+    def compile(self, model: Any = None, **arguments: object) -> Any:
         if model is None:
             return functools.partial(self.compile, **arguments)
         if arguments.pop("disable", False):
@@ -81,14 +81,16 @@ class Recorder:
             model.__call__ = self.compile(model.__call__, **arguments)  # type: ignore[method-assign]
             return model
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> object:
             return self.call(model, arguments, args, kwargs)
 
         standin = CompiledModule(model, call) if isinstance(model, torch.nn.Module) else functools.wraps(model)(call)
         self.catalog.compiled[id(standin)] = (standin, model)
         return standin
 
-    def optimize(self, backend: Any = "inductor", *, nopython: bool = False, dynamic: Any = None, **rest: Any) -> Any:
+    def optimize(
+        self, backend: object = "inductor", *, nopython: bool = False, dynamic: object = None, **rest: object
+    ) -> Any:
         return functools.partial(self.compile, backend=backend, fullgraph=nopython, dynamic=dynamic)
 
     def reset(self) -> None:
@@ -97,7 +99,7 @@ class Recorder:
     def settings(self, arguments: dict[str, Any]) -> Settings:
         return global_settings.with_arguments(global_settings.changed_since(self.baseline), arguments, self.backends)
 
-    def subject(self, model: Any, args: Any) -> tuple[Any, Any]:
+    def subject(self, model: object, args: Any) -> tuple[object, object]:
         """A compiled method belongs with its object, and a module's forward is the module."""
         target = self.catalog.unwrap(model)
         name = getattr(target, "__name__", "")
@@ -222,7 +224,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     return RecordedScript(repros, catalog.placement.wants_cuda)
 
 
-def write_repro(context: Context, recorder: Recorder, key: Any, number: int, notes: list[str]) -> RecordedRepro:
+def write_repro(context: Context, recorder: Recorder, key: object, number: int, notes: list[str]) -> RecordedRepro:
     recording = recorder.recordings[key]
     if key in recorder.problems:
         return RecordedRepro(problem=recorder.problems[key])

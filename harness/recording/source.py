@@ -60,7 +60,7 @@ class Source:
         self.bound: dict[str, Any] = {}  # The live value behind each module-level name.
         self.module(torch, "torch")
 
-    def is_free(self, name: str, value: Any) -> bool:
+    def is_free(self, name: str, value: object) -> bool:
         if name in self.bound or name in self.catalog.namespace:
             return self.catalog.unwrap(self.bound.get(name, self.catalog.namespace.get(name))) is value
         return name not in ("build", "DEVICE", "BACKEND") and not keyword.iskeyword(name)
@@ -99,7 +99,7 @@ class Source:
         self.bound[name] = self.scratch[name] = module
         return name
 
-    def home(self, value: Any) -> tuple[types.ModuleType, str] | None:
+    def home(self, value: object) -> tuple[types.ModuleType, str] | None:
         """The module from which a library's class or function can be imported, and its name there."""
         name = getattr(value, "__name__", None)
         if not isinstance(name, str):
@@ -118,7 +118,7 @@ class Source:
                     return sys.modules[path], spelling
         return None
 
-    def library_name(self, value: Any) -> str | None:
+    def library_name(self, value: object) -> str | None:
         if type(value).__name__ in ("OpOverload", "OpOverloadPacket", "TorchBindOpOverload"):
             return f"torch.ops.{value}"
         method = str(getattr(value, "__name__", ""))

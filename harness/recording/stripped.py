@@ -21,7 +21,7 @@ from ..subjects.codec import TAG, StoredCall, calls_of, load_tensor_file
 from ..subjects.program import Program
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[object]:
     if type(value) in (list, tuple):
         for item in value:
             yield from leaves(item)
@@ -29,12 +29,12 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def is_many_numbers(value: Any) -> bool:
+def is_many_numbers(value: object) -> bool:
     found = list(leaves(value))
     return len(found) > MANY_NUMBERS and all(type(leaf) in (int, float) for leaf in found)
 
 
-def neutral_numbers(value: Any, index: int = 0) -> Any:
+def neutral_numbers(value: Any, index: int = 0) -> object:
     if type(value) in (list, tuple):
         return type(value)(neutral_numbers(item, index + number) for number, item in enumerate(value))
     return type(value)(index % 2)
@@ -76,7 +76,7 @@ class Stripper:
             self.done[id(value)] = self.container(value)
         return self.done[id(value)]
 
-    def container(self, value: Any) -> Any:
+    def container(self, value: Any) -> object:
         if isinstance(value, dict) and TAG in value:
             return self.tagged(value)
         if isinstance(value, dict):
@@ -86,7 +86,7 @@ class Stripper:
             return neutral_numbers(value) if self.job.numbers else value
         return type(value)(map(self, value))
 
-    def tagged(self, value: dict[str, Any]) -> dict[str, Any]:
+    def tagged(self, value: dict[str, Any]) -> dict[str, object]:
         made = dict(value)
         module, _, name = value.get("class", "").partition(":")
         self.names.update(name.split("."))

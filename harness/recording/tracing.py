@@ -81,7 +81,7 @@ class Tracer(TorchFunctionMode):
         self.described[name] = TracedValue("input", list(tensor.shape), str(tensor.dtype), tensor.requires_grad)
         return name
 
-    def expression(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, str]:
+    def expression(self, func: Any, args: Any, kwargs: dict[str, object]) -> tuple[str, str]:
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__

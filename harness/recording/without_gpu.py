@@ -26,7 +26,7 @@ class Event:
     def elapsed_time(self, end: Event) -> float:
         return (end.at - self.at) * 1000
 
-    def query(self, *args: Any) -> bool:
+    def query(self, *args: object) -> bool:
         return True
 
     wait = synchronize = wait_stream = wait_event = query
@@ -36,7 +36,7 @@ class Stream(Event, contextlib.nullcontext):  # type: ignore[type-arg]
     enter_result = None
 
 
-def returning(value: Any) -> Callable[..., Any]:
+def returning(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 

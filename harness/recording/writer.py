@@ -45,11 +45,11 @@ class BaseWriter(abc.ABC):
         self.provided: set[str] = set()
         self.copy = Converter("cpu", copy=True)
 
-    def remember(self, value: Any, expression: str) -> str:
+    def remember(self, value: object, expression: str) -> str:
         self.known[id(value)] = (value, expression)
         return expression
 
-    def expression_of(self, value: Any) -> str | None:
+    def expression_of(self, value: object) -> str | None:
         return self.known[id(value)][1] if id(value) in self.known else None
 
     def blank(self, tensor: torch.Tensor) -> str:

@@ -83,7 +83,7 @@ class Encoder:
             raise Refusal(f"an argument of type {type(value).__name__} contains itself; pass the tensors in it instead")
         return self.done[id(value)][1]
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any) -> object:
         if (name := self.refer(value)) is not None:
             return {TAG: "state", "path": name}
         if isinstance(value, torch.Tensor):
@@ -117,7 +117,7 @@ class Encoder:
             extras["fields"] = {name: self(part) for name, part in subclass_fields(value).items()}
         return {TAG: "tensor", "data": data, **extras} if extras else data
 
-    def special(self, value: Any) -> dict[str, Any] | None:
+    def special(self, value: Any) -> dict[str, object] | None:
         if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
             return {TAG: "torch", "name": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device):
@@ -134,7 +134,7 @@ class Encoder:
             }
         return self.built_in(value)
 
-    def built_in(self, value: Any) -> dict[str, Any] | None:
+    def built_in(self, value: Any) -> dict[str, object] | None:
         if isinstance(value, str):
             is_device = hasattr(value, "stands_for_cuda")
             return {TAG: "device", "text": True} if is_device else {TAG: "str", "value": str(value)}
@@ -179,7 +179,7 @@ class Decoder:
             self.done[id(value)] = self.decode(value)
         return self.done[id(value)]
 
-    def decode(self, value: Any) -> Any:
+    def decode(self, value: Any) -> object:
         if isinstance(value, torch.Tensor):
             data = self.convert(value)
             if isinstance(value, torch.nn.Parameter):
@@ -218,12 +218,12 @@ class Decoder:
             raise Refusal(f"input.pt holds a value of the unknown kind {kind!r}; upgrade repromatrix")
         return makers[kind]()
 
-    def constant(self, name: str) -> Any:
+    def constant(self, name: str) -> object:
         if not hasattr(torch, name):
             raise Unavailable(f"torch {torch.__version__} lacks torch.{name}")
         return getattr(torch, name)
 
-    def array(self, value: dict[str, Any]) -> Any:
+    def array(self, value: dict[str, Any]) -> object:
         array = (
             importlib.import_module("numpy").array(self(value["value"]), dtype=value["dtype"]).reshape(value["shape"])
         )

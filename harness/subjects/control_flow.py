@@ -10,18 +10,18 @@ from unittest import mock
 from .. import torch_private
 
 
-def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+def cond(pred: object, true_fn: Any, false_fn: Any, operands: Any = ()) -> object:
     return (true_fn if pred else false_fn)(*operands)
 
 
-def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+def while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> object:
     while cond_fn(*carried_inputs):
         carried_inputs = tuple(body_fn(*carried_inputs))
     return tuple(carried_inputs)
 
 
 @contextlib.contextmanager
-def plain_control_flow(namespace: dict[str, Any]) -> Iterator[None]:
+def plain_control_flow(namespace: dict[str, object]) -> Iterator[None]:
     """Torch's own compile themselves even in eager, and so cannot be replayed. These are what it documents them as."""
     with contextlib.ExitStack() as stack:
         for plain in (cond, while_loop):

@@ -35,7 +35,7 @@ def fresh_calls(calls: list[StoredCall], seed: int) -> list[StoredCall]:
     copy = Converter("cpu", copy=True)
     done: dict[int, Any] = {}
 
-    def renew(value: Any) -> Any:
+    def renew(value: object) -> object:
         if id(value) not in done:
             done[id(value)] = make(value)
         return done[id(value)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ class Observer:
     step_of: Callable[[torch.Tensor], str | None] | None
     seen: Observation
 
-    def fingerprints(self, slots: list[Slot]) -> dict[str, Any]:
+    def fingerprints(self, slots: list[Slot]) -> dict[str, object]:
         return {} if self.wanted is not None else {slot.path: fingerprint(slot.value) for slot in slots}
 
     def keep_modes(self, number: int, modes: Modes) -> None:
@@ -37,7 +36,7 @@ class Observer:
         for left, right, passed in find_aliases(held, changed):
             self.seen.aliases[number, left, right] = passed
 
-    def keep_changed(self, number: int, slots: list[Slot], before: dict[str, Any], role: Role) -> set[str]:
+    def keep_changed(self, number: int, slots: list[Slot], before: dict[str, object], role: Role) -> set[str]:
         changed = set()
         kept = set()
         for slot in slots:

@@ -189,7 +189,7 @@ class Program:
             self.module = module
         return module
 
-    def build(self) -> tuple[Any, dict[str, Any]]:
+    def build(self) -> tuple[Any, dict[str, object]]:
         device.seed_everything(self.seed, self.device)
         with without_compilation():
             namespace = vars(self.execute())

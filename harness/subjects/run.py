@@ -96,7 +96,7 @@ class Run(Observer):
         slots = self.instance.state()
         return slots + gradient_slots(slots)
 
-    def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[Any], dict[str, Any]]:
+    def prepare(self, call: StoredCall, decode: Decoder) -> tuple[list[object], dict[str, Any]]:
         """Build the arguments, and repeat what the recorded script did between two calls."""
         args = decode(call["args"])
         kwargs = decode(call["kwargs"])
@@ -173,7 +173,7 @@ class Run(Observer):
             if slot.value is not None:
                 self.keep(number, slot, "gradient")
 
-    def invoke(self, number: int, call: StoredCall, args: list[Any], kwargs: dict[str, Any]) -> list[Slot]:
+    def invoke(self, number: int, call: StoredCall, args: list[Any], kwargs: dict[str, object]) -> list[Slot]:
         device = self.instance.device
         autocast = self.program.autocast(call)
         drawn = random_state(device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from ..core import flags
 from ..core.failures import Unavailable
 
 
-def backend_switch(key: str) -> tuple[Any, str]:
+def backend_switch(key: str) -> tuple[object, str]:
     *owners, name = key.split(".")[1:]
     owner = functools.reduce(lambda parent, child: getattr(parent, child, None), owners, torch)
     if not hasattr(owner, name):

@@ -47,12 +47,12 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled under these modes, and the guard costs time on every operation.
 
-    def __torch_dispatch__(self, func: Overload, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Overload, classes: object, args: object = (), kwargs: Any = None) -> object:
         # The gradient of sgn is a tensor of zeros with no memory, and reading it below autograd is a segfault.
         real = torch.ops.aten.zeros.default if func is torch.ops.aten._efficientzerotensor.default else func
         return self.dispatch(real, args, kwargs or {})
 
-    def dispatch(self, func: Overload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, func: Overload, args: object, kwargs: dict[str, object]) -> object:
         raise NotImplementedError
 
 
@@ -80,7 +80,7 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+def module_members(module: torch.nn.Module) -> Iterator[tuple[str, object, dict[str, Any]]]:
     """Yield a module's parameters, buffers, children and own attributes, each with the table holding it."""
     for table in (module._parameters, module._buffers, module._modules):
         for name, value in table.items():
@@ -91,12 +91,12 @@ def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any, dict[str
             yield name, value, vars(module)
 
 
-def eager_fields(module: torch.nn.Module) -> dict[str, Any]:
+def eager_fields(module: torch.nn.Module) -> dict[str, object]:
     """All of a module's attributes, as they were before `module.compile()`."""
     return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
 
 
-def compiled_parts(module: torch.nn.Module) -> list[Any]:
+def compiled_parts(module: torch.nn.Module) -> list[object]:
     """Where torch.compile may have been applied to a module as a whole."""
     return [module, vars(module).get("_compiled_call_impl"), vars(module).get("forward")]
 
@@ -105,7 +105,7 @@ def buffer_names(module: torch.nn.Module) -> set[str]:
     return set(module._buffers)
 
 
-def module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, Any, bool]]:
+def module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, object, bool]]:
     """Yield the method that registers each hook, the hook, and whether it takes keyword arguments."""
     for kind in ("forward_pre", "forward"):
         for key, hook in getattr(module, f"_{kind}_hooks").items():
@@ -124,7 +124,7 @@ def called_module(target: Any) -> Any:
     return target
 
 
-def uncompiled(target: Any) -> Any:
+def uncompiled(target: Any) -> object:
     """What was handed to torch.compile, if the target is its result."""
     if isinstance(target, dynamo().eval_frame.OptimizedModule):
         return target._orig_mod
@@ -133,7 +133,7 @@ def uncompiled(target: Any) -> Any:
     return target
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: object) -> Any:
     """The user's own module or function within what torch.compile and DistributedDataParallel put around it."""
     if isinstance(value, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(value.module)
@@ -202,7 +202,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def gradient_is_asked(node: Any) -> bool:
+def gradient_is_asked(node: object) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # Its way of saying yes for a leaf that was given to autograd.grad.
@@ -222,7 +222,7 @@ def before_saving(listener: Callable[[object], None]) -> Any:
     """A patch that tells of each file that torch.save is about to write from C++."""
     open_writer = torch.serialization._open_zipfile_writer
 
-    def announce_and_open(target: object) -> Any:
+    def announce_and_open(target: object) -> object:
         listener(target)
         return open_writer(target)
 
@@ -246,7 +246,7 @@ def is_compiler_bookkeeping(name: str) -> bool:
     return name.startswith(("_dynamo", "_torchdynamo", "_is_torch_compile", "__"))
 
 
-def shape_marks(tensor: torch.Tensor) -> dict[str, list[Any]]:
+def shape_marks(tensor: torch.Tensor) -> dict[str, list[object]]:
     marks = {mark: sorted(getattr(tensor, name)) for name, mark in MARKS.items() if getattr(tensor, name, None)}
     ranges = getattr(tensor, "_dynamo_dynamic_range", ())
     if bounds := [[one.dim, one.min, one.max] for one in ranges if (one.min, one.max) != (None, None)]:
@@ -270,7 +270,7 @@ def mark_statements(name: str, marks: dict[str, list[Any]]) -> list[str]:
     return [f"torch._dynamo.{form(value)}" for mark, form in forms.items() for value in marks.get(mark, ())]
 
 
-def apply_shape_marks(tensor: torch.Tensor, marks: dict[str, list[Any]]) -> None:
+def apply_shape_marks(tensor: torch.Tensor, marks: dict[str, list[object]]) -> None:
     exec("\n".join(mark_statements("tensor", marks)), {"torch": torch, "tensor": tensor})
 
 
@@ -294,7 +294,7 @@ def inductor_is_interpreted() -> bool:
     return INTERPRETER in sys.modules and bool(sys.modules[INTERPRETER].install.cache_info().currsize)
 
 
-def is_triton_kernel(value: Any) -> bool:
+def is_triton_kernel(value: object) -> bool:
     return any(kind.__name__ == "KernelInterface" for kind in type(value).__mro__)
 
 
@@ -367,7 +367,7 @@ def kernels_generated() -> int:
     return int(importlib.import_module("torch._inductor.metrics").generated_kernel_count)
 
 
-def control_flow_owners(name: str) -> list[Any]:
+def control_flow_owners(name: str) -> list[object]:
     """The loaded modules through which users reach `cond` or `while_loop`."""
     homes = (
         "torch",
@@ -415,7 +415,7 @@ def overhear_generated_code(receive: Callable[[str], object]) -> None:
     """Pass on the source of each module that inductor loads from now on. Python reports it, so torch is untouched."""
     cache = os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
-    def hook(event: str, details: tuple[Any, ...]) -> None:
+    def hook(event: str, details: tuple[object, ...]) -> None:
         if (
             event == "compile"
             and str(details[1]).startswith(cache)

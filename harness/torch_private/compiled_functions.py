@@ -25,7 +25,7 @@ ORIGINAL = "_torchdynamo_orig_callable"
 BACKEND = "_torchdynamo_orig_backend"
 
 
-def context_of(value: Any) -> Any:
+def context_of(value: object) -> object:
     """What made this compiled function or module, and makes a like one of any other. None for anything else."""
     if isinstance(value, torch.nn.Module):
         return vars(value).get("dynamo_ctx")
@@ -47,7 +47,7 @@ def backend_of(context: Any) -> Any:
     return found
 
 
-def compile_arguments(context: Any) -> dict[str, Any]:
+def compile_arguments(context: object) -> dict[str, Any]:
     """With which torch.compile would make the like. A mode has become its options."""
     backend = backend_of(context)
     found: dict[str, Any]
@@ -62,23 +62,23 @@ def compile_arguments(context: Any) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def is_inductor(context: Any) -> bool:
+def is_inductor(context: object) -> bool:
     return isinstance(getattr(backend_of(context), "config", None), dict)
 
 
-def folds_weights(context: Any) -> bool:
+def folds_weights(context: object) -> bool:
     has_option = context is not None and is_inductor(context) and backend_of(context).config.get("freezing")
     return bool(has_option or is_freezing())
 
 
-def has_own_generator(context: Any) -> bool:
+def has_own_generator(context: object) -> bool:
     """Whether it is inductor's, without fallback_random."""
     options = getattr(backend_of(context), "config", None)
     config = importlib.import_module("torch._inductor.config")
     return isinstance(options, dict) and not options.get("fallback_random", config.fallback_random)
 
 
-def cache_entries(code: types.CodeType) -> list[Any]:
+def cache_entries(code: types.CodeType) -> list[object]:
     return list(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
 
@@ -146,7 +146,7 @@ def is_compiling_for_user() -> bool:
 
 
 @contextlib.contextmanager
-def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) -> Iterator[None]:
+def diverted_to(divert: Callable[[CompiledFunction, object, dict[str, object]], Any]) -> Iterator[None]:
     """Send every call of a compiled function there, whenever it was made and whoever holds it.
 
     Dynamo has no hook for a call, so each function is changed in place, and changed back afterwards.
@@ -165,7 +165,7 @@ def diverted_to(divert: Callable[[CompiledFunction, Any, dict[str, Any]], Any]) 
             function.__code__ = diverting_code(inner[0])
             diverted.add(function)
 
-    def make_diverted(self: Any, target: Any) -> Any:
+    def make_diverted(self: object, target: object) -> object:
         made = make(self, target)
         if is_compiling_for_user():
             adopt(made)
@@ -219,7 +219,7 @@ def separate_compiler_state(options: dict[str, Any]) -> Iterator[None]:
             counters.update(counted)
 
 
-def compiled_later(context: Function, target: Any) -> Function:
+def compiled_later(context: Function, target: object) -> Function:
     """For a method of a module that is still being put together."""
     made = functools.cache(lambda: context(target))
     return lambda *args, **kwargs: made()(*args, **kwargs)

@@ -34,7 +34,7 @@ class CompiledObject:
     def arguments(self, args: Any) -> Any:
         return tuple(args[0]) if self.boxed else args
 
-    def results(self, out: Any) -> Any:
+    def results(self, out: Any) -> object:
         if self.returns_pullback:
             return [out[0], *out[2:]]
         return list(out) if self.is_graph and isinstance(out, tuple) else out
@@ -49,7 +49,7 @@ class CallWatcher(Protocol):
     def is_idle(self) -> bool: ...
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
     def count_compiled(self) -> None: ...
-    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> Any: ...
+    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> object: ...
     def wrap(self, subject: CompiledObject, compiled: Function) -> Function: ...
 
 
@@ -60,7 +60,7 @@ def name_of(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def pull_back(vjp: Function, primals: Any, options: dict[str, Any], *cotangents: Any, **kwargs: Any) -> Any:
+def pull_back(vjp: Function, primals: Any, options: dict[str, object], *cotangents: object, **kwargs: object) -> object:
     return vjp(*primals, **options)[1](*cotangents, **kwargs)
 
 
@@ -84,7 +84,7 @@ class EntryPoints:
             handlers.update({"transform": self.transform, "jvp": self.jvp, "vjp": self.vjp})
         return Interceptor(handlers, self.watcher.is_idle)
 
-    def watched(self, model: Any, make: Function, by_dynamo: bool = True) -> Any:
+    def watched(self, model: object, make: Function, by_dynamo: bool = True) -> Any:
         if isinstance(model, type):
             model.__call__ = self.watched(model.__call__, make)  # type: ignore[method-assign]
             return model
@@ -100,40 +100,40 @@ class EntryPoints:
         compiled.forward = watched
         return compiled
 
-    def compile(self, real: Function, model: Any = None, **arguments: Any) -> Any:
+    def compile(self, real: Function, model: Any = None, **arguments: object) -> object:
         if model is None:
             return functools.partial(self.compile, real, **arguments)
         if arguments.get("disable"):
             return real(model, **arguments)
         return self.watched(model, functools.partial(real, **self.watcher.arguments(arguments)))
 
-    def optimize(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+    def optimize(self, real: Function, *args: object, **kwargs: object) -> object:
         self.watcher.arguments({"by": real.__name__})
         return functools.partial(self.watched, make=real(*args, **kwargs))
 
-    def trace(self, real: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, real: Function, model: object, *args: object, **kwargs: object) -> object:
         self.watcher.arguments({"by": real.__name__})
         return self.watched(model, lambda model: real(model, *args, **kwargs), by_dynamo=False)
 
-    def transform(self, real: Function, *args: Any, **kwargs: Any) -> Function:
+    def transform(self, real: Function, *args: object, **kwargs: object) -> Function:
         """A compiled call under a transform cannot be repeated by itself, so the transformed function is judged."""
         made = real(*args, **kwargs)
         judged = self.watcher.wrap(CompiledObject(made, f"torch.func.{real.__name__}", by_dynamo=True), made)
 
         @functools.wraps(made, updated=[])
-        def transformed(*args: Any, **kwargs: Any) -> Any:
+        def transformed(*args: object, **kwargs: object) -> object:
             is_judged = not torch.compiler.is_dynamo_compiling() and self.watcher.judges_transform_here()
             return (judged if is_judged else made)(*args, **kwargs)
 
         vars(transformed)["_torchdynamo_orig_callable"] = made  # By which a snapshot finds what it reaches.
         return transformed
 
-    def jvp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+    def jvp(self, real: Function, *args: object, **kwargs: object) -> object:
         if not self.watcher.judges_transform_here():
             return real(*args, **kwargs)
         return self.watcher.wrap(CompiledObject(real, "torch.func.jvp", by_dynamo=True), real)(*args, **kwargs)
 
-    def vjp(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+    def vjp(self, real: Function, *args: object, **kwargs: object) -> object:
         if not self.watcher.judges_transform_here():
             return real(*args, **kwargs)
         subject = CompiledObject(real, "torch.func.vjp", by_dynamo=True, returns_pullback=True)
@@ -141,7 +141,7 @@ class EntryPoints:
         eager = functools.partial(pull_back, real, args, kwargs)
         return results, self.watcher.wrap(CompiledObject(eager, "the result of torch.func.vjp", True), pullback), *rest
 
-    def compile_graph(self, real: Function, *args: Any, boxed: bool = False, **kwargs: Any) -> Any:
+    def compile_graph(self, real: Function, *args: object, boxed: bool = False, **kwargs: object) -> object:
         graph, inputs = [*args, *kwargs.values()][:2]
         subject = CompiledObject(graph, real.__name__, is_graph=True, boxed=boxed, has_autograd=not boxed)
         if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
@@ -151,7 +151,7 @@ class EntryPoints:
         )
         return self.callable_like(compiled, subject)
 
-    def compile_ahead(self, real: Function, *args: Any, **kwargs: Any) -> Any:
+    def compile_ahead(self, real: Function, *args: object, **kwargs: object) -> object:
         program = [*args, *kwargs.values()][0]
         eager = copy.deepcopy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
         if self.watcher.compiles:
@@ -163,7 +163,7 @@ class EntryPoints:
             self.built[os.path.realpath(path)] = eager
         return path
 
-    def load(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(self, real: Function, path: Any, *args: object, **kwargs: object) -> object:
         eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
         subject = CompiledObject(
             copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True, has_autograd=False
@@ -171,14 +171,14 @@ class EntryPoints:
         loaded = real(path, *args, **kwargs) if self.watcher.compiles or eager is None else eager
         if load_constants := getattr(loaded, "load_constants", None):
 
-            def with_other_constants(*args: Any, **kwargs: Any) -> Any:
+            def with_other_constants(*args: object, **kwargs: object) -> object:
                 subject.eager = None
                 return load_constants(*args, **kwargs)
 
             loaded.load_constants = with_other_constants
         return self.callable_like(loaded, subject)
 
-    def callable_like(self, compiled: Any, subject: CompiledObject) -> Any:
+    def callable_like(self, compiled: Any, subject: CompiledObject) -> object:
         """Watched, and with all of its attributes."""
         call = self.watcher.wrap(subject, compiled)
 
@@ -188,10 +188,10 @@ class EntryPoints:
             def __deepcopy__(self, memo: object) -> WatchedArtifact:
                 return self
 
-            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            def __call__(self, *args: Any, **kwargs: Any) -> object:
                 return call(*args, **kwargs)
 
-            def __getattr__(self, name: str) -> Any:
+            def __getattr__(self, name: str) -> object:
                 return getattr(compiled, name)
 
         return WatchedArtifact()

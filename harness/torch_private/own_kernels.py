@@ -7,7 +7,6 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from ..core.failures import Refusal
 from . import INTERPRETER, inductor_is_interpreted, optional
@@ -18,7 +17,7 @@ def is_interpreting() -> bool:
 
 
 @contextlib.contextmanager
-def restored(owner: Any) -> Iterator[None]:
+def restored(owner: object) -> Iterator[None]:
     before = dict(vars(owner))
     try:
         yield

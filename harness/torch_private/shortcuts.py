@@ -34,7 +34,7 @@ def toolchain_folder() -> Path:
     return Path(os.environ["REPROMATRIX_TOOLCHAIN"])
 
 
-def remembered(key: str, compute: Callable[[], Any], valid: Callable[[Any], bool] = bool) -> Any:
+def remembered(key: str, compute: Callable[[], Any], valid: Callable[[object], bool] = bool) -> Any:
     """Only successes are kept, so a probe that a kill or a full disk spoiled cannot lower the ISA for good."""
     path = toolchain_folder() / hashlib.sha256(key.encode()).hexdigest()[:24]
     with locked(path.with_suffix(".lock")):
@@ -59,7 +59,7 @@ def remember_isa_probes() -> None:
     probe = getattr(isa, name)
 
     def check(self: Any, *code: str) -> bool:
-        def twice() -> Any:  # Torch takes a probe that was killed for an ISA that is missing.
+        def twice() -> object:  # Torch takes a probe that was killed for an ISA that is missing.
             return probe(self, *code) or probe(self, *code)
 
         works = bool(remembered(f"{self}{self.build_arch_flags()}{code}", twice))
@@ -77,7 +77,7 @@ def probe_only_the_widest_isa() -> None:
         return
 
     @functools.cache
-    def widest() -> list[Any]:
+    def widest() -> list[object]:
         supported = module.supported_vec_isa_list
         try:
             for isa in supported:
@@ -104,7 +104,7 @@ def remember_precompiled_header() -> None:
     if precompile is None:
         return
 
-    def header(name: str, command: str, **options: Any) -> Any:
+    def header(name: str, command: str, **options: object) -> object:
         def build() -> Any:
             return precompile(name, command, **options)
 
@@ -179,13 +179,13 @@ def report_generated_code(receive: Callable[[str], Callable[[], None] | None]) -
     lowering = importlib.import_module("torch._inductor.graph").GraphLowering
     original = lowering.compile_to_module
 
-    def compile_to_module(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_to_module(self: object, *args: object, **kwargs: object) -> object:
         module = original(self, *args, **kwargs)
         with contextlib.suppress(OSError, TypeError, AttributeError):
             if announce := receive(Path(module.__file__).read_text(encoding="utf-8")):
                 call = module.call
 
-                def announced(*inputs: Any) -> Any:
+                def announced(*inputs: object) -> object:
                     announce()
                     return call(*inputs)
 

@@ -49,7 +49,7 @@ def values(handle: Any) -> Any:
     return data.view(packed).float() if packed else data
 
 
-def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+def cast(builder: object, source: Any, to: Any, rounding: object = None) -> Any:
     """To nearest, unless told to truncate. Casts to float8 saturate, as a GPU's do."""
     to = to.scalar
     data = values(source).numpy() if source.dtype.scalar.name in PACKED else source.data
@@ -65,10 +65,10 @@ def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
     return Handle(bits.numpy().view(interpreter._get_np_dtype(to)), to)
 
 
-def on_values(method: Any) -> Any:
+def on_values(method: Any) -> object:
     """Makes one of the builder's operations compute in float32 for packed types, and round once."""
 
-    def call(builder: Any, *args: Any) -> Any:
+    def call(builder: Any, *args: Any) -> object:
         types = [arg.dtype.scalar for arg in args if isinstance(arg, Handle)]
         packed = [isinstance(arg, Handle) and arg.dtype.scalar.name in PACKED for arg in args]
         result = method(builder, *(cast(builder, arg, tl.float32) if p else arg for arg, p in zip(args, packed)))
@@ -112,12 +112,12 @@ def repair_arithmetic() -> None:
     builder.options = replace(builder.options, debug=True, sanitize_overflow=False)
 
 
-def combine_rows(op: Any, dtypes: list[Any], left: Any, right: Any) -> list[Any]:
+def combine_rows(op: Any, dtypes: list[object], left: Any, right: Any) -> list[Any]:
     found = op.combine_fn.fn(*map(op.to_tensor, [*left, *right], dtypes * 2))
     return [one.handle.data for one in (found if hasattr(found, "__len__") else [found])]
 
 
-def scan_in_tree(op: Any, dtypes: list[Any], rows: list[Any]) -> list[Any]:
+def scan_in_tree(op: Any, dtypes: list[object], rows: list[Any]) -> list[object]:
     way = -1 if op.reverse else 1
     rows = [row[::way] for row in rows]
     for gap in (1 << level for level in range(len(rows[0]).bit_length() - 1)):
@@ -126,7 +126,7 @@ def scan_in_tree(op: Any, dtypes: list[Any], rows: list[Any]) -> list[Any]:
     return [np.moveaxis(row[::way], 0, op.axis).copy() for row in rows]
 
 
-def combine_in_tree(op: Any, inputs: Any) -> list[Any]:
+def combine_in_tree(op: Any, inputs: Any) -> list[object]:
     dtypes = [one.dtype for one in inputs]
     blocks = [one.handle.data for one in inputs]
     rows = [block.ravel() if op.axis is None else np.moveaxis(block, op.axis, 0) for block in blocks]
@@ -160,7 +160,7 @@ def repair_reductions() -> None:
 def supply_libdevice() -> None:
     """NVIDIA's mathematical library, from torch's functions in float64."""
 
-    def call(function: Any, *args: Any) -> Any:
+    def call(function: Any, *args: Any) -> object:
         args = tuple(map(interpreter.interpreter_semantic.to_tensor, args))
         given = [values(arg.handle) for arg in args]
         result = function(*(given if function is torch.nextafter else map(torch.Tensor.double, given))).numpy()
@@ -169,7 +169,7 @@ def supply_libdevice() -> None:
         blocks = any(arg.type.is_block() for arg in args)
         return tl.tensor(handle, tl.block_type(handle.dtype, list(result.shape)) if blocks else handle.dtype)
 
-    def lacking(name: str, *args: Any) -> None:
+    def lacking(name: str, *args: object) -> None:
         raise NotImplementedError(f"libdevice.{name}")
 
     for module in libdevice_modules():
@@ -179,7 +179,7 @@ def supply_libdevice() -> None:
             setattr(module, name, functools.partial(call, function) if known else functools.partial(lacking, name))
 
 
-def run_inductors_kernel(kernel: Any, *args: Any, **unused: Any) -> None:
+def run_inductors_kernel(kernel: Any, *args: object, **unused: object) -> None:
     """Torch's own types each number by its value, which overflows where the kernel does not."""
     config = kernel.configs[0]
     meta = kernel.triton_meta
@@ -209,11 +209,11 @@ def repair_launches() -> None:
             return convert(value)
         return tl.tensor(Handle(np.array([value]), dtype := getattr(tl, value.dtype.name)), dtype)
 
-    def limited_grid(builder: Any, *grid: Any) -> None:
+    def limited_grid(builder: object, *grid: Any) -> None:
         within(math.prod(map(int, grid)), MOST_PROGRAMS, "programs in its grid")
         set_grid(builder, *grid)
 
-    def counted(executor: Any, *args: Any, **kwargs: Any) -> None:
+    def counted(executor: object, *args: object, **kwargs: object) -> None:
         sizes = [arg.numel() for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
         within(max(sizes, default=0), MOST_ELEMENTS, "elements in one tensor")
         launches[0] += 1
@@ -221,13 +221,13 @@ def repair_launches() -> None:
         with torch.utils._python_dispatch._disable_current_modes(), np.errstate(all="ignore"):
             launch(executor, *args, **kwargs)
 
-    def patch_once(function: Any) -> Any:
+    def patch_once(function: Any) -> object:
         """It would patch all of triton.language again at each call of a helper."""
         known = id(function.__globals__) in patched
         patched.add(id(function.__globals__))
         return None if known else patch_language(function)
 
-    def patch_tensor(tensor: Any, *scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+    def patch_tensor(tensor: Any, *scope: object, patch: Any = interpreter._patch_lang_tensor) -> None:
         patch(tensor, *scope)
         tensor.__index__ = lambda number: int(number.handle.data.flat[0])  # Triton 3.5's fails under NumPy 2.4.
 
@@ -249,7 +249,7 @@ def trace_own_kernels() -> None:
         parts = function.__code__, dict(function.__globals__), None, function.__defaults__, function.__closure__
         return interpreter.InterpretedFunction(functools.update_wrapper(types.FunctionType(*parts), function))
 
-    def traceable(function: Any = None, **options: Any) -> Any:
+    def traceable(function: object = None, **options: object) -> object:
         if function is None:
             return functools.partial(traceable, **options)
         generated = function.__module__.startswith(("torch.", "triton."))
@@ -267,11 +267,11 @@ def trace_own_kernels() -> None:
     torch.utils._triton.has_triton = lambda *args, **kwargs: True
 
 
-def libdevice_modules() -> list[Any]:
+def libdevice_modules() -> list[object]:
     return [importlib.import_module(f"triton.language.extra.{place}libdevice") for place in ("", "cuda.")]
 
 
-def repaired_objects() -> list[Any]:
+def repaired_objects() -> list[object]:
     """All that `repair_kernels` changes."""
     parts = interpreter.ReduceOps, interpreter.ScanOps, interpreter.GridExecutor, interpreter.interpreter_builder
     return [interpreter, BUILDER, *parts, CachingAutotuner, *libdevice_modules()]

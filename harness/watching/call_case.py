@@ -35,7 +35,7 @@ from .snapshot import CallObjects, Snapshot
 class NoCollectives(DispatchMode):
     """Other ranks do not repeat a call when this one does, so a collective would wait for ever."""
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
         if "c10d" in func.namespace:
             raise Refusal("it communicates with other ranks, so no rank can repeat it alone. Try it with one rank")
         return func(*args, **kwargs)

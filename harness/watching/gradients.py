@@ -123,7 +123,7 @@ class BackwardTap:
             return known
         return known, result
 
-    def guarded(self, hook: Callable[..., Gradients | None], *args: Any) -> Gradients | None:
+    def guarded(self, hook: Callable[..., Gradients | None], *args: object) -> Gradients | None:
         """No failure of ours may reach the program, as one would on the batched gradients of a Jacobian."""
         if torch.compiler.is_compiling():
             return None

@@ -29,7 +29,7 @@ class ImportHooks:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def exec_module(module: Any) -> None:
+            def exec_module(module: object) -> None:
                 with self.around.pop(name, contextlib.nullcontext)():
                     execute(module)
                 for action in self.waiting.pop(name, []):

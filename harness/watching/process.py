@@ -94,7 +94,7 @@ class Process:
         from ..torch_private.entry_points import EntryPoints
         from .watcher import Watcher
 
-        def use_caches(module: Any) -> None:
+        def use_caches(module: object) -> None:
             if not self.context.stock:
                 shortcuts.install()
                 shortcuts.keep_graph_caches_in(self.context.path("graphs"))
@@ -140,7 +140,7 @@ def watch_child() -> None:
     process = Process(job, context, str(os.getpid()))
     run_path = runpy.run_path
 
-    def run_script(path: Any, init_globals: Any = None, run_name: Any = None) -> dict[str, Any]:
+    def run_script(path: Any, init_globals: Any = None, run_name: Any = None) -> dict[str, object]:
         """This is how multiprocessing runs the script again."""
         if os.path.abspath(path) != job.script.path:
             return run_path(path, init_globals, run_name)

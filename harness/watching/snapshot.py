@@ -75,7 +75,7 @@ def names_used(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(own).union(*(one[0] for one in inner)), frozenset(code.co_names).union(*(one[1] for one in inner))
 
 
-def module_variables(module: Any, path: str, names: frozenset[str], depth: int = 3) -> Iterator[Variable]:
+def module_variables(module: object, path: str, names: frozenset[str], depth: int = 3) -> Iterator[Variable]:
     if depth and isinstance(module, types.ModuleType) and is_users(vars(module)):
         for name in sorted(names & vars(module).keys()):
             yield Variable(f"{path}.{name}", vars(module), name)
@@ -100,13 +100,13 @@ def variables_of(code: Any) -> Iterator[Variable]:
             yield from module_variables(code.__globals__.get(name), name, mentioned)
 
 
-def method_behind(member: Any) -> Any:
+def method_behind(member: object) -> object:
     if isinstance(member, (staticmethod, classmethod)):
         return member.__func__
     return member.fget if isinstance(member, property) else member
 
 
-def same(value: Any) -> Any:
+def same(value: Any) -> object:
     return value
 
 
@@ -116,12 +116,12 @@ def require_memory(needed: float, allowed: float) -> None:
         raise Refusal(f"judging it would take about {needed / 1e6:,.0f} MB, and the memory limit leaves {left}")
 
 
-def holds_its_object(function: Any) -> bool:
+def holds_its_object(function: object) -> bool:
     """Whether it is a compiled method, which would act on the original if it were shared with a copy."""
     return compiles(context_of(function)) and not isinstance(torch_private.unwrapped(function), CODE)
 
 
-def fill(module: torch.nn.Module, fields: dict[str, Any]) -> None:
+def fill(module: torch.nn.Module, fields: dict[str, object]) -> None:
     vars(module).update(fields)
 
 
@@ -135,7 +135,7 @@ class Saver(pickle.Pickler):
         self.numbers: dict[int, int] = {}
         self.code: list[Any] = []  # Whose variables are still to be saved.
 
-    def is_kept(self, value: Any) -> bool:
+    def is_kept(self, value: object) -> bool:
         if isinstance(value, (torch.Tensor, *SHARED)) or value is ABSENT:
             return not holds_its_object(value)
         if isinstance(value, (torch.nn.Module, types.MethodType)):
@@ -151,7 +151,7 @@ class Saver(pickle.Pickler):
         except Exception:  # A lock, a file, a process group.
             return True
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         if type(value) in (*PRIMITIVES, tuple, list, dict, set, frozenset, bytearray, pickle.PickleBuffer):
             return None
         if id(value) not in self.numbers:
@@ -162,7 +162,7 @@ class Saver(pickle.Pickler):
             self.find_code(torch_private.unwrapped(value))
         return self.numbers[id(value)]
 
-    def find_code(self, value: Any) -> None:
+    def find_code(self, value: object) -> None:
         if isinstance(value, types.FunctionType) and not value.__globals__.get("__name__", "").startswith(OURS):
             self.code.append(value)
         for cls in value.__mro__ if isinstance(value, type) else ():
@@ -171,7 +171,7 @@ class Saver(pickle.Pickler):
                 for member in vars(cls).values():
                     self.find_code(torch_private.unwrapped(method_behind(member)))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType, (value.__func__, value.__self__)
         if not isinstance(value, (torch.nn.Module, types.FunctionType)):
@@ -193,7 +193,7 @@ class Loader(pickle.Unpickler):
         self.kept = kept
         self.tensors = tensors
 
-    def persistent_load(self, number: int) -> Any:
+    def persistent_load(self, number: int) -> object:
         value = self.tensors.get(number, self.kept[number])
         if isinstance(value, torch.jit.ScriptModule):
             return copy.deepcopy(value)
@@ -209,7 +209,7 @@ class Attach(torch.autograd.Function):
         return values
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
+    def backward(context: object, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
         return None, gradient
 
 
@@ -274,7 +274,7 @@ class CallObjects:
 
 class Snapshot:
     def __init__(
-        self, target: Any, args: Any, kwargs: dict[str, Any], memory: float = math.inf, keeps_compiled: bool = False
+        self, target: Any, args: Any, kwargs: dict[str, object], memory: float = math.inf, keeps_compiled: bool = False
     ) -> None:
         """Unless it `keeps_compiled`, copies of compiled modules and methods are plain ones."""
         file = io.BytesIO()

@@ -140,7 +140,7 @@ class Watcher:
                 execute(statements)
             yield
 
-    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> Any:
+    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> object:
         """For the entry points that compile at once."""
         self.arguments({"by": subject.name})
         self.moment.place = f"{subject.name}{users_line()}"
@@ -162,11 +162,11 @@ class Watcher:
         self.count_compiled()
         subject.context = context_of(compiled)
 
-        def eager(*args: Any, **kwargs: Any) -> Any:
+        def eager(*args: Any, **kwargs: Any) -> object:
             return subject.eager(*subject.arguments(args), **kwargs)
 
         @functools.wraps(compiled, updated=["__dict__"] if subject.by_dynamo else [])
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> object:
             if torch.compiler.is_dynamo_compiling():
                 return compiled(*args, **kwargs)
             runs_compiled = self.job.compiles and this_thread.side is not Side.EAGER
@@ -238,14 +238,14 @@ class Watcher:
         has_failure = self.tally.worst and judge(self.tally.worst).verdict in FAILING
         return self.job.judges and not has_failure
 
-    def is_due(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    def is_due(self, subject: CompiledObject, place: str, args: object, kwargs: dict[str, object]) -> bool:
         """Every call is judged while time lasts, and after that each of a new kind."""
         kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
         is_new = kind not in self.kinds or place in self.job.new_graphs
         self.kinds.add(kind)
         return is_new or self.seconds < self.job.seconds
 
-    def prepare(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, Any]) -> LiveCall | None:
+    def prepare(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, object]) -> LiveCall | None:
         if subject.eager is None:
             self.skip(place, "this process did not compile it as it now is, so it has no eager side")
             return None
@@ -260,7 +260,7 @@ class Watcher:
                 self.log.save()
         self.skip(place, f"it is called under {mode}")
 
-    def call(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> object:
         self.moment.calls += 1
         place = self.moment.place = f"compiled call {self.moment.calls} ({subject.name[:80]}{users_line()})"
         if self.job.other_random_numbers:
@@ -277,14 +277,14 @@ class Watcher:
             return self.run(subject, function, args, kwargs)
         return self.run_and_judge(live, place, functools.partial(self.run, subject, function, args, kwargs))
 
-    def run(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> object:
         try:
             with self.compiler():
                 return function(*args, **kwargs)
         finally:
             self.prove(subject)
 
-    def run_noting_graphs(self, subject: CompiledObject, place: str, run: Callable[[], Any]) -> Any:
+    def run_noting_graphs(self, subject: CompiledObject, place: str, run: Callable[[], object]) -> object:
         """Only afterwards is it known that a call has a new graph. The driver then has the script run again."""
         before = graphs_compiled() if subject.by_dynamo else 0
         try:

@@ -252,6 +252,6 @@ class OpRule:
         """Add what is not proportional to the result, which is computed at `unit` and destined for `nominal`."""
         return error
 
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         """`widened` gives the arguments with dtypes widened, and with tensors too if asked."""
         return call.op.func(**widened(self.kind is not Kind.EXACT))

@@ -21,18 +21,18 @@ class Exact(OpRule):
 
 
 class Joining(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         return call.op.func(**widened(True))  # Its operands may be of several dtypes.
 
 
 class Constant(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         result = super().run_in_float64(call, widened)
         return result.to(WIDEST.get(result.dtype, result.dtype))
 
 
 class View(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         if "dtype" in call.bound and (call.tensors[0].is_floating_point() or call.bound["dtype"] in WIDEST):
             raise ReinterpretsBits("the program reinterprets the bits of a float")
         return super().run_in_float64(call, widened)

@@ -88,7 +88,7 @@ class ScaledMatmul(Matmul):
         typical = error.nan_to_num(0.0, 0.0, 0.0).mean() * (2.0**-14 / unit if error.is_cuda else 1)
         return super().result_error(call, error.add_(typical), unit, nominal)
 
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         left, right, *scales = (call.bound[key].double() for key in ("self", "mat2", "scale_a", "scale_b"))
         bias = call.bound.get("bias")
         return (left * scales[0]) @ (right * scales[1]) + (0 if bias is None else bias.double())

@@ -14,7 +14,7 @@ class Draw(OpRule):
     scales: bool = False  # It also multiplies its first result by something, and rounds that.
     kind = Kind.RANDOM
 
-    def redraw(self, bound: dict[str, Any], result: Any, drawn: Any) -> Any:
+    def redraw(self, bound: dict[str, object], result: object, drawn: object) -> object:
         """A seed gives other numbers in float64, so that run takes those which the narrow program drew."""
         for target, values in zip(tensors_in(result), tensors_in(drawn)):
             target.copy_(values)
@@ -22,14 +22,14 @@ class Draw(OpRule):
 
 
 class Dropout(Draw):
-    def redraw(self, bound: dict[str, Any], result: Any, drawn: Any) -> Any:
+    def redraw(self, bound: dict[str, Any], result: object, drawn: Any) -> object:
         if bound["train"] is False or bound["p"] >= 1:
             return super().redraw(bound, result, drawn)
         return bound["input"] * drawn[1] / (1 - bound["p"]), drawn[1]
 
 
 class RandomSlope(Draw):
-    def redraw(self, bound: dict[str, Any], result: Any, drawn: Any) -> Any:
+    def redraw(self, bound: dict[str, object], result: object, drawn: object) -> object:
         return result  # It holds the input's values as well as the draw.
 
 

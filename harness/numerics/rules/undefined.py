@@ -51,7 +51,7 @@ class Allocation(OpRule):
 
         return Undefined("uninitialised memory", fill)
 
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, Any]]) -> Any:
+    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         fresh = self.undefined(call)
         result = super().run_in_float64(call, widened)
         if fresh:
@@ -183,7 +183,7 @@ class Solve(OpRule):
         values = torch.linalg.svdvals(matrix)
         singular = values[..., -1] <= values[..., 0] * (2 * matrix.shape[-1] * unit_roundoff(given.dtype))
 
-        def spoil(result: Any, variant: int) -> None:
+        def spoil(result: object, variant: int) -> None:
             solution = tensors_in(result)[0]
             vectors = solution.shape == given.shape[:-1]  # A batch of right-hand sides that are not matrices.
             poison(solution, variant, singular.view(*singular.shape, *[1] * (1 if vectors else 2)))

@@ -40,7 +40,7 @@ class AotInductor(TorchCompile):
         """Each shape and each state of the weights gets a package of its own."""
         packages: dict[str, Callable[..., Any]] = {}
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> object:
             with torch_private.outside_modes():
                 state = [fingerprint(slot.value) for slot in instance.state()]
             key = repr([state, [form(slot.value) for slot in walk([args, kwargs], "call")]])

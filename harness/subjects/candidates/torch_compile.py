@@ -88,7 +88,7 @@ class TorchCompile(BundleCandidate):
             with torch_private.outside_modes():
                 return {(slot.path, fingerprint(slot.value)) for slot in instance.state()}
 
-        def own_backend(*args: Any, **kwargs: Any) -> Any:
+        def own_backend(*args: object, **kwargs: object) -> object:
             before = marks()
             compiled = instance.namespace["BACKEND"](*args, **kwargs)
             self.backends_own |= {root(path) for path, _ in before ^ marks()} - {"model"}
