@@ -53,9 +53,9 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite. It installs two torch releases on first use."""
+    """All tests, with branch coverage of core/ and numerics/. It installs three torch releases on first use."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2"]))
+    session.run("pytest", *(session.posargs or ["-n", "2", "--cov"]))
 
 
 @nox.session

@@ -60,12 +60,18 @@ def build():
     holder.net, holder.forward = net, step
     return holder
 """
+# The weights of each filter add up to 0, so the input's large mean cancels until they are rounded again.
 FOLDED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(2, 8, 3, bias=False), nn.BatchNorm2d(8)
+        self.conv.weight.data -= self.conv.weight.data.mean((1, 2, 3), keepdim=True)
+        nn.init.uniform_(self.norm.running_var, 0.5, 2)
+    def forward(self, x):
+        return self.norm(self.conv(x.view(64, 2, 4, 4).floor() + 16))
 def build():
-    norm = nn.BatchNorm2d(8)
-    for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-        nn.init.uniform_(values, 0.5, 2)
-    return nn.Sequential(nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 8, 3), norm)
+    return Net()
 """
 BF16, HALF, DOUBLE = (f"matrix: {{dtypes: {dtype}}}\n" for dtype in ("bfloat16", "float16", "float64"))
 BACKWARD, INDUCTOR = "grad: backward\n", "settings: {backend: inductor}\n"

@@ -45,3 +45,10 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REPROMATRIX_CACHE", str(tmp_path / "cache"))
     return tmp_path
+
+
+def pytest_collection_modifyitems(items):
+    """Coverage sees only this process, and would slow down the compiler in the tests that run it for real."""
+    for item in items:
+        if item.get_closest_marker("workers"):
+            item.add_marker("no_cover")

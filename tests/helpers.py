@@ -28,7 +28,7 @@ from repromatrix.results.record import Record, Subject
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
 CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()  # Never the user's own.
-OLD, NEW = "2.12.1", "2.16.0"
+OLDEST, OLD, NEW = "2.4.1", "2.12.1", "2.16.0"
 COMMAND = [sys.executable, "-m", "repromatrix"]
 MACHINE = {"id": "0a0a0a0a", "system": "Linux", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
 COUNTED = (lambda one: one.differs, lambda one: one.is_fault, lambda one: one.differs and one.only_open)

@@ -110,3 +110,53 @@ def test_a_flag_sets_own_option_beats_its_mode(torch, own, expected):
         patches = eval(flags.compile_call(settings), {"torch": torch, "fn": None, "backend": "inductor"})
         assert patches.get("max_autotune", torch._inductor.config.max_autotune) is expected
         assert patches["coordinate_descent_tuning"]
+
+
+LAST_DIGITS = "f = lambda x: x.exp().flip(1).cumsum(1)[:, -1] {} if compiling() else x.exp().sum(1)"
+
+
+def test_last_digits_pass_without_a_replay():
+    evidence = measured(LAST_DIGITS.format(""))
+    assert (judge(evidence).verdict, evidence.comparison.replays) == ("rounding", 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        LAST_DIGITS.format("* (1 + 2**-21)"),  # Every element is near, but all err the same way.
+        "f = lambda x: x.relu().nextafter(x + 9) if compiling() else x.relu()",  # Nothing is rounded.
+        "f = lambda x: x.clamp(max=0.3).nextafter(x + 9) if compiling() else x.clamp(max=0.3)",
+        "f = lambda x: (x * 4).floor().nextafter(x * 9) if compiling() else (x * 4).floor()",
+    ],
+)
+def test_what_only_looks_like_last_digits_is_left_to_the_replays(code):
+    assert measured(code).comparison.replays
+
+
+def test_freezing_is_allowed_for_only_where_it_is_on(torch, tmp_path):
+    from repromatrix.numerics.compare import CompareOptions, compare
+    from repromatrix.subjects.bundle_case import BundleCase
+    from repromatrix.subjects.program import Program
+    from repromatrix.subjects.run import Run
+
+    case = BundleCase(Program(ProgramSpec(str(write_bundle(tmp_path, CASES["freezing"][0])), dtype="bfloat16")))
+    instance = case.new_instance()
+    model = instance.model
+    model.conv = torch.nn.utils.fuse_conv_bn_eval(model.conv.float(), model.norm.float()).bfloat16()
+    model.norm = torch.nn.Identity()
+    compiled = Run(case.program, instance).observe()
+    faults = [compare(case, compiled, CompareOptions(folds_weights=folds)).faulty_outputs for folds in (False, True)]
+    assert faults == [1, 0]
+
+
+def test_an_exception_that_rounding_decides_is_no_divergence():
+    code = "def f(x):\n    assert compiling() or x.sin().sum().item() != TOTAL\n    return x + 1\n"
+    code += "TOTAL = torch.load(os.path.join(os.path.dirname(__file__), 'input.pt')).sin().sum().item()"
+    found = judge(measured(code))
+    assert found.verdict == "inconclusive"
+    assert "so does eager on another run or with other rounding" in found.reason
+
+
+def test_eagers_exception_is_not_held_against_the_compiler_after_a_cast():
+    code = "f = lambda x: x + 1 if compiling() else x.mm(torch.ones(32, 32, dtype=torch.float32))"
+    assert judge(measured(code, "matrix: {dtypes: bfloat16}")).verdict == "broken"

@@ -1,4 +1,7 @@
-"""Write bundles of torch's own operator samples: operator_bundles.py FOLDER SEED. Needs torch and expecttest."""
+"""Write bundles of torch's own operator samples: operator_bundles.py FOLDER SEED [OPERATORS]
+
+It needs torch and expecttest. With a number of operators, it takes a seeded sample of them.
+"""
 
 import functools
 import itertools
@@ -84,9 +87,10 @@ def write(folder: Path, code: str, meta: str, samples: list[Any]) -> None:
     torch.save((samples,), folder / "input.pt")
 
 
-def main(folder: Path, seed: int) -> None:
+def main(folder: Path, seed: int, count: int | None = None) -> None:
     warnings.simplefilter("ignore")
-    for op, dtype in itertools.product(op_db, FAULTS):
+    operators = random.Random(seed).sample(op_db, count) if count else op_db
+    for op, dtype in itertools.product(operators, FAULTS):
         owner = "torch" if hasattr(torch, op.name.split(".")[0]) else "torch.Tensor"
         name = f"{op.name}{'.' * bool(op.variant_test_name)}{op.variant_test_name}-{str(dtype)[6:]}".lstrip("_")
         draw, backward = random.Random(f"{seed}{name}"), op.supports_autograd and dtype in op.backward_dtypes
@@ -108,4 +112,4 @@ def main(folder: Path, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -15,7 +15,7 @@ def milliseconds(compiled, shape):
     """Each call has new values, so that no result has been seen before."""
     times = []
     with repromatrix.watch() as seen:
-        for x in torch.randn(CALLS, *shape).unbind():
+        for x in [torch.randn(shape) for _ in range(CALLS)]:
             started = time.perf_counter()
             compiled(x)
             times.append(time.perf_counter() - started)

@@ -235,7 +235,8 @@ class Speller:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {text}" for key, text in zip(value, texts)) + "}", dict(zip(value, made))
         text = ", ".join(texts)
-        return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(parts) == 1)})", type(value)(made)
+        as_tuple = f"({text},)" if len(parts) == 1 else f"({text})"
+        return f"[{text}]" if isinstance(value, list) else as_tuple, type(value)(made)
 
     def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, object]:
         kind = value[TAG]
@@ -262,17 +263,19 @@ class Speller:
             self.restores = True
             return name, {**value, "items": made_items, "fields": made_fields}
         inner = self.spell(value.get("parts", value.get("items", value.get("value"))), shared)[0]
+        array = f"__import__('numpy').array({inner}, {value.get('dtype')!r})"
         spellings = {
             "state": value.get("path"),
             "torch": f"torch.{value.get('name')}",
             "device": "DEVICE" if value.get("text") else "torch.device(DEVICE)",
             "enum": f"{cls}.{value.get('name')}",
             "class": cls,
-            "numpy": f"__import__('numpy').array({inner}, {value.get('dtype')!r}){'[()]' * bool(value.get('scalar'))}",
+            "numpy": f"{array}[()]" if value.get("scalar") else array,
             "ellipsis": "...",
             "Size": f"torch.Size({inner})",
         }
-        return spellings.get(kind) or f"{kind}({'*' * ('parts' in value)}{inner})", value
+        arguments = f"*{inner}" if "parts" in value else inner
+        return spellings.get(kind) or f"{kind}({arguments})", value
 
     def weights(self, folder: Path) -> list[str]:
         """Statements that follow build(). What its own seeded initialisation can stand in for is left to it."""

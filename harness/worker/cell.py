@@ -137,12 +137,12 @@ class CellRun:
         require_axes(case.program, case.first)
         case.answer = shared(self.context.shared, [self.eager_key, "answer"], lambda: case.answer)
 
-    def remember(self, compiled: Observation, compare: Callable[[], Comparison]) -> Comparison:
+    def remember(self, compiled: Observation, compute: Callable[[], Comparison]) -> Comparison:
         """Flag sets that give the very same results need to be judged only once."""
         results = [self.case.answer.digest, compiled.digest(), repr([self.case.first.modes, compiled.modes])]
         arithmetic = [repr(self.case.precision), self.candidate.folds_weights]
         key = [self.eager_key, results, arithmetic, self.job.tolerance, self.job.listed]
-        return shared(self.context.shared, key, compare)
+        return shared(self.context.shared, key, compute)
 
     def run(self) -> Evidence:
         job = self.job
