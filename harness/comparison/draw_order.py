@@ -106,13 +106,25 @@ def results_in_other_orders(case: Case, keys: list[Key]) -> tuple[list[Values], 
     ) <= policy.FEW_DRAWS
 
 
+def explains(eager: object, reordered: object, compiled: object) -> bool:
+    size = distance(eager, compiled)
+    return size > 0 and distance(reordered, compiled) <= policy.LEFT_BY_AN_ORDER * size
+
+
+def resembles_an_order(eager: object, reordered: list[object], compiled: object) -> bool:
+    """Whether compiled is about as far from eager as other orders are, and has moved along with one of them."""
+    if not isinstance(eager, torch.Tensor) or eager.numel() < policy.MANY_RANDOM_ELEMENTS:
+        return False
+    is_in_reach = distance(eager, compiled) <= 2 * max(distance(eager, other) for other in reordered)
+    return is_in_reach and any(share_of(eager, other, compiled) >= policy.MOVED_ALONG for other in reordered)
+
+
 def follow_from_another_order(faults: list[Output], case: Case, compiled: Observation) -> bool:
     """True if an order gives compiled's results. Of many draws, also if the fault resembles an order's effect."""
-    eager = case.first
     call = min(fault.call for fault in faults)
-    faults = [fault for fault in faults if fault.call == call]
-    keys = [(call, fault.path) for fault in faults if fault.role == "output"]
-    if not keys or any(fault.kind != "values" for fault in faults):
+    earliest = [fault for fault in faults if fault.call == call]
+    keys = [(call, fault.path) for fault in earliest if fault.role == "output"]
+    if not keys or any(fault.kind != "values" for fault in earliest):
         return False
     try:
         outcomes, tried_all = results_in_other_orders(case, keys)
@@ -120,18 +132,11 @@ def follow_from_another_order(faults: list[Output], case: Case, compiled: Observ
         trouble(error)
         case.release()
         return False
-
-    def explains(key: Key, values: Values) -> bool:
-        size = distance(eager.values[key], compiled.values[key])
-        return size > 0 and distance(values.get(key), compiled.values[key]) <= policy.LEFT_BY_AN_ORDER * size
-
-    def could_explain(key: Key) -> bool:
-        own = eager.values[key]
-        others = [values.get(key) for values in outcomes]
-        if not torch.is_tensor(own) or own.numel() < policy.MANY_RANDOM_ELEMENTS:
-            return False
-        is_in_reach = distance(own, compiled.values[key]) <= 2 * max(distance(own, other) for other in others)
-        return is_in_reach and any(share_of(own, other, compiled.values[key]) >= policy.MOVED_ALONG for other in others)
-
-    found = any(all(explains(key, values) for key in keys) for values in outcomes)
-    return found or (not tried_all and all(map(could_explain, keys)))
+    expected = case.first.values
+    actual = compiled.values
+    for outcome in outcomes:
+        if all(explains(expected[key], outcome.get(key), actual[key]) for key in keys):
+            return True
+    if tried_all:
+        return False
+    return all(resembles_an_order(expected[key], [one.get(key) for one in outcomes], actual[key]) for key in keys)

@@ -2,14 +2,16 @@
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Optional, Union
 
 from . import policy
 from .evidence import (
+    Bounds,
     Comparison,
     Differences,
     EagerRun,
+    Element,
     Evidence,
     Failure,
     GeneratorTest,
@@ -153,19 +155,25 @@ def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
     if found.elements > 1:
         about = "about " if bounds.estimated else ""
         text += f" ({about}{bounds.unexplained:,} of {found.elements:,} elements are beyond rounding)"
+    return "; ".join([text, *remarks_on_element(worst, bounds, found, run, sides_matter)])
+
+
+def remarks_on_element(
+    worst: Element, bounds: Bounds, found: Differences, run: EagerRun, sides_matter: bool
+) -> Iterator[str]:
     if found.nan[0] != found.nan[1]:
-        text += f"; NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
-    sizes = sorted(abs(float(side)) for side in (worst.compiled, worst.eager))
-    if sizes[0] == 0 < sizes[1] < SMALLEST_NORMAL and "cuda" in run.devices:
-        text += "; one side flushes subnormal numbers to zero, as many GPU kernels do"
-    if worst.reference is not None:
-        off = [abs(float(side) - float(worst.reference)) for side in (worst.compiled, worst.eager)]
-        text += (
-            "; float64 sides with compiled there"
-            if off[0] * policy.EQUAL_ERROR_FACTOR < off[1] and sides_matter
-            else ""
-        )
-    return text + (f"; this is beyond what is left open ({bounds.undefined})" if bounds.undefined else "")
+        yield f"NaNs: {found.nan[1]:,} compiled, {found.nan[0]:,} eager"
+    compiled = float(worst.compiled)
+    eager = float(worst.eager)
+    smaller, larger = sorted([abs(compiled), abs(eager)])
+    if smaller == 0 and 0 < larger < SMALLEST_NORMAL and "cuda" in run.devices:
+        yield "one side flushes subnormal numbers to zero, as many GPU kernels do"
+    if sides_matter and worst.reference is not None:
+        exact = float(worst.reference)
+        if abs(compiled - exact) * policy.EQUAL_ERROR_FACTOR < abs(eager - exact):
+            yield "float64 sides with compiled there"
+    if bounds.undefined:
+        yield f"this is beyond what is left open ({bounds.undefined})"
 
 
 def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> str:

@@ -49,6 +49,38 @@ def find_python(version: Version) -> str:
     return "3.12"  # Works with every release; uv downloads it.
 
 
+def package_of(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
+def install(
+    cached: CachedEnvironment, release: Release, requirements: Requirements, pins: dict[str, str], url: str | None
+) -> None:
+    """`url` is the index of PyTorch's own that has the release, if PyPI is not to serve it."""
+    version = Version(release.version)
+    from_pypi = ["pip", "install", "--quiet", "--python", str(cached.python)]
+    if version.is_prerelease:
+        from_pypi += ["--prerelease", "if-necessary"]
+    from_torchs = [*from_pypi, "--index", url] if url else list(from_pypi)
+    if release.channel == "rc":
+        from_torchs += ["--refresh-package", "torch"]
+    tied = [text for text in requirements if package_of(text) in TIED_TO_TORCH]
+    others = [text for text in requirements if text not in tied]
+    others += [f"{name}=={number}" for name, number in pins.items()]
+    # The compiler imports setuptools, and torch uses numpy, but not every release declares them.
+    beside_torch = ["numpy", "setuptools", *tied]
+
+    uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(cached.folder))
+    uv.run(*from_torchs, "--", f"torch=={version}", *beside_torch, *([] if url else others))
+    if url and others:  # PyTorch's index has old copies of many packages, which would shadow the new.
+        upgraded = set(map(package_of, requirements)) - {"torch", *TIED_TO_TORCH}
+        options = [f"--upgrade-package={name}" for name in upgraded]
+        built = f"torch=={read_contents(str(cached.python))['torch']}"
+        uv.run(*from_pypi, *options, "--", built, *beside_torch, *others, fallback=url)
+    if release.triton:
+        uv.run(*from_torchs, "--no-deps", f"triton=={release.triton}")
+
+
 class Provider:
     def __init__(
         self, indexes: Indexes, note: Callable[[str], None], consent: Callable[[str], bool], budget: int | None = None
@@ -152,39 +184,25 @@ class Provider:
             )
 
     def build(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
-        version = Version(release.version)
-        url = self.indexes.install_url(version, release.channel, self.flavour(release, requirements))
+        url = self.indexes.install_url(Version(release.version), release.channel, self.flavour(release, requirements))
         requirements = asked_for(requirements)
-        self.make_room(SPACE_NEEDED["cpu" if url and url.rstrip("/").endswith("/cpu") else "other"])
-        self.note(f"Installing torch {release.name}{''.join(f', {name}' for name in requirements)} ...")
+        is_cpu_build = url is not None and url.rstrip("/").endswith("/cpu")
+        self.make_room(SPACE_NEEDED["cpu" if is_cpu_build else "other"])
+        self.note(f"Installing {', '.join([f'torch {release.name}', *requirements])} ...")
         shutil.rmtree(cached.folder, ignore_errors=True)
-        pins = cache_folder() / "pins" / f"{digest_of(sorted(requirements))}.json"
-        install = ["pip", "install", "--quiet", "--python", str(cached.python)]
-        install += ["--prerelease", "if-necessary"] if version.is_prerelease else []
-        from_torchs = [*install, *(["--index", url] if url else [])]
-        from_torchs += ["--refresh-package", "torch"] if release.channel == "rc" else []
-        names = {text: canonicalize_name(Requirement(text).name) for text in requirements}
-        # The compiler imports setuptools, and torch uses numpy, but not every release declares them.
-        packages = [f"torch=={version}", "numpy", "setuptools", *(t for t in requirements if names[t] in TIED_TO_TORCH)]
-        others = [text for text in requirements if names[text] not in TIED_TO_TORCH]
-        others += [f"{name}=={number}" for name, number in (read_json(pins, dict[str, str]) or {}).items()]
+        # Other releases get the same versions of the requirements, save those tied to torch's.
+        pins_file = cache_folder() / "pins" / f"{digest_of(sorted(requirements))}.json"
+        pins = read_json(pins_file, dict[str, str]) or {}
         try:
             with FileLock(cache_folder() / "uv.lock"):
-                uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(cached.folder))
-                uv.run(*from_torchs, "--", *packages, *([] if url else others))
-                if url and others:  # PyTorch's index has old copies of many packages, which would shadow the new.
-                    newest = [f"--upgrade-package={name}" for name in set(names.values()) - {"torch", *TIED_TO_TORCH}]
-                    built = f"torch=={read_contents(str(cached.python))['torch']}"
-                    uv.run(*install, *newest, "--", built, *packages[1:], *others, fallback=url)
-                if release.triton:
-                    uv.run(*from_torchs, "--no-deps", f"triton=={release.triton}")
+                install(cached, release, requirements, pins, url)
             contents = read_contents(str(cached.python))
         except MachineError:
             shutil.rmtree(cached.folder, ignore_errors=True)
             raise
-        if requirements and not pins.exists():  # Other releases get the same versions, save those tied to torch's.
-            wanted = set(names.values()) - TIED_TO_TORCH
-            write_json(pins, {name: number for name, number in contents["packages"].items() if name in wanted})
+        if requirements and not pins_file.exists():
+            pinned = set(map(package_of, requirements)) - TIED_TO_TORCH
+            write_json(pins_file, {name: number for name, number in contents["packages"].items() if name in pinned})
         write_json(cached.beside("json"), contents)
 
     def let_go(self) -> None:

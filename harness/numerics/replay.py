@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from .noise import Noise, all_finite, unit_roundoff
 from .precision import Precision
 from .rules import classify
 from .rules.asserting import try_on_cpu
-from .rules.base import Call, Kind, whole_numbers
+from .rules.base import Call, Kind, Operator, whole_numbers
 from .rules.pointwise import Arithmetic
 from .rules.random import Draw
 from .rules.undefined import Allocation
@@ -71,6 +71,19 @@ def is_large_and_pointwise(call: Call) -> bool:
     return alike and torch.Tag.pointwise in func.tags and len(torch_private.schema(func).returns) == 1
 
 
+def foreach_parts(op: Operator, args: Sequence[object]) -> list[list[object]]:
+    """The arguments of one call for each tensor of an inexact foreach operator, so that each gets its own error."""
+    if not op.foreach or op.rule.kind is Kind.EXACT or torch_private.schema(op.func).overload_name == "Tensor":
+        return []
+    count = next(len(argument) for argument in args if isinstance(argument, (list, tuple)))
+    if count < 2:
+        return []
+    return [
+        [[argument[index]] if isinstance(argument, (list, tuple)) else argument for argument in args]
+        for index in range(count)
+    ]
+
+
 def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if values is tensor:
         return
@@ -102,11 +115,8 @@ class Replay(torch_private.DispatchMode):
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> Any:
         op = classify(func)
-        # A foreach operator is taken apart, so that each of its tensors gets its own error.
-        count = next(len(a) for a in args if isinstance(a, (list, tuple))) if op.foreach else 0
-        if count > 1 and op.rule.kind is not Kind.EXACT and torch_private.schema(func).overload_name != "Tensor":
-            each = [[[a[i]] if isinstance(a, (list, tuple)) else a for a in args] for i in range(count)]
-            results = [self.dispatch(func, one, kwargs) for one in each]
+        if parts := foreach_parts(op, args):
+            results = [self.dispatch(func, part, kwargs) for part in parts]
             return None if results[0] is None else [result[0] for result in results]
         call = Call(op, args, kwargs, self.precision)
         if self.precision.on_gpu:

@@ -110,28 +110,46 @@ class Survey:
         return text not in self.names and may_be_private(text)
 
 
+def nodes_of(statements: Iterable[ast.stmt]) -> list[ast.AST]:
+    return [node for statement in statements for node in ast.walk(statement)]
+
+
+def keys_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """The strings that serve as names there."""
+    texts = (text_of(operand) for node in nodes for operand in used_as_names(node))
+    return {text for text in texts if text and NAME.fullmatch(text)}
+
+
+def identifiers_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {str(getattr(node, field, None)) for node in nodes for field in ("id", "attr", "name", "arg")}
+
+
+def strings_in(nodes: list[ast.AST]) -> list[str]:
+    """Each once, and without docstrings."""
+    docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr) and is_docstring(node)}
+    texts = (text_of(node) for node in nodes if id(node) not in docstrings)
+    return list(dict.fromkeys(filter(None, texts)))
+
+
 def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] = ()) -> Survey:
     """`sources` are by file name. `roots` are definitions that something outside them uses."""
     trees = {name: ast.parse(code) for name, code in sources.items()}
     everything = [statement for tree in trees.values() for statement in tree.body]
-    used = used_statements(trees.values(), {"build", "DEVICE", "BACKEND", *roots}) if is_bundle else everything
-    state = state_statements(trees["model.py"]) if is_bundle else []
-    in_state = {id(node) for statement in state for node in ast.walk(statement)}
-    nodes = [node for statement in used for node in ast.walk(statement)]
-    operands = (operand for node in nodes if id(node) not in in_state for operand in used_as_names(node))
-    keys = {text for operand in operands if (text := text_of(operand)) and NAME.fullmatch(text)}
-    identifiers = {str(getattr(node, field, None)) for node in nodes for field in ("id", "attr", "name", "arg")}
-    names = frozenset(keys | identifiers)
-
-    all_nodes = [node for statement in everything for node in ast.walk(statement)]
-    docstrings = {id(node.value) for node in all_nodes if isinstance(node, ast.Expr) and is_docstring(node)}
-    texts = (text for node in all_nodes if id(node) not in docstrings and (text := text_of(node)))
+    used = everything
+    in_state: set[ast.AST] = set()
+    if is_bundle:
+        used = used_statements(trees.values(), {"build", "DEVICE", "BACKEND", *roots})
+        in_state = set(nodes_of(state_statements(trees["model.py"])))
+    nodes = nodes_of(used)
+    keys = keys_in(node for node in nodes if node not in in_state)
+    names = keys | identifiers_in(nodes)
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}  # A dict may be passed with `**`.
+    unused = set(map(defined_name, everything)) - set(map(defined_name, used))
     return Survey(
-        names=names,
-        read=frozenset({*keys, *parameters, *(name for statement in used for name in names_read(statement))}),
-        texts=tuple(text for text in dict.fromkeys(texts) if text not in names and may_be_private(text)),
+        names=frozenset(names),
+        read=frozenset(keys.union(parameters, *map(names_read, used))),
+        texts=tuple(text for text in strings_in(nodes_of(everything)) if text not in names and may_be_private(text)),
         classes=frozenset(node.name for node in nodes if isinstance(node, ast.ClassDef)),
-        unused=frozenset(filter(None, {*map(defined_name, everything)} - {*map(defined_name, used)})),
+        unused=frozenset(filter(None, unused)),
         has_numbers=any(map(numbers_in, nodes)),
     )

@@ -22,10 +22,9 @@ def define(writer: BaseWriter, value: object, definition: Definition, hint: str)
     """Quote a function or class. One with a closure is quoted inside a function that makes it."""
     node = definition.node
     source = writer.source
-    own = getattr(node, "name", None)
     defaults = detach_defaults(definition)
     text = source.text(node)
-    own = getattr(node, "name", own)
+    own = getattr(node, "name", None)  # Only now, since quoting it may have renamed it.
     outer = global_names(f"def _():\n{textwrap.indent(text, ' ')}".replace("nonlocal ", "global "))
     enclosed = [name for name in outer if name in definition.scope and name != own]
     if own and not enclosed and own not in source.bound and (source.is_free(own, value) or own == "build_"):
@@ -37,23 +36,29 @@ def define(writer: BaseWriter, value: object, definition: Definition, hint: str)
         source.scratch[name] = value
         source.definitions.append((first_line(node), f"{name} = {text}"))
     else:
-        name = writer.remember(value, source.new_name(own or "function", value))
-        source.scratch[name] = value
-        maker = source.new_name(f"make_{name}", None)
-        body = f"{text}\nreturn {own}" if own else f"return {text}"
-        source.definitions.append(
-            (first_line(node), f"def {maker}({', '.join(enclosed)}):\n{textwrap.indent(body, '    ')}")
-        )
-        given = [writer.write(definition.scope[key], key) for key in models_first(enclosed, definition.scope)]
-        keywords = [f"{key}={text}" for key, text in zip(models_first(enclosed, definition.scope), given)]
-        source.statements.append(spread(f"{name} = {maker}(", keywords, ")"))
-        source.globals.append(name)
-        if definition.function is value:
-            writer.roots[name] = lambda: value
+        name = define_with_closure(writer, value, definition, text, enclosed)
     for key in models_first([key for key in outer if key not in enclosed and key != own], writer.catalog.namespace):
         provide(writer, key)
     for attribute, values in defaults.items():
         source.statements.append(f"{name}.{attribute} = {writer.write(values, 'default')}")
+    return name
+
+
+def define_with_closure(
+    writer: BaseWriter, value: object, definition: Definition, text: str, enclosed: list[str]
+) -> str:
+    source = writer.source
+    own = getattr(definition.node, "name", None)
+    name = writer.remember(value, source.new_name(own or "function", value))
+    source.scratch[name] = value
+    maker = source.new_name(f"make_{name}", None)
+    body = textwrap.indent(f"{text}\nreturn {own}" if own else f"return {text}", "    ")
+    source.definitions.append((first_line(definition.node), f"def {maker}({', '.join(enclosed)}):\n{body}"))
+    keywords = [f"{key}={writer.write(definition.scope[key], key)}" for key in models_first(enclosed, definition.scope)]
+    source.statements.append(spread(f"{name} = {maker}(", keywords, ")"))
+    source.globals.append(name)
+    if definition.function is value:
+        writer.roots[name] = lambda: value
     return name
 
 

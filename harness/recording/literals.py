@@ -23,8 +23,8 @@ from ..core.protocol import Context
 from ..numerics.tensors import bitwise_equal, is_plain
 from ..numerics.walk import MODEL_MODULE, member, tensor_slots, walk
 from ..subjects import settings, weights
-from ..subjects.codec import TAG
-from ..subjects.program import Program, is_step_count
+from ..subjects.codec import TAG, StoredCall
+from ..subjects.program import Instance, Program, is_step_count
 from ..subjects.run import Run
 
 ALWAYS_LITERAL = 16
@@ -320,61 +320,79 @@ def differentiated_outputs(program: Program) -> list[list[tuple[str, int]]]:
     return found
 
 
+def registered_tensors(model: object) -> set[int]:
+    """By id."""
+    return set(map(id, (*model.parameters(), *model.buffers()))) if isinstance(model, torch.nn.Module) else set()
+
+
+def loose_paths(instance: Instance) -> list[str]:
+    """Of the tensors that `model.to` would not reach, each once."""
+    registered = registered_tensors(instance.model)
+    slots = [slot for slot in tensor_slots(instance.state()) if not is_step_count(slot)]
+    return list({id(slot.value): slot.path for slot in slots if id(slot.value) not in registered}.values())
+
+
+def entry_of(instance: Instance) -> str:
+    if instance.entry is instance.model:
+        return "model"
+    return "model.forward.__self__" if isinstance(instance.entry, torch.nn.Module) else "model.forward"
+
+
+def shared_storages(speller: Speller) -> set[int]:
+    """The addresses of those that several arguments are views of. The speller is told all views."""
+    arguments = [[call["args"], call["kwargs"]] for call in speller.program.calls]
+    tensors = {id(slot.value): slot.value for slot in tensor_slots(walk(arguments, "calls"))}
+    for tensor in filter(is_plain, tensors.values()):
+        speller.views.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+    return {address for address, views in speller.views.items() if len(views) > 1}
+
+
+def spell_call(
+    speller: Speller, call: StoredCall, shared: set[int], differentiated: list[tuple[str, int]]
+) -> tuple[SpelledCall, StoredCall]:
+    """Also returns the call as the script will make it, which is without its recorded random state."""
+    spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
+    remade = {key: value for key, value in call.items() if key not in ("rng", "device_rng")}
+    speller.exact &= len(remade) == len(call)
+    remade.update({key: made for key, (_, made) in spelled.items() if made})
+    changes = call.get("state", {}).items()
+    state = {path: (speller.spell(value, shared)[0], isinstance(value, torch.Tensor)) for path, value in changes}
+    autocast = speller.program.autocast(call)
+    modes = speller.program.grad_mode(call), str(autocast) if autocast else None
+    return SpelledCall(
+        spelled["args"][0], spelled["kwargs"][0], state, *modes, differentiated, "on_device" in call
+    ), remade
+
+
 def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     settings.apply_shared(job.program.settings)
     program = Program(job.program)
     program.calls = program.calls[: job.calls]
     folder = context.path("variant")
-    shutil.copytree(
-        program.folder, folder, ignore=shutil.ignore_patterns("input.pt", "sd.pt", "results", ".*", "__pycache__")
-    )
+    left_out = shutil.ignore_patterns("input.pt", "sd.pt", "results", ".*", "__pycache__")
+    shutil.copytree(program.folder, folder, ignore=left_out)
     backward = differentiated_outputs(program)
     instance = program.instantiate()
-    model = instance.model
-    registered = (
-        {id(t) for t in (*model.parameters(), *model.buffers())} if isinstance(model, torch.nn.Module) else set()
-    )
-    loose = {
-        id(s.value): s.path
-        for s in tensor_slots(instance.state())
-        if id(s.value) not in registered and not is_step_count(s)
-    }
+    loose = loose_paths(instance)
 
     speller = Speller(program, job.manner, job.put)
     weight_lines = speller.weights(folder)
-    stored = [
-        slot.value for call in program.calls for slot in tensor_slots(walk([call["args"], call["kwargs"]], "call"))
-    ]
-    for tensor in filter(is_plain, {id(tensor): tensor for tensor in stored}.values()):
-        speller.views.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
-    shared = {address for address, views in speller.views.items() if len(views) > 1}
+    shared = shared_storages(speller)
     torch.manual_seed(program.seed)
-    calls = []
-    variant = []
-    for call, outputs in zip(program.calls, backward):
-        spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
-        autocast = program.autocast(call)
-        speller.exact &= not {"rng", "device_rng"} & call.keys()
-        remade = {key: made for key, (_, made) in spelled.items() if made}
-        variant.append({**{key: value for key, value in call.items() if not key.endswith("rng")}, **remade})
-        changes = call.get("state", {}).items()
-        state = {path: (speller.spell(value, shared)[0], isinstance(value, torch.Tensor)) for path, value in changes}
-        modes = program.grad_mode(call), str(autocast) if autocast else None
-        calls.append(SpelledCall(spelled["args"][0], spelled["kwargs"][0], state, *modes, outputs, "on_device" in call))
-    torch.save({"__calls__": variant}, folder / "input.pt")
+    calls = [spell_call(speller, call, shared, outputs) for call, outputs in zip(program.calls, backward)]
+    torch.save({"__calls__": [remade for _, remade in calls]}, folder / "input.pt")
     if speller.saved:
         torch.save(speller.saved, context.path("saved.pt"))
-    held = "model.forward.__self__" if isinstance(instance.entry, torch.nn.Module) else "model.forward"
-    shape = isinstance(model, torch.nn.Module), bool(registered), list(loose.values())
-    entry = "model" if instance.entry is model else held
     return Spelled(
         weight_lines,
         speller.lines,
-        calls,
-        *shape,
-        entry,
-        speller.restores,
-        speller.exact,
-        bool(speller.saved),
-        speller.holds_real_values,
+        [spelled for spelled, _ in calls],
+        is_module=isinstance(instance.model, torch.nn.Module),
+        has_state=bool(registered_tensors(instance.model)),
+        loose=loose,
+        entry=entry_of(instance),
+        restores=speller.restores,
+        exact=speller.exact,
+        saved=bool(speller.saved),
+        holds_real_values=speller.holds_real_values,
     )

@@ -75,6 +75,13 @@ class CallLog:
         self.outputs.append(output_digests(results))
 
 
+def free_attribute(holder: torch.nn.Module, path: str) -> str:
+    name = re.sub(r"\W+", "_", path).strip("_")
+    while hasattr(holder, name):
+        name += "_"
+    return name
+
+
 @functools.cache
 def mentions_gradients(definition: str) -> bool:
     return PythonNames(definition).mentions("grad")
@@ -198,46 +205,42 @@ class Recording(CallLog):
         self.close_call(call, [] if isinstance(result, types.GeneratorType) else list(walk(result, "out")))
         self.left = {slot.path: self.mark(slot.value) for slot in self.state()}
 
+    def rebuilt_roots(self) -> dict[str, object]:
+        scratch = self.writer.source.scratch
+        return {name: scratch[name] for name in self.writer.roots if name in scratch}
+
+    def loose_tensors(self, model: torch.nn.Module | None) -> list[str]:
+        """The paths of those that the model's sd.pt would not reach, and that build() does not get right by itself."""
+        reached = set() if model is None else set(map(id, model.state_dict(keep_vars=True).values()))
+        roots = self.rebuilt_roots()
+        return [
+            path
+            for key, (rebuilt, saved, path) in self.writer.snapshots.items()
+            if key not in reached and (path in roots or not bitwise_equal(rebuilt, saved))
+        ]
+
     def assemble(self) -> tuple[str, Any]:
         """Return the expression that build() returns, and its value. State outside one model needs a holder."""
-        source = self.writer.source
-        snapshots = self.writer.snapshots
-        made = {name: source.scratch[name] for name in self.writer.roots if name in source.scratch}
-        target = source.evaluate(self.entry) if isinstance(self.target, torch.nn.Module) else None
-
-        def loose(model: Any) -> list[str]:
-            """Tensors that sd.pt would not reach, and that build() does not get right by itself."""
-            reached = (
-                {id(tensor) for tensor in model.state_dict(keep_vars=True).values()} if model is not None else set()
-            )
-            return [
-                path
-                for key, (rebuilt, saved, path) in snapshots.items()
-                if key not in reached and (path in made or not bitwise_equal(rebuilt, saved))
-            ]
-
-        inside = set(target.modules()) if target is not None else set()
-        models = [name for name, value in made.items() if isinstance(value, torch.nn.Module) and value not in inside]
-        if not models and not loose(target):
+        target = self.writer.source.evaluate(self.entry) if isinstance(self.target, torch.nn.Module) else None
+        inside = set() if target is None else set(target.modules())
+        models = {name: value for name, value in self.rebuilt_roots().items() if isinstance(value, torch.nn.Module)}
+        if inside.issuperset(models.values()) and not self.loose_tensors(target):
             return self.entry, target
-        holder = source.new_name("holder", None)
-        source.run(f"{holder} = torch.nn.Module()  # Lets sd.pt, devices and dtypes reach what the code uses.")
-        model = source.scratch[holder]
+        return self.write_holder(models, self.entry if target is None else f"{self.entry}.__call__")
 
-        def label(path: str) -> str:
-            name = re.sub(r"\W+", "_", path).strip("_")
-            while hasattr(model, name):
-                name += "_"
-            return name
-
-        for name, value in made.items():
-            if isinstance(value, torch.nn.Module) and value not in set(model.modules()):
-                source.run(f"{holder}.{label(name)} = {name}")
-        for path in loose(model):
-            is_parameter = isinstance(source.evaluate(path), torch.nn.Parameter)
-            source.run(f"{holder}.register_{'parameter' if is_parameter else 'buffer'}({label(path)!r}, {path})")
-        source.statements.append(f"{holder}.forward = {self.entry}{'.__call__' if target is not None else ''}")
-        return holder, model
+    def write_holder(self, models: dict[str, torch.nn.Module], forward: str) -> tuple[str, torch.nn.Module]:
+        source = self.writer.source
+        name = source.new_name("holder", None)
+        source.run(f"{name} = torch.nn.Module()  # Lets sd.pt, devices and dtypes reach what the code uses.")
+        holder = source.scratch[name]
+        for path, model in models.items():
+            if model not in set(holder.modules()):
+                source.run(f"{name}.{free_attribute(holder, path)} = {path}")
+        for path in self.loose_tensors(holder):
+            kind = "parameter" if isinstance(source.evaluate(path), torch.nn.Parameter) else "buffer"
+            source.run(f"{name}.register_{kind}({free_attribute(holder, path)!r}, {path})")
+        source.statements.append(f"{name}.forward = {forward}")
+        return name, holder
 
     def bundle(self, title: str) -> RecordedBundle:
         if not self.calls:

@@ -19,6 +19,17 @@ from .source import spread
 from .writer import BaseWriter
 
 
+def given_options(optimizer: torch.optim.Optimizer) -> dict[str, object]:
+    """The learning rate, and the other arguments of its constructor that do not have their default."""
+    constructor = type(optimizer).__init__
+    code = getattr(constructor, "__wrapped__", constructor).__code__
+    accepted = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+    rate = {"lr": options["lr"]} if "lr" in options else {}
+    defaults = type(optimizer)([torch.zeros(1)], **rate).defaults
+    return {key: value for key, value in options.items() if key == "lr" or repr(value) != repr(defaults.get(key))}
+
+
 class Writer(BaseWriter):
     def write(self, value: Any, hint: str = "value", name: str | None = None) -> str:
         value = self.catalog.unwrap(value)
@@ -71,33 +82,28 @@ class Writer(BaseWriter):
             raise Refusal(f"{value.__qualname__} is made at run time, so its source cannot be found")
         return None
 
-    def optimizer(self, optimizer: Any) -> str:
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> str:
         """Its state travels with the first call."""
-        code = type(optimizer).__init__
-        code = getattr(code, "__wrapped__", code).__code__
-        accepted = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-        plain = type(optimizer)([torch.zeros(1)], **{k: v for k, v in options.items() if k == "lr"}).defaults
-        options = {key: value for key, value in options.items() if key == "lr" or repr(value) != repr(plain.get(key))}
-        groups = []
-        for group in optimizer.param_groups:
-            own = {
-                key: value
-                for key, value in group.items()
-                if key != "params" and repr(value) != repr(optimizer.defaults.get(key))
-            }
-            identities = list(map(id, group["params"]))
-            owners = (
-                text
-                for live, text in self.known.values()
-                if isinstance(live, torch.nn.Module) and list(map(id, live.parameters())) == identities
-            )
-            owner = next(owners, None)
-            parameters = f"{owner}.parameters()" if owner else self.write(group["params"], "parameter")
-            entries = [f"'params': {parameters}", *(f"{key!r}: {self.write(value, key)}" for key, value in own.items())]
-            groups.append(spread("{", entries, "}") if own or len(optimizer.param_groups) > 1 else parameters)
+        groups = [self.parameter_group(optimizer, group) for group in optimizer.param_groups]
         first = spread("[", groups, "]") if groups[0].startswith("{") else groups[0]
-        return spread(f"{self.write(type(optimizer))}(", [first, *self.arguments((), options)], ")")
+        return spread(f"{self.write(type(optimizer))}(", [first, *self.arguments((), given_options(optimizer))], ")")
+
+    def parameter_group(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> str:
+        """Only its parameters, where it is the only group and has no options of its own."""
+        parameters = self.parameters(group["params"])
+        options = {key: value for key, value in group.items() if key != "params"}
+        own = {key: value for key, value in options.items() if repr(value) != repr(optimizer.defaults.get(key))}
+        if not own and len(optimizer.param_groups) == 1:
+            return parameters
+        entries = [f"{key!r}: {self.write(value, key)}" for key, value in own.items()]
+        return spread("{", [f"'params': {parameters}", *entries], "}")
+
+    def parameters(self, tensors: list[torch.Tensor]) -> str:
+        identities = list(map(id, tensors))
+        for live, expression in self.known.values():
+            if isinstance(live, torch.nn.Module) and list(map(id, live.parameters())) == identities:
+                return f"{expression}.parameters()"
+        return self.write(tensors, "parameter")
 
     def instance(self, value: Any, hint: str, name: str | None) -> str:
         kind = type(value)

@@ -11,6 +11,7 @@ from ..core.verdict import CLEAN, FAILING
 from ..environments.releases import Release
 from ..results.expectations import declared
 from ..results.findings import Status, Verification
+from ..results.record import Record
 from . import search
 from .probing import Prober, why_untestable
 
@@ -111,15 +112,24 @@ class Verifier:
         reason = f"it {what.verdict} on {self.target.name}{'' if repeats else ', though not every time'}"
         if not surprises:
             return self.result("still failing", f"{reason}, as repro.yaml declares", failing=self.target)
+        return self.undeclared_failure(what, reason)
+
+    def clean_after(self, earlier: Release) -> Release | None:
+        """Of the releases between that and the target which should pass, the first and the last are tried."""
+        later = [release for release in self.older if release.order > earlier.order]
+        should_pass = [release for release in later if not self.declared_on(release) & FAILING]
+        for release in dict.fromkeys(should_pass[:1] + should_pass[-1:]):
+            if self.prober([release])[0] == search.CLEAN:
+                return release
+        return None
+
+    def undeclared_failure(self, failure: Record, reason: str) -> Verification:
         earlier = self.reproduced_on()
-        same = earlier and any(r.signature == what.signature for r in self.prober.records[earlier])
+        same = earlier and any(record.signature == failure.signature for record in self.prober.records[earlier])
         if earlier is None or not same:
             unlike = f", unlike the known failure on {earlier.name}" if earlier else ""
             return self.result("new failure", reason + unlike, errors.FINDING, failing=self.target)
-        between = [r for r in self.older if r.order > earlier.order and not self.declared_on(r) & FAILING]
-        clean = next(
-            (r for r in dict.fromkeys(between[:1] + between[-1:]) if self.prober([r])[0] == search.CLEAN), None
-        )
+        clean = self.clean_after(earlier)
         if clean is None:
             reason += f" as on {earlier.name}, which repro.yaml does not declare"
             return self.result("still failing", reason, errors.FINDING, failing=self.target)

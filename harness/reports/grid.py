@@ -91,15 +91,31 @@ class Grid:
     left_out: list[str]
 
 
-def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> Grid:
+def rows_of(records: Sequence[Record]) -> dict[tuple[str, ...], list[Record]]:
     """Rows that were skipped throughout are left to the list of what did not run."""
     machines = machine_labels(records)
-    changed = changed_code(records)
     rows: dict[tuple[str, ...], list[Record]] = {}
     for record in sorted(records, key=lambda record: record.order[2:]):
         where = f"{record.device} ({machines[record.machine['id']]})" if len(machines) > 1 else record.device
         rows.setdefault((where, record.dtype, record.flags), []).append(record)
-    rows = {key: row for key, row in rows.items() if any(record.verdict != "skipped" for record in row)} or rows
+    ran = {key: row for key, row in rows.items() if any(record.verdict != "skipped" for record in row)}
+    return ran or rows
+
+
+def legend_of(records: Sequence[Record], shown: str) -> list[str]:
+    legend = []
+    if any(record.verdict in ("diverges", "rounding", "inconclusive") for record in records):
+        legend.append("Figures are the largest absolute difference from eager.")
+    if CONFIRMED in shown:
+        legend.append(f"{CONFIRMED} Confirmed in a new interpreter with an empty cache.")
+    if SAME_CODE in shown:
+        legend.append(f"{SAME_CODE} This flag set had no effect: the generated code is the same as with default.")
+    return legend
+
+
+def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> Grid:
+    changed = changed_code(records)
+    rows = rows_of(records)
     columns: dict[str, list[Record]] = {}
     for record in records:
         columns.setdefault(record.env, []).append(record)
@@ -117,16 +133,9 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
         by_env = {record.env: record for record in rows[key]}
         body.append([*key, *(cell(by_env.get(env)) for env in kept_columns)])
     shown = "".join(text for row in body for text in row[3:])
-    legend = {
-        "Figures are the largest absolute difference from eager.": any(
-            r.verdict in ("diverges", "rounding", "inconclusive") for r in records
-        ),
-        f"{CONFIRMED} Confirmed in a new interpreter with an empty cache.": CONFIRMED in shown,
-        f"{SAME_CODE} This flag set had no effect: the generated code is the same as with default.": SAME_CODE in shown,
-    }
     dropped = {"row": len(rows) - len(kept_rows), "release": len(columns) - len(kept_columns)}
     return Grid(
         markdown.table(["device", "dtype", "flags", *kept_columns], body),
-        [text for text, applies in legend.items() if applies],
+        legend_of(records, shown),
         [f"{words.count(number, name)} of the grid (the least alarming)" for name, number in dropped.items() if number],
     )

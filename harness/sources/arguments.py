@@ -45,40 +45,74 @@ def add_path(request: Arguments, path: Path, argument: str, problems: list[str])
         )
 
 
+def scripts_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("[!._]*")) if path.suffix in SUFFIXES and path.is_file()]
+
+
+def is_path(argument: str) -> bool:
+    """A file system refuses to be asked about a name that is too long."""
+    return 0 < len(argument) < 1000 and Path(argument).exists()
+
+
+def everything_in(repros: Path, problems: list[str]) -> Arguments:
+    """Without any bundle there, the current folder may be one."""
+    folders = bundles_in(repros)
+    if not folders and is_bundle(Path()):
+        folders = [Path()]
+    scripts = scripts_in(repros)
+    if not folders and not scripts:
+        problems.append(
+            f"there is no bundle in {repros}/. Name a script or a bundle, or start with `repromatrix init`."
+        )
+    return Arguments(folders={path: str(path) for path in folders}, scripts={path: str(path) for path in scripts})
+
+
+def with_scripts_by_name(arguments: Sequence[str], repros: Path) -> list[str]:
+    """A script in repros/ can be named as a bundle there can, unless something else has that name."""
+    paths = {path.stem: str(path) for path in scripts_in(repros) if not (repros / path.stem).exists()}
+    return [paths[argument] if argument in paths and not is_path(argument) else argument for argument in arguments]
+
+
+def names_one_of(pattern: str, stems: set[str]) -> bool:
+    """A script's further compiled objects are named stem.2 and so on."""
+    return any(fnmatchcase(stem, pattern) or re.fullmatch(rf"{re.escape(stem)}(\.\d+)?", pattern) for stem in stems)
+
+
+def bundles_selected(selector: str, bundles: dict[str, Path]) -> dict[Path, str]:
+    """Each with the argument that would name it again."""
+    pattern, _, axes = selector.partition("/")
+    if pattern in bundles:
+        return {bundles[pattern]: str(bundles[pattern]) if axes else selector}
+    return {path: str(path) for name, path in bundles.items() if fnmatchcase(name, pattern)}
+
+
+def earlier_argument(name: str, remembered: Callable[[str], str | None]) -> str | None:
+    """The file under which a repro of this name was last run, if that is still there."""
+    argument = remembered(name) if name and not name.startswith(".") else None
+    return argument if argument and Path(argument).expanduser().exists() else None
+
+
 def read_arguments(
     arguments: Sequence[str], repros: Path, remembered: Callable[[str], str | None], problems: list[str]
 ) -> Arguments:
     """`remembered` gives the argument under which a repro of some name was last run."""
-    request = Arguments()
-    scripts = [path for path in sorted(repros.glob("[!._]*")) if path.suffix in SUFFIXES and path.is_file()]
-    loose = {path.stem: str(path) for path in scripts if not (repros / path.stem).exists()}
-    arguments = [
-        loose.get(argument, argument) if not Path(argument[:200]).exists() else argument for argument in arguments
-    ]
-    known = {path.name: path for path in bundles_in(repros)}
     if not arguments:
-        request.folders = {path: str(path) for path in known.values()} or ({Path(): "."} if is_bundle(Path()) else {})
-        request.scripts = {path: str(path) for path in scripts}
-        if not request.folders and not request.scripts:
-            problems.append(
-                f"there is no bundle in {repros}/. Name a script or a bundle, or start with `repromatrix init`."
-            )
-    paths = [argument for argument in arguments if len(argument) < 1000 and Path(argument).exists() and argument]
-    for argument in paths:
+        return everything_in(repros, problems)
+    arguments = with_scripts_by_name(arguments, repros)
+    request = Arguments(selectors=[argument for argument in arguments if not is_path(argument)])
+    for argument in filter(is_path, arguments):
         add_path(request, Path(argument), argument, problems)
-    stems = {path.stem for path in (*request.scripts, *request.zips)} | {path.name for path in request.folders}
-    for argument in (argument for argument in arguments if argument not in paths):
-        head, _, rest = argument.partition("/")
-        names = [head] if head in known else [name for name in known if fnmatchcase(name, head)]
-        given = any(fnmatchcase(stem, head) or re.fullmatch(rf"{re.escape(stem)}(\.\d+)?", head) for stem in stems)
-        earlier = None if names or given or not head or head.startswith(".") else remembered(head)
-        if earlier and Path(earlier).expanduser().exists():
+    given = {path.stem for path in (*request.scripts, *request.zips)} | {path.name for path in request.folders}
+    bundles = {path.name: path for path in bundles_in(repros)}
+    for selector in request.selectors:
+        name = selector.partition("/")[0]
+        if selected := bundles_selected(selector, bundles):
+            request.folders.update(selected)
+        elif names_one_of(name, given):
+            continue
+        elif earlier := earlier_argument(name, remembered):
             add_path(request, Path(earlier).expanduser(), earlier, problems)
-        elif not names and not given:
-            hint = suggest(Path(argument).name, known)
-            problems.append(f"{argument}: there is no such file, folder, bundle or cell. {hint}".strip())
-        request.folders.update(
-            {known[name]: argument if not rest and name == head else str(known[name]) for name in names}
-        )
-        request.selectors.append(argument)
+        else:
+            hint = suggest(Path(selector).name, bundles)
+            problems.append(f"{selector}: there is no such file, folder, bundle or cell. {hint}".strip())
     return request

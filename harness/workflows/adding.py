@@ -71,42 +71,57 @@ def check_free(targets: Sequence[Path]) -> None:
         raise InputError(*(f"{path} exists already. Remove it, or choose another folder with --to." for path in taken))
 
 
+def targets_for(bundles: list[Bundle], to: Path | None, repros: Path) -> list[Path]:
+    """Under a name of the user's, further bundles keep the suffixes by which they differ from the first."""
+    if to is None:
+        return [repros / bundle.name for bundle in bundles]
+    first = bundles[0].name
+    targets = []
+    for number, bundle in enumerate(bundles, 1):
+        suffix = bundle.name.removeprefix(first) if bundle.name.startswith(first) else f".{number}"
+        targets.append(Path(f"{to}{suffix}"))
+    return targets
+
+
+def keep_script(planner: Planner, bundle: Bundle, path: Path) -> None:
+    """An issue's code would be lost where no bundle can be made of it."""
+    check_free([path])
+    write_atomically(path, bundle.code)
+    planner.runner.console.say(f"Its script is saved as {path}.")
+
+
 def add(planner: Planner, source: str, to: Path | None, block: int | None) -> tuple[list[Path], bool]:
     """Returns the new folders, and whether they are all that the source holds."""
-    request = Arguments()
     path = Path(source)
-    meta = None
-    is_script = path.suffix.lower() in SUFFIXES and path.is_file()
     if not source.startswith(("https://", "http://")) and not path.is_file():
         raise InputError(
             f"{source}: there is no such file. Give a script, a saved issue, a zip or a GitHub issue's URL."
         )
     check_free([to] if to else [])
-    if path.suffix.lower() == ".zip" and path.is_file():
-        request.zips[path] = source
+    suffix = path.suffix.lower() if path.is_file() else ""
+    if suffix == ".zip":
+        meta = None
+        request = Arguments(zips={path: source})
     else:
-        path, meta = (path, ReproFile()) if is_script else script_of_issue(planner.runner, source, block)
+        path, meta = (path, ReproFile()) if suffix in SUFFIXES else script_of_issue(planner.runner, source, block)
         check_free([] if to else [planner.repros / path.stem])
-        request.scripts[path] = source
+        request = Arguments(scripts={path: source})
+
     bundles, not_imported = planner.bundles(planner.axes(), request)
     if not bundles:
         raise nothing_imported(not_imported, f"{source}: no bundle was made.")
-    if bundles[0].is_script_only and not is_script:  # The issue's code would otherwise be lost.
-        check_free([kept := to.with_name(f"{to.name}.py") if to else planner.repros / path.name])
-        write_atomically(kept, bundles[0].code)
-        planner.runner.console.say(f"Its script is saved as {kept}.")
-    bundles[0].require_files()
-    if (script := bundles[0].script) and script.unrecorded:
-        planner.runner.console.say(f"{source}: not all of it could be recorded: {script.unrecorded}.")
-    first = bundles[0].name
-    suffixes = [b.name.removeprefix(first) if b.name.startswith(first) else f".{n}" for n, b in enumerate(bundles, 1)]
-    targets = [
-        Path(f"{to}{suffix}") if to else planner.repros / b.name for b, suffix in zip(bundles, suffixes, strict=True)
-    ]
+    first = bundles[0]
+    if first.is_script_only and suffix not in SUFFIXES:
+        keep_script(planner, first, to.with_name(f"{to.name}.py") if to else planner.repros / path.name)
+    first.require_files()
+    unrecorded = first.script.unrecorded if first.script else None
+    if unrecorded:
+        planner.runner.console.say(f"{source}: not all of it could be recorded: {unrecorded}.")
+    targets = targets_for(bundles, to, planner.repros)
     check_free(targets)
     for bundle, target in zip(bundles, targets, strict=True):
         copy_bundle(bundle, target, meta)
-    return targets, not not_imported and not (script and script.unrecorded)
+    return targets, not not_imported and not unrecorded
 
 
 def init(folder: Path, releases: Sequence[str]) -> list[Path]:

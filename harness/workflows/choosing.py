@@ -1,5 +1,7 @@
 """Choosing the one cell that a command about a failure works on."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..cells.cell import Cell
@@ -29,40 +31,53 @@ def one_repro(planner: Planner, argument: str) -> Plan:
     return replace(plan, cells=cells)
 
 
+def stored_failures(runner: Runner, cells: list[Cell]) -> Iterator[Cell]:
+    """The cells, on each published release where their combination has failed before."""
+    by_combination = {cell.combination: cell for cell in cells}
+    for record in runner.store.records(Subject.of(cells[0].bundle)):
+        is_published = record.env == record.torch
+        if record.verdict in FAILING and is_published and record.combination in by_combination:
+            yield replace(by_combination[record.combination], release=Release.of(record.torch))
+
+
+def declared_failures(runner: Runner, cells: list[Cell]) -> Iterator[Cell]:
+    expected = cells[0].bundle.meta.expected
+    versions = runner.pool.provider.indexes.versions() if expected else []
+    for version, cell in itertools.product(versions, {cell.combination: cell for cell in cells}.values()):
+        moved = replace(cell, release=Release.of(version))
+        if declared(expected, moved) in FAILING and not obstacle(moved, runner.pool.machine):
+            yield moved
+
+
 def known_failures(runner: Runner, plan: Plan) -> list[Cell]:
-    """Where stored results, or else repro.yaml, place a failure. Axes from the command line are kept to."""
+    """The newest cell in which stored results, or else repro.yaml, place a failure. It keeps to the command line."""
     if plan.overrides.releases or plan.by_id:
         return []
-    first = plan.cells[0]
-    combinations = {cell.combination: cell for cell in plan.cells}
-    stored = [r for r in runner.store.records(Subject.of(first.bundle)) if r.verdict in FAILING and r.env == r.torch]
-    failed = [record for record in stored if record.combination in combinations]
-    found = [replace(combinations[record.combination], release=Release.of(record.torch)) for record in failed]
-    if not found and first.bundle.meta.expected:
-        offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
-        tried = (replace(cell, release=release) for release in offered for cell in combinations.values())
-        found = [
-            c
-            for c in tried
-            if declared(first.bundle.meta.expected, c) in FAILING and not obstacle(c, runner.pool.machine)
-        ]
-    return sorted(found, key=lambda cell: cell.release.order, reverse=True)[:1]
+    cells = list(plan.cells)
+    failures = list(stored_failures(runner, cells)) or list(declared_failures(runner, cells))
+    return sorted(failures, key=lambda cell: cell.release.order, reverse=True)[:1]
+
+
+def is_likely_to_fail(runner: Runner, cell: Cell) -> bool:
+    stored = runner.stored(cell)
+    verdict = stored.verdict if stored else declared(cell.bundle.meta.expected, cell)
+    return verdict in FAILING and not obstacle(cell, runner.pool.machine)
+
+
+def batches_to_try(runner: Runner, plan: Plan) -> list[list[Cell]]:
+    """One cell that is likely to fail, and then each release's, the newest first."""
+    newest_first = sorted(plan.cells, key=lambda cell: cell.release.order, reverse=True)
+    likely = [cell for cell in newest_first if is_likely_to_fail(runner, cell)]
+    by_release: dict[Release, list[Cell]] = {}
+    for cell in newest_first:
+        by_release.setdefault(cell.release, []).append(cell)
+    return [likely[:1] or known_failures(runner, plan), *by_release.values()]
 
 
 def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     """A failing cell on the newest release that has one; else the one that differs most."""
-    cells = plan.cells
-    expected = plan.cells[0].bundle.meta.expected
-    newest_first = sorted(cells, key=lambda cell: cell.release.order, reverse=True)
-    known = [(c, r.verdict if (r := runner.stored(c)) else declared(expected, c)) for c in newest_first]
-    likely = [cell for cell, verdict in known if verdict in FAILING and not obstacle(cell, runner.pool.machine)]
     seen: list[tuple[Cell, Record]] = []
-    releases = dict.fromkeys(cell.release for cell in newest_first)
-    rounds = [
-        likely[:1] or known_failures(runner, plan),
-        *([c for c in cells if c.release == release] for release in releases),
-    ]
-    for batch in filter(None, rounds):
+    for batch in filter(None, batches_to_try(runner, plan)):
         seen += zip(batch, runner.run(batch), strict=True)
         if failing := [pair for pair in seen if pair[1].verdict in FAILING]:
             return failing[0]

@@ -17,6 +17,7 @@ from ..config.bundle import Bundle, Script, load_bundle, write_meta
 from ..config.document import Document
 from ..config.schema import ReportedOn, ReproFile
 from ..core import script_words, words
+from ..core.evidence import ScriptRun
 from ..core.failures import UnprotectedFiles
 from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
@@ -66,6 +67,13 @@ class GivenScript:
         document = Document(self.argument)
         script = Script(known.spec, self.requirements, known.unrecorded, recorded=False)
         return Bundle(self.name, folder, self.argument, meta, self.spec.text, "", 0, document, script)
+
+
+def why_nothing_compiles(spec: ScriptSpec, seen: ScriptRun) -> str:
+    ends_without_compiling = not seen.compiled and not seen.ending.status
+    if ends_without_compiling and (line := compiles_on(spec.text)):
+        return f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
+    return script_words.no_calls(seen)
 
 
 class Importer:
@@ -159,11 +167,10 @@ class Importer:
             with contextlib.suppress(InputError):
                 return self.attempt(release, replace(spec, pretend_gpu=True))
         # Compiling ahead of any call may fail by itself.
-        if not (seen.calls and not seen.ending.status) and not (seen.compiled and self.has_answer_compiled(cell)):
+        runs_its_calls = seen.calls and not seen.ending.status
+        if not runs_its_calls and not (seen.compiled and self.has_answer_compiled(cell)):
             self.runner.show_last_output(self.source.name, seen)
-            line = None if seen.compiled or seen.ending.status else compiles_on(spec.text)
-            unreached = f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
-            raise InputError(f"{unreached if line else script_words.no_calls(seen)}{script_words.caveats(seen)}.")
+            raise InputError(f"{why_nothing_compiles(spec, seen)}{script_words.caveats(seen)}.")
         why = manifest.unrecorded or "no call through torch.compile returned in its own process"
         return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
 

@@ -93,31 +93,35 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
     return found, not plan.not_imported
 
 
+def run_on_each(planner: Planner, names: list[str], arguments: Sequence[str]) -> dict[str, list[Record]]:
+    """The same combinations on each of these releases."""
+    releases = {name: named_releases(planner, "neither a results folder nor a release", [name])[-1] for name in names}
+    chosen = list(dict.fromkeys(releases.values()))
+    plan = replace(planner, releases=chosen).plan(arguments)
+    combinations = {(cell.repro, cell.combination): cell for cell in plan.cells}.values()
+    cells = [replace(cell, release=release) for release in chosen for cell in combinations]
+    records = planner.runner.run_and_confirm(cells)
+    write_reports(planner.runner.store, plan.project)
+    return {name: [record for record in records if record.env == release.name] for name, release in releases.items()}
+
+
+def stored_records(store: Store, arguments: Sequence[str]) -> list[Record]:
+    records: list[Record] = []
+    for subject, own in load_results(store):
+        if not arguments or subject.name in arguments or subject.argument in arguments:
+            records += own
+    return records
+
+
 def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.Change]:
     """Each side is a results folder, which is only read, or a release, which is run."""
-    runner = planner.runner
     names = [side for side in sides if not Path(side).is_dir()]
     if missing := [name for name in names if "/" in name]:
         raise InputError(f"{missing[0]}: there is no such results folder.")
-    releases = {name: named_releases(planner, "neither a results folder nor a release", [name])[-1] for name in names}
-    ran: dict[str, list[Record]] = {}
-    if releases:
-        chosen = list(dict.fromkeys(releases.values()))
-        plan = replace(planner, releases=chosen).plan(arguments)
-        combinations = {(cell.repro, cell.combination): cell for cell in plan.cells}.values()
-        cells = [replace(cell, release=release) for release in chosen for cell in combinations]
-        records = runner.run_and_confirm(cells)
-        ran = {name: [record for record in records if record.env == release.name] for name, release in releases.items()}
-        write_reports(runner.store, plan.project)
-
-    def stored(side: str) -> list[Record]:
-        results = load_results(Store(Path(side), runner.console.note))
-        asked = (
-            found for subject, found in results if not arguments or {subject.name, subject.argument} & {*arguments}
-        )
-        return [record for found in asked for record in found]
-
-    return difference.diff(*(ran[side] if side in ran else stored(side) for side in sides))
+    records = run_on_each(planner, names, arguments) if names else {}
+    for folder in set(sides) - set(names):
+        records[folder] = stored_records(Store(Path(folder), planner.runner.console.note), arguments)
+    return difference.diff(records[sides[0]], records[sides[1]])
 
 
 def expect(planner: Planner, arguments: Sequence[str]) -> list[str]:

@@ -24,23 +24,35 @@ from .choosing import failing_cell, one_repro, representative_cell
 from .planning import Plan, Planner
 
 
-def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_too: bool = False) -> Release | None:
-    """The newest on which this combination passed here; else, if asked, one that repro.yaml implies does."""
-    place = (*cell.combination, runner.machine["id"])
-    stored = runner.store.records(Subject.of(cell.bundle))
+def newest_that_passed(runner: Runner, cell: Cell, others: Sequence[Cell]) -> Release | None:
+    """Of the installed releases on which this combination passed on this machine."""
     named = {other.env: other.release for other in others}
-    passed = [r for r in stored if r.verdict in CLEAN and (*r.combination, r.machine["id"]) == place]
-    found = [named.get(r.env) or Release.of(r.torch) for r in passed if r.env in named or r.env == r.torch]
-    found = [r for r in found if r.name != cell.env and runner.pool.provider.exists(r, cell.requirements)]
-    if found or not declared_too or cell.release.python or declared(cell.bundle.meta.expected, cell) not in FAILING:
-        return found[-1] if found else None
-    later = [
-        replace(cell, release=Release.of(version))
-        for version in newest_patches(runner.pool.provider.indexes.versions())
-    ]
-    later = [c for c in later if c.release.order > cell.release.order]
-    later = [c for c in later if declared(cell.bundle.meta.expected, c) not in FAILING]
-    return next((c.release for c in later[-1:] if runner.run([c])[0].verdict in CLEAN), None)
+    for record in reversed(runner.store.records(Subject.of(cell.bundle))):
+        is_same_place = record.combination == cell.combination and record.machine["id"] == runner.machine["id"]
+        can_be_named = record.env in named or record.env == record.torch
+        if record.verdict not in CLEAN or not is_same_place or not can_be_named:
+            continue
+        release = named.get(record.env) or Release.of(record.torch)
+        if release.name != cell.env and runner.pool.provider.exists(release, cell.requirements):
+            return release
+    return None
+
+
+def newest_declared_clean(runner: Runner, cell: Cell) -> Release | None:
+    """A later one in which repro.yaml declares no failure, if the cell does pass there."""
+    expected = cell.bundle.meta.expected
+    if cell.release.python or declared(expected, cell) not in FAILING:
+        return None
+    for version in reversed(newest_patches(runner.pool.provider.indexes.versions())):
+        later = replace(cell, release=Release.of(version))
+        if later.release.order > cell.release.order and declared(expected, later) not in FAILING:
+            return later.release if runner.run([later])[0].verdict in CLEAN else None
+    return None
+
+
+def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_too: bool = False) -> Release | None:
+    passed = newest_that_passed(runner, cell, others)
+    return newest_declared_clean(runner, cell) if passed is None and declared_too else passed
 
 
 def keep_script(runner: Runner, subject: Subject, export: Export, key: str | None, minimised: bool = False) -> Path:
