@@ -6,6 +6,7 @@ cell on a tiny one. With another checkout of this project, its figures stand bes
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,8 +20,8 @@ MODELS = ("x.relu() + 1", "(x.sin() * 2 + 1).sum(1)", "torch.sigmoid(x * 1.7) * 
 
 def importing(checkout: Path, folder: Path) -> dict[str, str]:
     """Variables under which `repromatrix` is that checkout's."""
-    folder.mkdir()
-    (folder / "repromatrix").symlink_to(checkout.absolute() / "harness")
+    shutil.copytree(checkout / "harness", folder / "repromatrix")
+    shutil.copytree(checkout / "templates", folder / "templates")
     return {**os.environ, "PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1"}
 
 

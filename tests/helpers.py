@@ -108,6 +108,7 @@ def python(release=NEW):
 def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
     variables = {**os.environ, "PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain")}
+    variables.pop("TORCHINDUCTOR_VEC_ISA_OK", None)
     command = [python(release), "-c", HEADER + textwrap.dedent(code)]
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -119,6 +120,8 @@ def import_torch():
     release = NEW if sys.version_info >= (3, 11) else OLD
     sys.path.append(str(next(Path(python(release)).parents[1].glob("lib/*/site-packages"))))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "plain")
+    # Otherwise every process that compiles first starts several more, each of which imports torch.
+    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     with mock.patch.object(sys, "dont_write_bytecode", False):
         __import__("repromatrix.worker.cell")
 

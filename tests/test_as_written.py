@@ -5,7 +5,7 @@ import re
 import textwrap
 
 import pytest
-from helpers import CACHE, HEADER, NEW, OLD, cells, cli, cli_json
+from helpers import CACHE, HEADER, NEW, cells, cli, cli_json
 
 pytestmark = pytest.mark.workers
 FAST = "import functools\nfast = functools.partial(torch.compile, backend='eager')\nx = torch.arange(1.0, 65.0)\n"
@@ -265,7 +265,7 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     assert CASES["accepts"][0] in page
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
         assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
-    assert "only the script as written" in cli("explain", "leaves_mode.py", *options[1:], cwd=folder, status=3).stderr
+    assert "only the script as written" in cli("explain", "stale.py", *options[1:], cwd=folder, status=3).stderr
     assert "new failure: it diverges" in cli("verify", *options, cwd=folder, status=1).stdout
 
 
@@ -320,15 +320,16 @@ def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tm
         for number, source in enumerate(sources)
     ]
 
-    def run(**env):
-        found = cells(*scripts, "--torch", OLD, "--no-script", cwd=tmp_path / "here", env=env, process=bool(env))
+    def run(chosen=scripts, **env):
+        found = cells(*chosen, "--torch", NEW, "--no-script", cwd=tmp_path / "here", env=env, process=bool(env))
         return [(cell["verdict"], cell["cached"]) for cell in found.values()]
 
     assert run() == [("identical", False)] * 7
     assert run() == [("identical", True)] * 6 + [("identical", False)]
     for _, path, text in SOURCES.values():
         (tmp_path / path).write_text(text)
-    assert run(TZ="wrong") == [("diverges", False)] * 7
+    assert run() == [("diverges", False)] * 5 + [("identical", True), ("diverges", False)]
+    assert run(scripts[5:6], TZ="wrong") == [("diverges", False)]
 
 
 def test_a_notebook_runs(tmp_path):

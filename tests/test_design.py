@@ -1,23 +1,29 @@
 """Only `judge` makes a verdict, and only `examine` runs two sides. pyproject.toml has import contracts for it too."""
 
 import ast
+import functools
 
 from helpers import ROOT
 
 SOURCE = ROOT / "harness"
 
 
-def files_that_call(is_wanted):
-    return {
-        path.relative_to(SOURCE).as_posix()
+@functools.cache
+def all_calls():
+    return [
+        (path.relative_to(SOURCE).as_posix(), node)
         for path in SOURCE.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Call) and is_wanted(node)
-    }
+        if isinstance(node, ast.Call)
+    ]
+
+
+def files_that_call(is_wanted):
+    return {file for file, call in all_calls() if is_wanted(call)}
 
 
 def calls_of(name):
-    return files_that_call(lambda call: ast.unparse(call.func).rpartition(".")[2] == name)
+    return files_that_call(lambda call: name in (getattr(call.func, "id", None), getattr(call.func, "attr", None)))
 
 
 def packages(files):
@@ -41,6 +47,9 @@ def test_no_verdict_is_written_into_anything_afterwards():
 
 
 def test_only_the_comparison_compares_two_sides():
+    def runs_candidate(call):
+        return getattr(call.func, "attr", None) == "run" and ast.unparse(call.func.value).endswith("candidate")
+
     assert packages(calls_of("CompareOptions")) == {"comparison"}
     assert packages(calls_of("ReplayCheck") | calls_of("check_last_digits")) == {"numerics"}
-    assert packages(files_that_call(lambda call: ast.unparse(call.func) == "candidate.run")) == {"comparison"}
+    assert packages(files_that_call(runs_candidate)) == {"comparison"}

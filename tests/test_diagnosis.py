@@ -53,7 +53,8 @@ def test_triage_goes_from_a_script_to_a_cause_a_minimal_script_and_an_issue(tmp_
     ("program", "operations", "most_runs", "shape"),
     [
         # One run names the step, and the next two try it at its smallest, with and without the settings.
-        ("x.sin().mul(2).sub(0.5).relu().tanh().add(1).exp()", 7, 4, [2, 2]),
+        # Two more show that the original and the reduction both need inductor.
+        ("x.sin().mul(2).sub(0.5).relu().tanh().add(1).exp()", 7, 6, [2, 2]),
         # Halves first. Only the last row is wrong, so the hoped-for smallest draft must not be taken.
         ("torch.cat([x * 0 + 2**30, x[:1]])" + ".neg().neg()" * 8 + ".relu()", 21, 24, [65, 2]),
     ],

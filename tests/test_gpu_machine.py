@@ -7,12 +7,13 @@ import pytest
 from helpers import MACHINE, NEW, cells, cli, evidence, record, subject, write_bundle
 from packaging.version import Version
 from repromatrix.core.evidence import Failure, Stage
-from repromatrix.core.jobs import SpelledCall
+from repromatrix.core.jobs import Spelled, SpelledCall
 from repromatrix.core.judge import judge
 from repromatrix.environments import machine
 from repromatrix.environments.index import Indexes
 from repromatrix.environments.releases import Release
 from repromatrix.errors import MachineError
+from repromatrix.export.check import Check
 from repromatrix.export.script import call_lines
 from repromatrix.hosts.execution.obstacles import device_obstacle
 from repromatrix.hosts.execution.sandbox import gpu_files
@@ -103,8 +104,9 @@ def test_the_sandbox_gets_every_device_file(tmp_path):
 
 def test_an_exported_script_waits_for_its_kernels():
     calls = [SpelledCall("[]", "{}", {}, "none", None, [])]
-    assert call_lines(calls, {}, False, False, "cuda")[-1].startswith("torch.cuda.synchronize()")
-    assert "synchronize" not in "".join(call_lines(calls, {}, False, False, "cpu"))
+    spelled = Spelled([], [], calls, False, False, [], "model", False, True, False)
+    assert call_lines(spelled, Check("death"), {}, "cuda")[-1].startswith("torch.cuda.synchronize()")
+    assert "synchronize" not in "".join(call_lines(spelled, Check("death"), {}, "cpu"))
 
 
 def test_the_interpreter_never_clears_a_bug_that_was_reported_on_cuda():

@@ -18,7 +18,7 @@ def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
         monkeypatch.setattr(getattr(replay if name == "Replay" else reference, name), "dispatch", None)
     found = {name: judge(measured.__wrapped__(*CASES[name][:2])).verdict for name in FAULTY}
     assert {name: verdict for name, verdict in found.items() if verdict not in ("diverges", "inconclusive")} == {}
-    assert "no replay could be run" in judge(measured.__wrapped__(*CASES["reordered_sum"][:2])).reason
+    assert "no replay could be run" in judge(measured.__wrapped__(*CASES["zero_but_for_rounding"][:2])).reason
 
 
 @pytest.mark.slow

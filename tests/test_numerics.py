@@ -160,3 +160,22 @@ def test_an_exception_that_rounding_decides_is_no_divergence():
 def test_eagers_exception_is_not_held_against_the_compiler_after_a_cast():
     code = "f = lambda x: x + 1 if compiling() else x.mm(torch.ones(32, 32, dtype=torch.float32))"
     assert judge(measured(code, "matrix: {dtypes: bfloat16}")).verdict == "broken"
+
+
+def test_rounding_errors_alone_are_no_other_distribution(torch):
+    from repromatrix.comparison.generator import compare_generators
+    from repromatrix.subjects.modes import read_modes
+    from repromatrix.watching.call_case import case_of_call
+
+    def sampler(add_up, share=0.3):
+        def program(x):
+            dropped = torch.nn.functional.dropout(x, share)
+            zero = add_up(dropped - dropped.mean(0))
+            return zero, torch.cat([zero, dropped[0]])
+
+        x = torch.randn(64, 512, generator=torch.Generator().manual_seed(0))
+        return case_of_call(program, (x,), {}, read_modes()).sampler()
+
+    eager = sampler(lambda centred: centred.sum(0))
+    assert compare_generators(eager, sampler(lambda centred: centred[0] * 0), False)[1] == []
+    assert compare_generators(eager, sampler(lambda centred: centred[0] * 0, 0.45), False)[1]

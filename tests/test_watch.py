@@ -45,10 +45,11 @@ def train(torch, x, dropout):
 
 @pytest.mark.parametrize(("dropout", "verdict"), [(0.0, "rounding"), (0.2, "inconclusive")])
 def test_a_job_gets_the_very_results_that_it_would_have(torch, x, dropout, verdict):
+    """With dropout, a new compile stands in for the first call. The first bias's gradient is all rounding error."""
     with repromatrix.watch() as seen:
         watched = train(torch, x, dropout)
     assert all(map(torch.equal, watched, train(torch, x, dropout)))
-    assert verdicts(seen) == [verdict] * 4, seen.results
+    assert verdicts(seen) == ["rounding", *[verdict] * 3], seen.results
 
 
 def test_what_was_compiled_before_is_judged_without_compiling_again_and_is_left_as_it_was(torch, x):

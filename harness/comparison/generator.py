@@ -8,7 +8,8 @@ import torch
 
 from ..core import policy, words
 from ..core.evidence import GeneratorTest, Mismatch, Output
-from ..numerics.envelope import numbers, real_dtype, rms
+from ..core.failures import trouble
+from ..numerics.envelope import finite_rms, numbers, real_dtype, rms
 from ..numerics.observe import Key, Observation
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.run import cotangent
@@ -31,6 +32,7 @@ Gradients = dict[str, torch.Tensor]  # By the path of the tensor that each belon
 def compare_generators(eager: Sampler, compiled: Sampler, has_autocast: bool) -> tuple[GeneratorTest, list[Output]]:
     seen = eager.sample(0)
     keys = [key for key, value in seen.values.items() if numbers(value) is not None][: policy.GENERATOR_RESULTS]
+    keys = without_mere_rounding_errors(keys, seen, eager)
     is_narrow = has_autocast or bool(seen.dtypes & {"float16", "bfloat16"})
     mismatches = compare_distributions(eager, compiled, keys, is_narrow)
     same_mask = None
@@ -41,6 +43,20 @@ def compare_generators(eager: Sampler, compiled: Sampler, has_autocast: bool) ->
     return GeneratorTest(policy.GENERATOR_RUNS, same_mask), faults
 
 
+def without_mere_rounding_errors(keys: list[Key], seen: Observation, eager: Sampler) -> list[Key]:
+    """The gradient of a bias before a normalisation is 0 but for rounding, which each side does in its own way."""
+    try:
+        exact = eager.in_float64(keys).values
+    except Exception as error:
+        trouble(error)
+        return keys
+
+    def vanishes(key: Key) -> bool:
+        return key in exact and finite_rms(exact[key]) < policy.VANISHING_SHARE * finite_rms(seen.values[key])
+
+    return [key for key in keys if not vanishes(key)]
+
+
 def first_real_gradient(seen: Observation, keys: list[Key]) -> Key | None:
     if any(name.startswith("complex") for name in seen.dtypes):
         return None
@@ -49,19 +65,19 @@ def first_real_gradient(seen: Observation, keys: list[Key]) -> Key | None:
 
 def compare_distributions(eager: Sampler, compiled: Sampler, keys: list[Key], is_narrow: bool) -> dict[Key, Mismatch]:
     rounding = policy.FIGURE_ROUNDING_IN_NARROW_TYPES if is_narrow else policy.FIGURE_ROUNDING_IN_WIDE_TYPES
-    expected = figures_of(eager, keys)
-    actual = figures_of(compiled, keys)
+    expected = figures_of(eager, keys, rounding)
+    actual = figures_of(compiled, keys, rounding)
     mismatches = {key: other_distribution(expected[key], actual[key], rounding) for key in keys}
     return {key: mismatch for key, mismatch in mismatches.items() if mismatch}
 
 
-def figures_of(sampler: Sampler, keys: list[Key]) -> dict[Key, Figures]:
+def figures_of(sampler: Sampler, keys: list[Key], rounding: float) -> dict[Key, Figures]:
     figures: dict[Key, Figures] = {key: [] for key in keys}
     for run in range(policy.GENERATOR_RUNS):
         values = sampler.sample(2 * run).values
         others = sampler.sample(2 * run + 1).values  # Each run has its own, so that runs stay independent.
         for key in keys:
-            figures[key].append(figures_of_run(values.get(key), others.get(key)))
+            figures[key].append(figures_of_run(values.get(key), others.get(key), rounding))
     return figures
 
 
@@ -77,14 +93,15 @@ def correlation(left: torch.Tensor, right: torch.Tensor) -> float:
     return float((left * right).mean()) / size if size else 0.0
 
 
-def figures_of_run(value: object, in_other_run: object) -> list[float]:
+def figures_of_run(value: object, in_other_run: object, rounding: float) -> list[float]:
+    """An element that is within rounding of 0 counts as a zero, since one side may get it exactly."""
     values = finite_numbers(value)
     shape = getattr(value, "shape", None) or [1]
     row = max(shape[-1], 1)
     return [
         float(values.mean()),
         rms(values),
-        float((values == 0).double().mean()),
+        float((values.abs() <= rounding * rms(values)).double().mean()),
         correlation(values[:-1], values[1:]),
         correlation(values[:-row], values[row:]),
         correlation(values, finite_numbers(in_other_run)),

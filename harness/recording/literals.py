@@ -312,8 +312,10 @@ class Speller:
 
 def differentiated_outputs(program: Program) -> list[list[tuple[str, int]]]:
     """For each call, the outputs that get a cotangent, with its seed."""
-    seen = Run(program, program.instantiate()).observe()
     found: list[list[tuple[str, int]]] = [[] for _ in program.calls]
+    if "backward" not in map(program.grad_mode, program.calls):
+        return found
+    seen = Run(program, program.instantiate()).observe()
     for call, path in seen.differentiable:
         if program.grad_mode(program.calls[call]) == "backward":
             found[call].append((path, program.seed + zlib.crc32(path.encode())))

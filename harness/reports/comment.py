@@ -29,7 +29,7 @@ def render_comment(subject: Subject, found: Verification, store: Store, project:
         headline=headline(found),
         grid=build_grid(found.records, 12, 10),
         witnesses=list(map(templates.for_template, failing + clean)),
-        facts={record.id: evidence.facts(record) for record in failing + clean},
+        facts={record.id: list(evidence.facts(record)) for record in failing + clean},
         machine=machine_name(machine),
         compiler=machine.get("compiler"),
         code=code if len(code) <= CODE_LIMIT else None,

@@ -203,6 +203,7 @@ class BundleSampler(Sampler):
         build: Callable[[Instance], Callable[..., object]],
         observe: Callable[[Run], Observation],
     ) -> None:
+        self.case = case
         self.program = with_free_draws(case.program, 1)
         self.instance = self.program.instantiate()
         self.function = build(self.instance)
@@ -219,6 +220,9 @@ class BundleSampler(Sampler):
             return self.function(*args, **kwargs)
 
         return self.observe(Run(self.program, self.instance, call, follows=self.start, seed=seed))
+
+    def in_float64(self, wanted: Collection[Key]) -> Observation:
+        return self.case.reference(wanted, None)
 
 
 def state_before_first_call(seen: Observation) -> Observation:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from ..numerics.observe import Observation
+from ..numerics.observe import Key, Observation
 from ..numerics.walk import Slot
 
 Move = Callable[[list[Slot]], None]  # Changes the inputs and the state just before a call.
@@ -16,3 +16,7 @@ class Sampler(abc.ABC):
 
     @abc.abstractmethod
     def sample(self, seed: int, move: Move | None = None) -> Observation: ...
+
+    @abc.abstractmethod
+    def in_float64(self, wanted: Collection[Key]) -> Observation:
+        """Eager's results of the same call, with whatever random numbers."""

@@ -239,3 +239,6 @@ class CallSampler(Sampler):
     def sample(self, seed: int, move: Move | None = None) -> Observation:
         seed_everything(seed, device_in_use())
         return replace(self.case, random=RandomState(), move=move).plain()
+
+    def in_float64(self, wanted: Collection[Key]) -> Observation:
+        return self.case.reference(wanted, None)
