@@ -21,6 +21,9 @@ from .pairing import EagerRuns, Findings, Pairing, mode_faults
 from .replay_check import ReplayCheck
 from .walk import Label
 
+# Bytes. A larger program whose results are all equal is not run in float64 just for a figure that no verdict needs.
+LARGEST_MEASURED = 64 << 20
+
 
 @dataclass(frozen=True)
 class CompareOptions:
@@ -37,10 +40,12 @@ class CompareOptions:
 def compare(side: EagerRuns, compiled: Observation, options: CompareOptions) -> Comparison:
     pairing = Pairing(side, compiled, options.first_call_only)
     wanted = set(pairing.differing)
-    if options.measures_eager:
+    is_worth_measuring = bool(wanted) or pairing.eager.size <= LARGEST_MEASURED
+    if options.measures_eager and is_worth_measuring:
         wanted.update(pairing.equal_numbers()[: options.listed])
-    elif not wanted:
-        return summarise(pairing, Findings(), options)
+    if not wanted:
+        unsteady = pairing.unsteady() if options.measures_eager else set()
+        return summarise(pairing, Findings(unsteady=unsteady), options)
 
     if pairing.differing and (findings := check_last_digits(pairing, wanted)):
         findings.unsteady = pairing.unsteady() if options.measures_eager else set()

@@ -57,6 +57,8 @@ def passes(check: Callable[[], object]) -> bool | None:
 def stock_checks(eager: object, compiled: object, reference: object) -> StockChecks | None:
     if not isinstance(eager, torch.Tensor) or not isinstance(compiled, torch.Tensor):
         return None
+    if eager.dtype == compiled.dtype and passes(lambda: torch.equal(eager, compiled)):
+        return StockChecks(assert_close=True, same=True)
     usable = isinstance(reference, torch.Tensor) and reference.shape == eager.shape
     pairs = blocks(compiled, eager) if eager.shape == compiled.shape else [(compiled, eager)]
     close = passes(lambda: [torch.testing.assert_close(*pair) for pair in pairs])

@@ -38,6 +38,7 @@ class Observation:
     random: bool = False
     streams: list[str] = field(default_factory=list)  # Where each call left the random generators.
     scale: float = 0.0  # The largest RMS of a floating input.
+    size: int = 0  # In bytes: the inputs, state and results of the largest call.
     trains: bool = False  # Whether a call itself changes a parameter.
     has_marks: bool = False
     ran_kernels: bool = False

@@ -8,7 +8,7 @@ import torch
 
 from ..core.evidence import Role
 from ..numerics.observe import Key, Observation, find_aliases, fingerprint, root
-from ..numerics.tensors import dense, dtype_name
+from ..numerics.tensors import dense, dtype_name, is_plain
 from ..numerics.walk import Label, Opaque, Slot, tensor_slots
 from .modes import Modes
 
@@ -28,6 +28,8 @@ class Observer:
         """The dtypes and devices in use, and which of the values now held share memory. Results come first."""
         if self.wanted is not None:
             return
+        size = sum(slot.value.nbytes for slot in tensor_slots(used) if is_plain(slot.value))
+        self.seen.size = max(self.seen.size, size)
         for slot in tensor_slots(used):
             self.seen.dtypes.add(dtype_name(slot.value.dtype))
             self.seen.devices.add(slot.value.device.type)

@@ -38,7 +38,8 @@ torch_private.import_compiler()  # See `perform`.
 
 T = TypeVar("T")
 M_TRIM_THRESHOLD = -1
-M_MMAP_MAX = -4
+M_MMAP_THRESHOLD = -3
+LARGEST_KEPT_BLOCK = 32 << 20  # The most that glibc allows.
 SHARED_LIMIT = 256 << 20
 
 
@@ -67,10 +68,10 @@ def can_be_shared(seen: Observation) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Judging makes many large temporaries, and glibc would hand each back and fault it in again."""
+    """Judging makes many temporaries, and glibc would hand each back and fault it in again."""
     with contextlib.suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
