@@ -1,5 +1,7 @@
 """The worker's side, in this process and on one torch release. Dynamo traces, and nothing is built."""
 
+import itertools
+
 import pytest
 from cases import CASES, IN_WORKERS
 from helpers import write_bundle
@@ -179,3 +181,28 @@ def test_rounding_errors_alone_are_no_other_distribution(torch):
     eager = sampler(lambda centred: centred.sum(0))
     assert compare_generators(eager, sampler(lambda centred: centred[0] * 0), False)[1] == []
     assert compare_generators(eager, sampler(lambda centred: centred[0] * 0, 0.45), False)[1]
+
+
+def test_a_transposed_convolution_may_add_up_in_16_bits_only_where_this_cpu_does(torch):
+    from repromatrix.numerics.compare import CompareOptions, compare
+    from repromatrix.numerics.precision import Precision
+    from repromatrix.subjects.modes import read_modes
+    from repromatrix.watching.call_case import case_of_call
+
+    generator = torch.Generator().manual_seed(0)
+    x, kernel = (torch.randn(shape, generator=generator).bfloat16() for shape in ((8, 1, 9, 9), (1, 1, 3, 3)))
+
+    def place_by_place(x, factor):
+        out = x.new_zeros(8, 1, 11, 11)
+        for row, column in itertools.product((2, 0, 1), repeat=2):
+            out[..., row : row + 9, column : column + 9] += x * kernel[0, 0, row, column]
+        return out * factor
+
+    def faults(factor, **traits):
+        case = case_of_call(lambda x: torch.conv_transpose2d(x, kernel), (x,), {}, read_modes())
+        case.precision = Precision(**traits)
+        compiled = case_of_call(place_by_place, (x, factor), {}, read_modes()).first
+        return compare(case, compiled, CompareOptions()).faulty_outputs
+
+    narrow = {"conv_sums": (torch.bfloat16,)}
+    assert [faults(1), faults(1, **narrow), faults(1.02, **narrow)] == [1, 0, 1]

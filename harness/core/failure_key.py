@@ -24,6 +24,8 @@ class FailureKey:
 
     @classmethod
     def of_fault(cls, fault: Output) -> "FailureKey":
+        if fault.mismatch and fault.kind == "exception":
+            return cls("diverges", f"eager raises {fault.mismatch.eager}")
         return cls("diverges", fault.kind, in_gradient=fault.role == "gradient")
 
     @classmethod

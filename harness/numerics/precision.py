@@ -29,6 +29,7 @@ class Precision:
     atomics: bool = False  # Scattered sums are added in the tensor's own type, in no fixed order.
     split_sums: tuple[torch.dtype, ...] = ()  # The types in which a product's partial sums may be added up.
     on_gpu: bool = False
+    conv_sums: tuple[torch.dtype, ...] = ()  # The types in which a transposed convolution adds up its kernel's places.
 
     def for_operators(self, names: set[str]) -> Precision:
         """cuDNN's TF32 is on by default, and governs convolutions and RNNs alone."""
@@ -56,6 +57,14 @@ def roundoff_of(result: torch.Tensor, exact: torch.Tensor) -> float:
     return TF32 if error > TF32 / 8 else 0.0
 
 
+def adds_up_convolutions_in(dtype: torch.dtype) -> bool:
+    """Where oneDNN lacks a 16-bit type on this CPU, torch's own kernel adds each place's product to the result."""
+    kernel = torch.full((1, 1, 3, 3), torch.finfo(dtype).eps / 4, dtype=dtype, device="cpu")
+    kernel[0, 0, 1, 1] = 1  # Each of the others is lost beside this, unless they are added up in a wider type first.
+    result = torch.conv_transpose2d(torch.ones_like(kernel), kernel)
+    return bool(result[0, 0, 2, 2] != kernel.float().sum().to(dtype))
+
+
 def working_precision(device: str) -> Precision:
     """Ask the switches on a GPU, where Triton may use TF32 though cuBLAS did not; measure on a CPU."""
     if devices.torch_device(device) == "cuda":
@@ -74,4 +83,5 @@ def working_precision(device: str) -> Precision:
         roundoff_of(torch.mm(*values), torch.mm(*values.double())),
         roundoff_of(torch.conv2d(image, kernel), torch.conv2d(image.double(), kernel.double())),
         atomics=device == devices.INTERPRETER,
+        conv_sums=tuple(filter(adds_up_convolutions_in, SPLIT_SUMS)),
     )

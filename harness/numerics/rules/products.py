@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,7 +100,10 @@ class Convolution(Matmul):
         return call.precision.conv
 
     def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
-        return 0
+        """The gradient of a convolution's input is a transposed convolution."""
+        is_transposed = bool(call.bound.get("transposed")) != call.backward
+        places = math.prod(call.bound["weight"].shape[2:])
+        return places if is_transposed and dtype in call.precision.conv_sums and places > 1 else 0
 
     def addend(self, call: Call) -> torch.Tensor | None:
         return call.bound.get("bias")
