@@ -265,7 +265,8 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     assert CASES["accepts"][0] in page
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
         assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
-    assert "only the script as written" in cli("explain", "stale.py", *options[1:], cwd=folder, status=3).stderr
+    refusal = cli("explain", "checks_something_else.py", *options[1:], cwd=folder, status=3).stderr
+    assert "only the script as written" in refusal
     assert "new failure: it diverges" in cli("verify", *options, cwd=folder, status=1).stdout
 
 
