@@ -19,7 +19,7 @@ from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import CompiledObject
 from ..watching.aside import Side, aside, on_side, silenced, this_thread, unnoticed
 from ..watching.call_case import ProgramRaised, generators
-from ..watching.compiling import toolchain_evidence
+from ..watching.compiling import blames_toolchain
 from ..watching.gradients import BackwardPass, BackwardTap
 from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
@@ -135,7 +135,7 @@ class WatchedCall:
         if evidence.comparison and not evidence.comparison.differing_outputs:
             evidence = replace(evidence, proof=self.proof())
         if evidence.failure and evidence.stage is Stage.COMPILED:
-            evidence = replace(evidence, toolchain_broken=toolchain_evidence(evidence.failure).toolchain_broken)
+            evidence = replace(evidence, toolchain_broken=blames_toolchain(evidence.failure))
         result = result_of(evidence, f"the backward pass of {self.place}" if is_backward else self.place, "")
         if result.verdict not in FAILING:
             return result

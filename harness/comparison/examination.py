@@ -10,13 +10,14 @@ from ..core.evidence import Comparison, Evidence, Stage
 from ..numerics.compare import CompareOptions, compare
 from ..numerics.observe import Observation
 from ..subjects.candidate import Candidate
+from ..subjects.case import C
 from .exceptions import examine_candidates_exception, examine_eagers_exception
 from .float64 import with_second_look
 from .losses import measure_losses
 from .randomness import with_random_numbers
 from .request import Request
 from .rewrites import with_accuracy
-from .sides import C, describe_eager, is_training, run_candidate
+from .sides import describe_eager, is_training, run_candidate
 
 
 def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:

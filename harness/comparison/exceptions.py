@@ -16,9 +16,9 @@ from ..numerics.pairing import mode_faults
 from ..numerics.precision import Precision
 from ..numerics.replay import Replay
 from ..subjects.candidate import Candidate
-from ..subjects.case import Case
+from ..subjects.case import C, Case
 from .request import Request
-from .sides import C, describe_eager, run_candidate
+from .sides import describe_eager, run_candidate
 
 
 def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseException, request: Request) -> Evidence:

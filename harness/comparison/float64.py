@@ -13,8 +13,8 @@ from ..numerics.envelope import finite_gap, finite_rms, rms, unequal
 from ..numerics.observe import Key, Observation
 from ..numerics.openness import comparable
 from ..subjects.candidate import Candidate
+from ..subjects.case import C
 from .request import Request
-from .sides import C
 
 WIDEST_TYPES = {"float64", "complex128", "bool", "int64", "int32"}
 

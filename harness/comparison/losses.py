@@ -16,8 +16,7 @@ from ..numerics.observe import Observation
 from ..numerics.precision import Precision
 from ..numerics.replay import Replay
 from ..subjects.candidate import Candidate
-from ..subjects.case import Case
-from .sides import C
+from ..subjects.case import C, Case
 
 REPLAYS = 6  # The band is only shown. No verdict depends on it.
 Curve = list[float]

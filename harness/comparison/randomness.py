@@ -8,12 +8,12 @@ from ..core.evidence import Comparison, Evidence, GeneratorTest, Output, Stage
 from ..core.failures import trouble
 from ..numerics.observe import Observation, unsteady_keys
 from ..subjects.candidate import Candidate
-from ..subjects.case import Case
+from ..subjects.case import C, Case
 from .draw_order import follow_from_another_order
 from .exceptions import examine_candidates_exception
 from .generator import compare_generators
 from .request import Request
-from .sides import C, run_candidate
+from .sides import run_candidate
 
 
 def with_random_numbers(

@@ -12,8 +12,7 @@ from ..numerics.envelope import real_dtype
 from ..numerics.noise import unit_roundoff
 from ..numerics.observe import Observation, unsteady_keys
 from ..subjects.candidate import Candidate
-from ..subjects.case import Case
-from .sides import C
+from ..subjects.case import C, Case
 
 
 def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results: Observation) -> Evidence:

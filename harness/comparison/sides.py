@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 from ..core.evidence import EagerRun
 from ..core.failures import Refusal, Unavailable
 from ..numerics.observe import Observation
 from ..numerics.precision import tf32_state
 from ..subjects.candidate import Candidate
-from ..subjects.case import Case
+from ..subjects.case import C
 from .request import Request
-
-C = TypeVar("C", bound=Case)
 
 
 def run_candidate(case: C, candidate: Candidate[C]) -> Observation:

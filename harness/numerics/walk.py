@@ -13,7 +13,7 @@ import logging
 import operator
 import pathlib
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -241,6 +241,10 @@ def walk_state(model: object, namespace: dict[str, object]) -> Iterator[Slot]:
                     yield from walk(part, attribute(name, key), seen, functools.partial(setattr, value, key))
         else:
             yield from walk(value, global_path(name), seen, item_setter(namespace, name))
+
+
+def argument_slots(args: Sequence[object], kwargs: dict[str, object]) -> list[Slot]:
+    return [*walk(list(args), "args"), *walk(kwargs, "kwargs")]
 
 
 def tensor_slots(slots: Iterator[Slot] | list[Slot]) -> list[Slot]:

@@ -22,7 +22,7 @@ from ..numerics.observe import fingerprint, kind_of_call
 from ..numerics.tensors import Converter, bitwise_equal, digest
 from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
 from ..subjects.codec import TAG, Encoder, StoredCall, library_name, script_class_name
-from ..subjects.device import generator_state, kept_random_state, seed_everything
+from ..subjects.device import device_in_use, generator_state, kept_random_state, seed_everything
 from ..subjects.program import is_step_count, without_compilation
 from . import definitions, global_settings
 from .bundle import RecordedBundle, output_digests
@@ -39,7 +39,7 @@ ROOM_FOR_NEW_KINDS = 1.25  # Times both limits, for calls with a new shape, dtyp
 def undisturbed() -> Iterator[None]:
     """Work on the side, without the program noticing and without its modes applying."""
     with kept_random_state(), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        seed_everything(0x5EED, "cuda" if torch.cuda.is_initialized() else "cpu")
+        seed_everything(0x5EED, device_in_use())
         yield
 
 

@@ -22,10 +22,10 @@ from ..core.jobs import Step, TraceCall, TracedCall, TracedValue
 from ..core.protocol import Context
 from ..numerics.observe import root
 from ..numerics.tensors import Converter, dtype_name, is_plain, tensors_in
-from ..numerics.walk import tensor_slots, walk
+from ..numerics.walk import argument_slots, tensor_slots, walk
 from ..subjects import settings
 from ..subjects.program import Program
-from ..subjects.run import Run, argument_slots
+from ..subjects.run import Run
 from .catalog import Catalog
 from .graph import spell
 from .source import Source

@@ -16,13 +16,13 @@ from ..core.private_text import strings_in
 from ..numerics.observe import Key, Observation, Values, fingerprint, unsteady_keys
 from ..numerics.precision import Precision, working_precision
 from ..numerics.tensors import FLOATS, convert_in_place
-from ..numerics.walk import MODEL_MODULE, tensor_slots
+from ..numerics.walk import MODEL_MODULE, argument_slots, tensor_slots
 from ..torch_private import DispatchMode
 from .case import Case, steps_seen_by
 from .codec import StoredCall
 from .control_flow import plain_control_flow
 from .program import Instance, Program, convert_instance, without_compilation
-from .run import Run, argument_slots
+from .run import Run
 from .sampler import Move, Sampler
 
 StringsOfCalls = Callable[[Program], list[object]]

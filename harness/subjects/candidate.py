@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import Generic, TypeVar
+from typing import Generic
 
 from ..core.evidence import Evidence, Failure, Output
 from ..numerics.observe import Observation
-from .case import Case
+from .case import C, Case
 from .sampler import Sampler
-
-C = TypeVar("C", bound=Case)
 
 
 class Candidate(abc.ABC, Generic[C]):

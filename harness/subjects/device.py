@@ -31,6 +31,10 @@ def prepare(device: str) -> None:
         raise DeviceUnusable(f"torch {torch.__version__} on {device}: {error}") from error
 
 
+def device_in_use() -> str:
+    return "cuda" if torch.cuda.is_initialized() else "cpu"
+
+
 def synchronize(device: str) -> None:
     """A kernel's error surfaces only here."""
     if device != "cpu":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..core.failures import Refusal
 from ..numerics.envelope import finite_rms
 from ..numerics.observe import Key, Observation, fingerprint
 from ..numerics.tensors import convert_in_place, dense, digest, is_plain
-from ..numerics.walk import Slot, gradient_slots, tensor_slots, walk
+from ..numerics.walk import Slot, argument_slots, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
 from .device import generator_state, seed_everything, synchronize
 from .modes import in_float64, in_modes, read_modes
@@ -37,10 +37,6 @@ def random_state(device: str) -> str:
 
 def grad_context(mode: str) -> torch.inference_mode | torch.set_grad_enabled:
     return torch.inference_mode() if mode == "inference" else torch.set_grad_enabled(mode != "none")
-
-
-def argument_slots(args: Sequence[object], kwargs: dict[str, object]) -> list[Slot]:
-    return [*walk(list(args), "args"), *walk(kwargs, "kwargs")]
 
 
 def as_previous(result: Slot) -> Slot:

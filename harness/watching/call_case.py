@@ -18,7 +18,7 @@ from ..numerics.precision import Precision, working_precision
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.case import Case, steps_seen_by
 from ..subjects.control_flow import plain_control_flow
-from ..subjects.device import seed_everything, synchronize
+from ..subjects.device import device_in_use, seed_everything, synchronize
 from ..subjects.modes import Modes, autocasts, in_float64, in_modes, read_modes
 from ..subjects.run import cotangent, random_state
 from ..subjects.sampler import Move, Sampler
@@ -44,10 +44,6 @@ class NoCollectives(DispatchMode):
 def has_other_ranks() -> bool:
     distributed = torch.distributed
     return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
-
-
-def device_in_use() -> str:
-    return "cuda" if torch.cuda.is_initialized() else "cpu"
 
 
 def generators() -> str:

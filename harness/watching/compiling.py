@@ -25,9 +25,9 @@ CompileArguments = dict[str, Any]  # Those of torch.compile.
 MOST_RECOMPILES = 6  # For one watched program, since each takes as long as its own compile did.
 
 
-def toolchain_evidence(failure: Failure) -> Evidence:
+def blames_toolchain(failure: Failure) -> bool | None:
     with on_side(Side.COMPILED):
-        return Evidence(toolchain_broken=is_toolchain_broken(failure))
+        return is_toolchain_broken(failure)
 
 
 class CompileInPlace(Candidate[CallCase]):
@@ -46,7 +46,9 @@ class CompileInPlace(Candidate[CallCase]):
         return self.compiled(case).sampler()
 
     def evidence(self, failure: Failure | None) -> Evidence:
-        return toolchain_evidence(failure) if failure else Evidence(proof=proof_of(torch_private.compile_counters()))
+        if failure:
+            return Evidence(toolchain_broken=blames_toolchain(failure))
+        return Evidence(proof=proof_of(torch_private.compile_counters()))
 
 
 class CompileAfresh(Candidate[CallCase]):
@@ -67,7 +69,7 @@ class CompileAfresh(Candidate[CallCase]):
         return seen
 
     def evidence(self, failure: Failure | None) -> Evidence:
-        return toolchain_evidence(failure) if failure else Evidence(proof=self.proof)
+        return self.in_place.evidence(failure) if failure else Evidence(proof=self.proof)
 
     def repeats(self, case: CallCase, results: Observation) -> bool:
         """Whether it gives these very results with its own random numbers."""

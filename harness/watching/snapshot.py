@@ -31,7 +31,7 @@ from ..core.failures import Refusal
 from ..core.files import is_users
 from ..numerics.clock import as_it_runs_now
 from ..numerics.tensors import Converter, is_plain
-from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, global_path, gradient_slots, walk
+from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, argument_slots, global_path, gradient_slots, walk
 from ..torch_private.compiled_functions import compiled_later, compiles, context_of
 from .side_effects import is_file_being_written, sink_like
 
@@ -256,7 +256,7 @@ class CallObjects:
     leaves: dict[int, torch.Tensor]  # By the number of the tensor in the snapshot.
 
     def inputs(self) -> list[Slot]:
-        return [*walk(list(self.args), "args"), *walk(self.kwargs, "kwargs")]
+        return argument_slots(self.args, self.kwargs)
 
     def state(self) -> list[Slot]:
         seen: dict[int, Any] = {}
