@@ -24,10 +24,11 @@ class Console:
         self.yes = yes
         self.noted: set[str] = set()
         self.lock = threading.Lock()
+        self.step: Callable[[], str] = str  # What goes before each line, for a command of several steps.
 
     def say(self, text: str) -> None:
         with self.lock:
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(self.step() + text), file=sys.stderr, flush=True)
 
     def note(self, text: str) -> None:
         """Say it once."""

@@ -8,6 +8,7 @@ FINDING = 1
 BAD_INPUT = 2
 INCOMPLETE = 3
 INTERRUPTED = 130
+PROBLEMS_SHOWN = 20
 
 # Python drops a KeyboardInterrupt that lands in a finaliser or a weakref callback, so waiting loops check this too.
 interrupted = threading.Event()
@@ -17,7 +18,10 @@ class ReproMatrixError(Exception):
     status = BAD_INPUT
 
     def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
+        shown = list(problems[:PROBLEMS_SHOWN])
+        if hidden := len(problems) - len(shown):
+            shown.append(f"... and {hidden:,} more. Correct these first, and run the command again.")
+        super().__init__("\n".join(shown))
         self.problems = problems
         self.public = str(self)  # The message for JSON, which may be shared.
 

@@ -38,7 +38,7 @@ function plot(outputs) {
     parts.push(make("circle", { class: "eager", cx: x(output.eager_error), cy: y, r: 7 }));
     parts.push(make("circle", { class: "compiled", cx: x(output.compiled_error), cy: y, r: 4 }));
   });
-  const caption = "RMS error against float64. Ring: eager. Dot: compiled. Band: what rounding explains.";
+  const caption = "RMS error against float64. The ring is eager, the dot is compiled, and the band is what rounding explains.";
   const picture = make("svg", { viewBox: `0 0 500 ${bottom + 20}`, role: "img", "aria-label": caption }, ...parts);
   return make("div", {}, picture, make("small", {}, caption));
 }
@@ -67,7 +67,7 @@ function curves(losses) {
     ...panel(138, "compiled minus eager, in the band that rounding alone gives",
       { compiled: (s) => losses.compiled[s] - losses.eager[s] }, [width, (s) => -width(s)]),
     make("text", { x: 60, y: 246 }, "step 0"),
-    make("text", { x: 490, y: 246, "text-anchor": "end" }, String(losses.eager.length - 1)),
+    make("text", { x: 490, y: 246, "text-anchor": "end" }, `step ${losses.eager.length - 1}`),
   );
   return make("div", {}, picture, make("small", {}, losses.note));
 }
@@ -79,7 +79,7 @@ function figures(outputs) {
     o.elements === null ? "n/a" : `${o.differing} of ${o.elements}`,
     figure(o.max_abs), check(o.assert_close), check(o.same),
   ]));
-  return make("table", {}, row("th", ["result", "differing", "max abs", "assert_close", "same"]), ...body);
+  return make("table", {}, row("th", ["result", "elements that differ", "largest difference", "assert_close", "dynamo's same"]), ...body);
 }
 
 function show(cells, chosen) {
@@ -91,7 +91,7 @@ function show(cells, chosen) {
   document.getElementById("detail").replaceChildren(
     make("nav", {}, ...choices),
     make("h2", {}, chosen.id),
-    make("p", {}, make("strong", {}, chosen.verdict), `: ${chosen.reason}.`),
+    make("p", {}, make("strong", {}, chosen.verdict), `. ${chosen.reason}`),
     ...(chosen.outputs.length ? [plot(chosen.outputs), figures(chosen.outputs)] : []),
     ...(chosen.losses ? [curves(chosen.losses)] : []),
     make("p", {}, [...chosen.facts, `Machine: ${chosen.machine}.`].join(" ")),
@@ -113,14 +113,14 @@ function draw() {
     shown += cells.length;
     const entries = envs.map((env) => {
       const here = cells.filter((cell) => cell.env === env), [worst] = here;
-      return make("td", {}, worst ? button(worst, `${worst.verdict} ${worst.amount}`.trim(), () => show(here, worst)) : "");
+      return make("td", {}, worst ? button(worst, worst.amount ? `${worst.verdict} (${worst.amount})` : worst.verdict, () => show(here, worst)) : "");
     });
     body.append(make("tr", {}, make("th", { scope: "row" }, repro.name, make("small", {}, repro.conclusion)), ...entries));
   }
   const head = make("tr", {}, ...["repro", ...envs].map((name) => make("th", { scope: "col" }, name)));
   document.getElementById("grid").replaceChildren(make("thead", {}, head), body);
   document.getElementById("count").textContent = shown
-    ? `${shown} cells. Each entry is the worst of its cells.`
+    ? `${shown} cells match. Each entry shows the worst verdict over devices, dtypes and flags.`
     : "No cell matches these filters.";
 }
 

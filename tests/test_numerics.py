@@ -109,7 +109,7 @@ def test_a_flag_sets_own_option_beats_its_mode(torch, own, expected):
             lambda fn, backend, mode=None, options=None: torch._TorchCompileInductorWrapper(mode, options, None).config,
         )
         exec("\n".join(flags.compiler_statements(settings)), {"torch": torch})
-        patches = eval(flags.compile_call(settings), {"torch": torch, "fn": None, "backend": "inductor"})
+        patches = eval(flags.compile_call(settings, "None"), {"torch": torch})
         assert patches.get("max_autotune", torch._inductor.config.max_autotune) is expected
         assert patches["coordinate_descent_tuning"]
 

@@ -40,9 +40,9 @@ class Result:
         grade = f" ({self.severity})" if self.severity else ""
         lines = [f"{self.verdict}{grade}: {self.place}", " ".join(self.reason.splitlines())]
         if self.verdict in FAILING and isinstance(self._call, KeptCall):
-            lines.append("Its save(FOLDER) writes a bundle, of which `repromatrix triage FOLDER` makes a report.")
+            lines.append("To report it, call its save(FOLDER), and then run `repromatrix triage FOLDER`.")
         elif self and self.resolution:
-            lines.append(f"An error of {words.share(self.resolution)} of a whole result would not have passed.")
+            lines.append(f"An error of {words.share(self.resolution)} in a whole result would have been detected.")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

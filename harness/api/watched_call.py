@@ -32,7 +32,7 @@ OTHER_DRAWS = (
     "it draws other random numbers than eager. To decide it, pass the call to `check`, or set "
     "torch._inductor.config.fallback_random"
 )
-UNTRUE_COPIES = "eager gives other results on a copy of the call than on the call itself, so copies prove nothing"
+UNTRUE_COPIES = "eager gives other results on a copy of the call than on the call itself, so no copy can be used"
 
 
 def rank(result: Result) -> tuple[int, float]:
@@ -108,7 +108,7 @@ class WatchedCall:
     def follow_gradients(self, live: LiveCall, tap: BackwardTap) -> None:
         live.follow_gradients(tap, functools.partial(self.after_backward, live))
         if torch_private.has_compiled_autograd():
-            reason = "compiled autograd leaves no hook by which to follow its gradients"
+            reason = "its gradients cannot be observed under compiled autograd"
             self.note_unjudged(reason, f"the backward pass of {self.place}")
 
     def examine_return(self, live: LiveCall, out: object, modes: Modes, streams: str) -> Evidence | None:

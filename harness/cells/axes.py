@@ -10,6 +10,7 @@ from ..config.document import Document, Location
 from ..config.matrix import Matrix, Overrides
 from ..config.schema import Axes, ReleaseEntry
 from ..core.flags import Settings
+from ..environments.patch_file import Patch
 from ..environments.releases import Release
 from ..errors import InputError, suggest
 from .plan import BundleAxes
@@ -27,6 +28,7 @@ class AxisChooser:
     resolve: Resolver
     problems: list[str]
     common: list[Release] | None = None  # The releases of bundles that name none, once they are known.
+    patch: Patch | None = None
 
     def check(self) -> None:
         if self.problems:
@@ -56,6 +58,10 @@ class AxisChooser:
         return list(found.values())
 
     def releases(self, bundle: Bundle | None = None) -> list[Release]:
+        chosen = self.unpatched_releases(bundle)
+        return [release.with_patch(self.patch) for release in chosen] if self.patch else chosen
+
+    def unpatched_releases(self, bundle: Bundle | None) -> list[Release]:
         own = bundle.meta.matrix.torch if bundle else None
         if bundle and own and not self.overrides.releases:
             for entry in own:

@@ -1,7 +1,7 @@
 """One combination of a bundle, a release, a device, a dtype and a flag set."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Protocol
 
@@ -67,6 +67,11 @@ class Cell:
     def requirements(self) -> tuple[str, ...]:
         """A script's bundle runs where the script does, so that the two share an environment and its kernels."""
         return (*(self.bundle.script or self.bundle.meta).requirements, *devices.packages(self.device))
+
+    def with_settings(self, settings: Settings) -> "Cell":
+        """The cell with exactly these settings, and none of the bundle's own."""
+        meta = self.bundle.meta.model_copy(update={"settings": {}})
+        return replace(self, bundle=replace(self.bundle, meta=meta), flag_set=settings)
 
     def to_json(self) -> dict[str, str]:
         axes = {"torch": self.torch, "env": self.env, "device": self.device, "dtype": self.dtype, "flags": self.flags}

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` stays quick."""
 
 import atexit
+import errno
 import gc
 import os
 import signal
@@ -12,6 +13,12 @@ import click
 from .. import errors
 from ..console import printable
 from . import diagnosis, environments, releases, running, sharing, sources
+
+CANNOT_WRITE: dict[int | None, tuple[str, str]] = {
+    errno.ENOSPC: ("its disk is full", "Free some space, or choose"),
+    errno.EDQUOT: ("your quota on its disk is used up", "Free some space, or choose"),
+    errno.EROFS: ("its disk is read-only", "Choose"),
+}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -49,6 +56,18 @@ def main() -> None:
     sys.exit(execute(sys.argv[1:]))
 
 
+def describe_os_error(error: OSError) -> str:
+    if error.errno not in CANNOT_WRITE:
+        return f"{error.filename or 'repromatrix'}: {error.strerror or error}."
+    from ..files import cache_folder
+
+    problem, remedy = CANNOT_WRITE[error.errno]
+    cache = cache_folder()
+    folder = os.path.dirname(os.path.abspath(error.filename)) if error.filename else f"the results folder or {cache}"
+    option = "REPROMATRIX_CACHE" if folder.startswith(str(cache)) else "--results or REPROMATRIX_CACHE"
+    return f"repromatrix cannot write to {folder}, because {problem}. {remedy} another folder with {option}."
+
+
 def execute(arguments: list[str]) -> int:
     """Returns the exit status."""
     try:
@@ -60,13 +79,13 @@ def execute(arguments: list[str]) -> int:
         print(printable(str(error)), file=sys.stderr)
         status = error.status
     except (KeyboardInterrupt, click.Abort):
-        print("Interrupted. What had finished is kept, and the next run does the rest.", file=sys.stderr)
+        print("Interrupted. What had finished is kept, and the same command continues from there.", file=sys.stderr)
         return errors.INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return errors.INCOMPLETE
     except OSError as error:
-        print(printable(f"{error.filename or 'repromatrix'}: {error.strerror or error}."), file=sys.stderr)
+        print(printable(describe_os_error(error)), file=sys.stderr)
         status = errors.INCOMPLETE
     except Exception:  # Our own bug. Python's status for it, 1, would read as a finding.
         sys.excepthook(*sys.exc_info())

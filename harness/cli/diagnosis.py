@@ -55,10 +55,12 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: objec
             runner.pool.spare_interpreter(runner.cell_task(plan.cells[0]))
         cell, record = choosing.failing_cell(runner, plan)
         clean = scripts.clean_release(runner, cell, plan.cells)
-        found = diagnosis.minimize(runner, cell, record, to.absolute(), budget, clean).finding
+        found = diagnosis.minimize(runner, cell, record, diagnosis.Shrinking(to.absolute(), budget, clean)).finding
         write_reports(planner.runner.store, planner.matrix.folder)
     options.emit(
-        as_json, lambda: {**found, "bundle": str(to)}, lambda: f"{found['code']}\n{found['summary']} Bundle: {to}"
+        as_json,
+        lambda: {**found, "bundle": str(to)},
+        lambda: f"{found['code']}\n{found['summary']} The bundle is in {to}.",
     )
 
 
@@ -71,19 +73,20 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: objec
 def triage(
     repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, budget: float, **shared: object
 ) -> int:
-    """Everything in one go: verdict, release boundaries, cause, a minimal verified script, and issue.md.
+    """Find the verdict, the releases that have the bug, a minimal script and the cause, and write issue.md.
 
-    Exits as `run` does.
+    The report is written after each step, and after Ctrl-C the same command goes on from there. Exits as `run` does.
     """
-    from ..workflows import choosing, diagnosis, releases
+    from ..workflows import choosing, releases
+    from ..workflows.triage import Triage
 
     with options.planner(shared) as planner:
-        # --python promises that nothing is installed, unless a range is asked for as well.
-        offline = no_bisect or (shared["python"] and not first and not last)
-        order = [] if offline else releases.bisect_range(planner, first, last)
+        # --python and --patch are about one build, unless a range is asked for as well.
+        stays = no_bisect or ((shared["python"] or shared["patch"]) and not first and not last)
+        order = [] if stays else releases.bisect_range(planner, first, last)
         if last and not planner.overrides.releases:
             planner = replace(planner, releases=order[-1:])
-        done, texts = diagnosis.triage(planner.runner, choosing.one_repro(planner, repro), order, fast, budget)
+        done, texts = Triage(planner.runner, choosing.one_repro(planner, repro), order, fast, budget).run()
     click.echo(printable("\n".join(texts)))
     return done.status
 

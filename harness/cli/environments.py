@@ -43,6 +43,7 @@ def list_environments(as_json: bool) -> None:
 @envs.command()
 @click.argument("version", metavar="V")
 @options.several("--with", "PACKAGE", "A further package to install.", "requirements")
+@options.patch
 @options.index
 @options.disk_budget
 def path(version: str, **shared: Any) -> None:

@@ -63,9 +63,11 @@ disk_budget = click.option(
     metavar="SIZE",
     help="Remove the least recently used environments to stay within this. Default: 80G.",
 )
+patch = click.option("--patch", type=PATH, metavar="FILE", help="A diff against PyTorch, laid over each release.")
 releases = combine(
     several("--torch", "V", 'A release: 2.14.1, 2.14, ">=2.12", latest, nightly or rc.'),
     several("--python", "EXE", "An interpreter that has torch, used as it is."),
+    patch,
 )
 device = several("--device", "D", "cpu, cuda or triton-interpreter; with --python, also rocm, xpu or mps.")
 axes = combine(

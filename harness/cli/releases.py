@@ -49,7 +49,9 @@ def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json:
 def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, as_json: bool, **shared: object) -> int:
     """Say whether each known bug is fixed in one release, and write a comment for its upstream issue.
 
-    Exit status: 0 all fixed or as declared, 1 a bug is back or new, 3 it could not tell.
+    With --patch, run that release with and without the patch, and write a comment for the pull request.
+
+    Exit status: 0 all fixed or as declared, 1 a bug is back or new or a named one is not fixed, 3 it could not tell.
     """
     from ..core.files import write_atomically
     from ..reports.junit import render_verifications
@@ -63,7 +65,10 @@ def verify(repros: tuple[str, ...], since: tuple[str, ...], junit: Path | None, 
     lines = [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
     rows = [{**vars(one), "comment": str(store.own.place_for(store.of(one.repro) / "comment.md"))} for one in found]
     rows = [{key: value for key, value in row.items() if key != "records"} for row in rows]
-    lines.append(f"Comments: {store.folder}/<repro>/comment.md")
+    if shared["patch"]:
+        lines.append(f"Comment for the pull request: {store.own.place_for(store.folder / 'comment.md')}")
+    else:
+        lines.append(f"Comments for the issues: {store.folder}/<repro>/comment.md")
     options.emit(as_json, lambda: {"repros": rows}, lambda: "\n".join(lines))
     statuses = {one.status for one in found} | (set() if whole else {errors.INCOMPLETE})
     return errors.FINDING if errors.FINDING in statuses else max(statuses)

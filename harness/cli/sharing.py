@@ -13,13 +13,14 @@ from . import options
 @click.argument("repro")
 @click.option("-o", "--output", type=options.PATH, required=True, metavar="FILE.py")
 @click.option("--pytest", is_flag=True, help="Write it as a regression test.")
+@click.option("--upstream", is_flag=True, help="Write that test as PyTorch's own in test/inductor are written.")
 @options.everything
-def export(repro: str, output: Path, pytest: bool, **shared: object) -> int:
+def export(repro: str, output: Path, pytest: bool, upstream: bool, **shared: object) -> int:
     """Write one script that needs only torch, and verify it in a new process."""
     from ..workflows import scripts
 
     with options.planner(shared) as planner:
-        made = scripts.export(planner, repro, output, pytest)
+        made = scripts.export(planner, repro, output, "upstream" if upstream else "pytest" if pytest else "script")
     click.echo(printable(f"Wrote {output} ({made.script.count(chr(10))} lines). {made.status}"))
     return INCOMPLETE if made.problem else 0
 

@@ -55,7 +55,7 @@ def examine_eagers_exception(case: C, candidate: Candidate[C], request: Request)
     if compiled.error is None and (cause := undefined_cause(case, error)):
         return replace(broken, undefined_failure=cause)
     if compiled.error is None and not always_raises(case):
-        reason = f"eager raises {words.exception(failure)}, and compiled returns"
+        reason = f"eager raises {words.exception(failure)}, and the compiled program returns a result"
         return Evidence(cannot_judge=f"{reason}, but so does eager on another run or with other rounding")
     eager = describe_eager(case, candidate, request)
     return replace(candidate.evidence(None), stage=Stage.DONE, eager=eager, comparison=Comparison.of_faults(faults))

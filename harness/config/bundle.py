@@ -57,7 +57,8 @@ class Bundle:
     def require_files(self) -> None:
         if self.script and not self.script.recorded:
             raise NoAnswer(
-                f"{self.argument} has no bundle, which this needs: {self.script.unrecorded}. `run`, `bisect` and "
+                f"{self.argument} could not be recorded as a bundle, "
+                f"and this command needs one: {self.script.unrecorded}. `run`, `bisect` and "
                 "`verify` take the script as it is. For a bundle, write model.py and input.pt (docs/bundles.md), or "
                 "use repromatrix.capture in the program."
             )

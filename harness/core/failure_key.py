@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Optional
 
 from . import words
 from .evidence import Evidence, Failure, Output
@@ -20,7 +19,6 @@ class FailureKey:
     kind: str  # Of the mismatch, or how the compiled side ends.
     in_gradient: bool = False  # Cutting a program turns results into inputs and state into arguments, but not this.
     frames: tuple[str, ...] = ()  # For an exception, the innermost functions.
-    backend: Optional[str] = None  # The first that shows it, and so its stage. That takes further runs to find out.
 
     @classmethod
     def of_fault(cls, fault: Output) -> "FailureKey":

@@ -71,9 +71,11 @@ def write_atomically(path: Path, content: Union[str, bytes]) -> None:
         with open(partial, "wb") as file:
             file.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
         os.replace(partial, path)
-    except BaseException:
-        Path(partial).unlink(missing_ok=True)
-        raise
+    except OSError as error:  # A full disk names no file, and a read-only one names the temporary file.
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,15 @@
 """What a flag means, as Python source. Workers execute the very text that an exported script shows."""
 
+import json
 import re
-from typing import Any
+from typing import Any, Optional
 
 Settings = dict[str, Any]  # A flag set, with the user's own values.
 
 DEFAULT_CANDIDATE = "torch_compile"
 AOT_INDUCTOR = "aot_inductor"
 # torch.export takes only a module.
-AS_MODULE = 'type("Function", (torch.nn.Module,), {"forward": lambda self, *args, **kwargs: fn(*args, **kwargs)})()'
-EXPORT = f"torch.export.export(fn if isinstance(fn, torch.nn.Module) else {AS_MODULE}, args, kwargs)"
+AS_MODULE = 'type("Function", (torch.nn.Module,), {{"forward": lambda self, *args, **kwargs: {0}(*args, **kwargs)}})()'
 CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}
 SETTERS = {
     "threads": "torch.set_num_threads({!r})",
@@ -20,6 +20,7 @@ SETTERS = {
     "torch.fill_uninitialized_memory": "torch.utils.deterministic.fill_uninitialized_memory = {!r}",
 }
 READ_AT_IMPORT = re.compile(r"(PY)?TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|AOT_|INDUCTOR_|NVIDIA_")  # Variables.
+WHAT_IS_COMPARED = ("candidate", "backend")  # No search for a smaller repro drops these.
 ARGUMENTS = ("candidate", "backend", "dynamic", "fullgraph", "mode")
 
 
@@ -61,8 +62,10 @@ def compiler_statements(settings: Settings) -> list[str]:
     return [f"{'.'.join(config_of(key))} = {value!r}" for key, value in compiler_options(settings).items()]
 
 
-def compile_arguments(settings: Settings) -> str:
-    return "".join(f", {key}={settings[key]!r}" for key in ("dynamic", "fullgraph") if key in settings)
+def export_call(function: str) -> str:
+    """An expression over `args` and `kwargs`."""
+    module = f"{function} if isinstance({function}, torch.nn.Module) else {AS_MODULE.format(function)}"
+    return f"torch.export.export({module}, args, kwargs)"
 
 
 def package_call(settings: Settings, exported: str) -> str:
@@ -72,15 +75,25 @@ def package_call(settings: Settings, exported: str) -> str:
     return f"torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package({exported}{options}))"
 
 
-def compile_call(settings: Settings) -> str:
-    """An expression over `fn` and `backend`. Of the backends that have a name, only inductor takes a mode."""
+def mode_argument(settings: Settings) -> str:
+    """A mode would override the flag set's own options, and torch refuses mode= together with options=."""
+    mode = settings["mode"]
+    own = [key for key in compiler_options(settings) if config_of(key)[0] == CONFIGS[""]]
+    if not own:
+        return f'mode="{mode}"'
+    return f'options={{k: v for k, v in torch._inductor.list_mode_options("{mode}").items() if k not in {own}}}'
+
+
+def compile_call(settings: Settings, function: str, own_backend: Optional[str] = None) -> str:
+    """`function` and `own_backend` are expressions. Of the backends that have a name, only inductor takes a mode."""
     if settings.get("candidate") == AOT_INDUCTOR:
-        return f"lambda *args, **kwargs: {package_call(settings, EXPORT)}(*args, **kwargs)"
-    call = f"torch.compile(fn, backend=backend{compile_arguments(settings)}"
-    if not (mode := settings.get("mode")):
-        return f"{call})"
-    argument = f"mode={mode!r}"
-    # A mode would override the flag set's own options, and torch refuses mode= together with options=.
-    if own := [key for key in compiler_options(settings) if config_of(key)[0] == CONFIGS[""]]:
-        argument = f"options={{k: v for k, v in torch._inductor.list_mode_options({mode!r}).items() if k not in {own}}}"
-    return f'{call}, {argument} if backend == "inductor" or callable(backend) else None)'
+        return f"(lambda *args, **kwargs: {package_call(settings, export_call(function))}(*args, **kwargs))"
+    arguments = [function]
+    if not uses_inductor(settings):
+        arguments.append(f"backend={json.dumps(settings['backend'])}")
+    elif own_backend and "backend" not in settings:
+        arguments.append(f"backend={own_backend}")
+    arguments += [f"{key}={settings[key]!r}" for key in ("dynamic", "fullgraph") if key in settings]
+    if settings.get("mode") and uses_inductor(settings):
+        arguments.append(mode_argument(settings))
+    return f"torch.compile({', '.join(arguments)})"

@@ -213,16 +213,16 @@ class SpelledCall:
 class Spelled:
     """A bundle's tensors and calls as source."""
 
-    weights: list[str]
+    weights: list[str]  # Statements that follow `model = build()`.
     tensors: list[str]
     calls: list[SpelledCall]
-    is_module: bool
-    has_state: bool
-    loose: list[str]  # Tensors of the state that are neither parameters nor buffers.
-    entry: str
-    restores: bool  # Whether it rebuilds objects.
-    exact: bool
-    saved: bool  # Whether it needs the job's saved.pt.
+    entry: str = "model"
+    is_module: bool = False
+    draws: bool = False  # Whether building the model or making the tensors takes random numbers.
+    restores: bool = False  # Whether it rebuilds objects.
+    exact: bool = True  # Whether the tensors have the bundle's own values.
+    sums: bool = False  # Whether a backward pass starts from the sum of the results.
+    saved: bool = False  # Whether it needs the job's saved.pt.
     holds_real_values: bool = False
 
 
@@ -230,8 +230,24 @@ class Spelled:
 class SpellTensors(Job[Spelled]):
     program: ProgramSpec
     manner: Manner
-    calls: Optional[int]
-    put: str  # What the script calls its function that moves and casts.
+    calls: Optional[int] = None
+    sums: bool = False  # Start backward passes from the sum of the results, and not from random gradients.
+    device: Optional[str] = None  # An expression for the device that tensors are moved to. None: they stay.
+    dtype: Optional[str] = None  # An expression for a dtype, or for None, that floating tensors are cast to at last.
+    reserved: list[str] = field(default_factory=list)  # Names that no tensor may get.
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a program does, in the words of a title."""
+
+    operators: list[str]
+    dtype: Optional[str]  # Of its first tensor.
+
+
+@dataclass(frozen=True)
+class OutlineProgram(Job[Outline]):
+    program: ProgramSpec
 
 
 @dataclass(frozen=True)
@@ -300,6 +316,14 @@ class TraceCall(Job[TracedCall]):
 
 
 @dataclass(frozen=True)
+class RecordSubmodules(Job[list[str]]):
+    """Answers with the names of their classes, smallest first. Each is a bundle in the job's folder, by its number."""
+
+    program: ProgramSpec
+    call: Optional[int]  # None: the last.
+
+
+@dataclass(frozen=True)
 class TracedTensors:
     file: str
     state: list[str]
@@ -324,3 +348,14 @@ class RunScript(Job[None]):
     """Becomes `python PATH`, so it never answers; its exit status and log do."""
 
     path: str
+
+
+@dataclass(frozen=True)
+class TryScript(Job[None]):
+    """Ends as RunScript does, but is quick, since torch has been imported already."""
+
+    path: str
+    device: str
+    threads: int
+    first_seed: int
+    seeds: int  # It runs with this many, and exits 2 unless it ends in the same way with each.

@@ -9,17 +9,17 @@ from .evidence import Ending, ScriptRun
 from .verdict import CLEAN, FAILING, Verdict
 
 TOO_TIGHT = (
-    "; the script's own check fails, but passes given eager's numbers in place of the very ones that were judged, "
-    "so its tolerance is too tight"
+    "The script's own check fails, but its tolerance is too tight: it passes when it is given eager's numbers in place "
+    "of the ones that were compared."
 )
 EXPECTS_EAGERS_NUMBERS = (
-    "; the script's own check fails because it expects eager's random numbers, which inductor does not give: it passes "
-    "with fallback_random=True, and fails without the compiler too once the numbers are other ones"
+    "The script's own check fails because it expects eager's random numbers, which inductor does not give. It passes "
+    "with fallback_random=True, and with other random numbers it also fails without torch.compile."
 )
-ENDS_THERE = "; the script ends there, so any later calls were not made"
+ENDS_THERE = "The script ends there, so any later calls were not made."
 WRITE_REFUSED = (
-    "Its writes are kept from your real files, and here that may have refused one. If it may write there, pass "
-    "--allow-write with that path"
+    "repromatrix keeps a script from changing your files, and that may have refused a write. If the script may write "
+    "there, pass --allow-write with that path."
 )
 # How two notes of a recorded bundle begin.
 CALLS_LEFT_OUT = "Only the first"
@@ -43,43 +43,48 @@ def ended(ending: Ending) -> str:
     return words.exit_of(ending.status).replace("exited", "exits").replace("was", "is") + line
 
 
-def advice(script: ScriptRun) -> str:
-    """For a script that fails without the compiler."""
+def advice(script: ScriptRun) -> Optional[str]:
+    """For a script that fails of itself."""
     failure = script.ending.failure
-    kind, message = (failure.type, failure.message) if failure else ("", "")
+    message = failure.message if failure else ""
+    complaint = re.search(r"(?ms)^usage: .*^([^\n]*: error: [^\n]*)", script.output)
     if script.write_refused:
         return WRITE_REFUSED
-    if script.withheld:
-        return "It may need a variable that it did not get"
     if missing := re.match(r"No module named '(\w+)'", message):
         if package := PACKAGES.get(missing[1]):
-            return f"Pass --with {package}"
-        return f"Put {missing[1]} beside the script, or pass --with and the name of the package that provides it"
-    if kind == "FileNotFoundError":
-        return "It runs in its own folder, so put the file there"
-    if script.ending.status == 2 and (
-        complaint := re.search(r"(?ms)^usage: .*^([^\n]*: error: [^\n]*)", script.output)
-    ):
-        return f'Give it its arguments with --args="..." ({complaint[1][:200]})'
+            return f"Pass --with {package}."
+        return f"Put {missing[1]} beside the script, or pass --with and the name of the package that provides it."
+    if failure and failure.type == "FileNotFoundError" and not script.withheld:
+        return "It runs in its own folder, so put the file there."
+    if script.ending.status == 2 and complaint:
+        return f'Give it its arguments with --args="..." ({complaint[1][:200]}).'
     if "cuda" in message.lower() or "NVIDIA" in message:
-        return "Run it on a machine with a GPU, or remove that use of CUDA"
-    return "Mend the script so that it runs in eager"
+        return "Run it on a machine with a GPU, or remove that use of CUDA."
+    return None
 
 
 def no_calls(script: ScriptRun) -> str:
+    """It claims a failure without the compiler only where such a run was made."""
+    plain = script.without_compiler
+    if script.ending.status and plain and plain.status:
+        return words.sentences(f"Even without torch.compile, the script {ended(plain)}", advice(script))
     if script.ending.status:
-        return f"it {ended(script.ending)}, and fails without the compiler too. {advice(script)}"
+        moment = "any compiled call could be compared" if script.compiled else "it compiles anything"
+        return words.sentences(f"Before {moment}, the script {ended(script.ending)}", advice(script))
     if script.compiled:
-        return "it compiles something but never calls it. Add a call with example inputs"
-    return "it never calls torch.compile, nor any other way into the compiler"
+        return "The script compiles something but never calls it. Add a call with example inputs."
+    return "The script never calls torch.compile, nor any other way into the compiler."
 
 
 def only_watched(script: ScriptRun) -> str:
-    return f"as written, the script {ended(script.ending)}, but only while it is watched, so no call could be judged"
+    return words.sentences(
+        f"While repromatrix observes it, the script {ended(script.ending)}",
+        "It does not fail by itself, but no call could be compared.",
+    )
 
 
 def write_refused(script: ScriptRun) -> str:
-    return f"the script {ended(script.ending)}. {WRITE_REFUSED}"
+    return words.sentences(f"The script {ended(script.ending)}", WRITE_REFUSED)
 
 
 def gap_in_bundle(notes: Sequence[str], beyond_bundles: bool) -> Optional[str]:
@@ -91,77 +96,80 @@ def gap_in_bundle(notes: Sequence[str], beyond_bundles: bool) -> Optional[str]:
     return "its bundle has only some of its calls" if any(note.startswith(CALLS_LEFT_OUT) for note in notes) else None
 
 
-def until_then(script: ScriptRun) -> str:
-    return f"; until then, {words.count(script.judged, 'compiled call')} had been judged" if script.judged else ""
+def until_then(script: ScriptRun) -> Optional[str]:
+    return f"Until then, {words.count(script.judged, 'compiled call')} had been compared." if script.judged else None
 
 
 def not_seen(script: ScriptRun) -> list[str]:
     """What a run without a finding says nothing about."""
     found = []
     if script.judged < script.calls:
-        found.append(f"only {script.judged:,} of the script's {script.calls:,} compiled calls were judged")
+        found.append(f"Only {script.judged:,} of the script's {script.calls:,} compiled calls were compared.")
     if script.ending.status and script.ending.is_like(script.without_compiler):
-        found.append("the script fails without the compiler too, and any calls after that point were not made")
+        found.append("The script also fails without torch.compile, and any calls after that point were not made.")
     if script.tests_left_out:
-        found.append(f"{words.count(script.tests_left_out, 'test')} with fixtures could not be run")
+        found.append(f"{words.count(script.tests_left_out, 'test')} with fixtures could not be run.")
     return found
 
 
-def limits(script: ScriptRun) -> str:
+def limits(script: ScriptRun) -> list[str]:
     notes = not_seen(script)
     if script.fallback_random and script.verdict is None and not script.tested_generator:
-        notes.append("it was compared with eager's random numbers, and inductor's own were not tested")
-    return "".join(f"; {note}" for note in notes)
+        notes.append("Both sides used eager's random numbers, and inductor's own were not tested.")
+    return notes
 
 
-def worst_of(script: ScriptRun) -> str:
-    return f"{words.count(script.judged, 'call')} judged; " if script.judged > 1 else ""
+def origin(place: Optional[str]) -> str:
+    return f"This is from {place or 'a run'} of the script as written."
+
+
+def worst_of(script: ScriptRun) -> Optional[str]:
+    return f"It is the worst of the {script.judged:,} calls that were compared." if script.judged > 1 else None
 
 
 def differs_from_copy(script: ScriptRun) -> str:
     return (
-        f"as written, {script.differs_from_copy} differs from our copy of it even with the compiler off, so it has "
-        "state that cannot be copied. To decide it, pass that state in as arguments"
+        f"In the script as written, {script.differs_from_copy} differs from a copy of itself even without "
+        "torch.compile, so it has state that cannot be copied. To decide it, pass that state in as arguments."
     )
 
 
 def unexplained(script: ScriptRun, measured: str) -> str:
     assert script.without_compiler
-    text = f"as written, the script {ended(script.unwatched or script.ending)}; with the compiler off it "
-    text += ended(script.without_compiler)
+    endings = (
+        f"As written, the script {ended(script.unwatched or script.ending)}",
+        f"Without torch.compile it {ended(script.without_compiler)}",
+    )
     if script.fallback_random and not script.ending.is_like(script.unwatched):
-        return (
-            f"{text}. It does not fail with fallback_random=True, and other random numbers alone do not make "
-            "it fail in that way, so inductor's own may be at fault. To decide it, pass the random values in as inputs"
+        return words.sentences(
+            *endings,
+            "It does not fail in that way with fallback_random=True, nor with other random numbers alone.",
+            "So inductor's own random numbers may be at fault. To decide it, pass the random values in as inputs.",
         )
-    return (
-        f"{text}. What it checks is not among what was judged ({script.unjudged[0] if script.unjudged else measured})."
-        " To decide it, return the values that it checks from the compiled function"
+    return words.sentences(
+        *endings,
+        "What the script checks is not among what was compared.",
+        script.unjudged[0] if script.unjudged else measured,
+        "To decide it, return the values that it checks from the compiled function.",
     )
 
 
-def withheld(script: ScriptRun) -> list[str]:
+def withheld(script: ScriptRun) -> Optional[str]:
     options = " ".join(f"--env {name}" for name in script.withheld)
-    return (
-        [f"the script asked for {', '.join(script.withheld)}, which it was not given; pass {options}"]
-        if options
-        else []
-    )
+    asked = f"The script asked for {', '.join(script.withheld)}, which it was not given. Pass {options}."
+    return asked if options else None
 
 
-def caveats(script: ScriptRun) -> str:
-    notes = withheld(script)
-    if script.device_changed:
-        notes.append("it was written for CUDA, and the device was changed to cpu")
-    return "".join(f"; {note}" for note in notes)
+def caveats(script: ScriptRun) -> list[Optional[str]]:
+    moved = "The script was written for CUDA, and the device was changed to cpu."
+    return [withheld(script), moved if script.device_changed else None]
 
 
-def beside_bundle(script: ScriptRun, verdict: Verdict, remark_on_check: str) -> str:
+def beside_bundle(script: ScriptRun, verdict: Verdict, remark_on_check: str) -> list[Optional[str]]:
     """Where the verdict is the bundle's, what the script's own run adds to it."""
-    notes = withheld(script)
+    notes = [remark_on_check, *limits(script), withheld(script)] if verdict in CLEAN else [withheld(script)]
     if verdict in FAILING and script.verdict in CLEAN:
-        notes.append("the script as written does not show this")
+        notes.append("This shows in the calls that were recorded from the script, but not in the script as written.")
     if verdict in CLEAN and script.verdict in ("error", "timeout", "broken"):
-        notes.append(f"the script as written gave no answer ({script.verdict}: {script.reason})")
-    remarks = remark_on_check + limits(script) if verdict in CLEAN else ""
-    return remarks + "".join(f"; {note}" for note in notes)
+        notes += [f"The script as written gave no answer ({script.verdict}).", script.reason]
+    return notes

@@ -1,5 +1,6 @@
 """Running variations of one failing cell, and telling whether each still shows the same failure."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +12,6 @@ from ..core import policy
 from ..core.devices import INTERPRETER
 from ..core.evidence import Output
 from ..core.failure_key import FailureKey
-from ..core.flags import Settings
 from ..core.jobs import LISTED
 from ..core.python_names import PythonNames
 from ..errors import ReproMatrixError
@@ -60,13 +60,7 @@ def with_backend(cell: Cell, backend: str) -> Cell:
     # Below inductor, only the program's own kernels would be launched.
     if cell.device == INTERPRETER and not PythonNames(cell.bundle.code).uses("triton"):
         cell = replace(cell, device="cpu")
-    return with_settings(cell, {**cell.settings, "backend": backend})
-
-
-def with_settings(cell: Cell, settings: Settings) -> Cell:
-    """The cell with exactly these settings, the bundle's own aside."""
-    meta = cell.bundle.meta.model_copy(update={"settings": {}})
-    return replace(cell, bundle=replace(cell.bundle, meta=meta), flag_set=settings)
+    return cell.with_settings({**cell.settings, "backend": backend})
 
 
 class Experiments:
@@ -81,12 +75,16 @@ class Experiments:
         self.count = 0
 
     def run(self, cell: Cell, isolate: bool = False, listed: int = LISTED) -> Record:
-        left = self.deadline - time.monotonic() if self.deadline else None
-        if left is not None and left <= 0:
+        if self.deadline and time.monotonic() >= self.deadline:
             raise OutOfTime
         self.count += 1
         task = self.runner.cell_task(cell, isolate, listed=listed)
-        return self.runner.measure(cell, replace(task, timeout=left and min(left, self.pool.settings.timeout)))[0]
+        return self.runner.experiment(cell, replace(task, timeout=self.seconds_left()))[0]
+
+    def seconds_left(self) -> float:
+        """For one run."""
+        left = max(self.deadline - time.monotonic(), 1) if self.deadline else math.inf
+        return min(left, self.pool.settings.timeout)
 
     def measure_outputs(self, traced: Trace, reduction: Reduction) -> dict[str, Output]:
         """Run the reduction, and give the figures of each of its outputs in the last call, by name."""
@@ -117,11 +115,12 @@ class Experiments:
                     return candidate
         return None
 
-    def key_with_backend(self, cell: Cell, shows: Callable[[Record], bool]) -> FailureKey:
-        """Goes down the stages for as long as the failure shows. These runs build no kernel, and so are quick."""
-        first = cell.settings.get("backend", "inductor")
-        for backend in reversed(backends_below(cell)):
-            if not shows(self.run(with_backend(cell, backend))):
+    def use_first_backend(self) -> None:
+        """Go on with the earliest backend that shows the failure. Those before inductor are several times quicker."""
+        for backend in reversed(backends_below(self.cell)):
+            lower = with_backend(self.cell, backend)
+            record = self.run(lower)
+            if not same_failure(self.record, record):
                 break
-            first = backend
-        return replace(self.record.failure_key, backend=first)
+            self.cell = lower
+            self.record = record

@@ -1,19 +1,29 @@
 """The stage, the settings and the operation behind one cell's verdict."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from ..config.flags import LADDER
 from ..core import words
+from ..core.flags import Settings
 from ..core.jobs import RunBisector
 from ..core.verdict import CLEAN, FAILING
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.findings import Diagnosis, Explanation, Location
 from ..results.record import Record
-from .experiments import Experiments, backends_below, same_failure, with_backend
-from .locate import locate_failure, location
+from .experiments import Experiments, OutOfTime, backends_below, same_failure, with_backend
+from .locate import FailingPart, locate_failure, location
 from .rounding import locate_rounding
-from .settings import SettingSearch, spelled
+from .settings import SettingSearch, as_python, spelled
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A smaller program with the same failure, on which experiments are cheaper."""
+
+    experiments: Experiments
+    part: FailingPart
 
 
 def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tuple[str, dict[str, str]]:
@@ -36,49 +46,69 @@ def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
     exception = evidence.failure.type if evidence.failure else None
     try:
         task = runner.task(cell, RunBisector(runner.program(cell), status, exception))
-        found = runner.pool.perform(task).value("torch's bisector gave no answer")
+        found = runner.pool.perform(replace(task, timeout=experiments.seconds_left())).value(
+            "torch's CompilerBisector gave no answer"
+        )
     except ReproMatrixError as error:
-        return {"text": f"{error}."}
+        return {"text": words.sentence(str(error))}
     blamed = " / ".join(dict.fromkeys(filter(None, (found.backend, found.subsystem, found.detail))))
-    return {**vars(found), "text": f"torch's CompilerBisector blames {blamed}."}
+    return {**vars(found), "text": f"torch's CompilerBisector points to {blamed}."}
 
 
-def explain_failure(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
-    say("Trying each backend ...")
-    stage, ladder = first_stage(experiments, lambda record: same_failure(experiments.record, record))
+def is_cured(record: Record) -> bool:
+    return record.verdict in CLEAN and not record.evidence.partly_eager
+
+
+def workaround(cure: Settings, whole: Experiments, on_whole: bool) -> str:
+    """`on_whole` says that it was found on the whole program. Otherwise it is tried there."""
+    if not cure:
+        return "No compiler setting that was tried avoids it."
+    if on_whole or is_cured(whole.run(whole.cell.with_settings({**whole.cell.settings, **cure}))):
+        return f"Setting {as_python(cure)} avoids it."
+    return f"Setting {as_python(cure)} avoids it in the reduced program, but not in the original one."
+
+
+def explain_failure(whole: Experiments, say: Callable[[str], None], reduced: Reduced | None) -> Diagnosis:
+    stage, ladder = first_stage(whole, lambda record: same_failure(whole.record, record))
+    say(f"The failure first shows in this stage: {stage}.")
+    experiments = reduced.experiments if reduced else whole
     search = SettingSearch(experiments)
     found = nothing_found(stage, ladder)
-    located: list[Location] = []
 
     def bisect() -> None:
-        found["bisector"] = ask_bisector(experiments) if stage in ("decomposition", "inductor") else None
+        if stage in ("decomposition", "inductor"):
+            found["bisector"] = answer = ask_bisector(experiments)
+            say(answer["text"] or "")
 
     def search_settings() -> None:
-        cure = spelled(
-            search.cure(stage, lambda record: record.verdict in CLEAN and not record.evidence.partly_eager)[0]
-        )
-        needs = spelled(search.needed())
-        text = (
-            f"Workaround, run and found clean: {', '.join(cure)}." if cure else "None of the settings tried cures it."
-        )
-        text += f" Of its own settings it needs {', '.join(needs) or 'none'}." if experiments.cell.settings else ""
-        found.update({"cured_by": cure, "needs": needs, "settings": text})
+        try:
+            cure = search.cure(stage, is_cured)[0]
+            needs = spelled(experiments.cell.settings if reduced else search.needed())
+            text = workaround(cure, whole, on_whole=not reduced)
+        except OutOfTime:
+            found["settings"] = "The search for a setting that avoids it ran out of time."
+            return
+        needs = [setting for setting in needs if not setting.startswith("backend=")]
+        found.update({"cured_by": spelled(cure), "needs": needs})
+        found["settings"] = words.sentences(f"It shows only with {', '.join(needs)}" if needs else None, text)
+        say(found["settings"])
+
+    located: list[Location] = []
 
     def locate() -> None:
-        located.append(locate_failure(experiments))
+        located.append(locate_failure(whole, reduced.part if reduced else None))
 
-    say("Searching settings and operations ...")
-    work_through([bisect, search_settings, locate], lambda task: task(), experiments.pool.jobs)
+    work_through([bisect, search_settings, locate], lambda task: task(), whole.pool.jobs)
     return {**found, **located[0]}
 
 
 def explain_rounding(experiments: Experiments, say: Callable[[str], None]) -> Diagnosis:
-    say("Trying each backend, then settings ...")
+    say("Trying each backend, and then compiler settings ...")
     stage, ladder = first_stage(experiments, lambda record: record.verdict in ("rounding", "inconclusive", *FAILING))
     cure, last = SettingSearch(experiments).cure(stage, lambda record: record.verdict == "identical")
-    text = "None of the settings tried restores bitwise equality."
+    text = "No compiler setting that was tried makes the results bitwise equal."
     if cure:
-        text = f"Bitwise equality is restored by {', '.join(spelled(cure))}."
+        text = f"Setting {as_python(cure)} makes the results bitwise equal."
     elif last and last.verdict == "rounding":
         left = words.largest_difference(last.evidence.outputs)
         if found := left.differences:
@@ -94,11 +124,14 @@ def nothing_found(stage: str | None, ladder: dict[str, str]) -> Diagnosis:
     return {"stage": stage, "ladder": ladder, "bisector": None, "cured_by": [], "needs": [], "settings": "", **where}
 
 
-def explain(experiments: Experiments, say: Callable[[str], None]) -> Explanation:
+def explain(experiments: Experiments, say: Callable[[str], None], reduced: Reduced | None = None) -> Explanation:
     record = experiments.record
-    found = nothing_found(None, {})
-    if record.verdict in FAILING or (record.verdict != "unstable" and any(o.differs for o in record.evidence.outputs)):
-        found = (explain_failure if record.verdict in FAILING else explain_rounding)(experiments, say)
+    if record.verdict in FAILING:
+        found = explain_failure(experiments, say, reduced)
+    elif record.verdict != "unstable" and any(output.differs for output in record.evidence.outputs):
+        found = explain_rounding(experiments, say)
+    else:
+        found = nothing_found(None, {})
     return {"id": record.id, "verdict": record.verdict, "reason": record.reason, **found}
 
 
@@ -106,10 +139,12 @@ def to_text(found: Explanation) -> str:
     ladder = ", ".join(f"{backend}: {verdict}" for backend, verdict in found["ladder"].items())
     lines = [
         f"{found['id']}: {found['verdict']}: {found['reason']}",
-        f"Stage: {found['stage']} ({ladder})." if found["stage"] else "",
+        f"It first shows in this stage: {found['stage']}. The verdicts by backend are {ladder}."
+        if found["stage"]
+        else "",
         found["bisector"]["text"] if found["bisector"] else "",
         found["settings"],
         found["where"],
-        *dict.fromkeys(f"  {place['line']}: {place['source']}" for place in found["places"] if place["line"]),
+        *dict.fromkeys(f"  line {place['line']}: {place['source']}" for place in found["places"] if place["line"]),
     ]
     return "\n".join(filter(None, lines))

@@ -1,17 +1,15 @@
 """Where in the program the two sides part by more than rounding."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..cells.cell import Cell
 from ..core.evidence import Output
-from ..core.failure_key import FailureKey
 from ..core.jobs import Step
-from ..errors import ReproMatrixError
 from ..results.findings import Location
 from .experiments import Experiments
 from .kernels import kernel_of
 from .minimize import Minimiser
-from .reductions import Reduction, Trace, trace
+from .reductions import Reduction, Trace
 
 
 def location(steps: list[Step], where: str, kernel: str | None = None) -> Location:
@@ -24,7 +22,7 @@ def location(steps: list[Step], where: str, kernel: str | None = None) -> Locati
 
 
 def mention(step: Step) -> str:
-    return f"{step.operator} (model.py line {step.line})" if step.line else step.operator
+    return f"{step.operator} (line {step.line} of model.py)" if step.line else step.operator
 
 
 def measure_intermediates(experiments: Experiments, traced: Trace) -> dict[str, Output]:
@@ -33,52 +31,42 @@ def measure_intermediates(experiments: Experiments, traced: Trace) -> dict[str, 
     return experiments.measure_outputs(traced, replace(traced.whole(experiments.cell.settings), outputs=names))
 
 
-def smallest_part(minimiser: Minimiser) -> Reduction | None:
-    if not minimiser.start_from_trace():
-        return None
-    minimiser.shrink_steps()
-    return minimiser.best
+@dataclass(frozen=True)
+class FailingPart:
+    steps: list[Step]
+    cell: Cell  # It runs them, and fails.
+    text: str
 
 
-def first_wrong_step(experiments: Experiments) -> Step | None:
-    """Returning intermediates changes fusion, so what they show counts only if the failure survives it."""
-    faults = experiments.record.evidence.faults
-    if not faults or faults[0].role != "output":
-        return None
-    try:
-        traced = trace(experiments.runner, experiments.cell, faults[0].call)
-        outputs = measure_intermediates(experiments, traced)
-    except ReproMatrixError:  # The minimiser meets the same obstacle, and names it.
-        return None
-    behind = traced.names_behind(faults[0])
-    wrong = {name: output for name, output in outputs.items() if output.is_fault and name in behind}
-    keys = [FailureKey.of_fault(wrong[name]) for name in traced.data.outputs if name in wrong]
-    if experiments.record.failure_key not in keys:
-        return None
-    return next(step for step in traced.steps if wrong.keys() & step.defines)
-
-
-def failing_part(experiments: Experiments) -> tuple[list[Step], Cell, str]:
-    """Its steps, a cell that runs them, and both in words."""
-    if step := first_wrong_step(experiments):
-        text = f"The two sides first part at {mention(step)}; the failure survives returning every intermediate."
-        return [step], experiments.cell, text
-    minimiser = Minimiser(experiments, steps_only=True)
-    reduction = smallest_part(minimiser)
-    if reduction is None:
-        text = f"No single operation can be named: {minimiser.untraceable}."
-        return [], experiments.cell, f"{text} `repromatrix minimize` cuts the source instead."
+def part_of(minimiser: Minimiser, reduction: Reduction) -> FailingPart:
+    cell = minimiser.make(reduction)
+    if reduction.source is not None:
+        inside = f" The failure also shows in {minimiser.submodule} alone." if minimiser.submodule else ""
+        return FailingPart([], cell, f"No operator can be named, because {minimiser.untraceable}.{inside}")
     assert minimiser.traced is not None
     steps = minimiser.traced.kept(reduction)
-    listed = ", ".join(map(mention, steps[:8]))
-    if len(steps) > 1:
-        listed = f"these {len(steps)} operations together: {listed}"
-    return steps, minimiser.make(reduction), f"The smallest part that fails alike, given its real inputs, is {listed}."
+    if len(steps) == 1:
+        return FailingPart(steps, cell, f"The failure shows with {steps[0].operator} alone.")
+    listed = ", ".join(step.operator for step in steps[:8])
+    return FailingPart(steps, cell, f"The smallest part that was found to fail has {len(steps)} operations: {listed}.")
 
 
-def locate_failure(experiments: Experiments) -> Location:
-    steps, cell, text = failing_part(experiments)
+def failing_part(experiments: Experiments) -> FailingPart:
+    minimiser = Minimiser(Experiments(experiments.runner, experiments.cell, experiments.record), steps_only=True)
+    minimiser.experiments.use_first_backend()
+    if minimiser.start_from_trace():
+        minimiser.shrink_steps()
+        return part_of(minimiser, minimiser.best)
+    text = (
+        f"No operator can be named, because {minimiser.untraceable}. `repromatrix minimize` shrinks the source instead."
+    )
+    return FailingPart([], experiments.cell, text)
+
+
+def locate_failure(experiments: Experiments, part: FailingPart | None) -> Location:
+    """The kernel is that of the smallest failing part, so that little in it is innocent."""
+    part = part or failing_part(experiments)
     runner = experiments.runner
-    shown, code = runner.measure(cell, runner.cell_task(cell, watch=True))
+    shown, code = runner.experiment(part.cell, runner.cell_task(part.cell, watch=True))
     fault = next(iter(shown.evidence.faults), None)
-    return location(steps, text, kernel_of(code, [step.operator for step in steps], fault))
+    return location(part.steps, part.text, kernel_of(code, [step.operator for step in part.steps], fault))

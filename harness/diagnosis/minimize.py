@@ -2,25 +2,29 @@
 
 import ast
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
-from ..core.failure_key import FailureKey
+from ..core.flags import WHAT_IS_COMPARED, Settings
 from ..core.jobs import Inspect
 from ..core.words import count
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
 from . import edits
-from .experiments import Experiments, same_failure
+from .experiments import Experiments, backends_below, same_failure, with_backend
+from .parts import narrow_to_submodule
 from .reductions import Reduction, Trace, materialise, trace
 from .shrink import halves, shrink
 
 T = TypeVar("T")
 FEW_STEPS = 16  # So few that compiling them all costs little more than compiling one.
+
+
+def what_is_compared(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key in WHAT_IS_COMPARED}
 
 
 class Minimiser:
@@ -31,16 +35,23 @@ class Minimiser:
         experiments: Experiments,
         improved: Callable[[Cell, str], None] = lambda cell, size: None,
         steps_only: bool = False,
+        confirms: bool = False,
     ) -> None:
+        """With `confirms`, the caller will ask for the result's confirmation."""
         self.experiments = experiments
         self.improved = improved
         self.steps_only = steps_only
         self.runner = experiments.runner
-        self.cell = experiments.cell
+        self.confirms = confirms
+        self.submodule: str | None = None  # The class of the one that the failure was narrowed to.
         self.traced: Trace | None = None
         self.untraceable: str | None = None
         self.history: list[Reduction] = []
         self.cells: dict[str, Cell] = {}
+
+    @property
+    def cell(self) -> Cell:
+        return self.experiments.cell
 
     @property
     def best(self) -> Reduction:
@@ -60,11 +71,6 @@ class Minimiser:
         first = self.history[0]
         return len(self.traced.steps) if self.traced and first.source is None else self.size(first)[0]
 
-    @functools.cached_property
-    def key(self) -> FailureKey:
-        original = self.experiments.record
-        return self.experiments.key_with_backend(self.cell, functools.partial(same_failure, original))
-
     def shows_failure(self, reduction: Reduction, record: Record) -> bool:
         """A wrong value counts only where the original's can have come from. Any other is another bug."""
         original = self.experiments.record
@@ -81,17 +87,22 @@ class Minimiser:
         return same_failure(original, record, may_show_in)
 
     def keeps_failure(self, reduction: Reduction, record: Record) -> bool:
-        """A crash's frames tell its stage. For a wrong value, only the backends below can."""
-        shows = functools.partial(self.shows_failure, reduction)
-        if not shows(record):
+        """The backend before the cell's own does not show the original, so it must not show this either.
+
+        A crash's frames tell its stage already.
+        """
+        if not self.shows_failure(reduction, record):
             return False
-        return record.verdict == "crashes" or self.experiments.key_with_backend(self.make(reduction), shows) == self.key
+        earlier = backends_below(self.cell)[-1:]
+        if record.verdict == "crashes" or not earlier:
+            return True
+        return not self.shows_failure(reduction, self.experiments.run(with_backend(self.make(reduction), earlier[0])))
 
     def first(self, reductions: Sequence[Reduction]) -> Reduction | None:
         found = self.experiments.first(reductions, self.make, self.keeps_failure)
         if found is not None:
             self.history.append(found)
-            self.improved(self.make(found), f"{count(*self.size(found))}, {self.make(found).bundle.size:,} bytes")
+            self.improved(self.make(found), count(*self.size(found)))
         return found
 
     def shrink(
@@ -120,7 +131,7 @@ class Minimiser:
         middle = (len(whole.steps) + 1) // 2
         parts = [replace(whole, steps=steps) for steps in (whole.steps[:middle], whole.steps[-middle:]) if middle > 1]
         if not whole.steps or self.first([*parts, whole]) is None:
-            self.untraceable = "the failure vanishes once the program is traced to straight-line code"
+            self.untraceable = "the failure does not show in a trace of the program's operators"
         return self.untraceable is None
 
     def suspects(self, reduction: Reduction) -> list[int]:
@@ -153,7 +164,9 @@ class Minimiser:
             hoped = []
             if not self.steps_only and index in found[1]:
                 least = self.least(alone)
-                hoped = [replace(least, settings={}), least] if reduction.settings else [least]
+                bare = replace(least, settings=what_is_compared(least.settings))
+                hoped = [least] if bare == least else [bare, least]
+            if hoped and self.confirms:
                 self.experiments.isolated.add(repr(hoped[-1]))  # Its trial can serve as its confirmation.
             if self.first([*hoped, alone]):
                 return True
@@ -206,30 +219,41 @@ class Minimiser:
                 [replace(self.best, sizes={**self.best.sizes, size: smaller}) for smaller in sorted(set(options))]
             )
 
+    def start_from_source(self) -> bool:
+        self.submodule = narrow_to_submodule(self.experiments)
+        whole = Reduction(self.cell.settings, tuple(range(self.count_calls())), source=self.cell.bundle.code)
+        return self.first([whole]) is not None
+
+    def shrink_settings(self) -> None:
+        settings = self.best.settings
+        kept = what_is_compared(settings)
+
+        def with_only(base: Reduction, keys: list[str]) -> Reduction:
+            return replace(base, settings={**kept, **{key: settings[key] for key in keys}})
+
+        self.shrink([key for key in settings if key not in kept], with_only, least=0)
+
     def run(self) -> None:
+        self.experiments.use_first_backend()
         if self.start_from_trace():
             self.shrink_steps()
             assert self.traced is not None
             self.shrink(self.traced.outputs(self.best), lambda base, names: replace(base, outputs=tuple(names)))
-        elif self.first(
-            [Reduction(self.cell.settings, tuple(range(self.count_calls())), source=self.cell.bundle.code)]
-        ):
+        elif self.start_from_source():
             self.shrink_source()
         else:
             return
         self.shrink(self.best.calls, lambda base, calls: replace(base, calls=tuple(calls)))
-        settings = self.best.settings
-        self.shrink(
-            list(settings), lambda base, keys: replace(base, settings={key: settings[key] for key in keys}), least=0
-        )
+        self.shrink_settings()
         self.shrink_sizes()
         if not self.best.simple:
             self.first([replace(self.best, simple=True)])
 
     def confirmation(self, reduction: Reduction) -> Record:
-        """The reduction's result in a new interpreter with an empty cache."""
+        """The reduction's result. With `confirms`, that is in a new interpreter with an empty cache."""
+        is_good_enough = repr(reduction) in self.experiments.isolated or not self.confirms
+        known = self.experiments.known.get(repr(reduction)) if is_good_enough else None
         cell = self.make(reduction)
-        known = self.experiments.known.get(repr(reduction)) if repr(reduction) in self.experiments.isolated else None
         return known or self.runner.measure(cell, self.runner.cell_task(cell, isolate=True))[0]
 
     def count_calls(self) -> int:

@@ -1,5 +1,8 @@
 """Smaller bundles, described by a few choices and written on demand."""
 
+import builtins
+import collections
+import keyword
 import re
 import shutil
 import textwrap
@@ -121,18 +124,32 @@ class Trace:
         buffer = f"{zeros}.requires_grad_()" if value.requires_grad else zeros
         return f'self.register_buffer("{name}", {buffer})'
 
+    def readable_names(self, reduction: Reduction) -> dict[str, str]:
+        """The tracer numbers every name. That is needed only where two are alike, or a builtin's."""
+        state = self.state(reduction)
+        names = [*self.inputs(reduction), *(name for step in self.kept(reduction) for name in step.defines)]
+        stems = {name: name.rpartition("_")[0] for name in names}
+        taken = collections.Counter(
+            [*stems.values(), *stems, *dir(builtins), *keyword.kwlist, "torch", "self", "repro"]
+        )
+        plain = {name: stem for name, stem in stems.items() if taken[stem] == 1}
+        return {**plain, **{name: f"self.{name}" for name in state}}
+
     def body(self, reduction: Reduction) -> list[str]:
         statements = [
             resized(step.statement, reduction.sizes) if TAKES_SIZES.search(step.operator) else step.statement
             for step in self.kept(reduction)
         ]
-        attributes = {name: f"self.{name}" for name in self.state(reduction)}
-        returned = ", ".join(attributes.get(name, name) for name in self.outputs(reduction))
-        return [*(renamed(statement, attributes) for statement in statements), f"return {returned}".strip()]
+        returned = ", ".join(self.outputs(reduction))
+        if statements and returned.isidentifier() and statements[-1].startswith(f"{returned} = "):
+            returned = statements.pop().removeprefix(f"{returned} = ")
+        names = self.readable_names(reduction)
+        return [renamed(statement, names) for statement in (*statements, f"return {returned}")]
 
     def code(self, reduction: Reduction) -> str:
         body = self.body(reduction)
-        inputs = self.inputs(reduction)
+        names = self.readable_names(reduction)
+        inputs = [names.get(name, name) for name in self.inputs(reduction)]
         if state := self.state(reduction):
             setup = ["super().__init__()", *(self.declaration(name, reduction) for name in state)]
             methods = [function("__init__", ["self"], setup), function("forward", ["self", *inputs], body)]

@@ -35,10 +35,10 @@ def follow_difference(traced: Trace, seen: Figures, role: str) -> Finding:
         return [], f"With every intermediate returned the results are equal, so the difference comes from {cause}."
     starts = [step for step in traced.steps if size(step.defines) and not size(step.uses)]
     text = (
-        f"The difference starts at {mention(starts[0])}, at "
-        f"{words.number(size(starts[0].defines))} of its values' spread"
+        f"The difference starts at {mention(starts[0])}, where it is "
+        f"{words.number(size(starts[0].defines))} times the standard deviation of the values"
     )
-    text += f", and afresh at {', '.join(map(mention, starts[1:4]))}" if starts[1:] else ""
+    text += f". New differences also start at {', '.join(map(mention, starts[1:4]))}" if starts[1:] else ""
     growth = [(size(s.defines) / size(s.uses), s) for s in traced.steps if size(s.uses)]
     factor, amplifier = max(growth, key=lambda entry: entry[0], default=(1.0, starts[0]))
     text += (
@@ -47,7 +47,10 @@ def follow_difference(traced: Trace, seen: Figures, role: str) -> Finding:
         else ". No single operation doubles it"
     )
     steps = [starts[0], amplifier] if factor >= GROWTH else starts[:1]
-    return steps, f"{text}; in the results it is {words.number(size(traced.data.outputs))}."
+    return (
+        steps,
+        f"{text}. In the results it is {words.number(size(traced.data.outputs))} times their standard deviation.",
+    )
 
 
 def deciding_step(experiments: Experiments, traced: Trace) -> Finding:
@@ -80,11 +83,11 @@ def deciding_step(experiments: Experiments, traced: Trace) -> Finding:
         early, late = (start, late) if shares[start] >= MOST else (early, start)
     name = mention(steps[early])
     if shares[late] < MOST * shares[early]:
-        lead = f"What decides the result is {name}: starting there"
+        lead = f"Most of the difference in the result comes from {name}."
     else:
-        lead = f"Several operations add to it: starting at {name}"
-    found = f"gives {shares[early]:.0%} of the difference, and starting after it {shares[late]:.0%}"
-    return [steps[early]], f"{lead} from eager's values {found}."
+        lead = f"Several operations add to the difference, among them {name}."
+    found = f"{shares[early]:.0%} of the difference remains. If it starts after it, {shares[late]:.0%} remains."
+    return [steps[early]], f"{lead} If the compiled program starts there, from eager's values, {found}"
 
 
 def locate_rounding(experiments: Experiments, record: Record) -> Location:
@@ -98,6 +101,8 @@ def locate_rounding(experiments: Experiments, record: Record) -> Location:
         if largest.role == "output":
             findings.append(deciding_step(experiments, traced))
     except ReproMatrixError as error:
-        findings.append(([], f"{'What decides the result' if findings else 'Where it starts'} is unknown: {error}."))
+        findings.append(
+            ([], f"{'What causes most of it' if findings else 'Where it starts'} is unknown, because {error}.")
+        )
     named = [step for step in steps if any(step in found for found, _ in findings)]
     return location(named, " ".join(text for _, text in findings if text))

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from ..cells.cell import Cell
 from ..config.flags import spell
+from ..core import flags
 from ..core.flags import Settings
 from ..core.jobs import ListFlags
 from ..hosts.execution.task import Task
 from ..results.record import Record
-from .experiments import Experiments, same_failure, with_settings
+from .experiments import Experiments, same_failure
 from .shrink import shrink
 
 # Each turns off one optimisation, or asks for eager's arithmetic. The mildest come first and are preferred.
@@ -43,13 +44,17 @@ def spelled(settings: Settings) -> list[str]:
     return [spell({key: value}) for key, value in settings.items()]
 
 
+def as_python(settings: Settings) -> str:
+    return " and ".join(flags.compiler_statements(settings))
+
+
 class SettingSearch:
     def __init__(self, experiments: Experiments) -> None:
         self.experiments = experiments
         self.cell = experiments.cell
 
     def make(self, settings: Settings) -> Cell:
-        return with_settings(self.cell, settings)
+        return self.cell.with_settings(settings)
 
     def first(self, candidates: list[Settings], holds: Holds) -> Settings | None:
         return self.experiments.first(candidates, self.make, lambda settings, record: holds(record))

@@ -23,9 +23,18 @@ class Build(TypedDict, total=False):
     python: str
     triton: str | None
     numpy: str | None
+    patch: str  # Its SHA-256.
 
 
-class Contents(TypedDict):
+class Layering(TypedDict, total=False):
+    """What a patched environment lies over."""
+
+    patch: str
+    base: str  # That environment's identity,
+    base_location: str  # and where its torch is.
+
+
+class Contents(Layering):
     """As worker/identify.py prints it."""
 
     torch: str
@@ -53,13 +62,14 @@ class Environment:
     @functools.cached_property
     def summary(self) -> Build:
         packages = self.contents["packages"]
-        return {
+        build: Build = {
             "torch": self.contents["torch"],
             "commit": self.contents["commit"],
             "python": self.contents["python"],
             "triton": packages.get("triton") or packages.get("pytorch-triton"),
             "numpy": packages.get("numpy"),
         }
+        return {**build, "patch": self.contents["patch"]} if "patch" in self.contents else build
 
 
 def read_contents(python: str) -> Contents:

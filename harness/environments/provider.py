@@ -22,11 +22,12 @@ from .env_cache import READY, CachedEnvironment
 from .environment import Environment, identify, read_contents
 from .index import Indexes
 from .machine import free_disk
+from .patching import build_patched
 from .releases import Release
 
 GIB = 1 << 30
 DEFAULT_BUDGET = 80 * GIB
-SPACE_NEEDED = {"cpu": 2 * GIB, "other": 7 * GIB}
+SPACE_NEEDED = {"patch": GIB // 2, "cpu": 2 * GIB, "other": 7 * GIB}
 # The Python minor versions under which each release can compile, by the first release that they apply to.
 PYTHONS = {(2, 4): (9, 12), (2, 6): (9, 13), (2, 9): (10, 13), (2, 10): (10, 14), (2, 15): (11, 14)}
 
@@ -81,6 +82,13 @@ def install(
         uv.run(*from_torchs, "--no-deps", f"triton=={release.triton}")
 
 
+def patched_place(release: Release, base: Environment) -> CachedEnvironment:
+    assert release.patch
+    return CachedEnvironment(
+        f"{release.version}-patch-{release.patch.digest[:8]}-{digest_of(base.identity, base.python)[:8]}"
+    )
+
+
 class Provider:
     def __init__(
         self, indexes: Indexes, note: Callable[[str], None], consent: Callable[[str], bool], budget: int | None = None
@@ -108,14 +116,20 @@ class Provider:
         found = usual.described() if usual != wanted else None  # One from PyPI has Triton already.
         return usual if found and found.summary["triton"] else wanted
 
+    def look_up(self, release: Release, requirements: Requirements) -> Environment | None:
+        if release.patch:
+            base = self.described(release.unpatched, requirements)
+            return base and patched_place(release, base).described()
+        return self.get(release) if release.python else self.cached(release, requirements).described()
+
     def described(self, release: Release, requirements: Requirements) -> Environment | None:
         """The environment as it was last built, without building it."""
         if (release, requirements) not in self.known:
-            found = self.get(release) if release.python else self.cached(release, requirements).described()
-            self.known[release, requirements] = found
+            self.known[release, requirements] = self.look_up(release, requirements)
         return self.known[release, requirements]
 
     def exists(self, release: Release, requirements: Requirements = ()) -> bool:
+        """Whether it needs no download."""
         return bool(release.python) or self.cached(release, requirements).is_ready()
 
     def trust(self, requirements: Requirements) -> None:
@@ -139,15 +153,17 @@ class Provider:
 
     def get(self, release: Release, requirements: Requirements = ()) -> Environment:
         """Raises MachineError, each time, for one that could not be built."""
-        if release.python:
+        if release.python and not release.patch:
             return Environment(Path(release.python), identify(release.python), managed=False)
-        cached = self.cached(release, requirements)
+        if release.patch:
+            cached = patched_place(release, self.get(release.unpatched, requirements))
+        else:
+            cached = self.cached(release, requirements)
         with self.locks[cached]:
             if cached not in self.outcomes:
                 try:
-                    self.outcomes[cached] = self.known[release, requirements] = self.obtain(
-                        cached, release, requirements
-                    )
+                    self.outcomes[cached] = self.obtain(cached, release, requirements)
+                    self.known[release, requirements] = cached.described()
                 except (MachineError, OSError) as error:
                     self.outcomes[cached] = MachineError(f"torch {release.name} could not be installed: {error}")
         outcome = self.outcomes[cached]
@@ -159,9 +175,7 @@ class Provider:
         self.holds[cached] = cached.hold()
         with FileLock(cached.beside("lock")):
             if not cached.is_ready():
-                if asked_for(requirements) not in self.allowed:
-                    raise MachineError(f"installing {', '.join(requirements)} needs your consent; pass --yes")
-                self.build(cached, release, requirements)
+                (self.apply_patch if release.patch else self.build)(cached, release, requirements)
             (cached.folder / READY).touch()  # Last, so that an interrupted install is never taken for a whole one.
         environment = cached.described()
         assert environment is not None
@@ -184,6 +198,8 @@ class Provider:
             )
 
     def build(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
+        if asked_for(requirements) not in self.allowed:
+            raise MachineError(f"installing {', '.join(requirements)} needs your consent; pass --yes")
         url = self.indexes.install_url(Version(release.version), release.channel, self.flavour(release, requirements))
         requirements = asked_for(requirements)
         is_cpu_build = url is not None and url.rstrip("/").endswith("/cpu")
@@ -203,6 +219,18 @@ class Provider:
         if requirements and not pins_file.exists():
             pinned = set(map(package_of, requirements)) - TIED_TO_TORCH
             write_json(pins_file, {name: number for name, number in contents["packages"].items() if name in pinned})
+        write_json(cached.beside("json"), contents)
+
+    def apply_patch(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
+        """Raises InputError where it does not apply."""
+        assert release.patch
+        self.make_room(SPACE_NEEDED["patch"])
+        shutil.rmtree(cached.folder, ignore_errors=True)
+        try:
+            contents = build_patched(cached.folder, self.get(release.unpatched, requirements), release.patch)
+        except (MachineError, OSError):
+            shutil.rmtree(cached.folder, ignore_errors=True)
+            raise
         write_json(cached.beside("json"), contents)
 
     def let_go(self) -> None:

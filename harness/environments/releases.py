@@ -4,7 +4,7 @@ import difflib
 import os
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -15,6 +15,9 @@ from ..config.schema import ReleaseEntry
 from ..errors import MachineError
 from .environment import identify
 from .index import Indexes, without_credentials
+from .patch_file import Patch
+
+PATCHED = "+patch."  # In a release's name, before the start of the patch's hash.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Release:
     tag: str | None = None
     triton: str | None = None
     python: str | None = None
+    patch: Patch | None = None
 
     @classmethod
     def of(cls, version: Version | str, channel: str | None = None, tag: str | None = None) -> "Release":
@@ -33,6 +37,13 @@ class Release:
         # PyTorch's candidates carry the final version number, so only the name tells them apart.
         name = f"{version}rc" if channel == "rc" and not version.is_prerelease else str(version)
         return cls(name, str(version), channel, tag)
+
+    def with_patch(self, patch: Patch) -> "Release":
+        return replace(self, name=f"{self.name}{PATCHED}{patch.digest[:8]}", patch=patch)
+
+    @property
+    def unpatched(self) -> "Release":
+        return replace(self, name=self.name.rpartition(PATCHED)[0], patch=None) if self.patch else self
 
     @property
     def order(self) -> tuple[Version, bool, str]:

@@ -1,28 +1,30 @@
-"""Finding tensors that a script can carry, and proving that the script shows the failure."""
+"""Finding the shortest script that shows a failure, and proving that it does."""
 
-import re
-import shutil
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from ..cells.cell import Cell
-from ..core.devices import packages
-from ..core.jobs import Manner, RunScript, Spelled
+from ..core.devices import INTERPRETER, packages
+from ..core.flags import WHAT_IS_COMPARED
+from ..core.jobs import Manner, Outline, OutlineProgram, Spelled
 from ..environments.releases import Release
-from ..errors import InputError, NoAnswer
-from ..hosts.execution.parent import tail
+from ..errors import InputError, NoAnswer, ReproMatrixError
 from ..hosts.execution.runner import Runner
-from ..hosts.execution.scheduling import work_through
+from ..reports.title import symptom
 from ..results.findings import ScriptFinding
 from ..results.record import Record
 from .check import choose_check
-from .neutral_tensors import REAL_VALUES, respell
-from .script import render_script
-from .stripped_bundle import stripped_bundle
+from .draft import Draft, Precaution
+from .neutral_tensors import REAL_VALUES, Respelled, respell
+from .script import Form, render_script
+from .search import most_that_work
+from .statements import precautions_of
+from .stripped_bundle import is_same_result, stripped_bundle
+from .trying import ScriptTester, with_test_packages
 
-WHOLE_LOG = 8 << 20
 SAVED_TENSORS = "repro_tensors.pt"
 
 
@@ -34,13 +36,14 @@ def warning_about(held: Sequence[str], what: str = "The script") -> str | None:
 
 @dataclass(frozen=True)
 class Export:
+    draft: Draft
     script: str
     saved: Path | None  # The tensor file, where the real values matter and are too many to write out.
-    exact: bool
-    failing: str
-    clean: str | None
+    clean: str | None  # The release on which it was seen to pass.
     problem: str | None  # Why it is not verified.
-    requirements: tuple[str, ...]
+    output: str = ""
+    for_gpu: str | None = None  # Of a cell of Triton's interpreter, the same program for a real GPU.
+    outline: Outline | None = None
     still_holds: tuple[str, ...] = ()  # What it needs of the user's.
 
     @property
@@ -49,29 +52,39 @@ class Export:
 
     @property
     def status(self) -> str:
-        if self.problem:
-            text = f"Not verified: {self.problem}."
-        else:
-            clean = f", and exits 0 on {self.clean}" if self.clean else ""
-            text = f"Verified in a new process: it reproduces on torch {self.failing}{clean}."
+        cell = self.draft.cell
+        passes = f", and passes on {self.clean}" if self.clean else ""
+        verified = f"Verified in a new process: the script fails on torch {cell.env}{passes}."
+        sentences = [f"The script is not verified: {self.problem}." if self.problem else verified]
         if self.saved:
-            text += " The failure needs the real values, so it loads a tensor file, which has to go with it."
-        elif not self.exact:
-            text += " Seeded tensors stand in for the original ones, so its figures are its own."
-        return text + (f" It also needs {', '.join(self.requirements)}." if self.requirements else "")
+            sentences.append(f"The failure needs particular values, which it loads from {self.draft.saved_name}.")
+        elif self.draft.has_new_inputs_each_time:
+            sentences.append("It failed with every seed that was tried, so it sets none, and its numbers will vary.")
+        if requirements := (*cell.bundle.meta.requirements, *packages(cell.device)):
+            sentences.append(f"It also needs {', '.join(requirements)}.")
+        return " ".join(sentences)
 
-    def finding(self, key: str | None = None, minimised: bool = False) -> ScriptFinding:
-        found = ScriptFinding(
-            script=self.script, status=self.status, verified=not self.problem, loads_file=bool(self.saved)
+    def finding(self, runner: Runner, key: str | None = None, minimised_from: Cell | None = None) -> ScriptFinding:
+        cell = self.draft.cell
+        record = runner.public(cell.bundle, self.draft.record)
+        return ScriptFinding(
+            script=self.script,
+            status=self.status,
+            verified=not self.problem,
+            loads_file=bool(self.saved),
+            failing=cell.env,
+            clean=self.clean,
+            key=key,
+            minimised=minimised_from is not None,
+            warning=self.warning,
+            id=(minimised_from or cell).id,
+            reason=record.reason,
+            symptom=symptom(record),
+            operators=self.outline.operators if self.outline else [],
+            dtype=self.outline.dtype if self.outline else None,
+            output=runner.concealer(cell.bundle).text(self.output),
+            for_gpu=self.for_gpu,
         )
-        return {
-            **found,
-            "failing": self.failing,
-            "clean": self.clean,
-            "key": key,
-            "minimised": minimised,
-            "warning": self.warning,
-        }
 
 
 @dataclass(frozen=True)
@@ -79,81 +92,123 @@ class Exporter:
     runner: Runner
     project: Path
     saved_name: str = SAVED_TENSORS
-    pytest: bool = False
+    form: Form = "script"
     is_seeded: bool = False  # Whether the bundle's tensors are stand-ins already.
+    is_minimal: bool = False  # Whether it has only the settings that it needs.
 
     def export(self, cell: Cell, record: Record, clean: Release | None) -> Export:
-        """Return the first manner of writing the tensors that is verified, or else the first that could be written."""
-        if record.evidence.wide and record.evidence.wide.outcome == "differs":  # Only there can a script show it.
-            record = self.runner.measure(cell := replace(cell, dtype="float64"))[0]
-            if record.verdict != "diverges":
-                raise NoAnswer(f"{cell.id}: no script could be written: it is {record.verdict} there.")
         try:
+            cell, record = self.where_it_shows(cell, record)
             stripped = stripped_bundle(self.runner, cell, record)
+            cell, record = self.with_needed_settings(stripped.cell, stripped.record or record)
+            found = self.first_verified(cell, record, clean)
         except NoAnswer as error:
-            raise NoAnswer(f"{cell.id}: no script could be written: {error}.") from error
-        found = self.first_verified(stripped.cell, stripped.record or record, clean)
-        return replace(found, still_holds=(*stripped.still_holds, *found.still_holds))
+            raise NoAnswer(f"No script could be written for {cell.id}, because {error}.") from error
+        return replace(found, outline=self.outline(cell), still_holds=(*stripped.still_holds, *found.still_holds))
 
-    def first_verified(self, cell: Cell, record: Record, clean: Release | None) -> Export:
-        attempts: list[Export] = []
+    def where_it_shows(self, cell: Cell, record: Record) -> tuple[Cell, Record]:
+        """A fault that only the run in float64 could tell from rounding is written in float64."""
+        if not (record.evidence.wide and record.evidence.wide.outcome == "differs"):
+            return cell, record
+        wide = replace(cell, dtype="float64")
+        record = self.runner.experiment(wide)[0]
+        if record.verdict != "diverges":
+            raise NoAnswer(f"in float64 the verdict is {record.verdict}")
+        return wide, record
+
+    def with_needed_settings(self, cell: Cell, record: Record) -> tuple[Cell, Record]:
+        """A setting can change how much rounding explains, so the cell is judged again without it."""
+        failing = [(cell, record)]
+
+        def fails_without(keys: list[str]) -> bool:
+            fewer = cell.with_settings({key: value for key, value in cell.settings.items() if key not in keys})
+            seen = self.runner.experiment(fewer)[0]
+            if is_same_result(seen, record):
+                failing.append((fewer, seen))
+            return is_same_result(seen, record)
+
+        if not self.is_minimal:
+            most_that_work([key for key in cell.settings if key not in WHAT_IS_COMPARED], fails_without)
+        return failing[-1]
+
+    def outline(self, cell: Cell) -> Outline | None:
+        task = self.runner.task(cell, OutlineProgram(self.runner.program(cell)))
+        try:
+            return self.runner.pool.perform(task).value("listing its operators")
+        except ReproMatrixError:
+            return None
+
+    def drafts(self, cell: Cell, record: Record, refusals: list[str]) -> Iterator[tuple[Draft, Respelled]]:
+        """One for each way of writing the tensors with which the failure shows, the plainest first."""
         tried: list[Spelled] = []
-        reason = "the failure did not show with the script's tensors"
-        for manner in get_args(Manner):
+        for manner, sums in itertools.product(get_args(Manner), (True, False)):
+            if not sums and not (tried and tried[-1].sums):  # It has no backward pass.
+                continue
             try:
-                variant = respell(self.runner, cell, manner, choose_check(record).calls)
+                variant = respell(self.runner, cell, manner, choose_check(record), sums)
             except InputError as refusal:
-                reason = str(refusal)
+                refusals.append(str(refusal))
                 continue
             seen = None if variant.spelled in tried else variant.verified_record(self.runner, record)
             tried.append(variant.spelled)
-            if seen is None:
-                continue
-            attempts.append(self.attempt(cell, seen, clean, variant.spelled, variant.saved))
-            if not attempts[-1].problem:
-                return attempts[-1]
-            if variant.spelled.exact:  # The other manners would give the same values.
-                break
+            if seen:
+                yield self.draft(cell, seen, variant, manner)
+            if variant.spelled.exact and not variant.spelled.sums:  # The other manners would give the same values.
+                return
+
+    def draft(self, cell: Cell, record: Record, variant: Respelled, manner: Manner) -> tuple[Draft, Respelled]:
+        """The check of the new tensors may need fewer calls, or a float64 run, and then they are written again."""
+        check = choose_check(record)
+        if check.needs_float64 != variant.takes_dtype or (check.calls or 0) not in (0, len(variant.spelled.calls)):
+            variant = respell(self.runner, cell, manner, check, variant.spelled.sums)
+        return Draft(cell, record, check, variant.spelled, self.saved_name if variant.saved else None), variant
+
+    def first_verified(self, cell: Cell, record: Record, clean: Release | None) -> Export:
+        """Or else the first that could be written."""
+        refusals = ["the failure did not show with tensors that a script can make"]
+        attempts = []
+        for draft, variant in self.drafts(cell, record, refusals):
+            tester = ScriptTester(self.runner, self.project, variant.saved)
+            for version in versions_of(draft, tester):
+                attempts.append(self.verified(version, tester, clean))
+                if not attempts[-1].problem:
+                    return attempts[-1]
         if not attempts:
-            raise NoAnswer(f"{cell.id}: no script could be written: {reason}.")
+            raise NoAnswer(refusals[-1])
         return attempts[0]
 
-    def attempt(
-        self, cell: Cell, record: Record, clean: Release | None, spelled: Spelled, saved: Path | None
-    ) -> Export:
-        script = render_script(
-            cell, record, choose_check(record), spelled, self.project, self.saved_name if saved else None, self.pytest
+    def verified(self, draft: Draft, tester: ScriptTester, clean: Release | None) -> Export:
+        script = render_script(draft, self.project, self.form)
+        runs_in = with_test_packages(draft.cell, self.form)
+        if runs_in is not draft.cell:
+            self.runner.pool.provider.trust(runs_in.requirements)
+        releases = [draft.cell.release, *filter(None, [clean])]
+        failing, *passing = tester.stock_runs(replace(draft, cell=runs_in), script, releases)
+        problem = None
+        if not failing.shows_failure(draft):
+            problem = f"in a new process on torch {draft.cell.env} it {failing.description}"
+        elif not draft.omitted and not tester.passes_without_compiler(draft):
+            problem = "it also fails when both sides run in eager"
+        elif clean and not passing[0].passed:
+            problem = f"it should pass on torch {clean.name}, but {passing[0].description} there"
+        is_interpreted = draft.cell.device == INTERPRETER
+        return Export(
+            draft,
+            script,
+            tester.saved,
+            clean.name if clean else None,
+            problem,
+            output="" if problem else failing.output,
+            for_gpu=render_script(draft, self.project, self.form, "gpu") if is_interpreted else None,
+            still_holds=(REAL_VALUES,) if draft.spelled.holds_real_values and not self.is_seeded else (),
         )
-        runs = [(cell.release, True), *([(clean, False)] if clean else [])]
-        problems = work_through(
-            runs, lambda run: self.verify(replace(cell, release=run[0]), record, script, saved, run[1]), 2
-        )
-        problem = next(filter(None, problems), None)
-        needs = (*cell.bundle.meta.requirements, *packages(cell.device))
-        held = (REAL_VALUES,) if spelled.holds_real_values and not self.is_seeded else ()
-        exact = spelled.exact and not self.is_seeded
-        return Export(script, saved, exact, cell.env, clean.name if clean else None, problem, needs, held)
 
-    def verify(self, cell: Cell, record: Record, script: str, saved: Path | None, should_fail: bool) -> str | None:
-        """Run the script alone in a folder, on stock torch with an empty cache. Return what was amiss."""
-        folder = self.runner.pool.scratch.new_folder("script")
-        (folder / "repro.py").write_text(script, encoding="utf-8")
-        if saved:
-            shutil.copyfile(saved, folder / self.saved_name)
-        outcome = self.runner.pool.perform(self.runner.task(cell, RunScript(str(folder / "repro.py")), isolate=True))
-        # The whole log, since the stack of a dying process can push what we look for out of its tail.
-        log = tail(outcome.folder / "log", WHOLE_LOG)
-        ended = outcome.exit
-        if not should_fail:
-            right = ended.status == 0 and "no failure on torch" in log
-        elif record.evidence.death:
-            right = ended.status == record.evidence.death.status and "Eager ran." in log
-        else:
-            right = ended.status == 1 and "REPRODUCED" in log
-        if right and not ended.killed_for:
-            return None
-        conclusions = re.findall(r"(?m)^(\w+(?:Error|Exception)\b|REPRODUCED|no failure)", ended.log)
-        last = ended.trouble or "".join(conclusions[-1:])  # The rest of its output may be the program's own.
-        return (
-            f"on torch {cell.env} it does not {'reproduce' if should_fail else 'pass'} (status {ended.status}: {last})"
-        )
+
+def versions_of(draft: Draft, tester: ScriptTester) -> list[Draft]:
+    """The shortest that quick runs show to work, and then the one that leaves nothing out."""
+
+    def without(precautions: list[Precaution]) -> Draft:
+        return replace(draft, omitted=frozenset(precautions))
+
+    unneeded = most_that_work(precautions_of(draft), lambda precautions: tester.works(without(precautions)))
+    return [without(unneeded), draft] if unneeded else [draft]

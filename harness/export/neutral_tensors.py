@@ -10,7 +10,9 @@ from ..core.jobs import Manner, Spelled, SpellTensors
 from ..errors import InputError
 from ..hosts.execution.runner import Runner
 from ..results.record import Record
-from .script import helper_names
+from .check import Check
+from .draft import OWN_NAMES, device_expression
+from .model_source import global_names
 from .stripped_bundle import Stripped, is_same_result, stripped_bundle
 
 REAL_VALUES = "real values of your tensors"
@@ -23,19 +25,31 @@ class Respelled:
     cell: Cell
     spelled: Spelled
     saved: Path | None
+    takes_dtype: bool
 
     def verified_record(self, runner: Runner, original: Record) -> Record | None:
-        record = original if self.spelled.exact else runner.measure(self.cell)[0]
+        is_unchanged = self.spelled.exact and not self.spelled.sums
+        record = original if is_unchanged else runner.experiment(self.cell)[0]
         return record if is_same_result(record, original) else None
 
 
-def respell(runner: Runner, cell: Cell, manner: Manner, calls: int | None = None) -> Respelled:
+def respell(runner: Runner, cell: Cell, manner: Manner, check: Check | None = None, sums: bool = False) -> Respelled:
     """Raises InputError where its tensors cannot be written in that manner."""
-    job = SpellTensors(runner.program(cell), manner, calls, helper_names(cell.bundle.code)["put"])
+    takes_dtype = check is not None and check.needs_float64
+    job = SpellTensors(
+        runner.program(cell),
+        manner,
+        calls=check.calls if check else None,
+        sums=sums,
+        device=device_expression(cell),
+        dtype="dtype" if takes_dtype else None,
+        reserved=sorted(OWN_NAMES | global_names(cell.bundle.code)),
+    )
     outcome = runner.pool.perform(runner.task(cell, job))
     spelled = outcome.value("writing its tensors")
     bundle = replace(load_bundle(outcome.folder / "variant", name=cell.repro), meta=cell.bundle.meta)
-    return Respelled(replace(cell, bundle=bundle), spelled, outcome.folder / "saved.pt" if spelled.saved else None)
+    saved = outcome.folder / "saved.pt" if spelled.saved else None
+    return Respelled(replace(cell, bundle=bundle), spelled, saved, takes_dtype)
 
 
 def shareable_bundle(runner: Runner, cell: Cell, record: Record | None) -> Stripped:

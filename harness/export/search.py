@@ -25,7 +25,7 @@ def most_that_work(changes: Sequence[T], works: Callable[[list[T]], bool]) -> li
         elif len(group) > 1:
             waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
         if waiting and time.monotonic() > deadline:
-            raise NoAnswer(f"in {SECONDS} s it could not be found out which of its strings the failure needs")
+            raise NoAnswer(f"in {SECONDS} s it could not be found out what the failure needs")
     return made
 
 

@@ -133,7 +133,7 @@ class BundleStripper:
             holds = ran == self.original_run
             record = None
         else:
-            record = self.runner.measure(cell)[0] if isinstance(ran, list) else None
+            record = self.runner.experiment(cell)[0] if isinstance(ran, list) else None
             holds = record is not None and is_same_result(record, self.record)
         if holds:
             self.verified = Stripped(cell, record)

@@ -78,14 +78,18 @@ def own_script(runner: Runner, cell: Cell, record: Record) -> findings.ScriptFin
     if replaced:
         sentences.append("The strings that the failure does not need have been replaced.")
     if places:
-        sentences.append("So have the names of files that it needs, so it does not run without them.")
+        sentences.append(
+            "The names of the files that it reads have been replaced, so it does not run until you supply them."
+        )
     if cell.flag_set:
         sentences.append(f"It was run under the flags {spell(cell.flag_set)}.")
     if shows:
         how = ended(replace(ending, failure=ending.failure and replace(ending.failure, message="")))
-        sentences.append(f"In a new process on torch {cell.env} it {how}, and not with the compiler off.")
+        sentences.append(
+            f"In a new process on torch {cell.env} it {how}. It does not end that way without torch.compile."
+        )
     else:
-        sentences.append("It does not check this itself; the command below shows it.")
+        sentences.append("The script does not detect the failure by itself. The repromatrix command below does.")
     warning = warning_about([listed_strings(kept)] if kept else [])
     return findings.ScriptFinding(
         script=stripper.text([*replaced, *places]),

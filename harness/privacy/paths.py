@@ -74,5 +74,5 @@ def scrub_values(value: object, key: str = "") -> Any:
     if isinstance(value, str) and (
         "/" in value or key in ("message", "traceback", "log", "reason", "eager", "compiled")
     ):
-        return scrub(value, code=key in ("script", "code", "kernel"))
+        return scrub(value, code=key in ("script", "for_gpu", "code", "kernel"))
     return value

@@ -231,7 +231,7 @@ class Recording(CallLog):
     def write_holder(self, models: dict[str, torch.nn.Module], forward: str) -> tuple[str, torch.nn.Module]:
         source = self.writer.source
         name = source.new_name("holder", None)
-        source.run(f"{name} = torch.nn.Module()  # Lets sd.pt, devices and dtypes reach what the code uses.")
+        source.run(f"{name} = torch.nn.Module()  # It holds the tensors that the function uses.")
         holder = source.scratch[name]
         for path, model in models.items():
             if model not in set(holder.modules()):

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from ..core.verdict import FAILING
+from ..core.words import listing, sentences
 from ..environments.index import Indexes
 from ..environments.releases import Release
 from ..errors import InputError
+from ..reports.title import symptom
 from ..results.findings import Bisection, ReleaseChange
 from ..sources.github import commit_on_main
 from . import search
@@ -47,6 +50,11 @@ def compare_link(ends: Sequence[Release], commits: Sequence[str | None]) -> str 
     return COMPARE.format(*found) if all(found) else None
 
 
+def behaviour(prober: Prober, release: Release) -> str:
+    symptoms = [symptom(record) for record in prober.records[release] if record.verdict in FAILING]
+    return listing(symptoms) or "passes"
+
+
 def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChange:
     ends = (boundary.before, boundary.after)
     repeats = [prober.confirm(release) for release in ends if prober.state(release) != search.CLEAN]
@@ -56,8 +64,8 @@ def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChang
     before = ends[0].name
     after = ends[1].name
     text = f"{boundary.change.capitalize()} in {' or '.join([*untested, after])}: "
-    text += f"{states[0]} on {before}, {states[1]} on {after}"
-    text += "; the releases between them could not be tested" if untested else ""
+    text += f"it {behaviour(prober, ends[0])} on {before}, and {behaviour(prober, ends[1])} on {after}."
+    gap = "The releases between them could not be tested." if untested else None
     return {
         "before": before,
         "after": after,
@@ -67,7 +75,7 @@ def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChang
         "flaky": not all(repeats),
         "commits": commits,
         "compare": compare_link(ends, commits),
-        "sentence": text + ("." if all(repeats) else "; the failure is flaky, so this is uncertain."),
+        "sentence": sentences(text, gap, None if all(repeats) else "The failure is flaky, so this is uncertain."),
     }
 
 
@@ -77,11 +85,12 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
     found = [describe(boundary, prober) for boundary in search.boundaries(order, states)]
     tested = [release for release in order if states.get(release) is not None]
     if len(tested) < 2:
-        verdict = "No answer: fewer than two releases could be tested."
+        verdict = "There is no answer, because fewer than two releases could be tested."
     else:
         verdict = (
-            f"No change: {states[tested[0]]} on {'both' if len(tested) == 2 else f'all {len(tested)}'} "
-            f"releases that were run, {tested[0].name} to {tested[-1].name}."
+            f"No change was found: it {behaviour(prober, tested[0])} on "
+            f"{'both' if len(tested) == 2 else f'all {len(tested)}'} "
+            f"releases that were run, from {tested[0].name} to {tested[-1].name}."
         )
     return {
         "repro": prober.combinations[0].repro,
@@ -91,7 +100,9 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
         "answered": len(tested) >= 2,
         "combinations": [f"{cell.device}/{cell.dtype}/{cell.flags}" for cell in prober.combinations],
         "boundaries": found,
-        "summary": None if found else verdict + (" --fast cannot see a bug that came and went." if fast else ""),
+        "summary": None
+        if found
+        else verdict + (" With --fast, a bug that came and went would have been missed." if fast else ""),
         "states": {release.name: states[release] for release in tested},
         "untestable": {r.name: why_untestable(prober.records[r]) for r in order if r in states and states[r] is None},
         "not_run": [release.name for release in order if release not in states],
@@ -102,5 +113,5 @@ def to_text(found: Bisection) -> str:
     lines = [found["summary"]] if found["summary"] else []
     for boundary in found["boundaries"]:
         lines += [boundary["sentence"], *([f"  {boundary['compare']}"] if boundary["compare"] else [])]
-    lines += [f"Could not test {name}: {reason}" for name, reason in found["untestable"].items()]
+    lines += [f"{name} could not be tested. {reason}" for name, reason in found["untestable"].items()]
     return "\n".join([*lines, *([f"Not run: {', '.join(found['not_run'])}."] if found["not_run"] else [])])

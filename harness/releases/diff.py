@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .. import errors
 from ..core.serial import Json
 from ..core.verdict import CLEAN, FAILING
-from ..core.words import number
+from ..core.words import number, sentences
 from ..results.record import Record
 from .search import change_between
 
@@ -47,7 +47,7 @@ def eager_change(before: Record, after: Record) -> tuple[str | None, str]:
     if old.form != new.form:
         return "changed", "eager's results differ in shape, dtype, NaN, Inf or a Python value"
     if any(record.verdict == "unstable" for record in (before, after)):
-        return None, "eager's answer is partly left open, so it cannot be compared"
+        return None, "eager's answer is partly undefined, so it cannot be compared"
     distance = math.dist(old.sketch, new.sketch) / math.sqrt(len(old.sketch))
     size = f"eager's answer moved by about {number(distance / (old.norm or 1))} of its size"
     compared = (record.evidence.comparison for record in (before, after))
@@ -76,7 +76,7 @@ def compare(before: Record | None, after: Record | None) -> Change:
     eager, detail = eager_change(before, after)
     if before.signature == after.signature:
         return Change(before, after, "unchanged", eager, detail)
-    detail = "; ".join(filter(None, [after.reason if after.verdict in FAILING else "", detail]))
+    detail = sentences(after.reason if after.verdict in FAILING else None, detail)
     return Change(before, after, change_between(before.verdict in CLEAN, after.verdict in CLEAN), eager, detail)
 
 

@@ -23,7 +23,7 @@ def state_of(records: Sequence[Record]) -> search.State:
 
 def why_untestable(records: Sequence[Record]) -> str:
     blocked = [r for r in records if r.verdict in INCOMPLETE] or [r for r in records if r.verdict == "skipped"]
-    return f"{blocked[0].verdict}: {blocked[0].reason}" if blocked else "part of it ran in eager"
+    return f"The verdict is {blocked[0].verdict}. {blocked[0].reason}" if blocked else "Part of it ran in eager."
 
 
 class Prober:

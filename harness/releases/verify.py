@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 from .. import errors
 from ..cells.cell import Cell
 from ..core.verdict import CLEAN, FAILING
+from ..core.words import sentence
 from ..environments.releases import Release
 from ..results.expectations import declared
 from ..results.findings import Status, Verification
@@ -60,7 +61,9 @@ class Verifier:
     ) -> Verification:
         ran = sorted((r for found in self.prober.records.values() for r in found), key=lambda record: record.order)
         ends = (release.name if release else None for release in (failing, clean))
-        return Verification(self.cell.repro, self.target.name, finding, reason, status, next(ends), next(ends), ran)
+        return Verification(
+            self.cell.repro, self.target.name, finding, sentence(reason), status, next(ends), next(ends), ran
+        )
 
     def unsure(self, reason: str) -> Verification:
         return self.result("could not tell", reason, errors.INCOMPLETE)
@@ -74,13 +77,13 @@ class Verifier:
         if device and device not in {record.device for record in records if record.verdict in CLEAN}:
             return self.unsure(f"it was reported on {device}, which did not run here")
         if state is None:
-            return self.unsure(f"{self.target.name} could not be tested ({why_untestable(records)})")
+            return self.unsure(f"torch {self.target.name} could not be tested. {why_untestable(records)}")
         if not self.suspects:
             if self.declared_on(self.target) & FAILING:
                 return self.unsure("repro.yaml declares a failure here, but it does not show on this machine")
             if not self.documented and self.cell.bundle.meta.source:
-                return self.unsure("no release is known to fail; name one with --since")
-            return self.result("no bug", f"it is clean on {self.target.name}, and no older release is known to fail")
+                return self.unsure("no release is known to fail. Name one with --since")
+            return self.result("no bug", f"it passes on {self.target.name}, and no older release is known to fail")
         return self.fixed()
 
     def reproduced_on(self) -> Release | None:
@@ -100,7 +103,7 @@ class Verifier:
         states = search.search(order, [*order[:2], self.target], self.prober, self.prober.is_cheap)
         last = search.boundaries(order, states)[-1]
         gap = f" ({', '.join(r.name for r in last.untested)} could not be tested)" if last.untested else ""
-        reason = f"it last fails on {last.before.name}, and is first clean on {last.after.name}{gap}"
+        reason = f"it last fails on {last.before.name}, and first passes on {last.after.name}{gap}"
         return self.result("fixed", reason, failing=last.before, clean=last.after)
 
     def failing(self) -> Verification:
@@ -133,5 +136,5 @@ class Verifier:
         if clean is None:
             reason += f" as on {earlier.name}, which repro.yaml does not declare"
             return self.result("still failing", reason, errors.FINDING, failing=self.target)
-        reason += f" as on {earlier.name}, although {clean.name} was clean"
+        reason += f" as on {earlier.name}, although {clean.name} passed"
         return self.result("back again", reason, errors.FINDING, failing=self.target, clean=clean)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from ..core.devices import INTERPRETER, UNSUPPORTED, is_jetson
 from ..core.verdict import CLEAN, COMPARED
-from ..core.words import count, share
+from ..core.words import count, listing, share
 from ..results.record import Record, Subject
-from .conclusion import listing
 
 INTERPRETED = (
     f"On {INTERPRETER}, inductor's Triton kernels ran in Triton's interpreter, against eager on the CPU. That shows "
-    "the logic of the generated code, and not a GPU's rounding, races, matmul templates or cuBLAS."
+    "the logic of the generated code. It does not show a GPU's rounding, races, matmul templates or cuBLAS."
 )
 SEEN = {"output": "results", "gradient": "gradients", "input": "changes to inputs", "state": "changes to state"}
 
@@ -20,8 +19,20 @@ def device_notes(records: Sequence[Record]) -> list[str]:
     ran = [record for record in records if record.verdict in COMPARED]
     untested = [UNSUPPORTED[record.device][0] for record in ran if record.device in UNSUPPORTED]
     untested += ["Jetson" for r in ran if r.device == "cuda" and is_jetson(r.machine["gpu"] or "")]
-    notes = [f"Untested ground: repromatrix has never been calibrated on {listing(untested)}."] if untested else []
+    notes = (
+        [f"repromatrix has never been tested on {listing(untested)}, so treat its verdicts there with care."]
+        if untested
+        else []
+    )
     return notes + ([INTERPRETED] if any(record.device == INTERPRETER for record in ran) else [])
+
+
+def patch_notes(records: Sequence[Record]) -> list[str]:
+    patched = {record.env: record for record in records if "patch" in record.environment}
+    return [
+        f"{env} is torch {record.torch} with a patch whose SHA-256 is {record.environment['patch']}."
+        for env, record in list(patched.items())[:10]
+    ]
 
 
 def what_was_checked(records: Sequence[Record]) -> str:
@@ -29,13 +40,10 @@ def what_was_checked(records: Sequence[Record]) -> str:
         return ""
     roles = {output.role for record in passed for output in record.evidence.outputs}
     seen = listing(text for role, text in SEEN.items() if role in roles or role == "output")
-    text = f"Compared {seen} in {count(len(passed), 'cell')}, on torch {listing(r.env for r in passed)}"
+    text = f"The {seen} were compared in {count(len(passed), 'combination')}, on torch {listing(r.env for r in passed)}"
     text += f", on {listing(record.device for record in passed)}."
-    if measured := [(record.resolution, record.id) for record in passed if record.resolution]:
-        coarsest, cell = max(measured)
-        return (
-            f"{text} Even the coarsest check, {cell}, would not have passed an error of {share(coarsest)} of a result."
-        )
+    if measured := [record.resolution for record in passed if record.resolution]:
+        return f"{text} Each comparison would have detected an error of {share(max(measured))} in a whole result."
     exact = all(record.verdict == "identical" for record in passed)
     return f"{text} They are equal bit for bit, so any error in what was compared would have shown." if exact else text
 

@@ -1,7 +1,7 @@
 """One cell's evidence, and the reasons why others did not run, ready for a template."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core import words
@@ -19,6 +19,7 @@ CHECK = {True: "passes", False: "fails", None: "n/a"}
 @dataclass(frozen=True)
 class CellSection:
     id: str
+    where: str
     verdict: str
     reason: str
     table: Markdown | None
@@ -32,14 +33,18 @@ def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
     found = output.differences
     if found:
         counts = (("NaN", found.nan), ("Inf", found.inf))
-        special = [f"{name} {eager:,}/{compiled:,}" for name, (eager, compiled) in counts if eager or compiled]
+        special = [
+            f"{name}: {eager:,} in eager and {compiled:,} compiled"
+            for name, (eager, compiled) in counts
+            if eager or compiled
+        ]
         errors = f"{words.number(found.eager_error)} / {words.number(found.compiled_error)}"
         differing = ", ".join([f"{found.differing:,} of {found.elements:,}", *special])
         figures = [differing, words.number(found.max_abs), words.number(found.max_rel)]
         figures.append("n/a" if found.eager_error is None else errors)
     return [
         markdown.join([markdown.code(output.path, 80), *([when] if when else [])]),
-        output.mismatch.kind if output.mismatch else figures[0],
+        f"different {output.mismatch.kind}" if output.mismatch else figures[0],
         *figures[1:],
         *(CHECK[check] for check in (vars(output.checks).values() if output.checks else (None, None))),
         *([f"{(found and found.outside_tolerance) or 0:,} outside"] if tolerance else []),
@@ -48,48 +53,48 @@ def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
 
 def script_facts(script: ScriptRun) -> Iterator[str]:
     if script.verdict == "skipped":
-        yield f"The script was not run as written: {script.reason}."
+        yield words.sentences("The script was not run as written.", script.reason)
         return
-    calls = f"{script.judged:,} of its {words.count(script.calls, 'compiled call')} judged"
-    yield f"As written, with {calls}, the script {ended(script.unwatched or script.ending)}."
+    calls = f"Of its {words.count(script.calls, 'compiled call')}, {script.judged:,} could be compared."
+    yield words.sentences(f"Run as written, the script {ended(script.unwatched or script.ending)}", calls)
     if script.without_compiler:
-        yield f"With the compiler off it {ended(script.without_compiler)}."
+        yield words.sentence(f"Without torch.compile it {ended(script.without_compiler)}")
     if script.verdict not in (None, *CLEAN):
-        yield f"Its own verdict is {script.verdict}: {script.reason}."
+        yield words.sentences(
+            f"The verdict on that run is {script.verdict}.", None if script.verdict in FAILING else script.reason
+        )
     for reason in script.unjudged[:2]:
-        yield f"Not judged: {reason}."
+        yield words.sentence(f"This was not compared: {reason}")
     if script.unrecorded:
-        yield f"No bundle holds all of it: {script.unrecorded}."
+        yield words.sentence(f"The script could not be recorded in full: {script.unrecorded}")
     if script.device_changed:
         yield "It was written for CUDA, and the device was changed to cpu."
 
 
 def compilation_fact(made: Compilation) -> str:
     counts = ((made.graphs, "graph"), (made.graph_breaks, "graph break"), (made.kernels, "generated kernel"))
-    calls = f"; library calls: {', '.join(made.library_calls)}" if made.library_calls else ""
-    return f"Compiled: {', '.join(words.count(*pair) for pair in counts)}{calls}."
+    calls = f"The generated code calls {', '.join(made.library_calls)}." if made.library_calls else None
+    return words.sentences(f"Compiling gave {words.listing(words.count(*pair) for pair in counts)}", calls)
 
 
 def check_facts(record: Record) -> Iterator[str]:
     comparison = record.evidence.comparison
     if comparison and comparison.replays:
-        yield f"Rounding measured with {words.count(comparison.replays, 'replay')}."
-    if record.severity:
-        yield f"Severity: {record.severity}."
-    if record.resolution:
-        yield f"Resolution: an error of {words.share(record.resolution)} of a whole result would not have passed."
+        yield f"To measure rounding, eager was run {comparison.replays:,} more times with random rounding errors."
+    if record.resolution and record.verdict not in FAILING:
+        yield f"An error of {words.share(record.resolution)} in a whole result would have been detected."
 
 
 def eager_facts(eager: EagerRun, comparison: Comparison | None) -> Iterator[str]:
     if eager.is_training:
-        yield f"Each of {eager.calls} training steps was judged from eager's state before it."
+        yield f"Each of {eager.calls} training steps was compared starting from eager's state before it."
     if comparison and not comparison.eager_repeats:
         yield "Eager differs from itself between runs."
     if eager.fallback_random:
-        yield "Run with fallback_random=True and equal random state."
+        yield "Both sides had the same random state, and fallback_random=True was set."
     if eager.tf32:
         switches = (f"{name} {'on' if is_on else 'off'}" for name, is_on in eager.tf32.items())
-        yield f"TF32 on both sides: {', '.join(switches)}."
+        yield f"Both sides had the same TF32 settings: {', '.join(switches)}."
 
 
 def trials_fact(trials: Trials, evidence: Evidence) -> str:
@@ -119,22 +124,34 @@ def facts(record: Record) -> Iterator[str]:
         yield trials_fact(evidence.trials, evidence)
 
 
+def where(record: Record) -> str:
+    dtype = [] if record.dtype == "native" else [record.dtype]
+    flags = [] if record.flags == "default" else [f"the flags {record.flags}"]
+    return ", ".join([f"torch {record.env}", record.device, *dtype, *flags])
+
+
 def describe(record: Record, most_outputs: int) -> CellSection:
     evidence = record.evidence
     tolerance = record.evidence.tolerance
-    header = ["result", "differing", "max abs", "max rel", "RMS error against float64, eager / compiled"]
-    header += [markdown.code("assert_close"), markdown.code("same")]
+    header = [
+        "result",
+        "elements that differ",
+        "largest absolute difference",
+        "largest relative difference",
+        "RMS error against float64, eager / compiled",
+    ]
+    header += [markdown.code("assert_close"), markdown.code("torch._dynamo.utils.same")]
     header += [f"rtol {words.number(tolerance.rtol)}, atol {words.number(tolerance.atol)}"] if tolerance else []
     rows = [
         output_row(output, words.when(output, evidence.eager), bool(tolerance))
         for output in evidence.outputs[:most_outputs]
     ]
     more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
-    notes = [*facts(record), *([f"{words.count(more, 'further result')} compared."] if rows and more else [])]
+    notes = [*facts(record), *([f"The table leaves out {words.count(more, 'more result')}."] if rows and more else [])]
     table = markdown.table(header, rows) if rows else None
     losses = evidence.losses if most_outputs else None
     curves = (loss_table(losses), loss_note(losses)) if losses else ()
-    return CellSection(record.id, record.verdict, record.reason, table, notes, *curves)
+    return CellSection(record.id, where(record), record.verdict, record.reason, table, notes, *curves)
 
 
 def representatives(records: Sequence[Record]) -> list[Record]:
@@ -154,13 +171,14 @@ def representatives(records: Sequence[Record]) -> list[Record]:
     return list(chosen.values())
 
 
-def not_run(records: Sequence[Record]) -> list[str]:
+def not_run(records: Sequence[Record], name: Callable[[Record], str] = where) -> list[str]:
     groups: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
     for record in records:
         if record.verdict not in COMPARED:
             groups[record.verdict, record.reason].append(record)
     return [
-        f"{found[0].id if len(found) == 1 else words.count(len(found), 'cell')}, {verdict}: {reason}"
+        f"{name(found[0]) if len(found) == 1 else words.count(len(found), 'combination')} ({verdict}). "
+        + words.sentence(reason)
         for (verdict, reason), found in sorted(groups.items(), key=lambda item: item[0][0] == "skipped")
     ]
 

@@ -15,6 +15,18 @@ RUN_TIME_KEYS = ("tf32", "env", "torch.")  # These can change results without ch
 K = TypeVar("K")
 SAME_CODE = "†"
 CONFIRMED = "✓"
+LEGEND = {
+    "identical": '"identical" means bitwise equal to eager.',
+    "rounding": '"rounding" means different from eager by no more than floating-point rounding explains.',
+    "diverges": '"diverges" means different from eager in a way that rounding does not explain.',
+    "unstable": '"unstable" means different only where the result is undefined, or not fully compared.',
+    "broken": '"broken" means that the program fails in eager too.',
+    "uncompiled": '"uncompiled" means that nothing was compiled.',
+    "native": 'The dtype "native" means that the tensors keep the dtypes they were given.',
+    "max diff": '"max diff" is the largest absolute difference.',
+    CONFIRMED: f"{CONFIRMED} marks a failure that was repeated in a new process with an empty cache.",
+    SAME_CODE: f"{SAME_CODE} marks flags that did not change the generated code.",
+}
 
 
 def changed_code(records: Sequence[Record]) -> dict[tuple[str, str], bool]:
@@ -35,30 +47,36 @@ def changed_code(records: Sequence[Record]) -> dict[tuple[str, str], bool]:
 
 
 def amount(record: Record) -> str:
+    """How it differs, in a few words that follow the verdict."""
     outputs = [output for output in record.evidence.outputs if output.differs]
     if record.verdict == "crashes":
-        return (record.signature or "").split(" ")[-1]
+        last_word = (record.signature or "").split(" ")[-1]
+        return f"exit status {last_word}" if last_word.isdigit() else last_word
     if record.verdict not in ("diverges", "rounding", "inconclusive") or not outputs:
         return ""
     output = outputs[0] if outputs[0].is_fault else words.largest_difference(outputs)
     if (found := output.differences) is None:
-        return output.mismatch.kind if output.mismatch else ""
+        return f"different {output.mismatch.kind}" if output.mismatch else ""
     if output.step and record.verdict == "rounding":
-        return words.count(found.differing, "flip")
+        return f"{words.count(found.differing, 'element')} rounded the other way"
     if found.nan[0] != found.nan[1]:
         return "NaN"
-    return words.number(found.max_abs) if found.max_abs else ""
+    return f"max diff {words.number(found.max_abs)}" if found.max_abs else ""
 
 
 def entry(record: Record, same_code: bool = False) -> Markdown:
     verdict = Markdown(f"**{record.verdict}**") if record.verdict in FAILING else record.verdict
     trials = record.evidence.trials
-    marks = [
+    is_flaky = record.confirmed is False
+    details = [
         amount(record),
-        f"({record.severity})" if record.severity in ("negligible", "small") else "",
+        f"a {record.severity} error" if record.severity in ("negligible", "small") else "",
+        f"failed in {record.repeats[0]} of {record.repeats[1]} runs" if is_flaky and record.repeats else "",
+        f"{trials.diverging + trials.crashing} of {trials.run} new inputs fail" if trials else "",
+    ]
+    marks = [
+        f"({'; '.join(filter(None, details))})" if any(details) else "",
         CONFIRMED if record.confirmed else "",
-        f"(flaky {record.repeats[0]}/{record.repeats[1]})" if record.confirmed is False and record.repeats else "",
-        f"({trials.diverging + trials.crashing}/{trials.run} trials fail)" if trials else "",
         SAME_CODE if same_code else "",
     ]
     return markdown.join([verdict, *filter(None, marks)])
@@ -75,6 +93,13 @@ def machine_name(machine: Description) -> str:
 def machine_labels(records: Sequence[Record]) -> dict[str, str]:
     ids = sorted({record.machine["id"] for record in records})
     return {machine: f"M{number}" for number, machine in enumerate(ids, 1)}
+
+
+def by_release(records: Sequence[Record]) -> dict[str, list[Record]]:
+    columns: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.release_order):
+        columns.setdefault(record.env, []).append(record)
+    return columns
 
 
 def keep_worst(groups: dict[K, list[Record]], limit: int) -> list[K]:
@@ -102,23 +127,14 @@ def rows_of(records: Sequence[Record]) -> dict[tuple[str, ...], list[Record]]:
     return ran or rows
 
 
-def legend_of(records: Sequence[Record], shown: str) -> list[str]:
-    legend = []
-    if any(record.verdict in ("diverges", "rounding", "inconclusive") for record in records):
-        legend.append("Figures are the largest absolute difference from eager.")
-    if CONFIRMED in shown:
-        legend.append(f"{CONFIRMED} Confirmed in a new interpreter with an empty cache.")
-    if SAME_CODE in shown:
-        legend.append(f"{SAME_CODE} This flag set had no effect: the generated code is the same as with default.")
-    return legend
+def legend_of(shown: str) -> list[str]:
+    return [text for mark, text in LEGEND.items() if mark in shown]
 
 
 def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> Grid:
     changed = changed_code(records)
     rows = rows_of(records)
-    columns: dict[str, list[Record]] = {}
-    for record in records:
-        columns.setdefault(record.env, []).append(record)
+    columns = by_release(records)
     kept_rows = keep_worst(rows, most_rows)
     kept_columns = keep_worst(columns, most_columns)
 
@@ -132,10 +148,14 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
     for key in kept_rows:
         by_env = {record.env: record for record in rows[key]}
         body.append([*key, *(cell(by_env.get(env)) for env in kept_columns)])
-    shown = "".join(text for row in body for text in row[3:])
+    shown = " ".join(text for row in body for text in (row[1], *row[3:]))
     dropped = {"row": len(rows) - len(kept_rows), "release": len(columns) - len(kept_columns)}
     return Grid(
-        markdown.table(["device", "dtype", "flags", *kept_columns], body),
-        legend_of(records, shown),
-        [f"{words.count(number, name)} of the grid (the least alarming)" for name, number in dropped.items() if number],
+        markdown.table(["device", "dtype", "flags", *(f"torch {env}" for env in kept_columns)], body),
+        legend_of(shown),
+        [
+            f"{words.count(number, name)} of the table, with the least severe verdicts"
+            for name, number in dropped.items()
+            if number
+        ],
     )

@@ -10,17 +10,18 @@ from ..config.flags import BUILT_IN, LADDER, spell
 from ..core.flags import Settings
 from ..core.serial import Json, from_json
 from ..core.verdict import COMPARED, FAILING
-from ..core.words import count
+from ..core.words import count, sentences
+from ..results.findings import ScriptFinding
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
-from . import evidence, markdown, templates
-from .advice import device_notes, what_to_try, what_was_checked
+from . import evidence, templates
+from .advice import device_notes, patch_notes, what_to_try, what_was_checked
 from .conclusion import conclude
 from .grid import build_grid, machine_labels, machine_name
+from .opening import opening_of
 
 T = TypeVar("T")
 BODY_LIMIT = 65_536
-TITLE_LIMIT = 256
 OWN_WORDS = 2_500  # Left free for the reporter.
 
 
@@ -71,26 +72,22 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     return shlex.join(command)[:4000]
 
 
-def gist(record: Record) -> str:
-    """The start of its reason, which says what went wrong."""
-    reason = record.reason.rpartition(f"{record.evidence.place}, ")[2].removeprefix("as written, ")
-    return reason.removeprefix("eager runs; ").partition(", rounding")[0]
-
-
-def title(subject: Subject, records: Sequence[Record]) -> str:
-    failing = next((record for record in records if record.verdict in FAILING), None)
-    what = "crashes" if failing and failing.verdict == "crashes" else "differs from eager"
-    detail = f" ({gist(failing)[:100]})" if failing else ""
-    return markdown.shorten(subject.meta.title or f"torch.compile {what} in {subject.name}{detail}", TITLE_LIMIT)
-
-
 def reported(subject: Subject, records: Sequence[Record]) -> str:
     on = subject.meta.reported_on
-    parts = [f"torch {on.torch}" if on.torch else "", on.device or "", on.hardware or ""]
+    where = ", ".join(filter(None, [f"torch {on.torch}" if on.torch else "", on.device, on.hardware]))
     ran = {record.torch for record in records if record.verdict in COMPARED}
-    other = on.torch and on.torch.lstrip("v").partition("+")[0] not in ran
-    text = f"Reported on {', '.join(filter(None, parts))}{'; that build was not run here' if other else ''}."
-    return text if any(parts) else ""
+    is_other_build = on.torch and on.torch.lstrip("v").partition("+")[0] not in ran
+    return sentences(
+        f'This repro is titled "{subject.meta.title}".' if subject.meta.title else None,
+        f"It was first seen on {where}." if where else None,
+        "That build was not run here." if is_other_build else None,
+    )
+
+
+def shown_failure(chosen: Sequence[Record], records: Sequence[Record], script: ScriptFinding) -> Record | None:
+    """The one that the script shows, if there is a script."""
+    failing = [record for record in (*chosen, *records) if record.verdict in FAILING]
+    return next((record for record in failing if record.id == script.get("id")), failing[0] if failing else None)
 
 
 class Trimmer:
@@ -124,6 +121,7 @@ def findings_of(subject: Subject, store: Store, allowance: Allowance, trim: Trim
         return dict.fromkeys(findings)
     for kind, key, limit in (
         ("script", "script", allowance.code),
+        ("script", "for_gpu", allowance.code // 4),
         ("minimize", "code", allowance.code // 4),
         ("explain", "kernel", allowance.log),
     ):
@@ -145,9 +143,14 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
     flag_sets = {record.flags: record.settings for record in records}
     has_script = findings["script"] and findings["script"]["script"]
     versions = next(filter(None, map(store.versions, chosen)), None)
+    script = store.script(subject)
+    failure = shown_failure(chosen, records, script)
+    opening = failure and opening_of(failure, records, script, findings["explain"], findings["bisect"])
     return {
         "subject": subject,
-        "title": title(subject, records),
+        "opening": opening,
+        "title": opening.title if opening else subject.meta.title or subject.name,
+        "patches": patch_notes(records),
         "conclusion": conclude(subject, records),
         "reported": reported(subject, records),
         "failing": any(record.verdict in FAILING for record in records),
@@ -165,16 +168,16 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
             allowance.lines + 1,
             "machine",
         ),
-        "not_run": trim.some(evidence.not_run(records), allowance.lines, "reason for not running"),
+        "not_run": trim.some(evidence.not_run(records), allowance.lines, "note on what was not run"),
         "cells": [
             evidence.describe(record, allowance.outputs)
-            for record in trim.some(chosen, allowance.cells, "cell's evidence")
+            for record in trim.some(chosen, allowance.cells, "measurement table")
         ],
         "code": None if has_script else trim.whole(subject.code, allowance.code, "model.py"),
         "command": repeat_command(subject, records, allowance.columns),
         "log": trim.end_of(next(filter(None, map(evidence.error_log, chosen)), None), allowance.log, "the error log"),
         "versions": trim.whole(versions, allowance.log * 2, "collect_env"),
-        "environment": (chosen or list(records))[0].environment,
+        "environment": (failure or (chosen or list(records))[0]).environment,
         "left_out": trim.left_out,
         **findings,
     }

@@ -30,12 +30,14 @@ def loss_table(losses: Losses) -> Markdown:
         both = ("not finite" if loss is None else number(loss, 8) for loss in (eager, compiled))
         marked = Markdown(f"**{gap}**") if is_outside(losses, step) else gap
         rows.append([step, *both, marked, "unknown" if band is None else f"±{number(band)}"])
-    return markdown.table(["step", "eager's loss", "compiled's", "difference", "rounding alone gives"], rows)
+    return markdown.table(["step", "eager's loss", "compiled loss", "difference", "what rounding explains"], rows)
 
 
 def loss_note(losses: Losses) -> str:
     outside = [step for step in range(len(losses.eager)) if is_outside(losses, step)]
-    where = f"first leaves the band at step {outside[0]}" if outside else "stays within the band"
+    where = (
+        f"first differs by more than rounding at step {outside[0]}" if outside else "differs by no more than rounding"
+    )
     if losses.free:
         return f"The loss ({losses.path}), with each side going on from its own state, {where}."
     text = f"The loss ({losses.path}) {where}. The optimizer ran outside the compiled code, so both sides have eager's "

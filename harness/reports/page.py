@@ -5,9 +5,10 @@ from pathlib import Path
 from ..core.evidence import Output
 from ..core.serial import Json, to_json
 from ..core.verdict import WORST_FIRST
-from ..core.words import when
+from ..core.words import sentence, when
 from ..results.record import Record
 from . import evidence, templates
+from .advice import patch_notes
 from .conclusion import conclude
 from .grid import amount, changed_code, machine_name
 from .losses import loss_note
@@ -30,13 +31,18 @@ def cell_data(record: Record, changed: bool | None) -> Json:
     outputs = [output_data(output, record) for output in record.evidence.outputs[:MOST_OUTPUTS]]
     facts = [
         *evidence.facts(record),
+        *patch_notes([record]),
         *(["This flag set did not change the generated code."] if changed is False else []),
     ]
     return {
-        **{key: getattr(record, key) for key in ("id", "env", "device", "dtype", "flags", "verdict", "reason")},
+        **{key: getattr(record, key) for key in ("id", "env", "device", "dtype", "flags", "verdict")},
+        "reason": sentence(record.reason),
         "amount": amount(record),
         "machine": machine_name(record.machine),
-        "facts": [*facts, *(["Confirmed in a new interpreter with an empty cache."] if record.confirmed else [])],
+        "facts": [
+            *facts,
+            *(["The failure was repeated in a new process with an empty cache."] if record.confirmed else []),
+        ],
         "outputs": outputs,
         "losses": {**to_json(losses), "note": loss_note(losses)} if (losses := record.evidence.losses) else None,
         "log": evidence.error_log(record)[-2000:],

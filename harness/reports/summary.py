@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE, WORST_FIRST
-from ..core.words import count
+from ..core.words import count, sentences
 from ..results.expectations import is_surprise
 from ..results.record import Record, Subject
 from . import evidence, markdown, templates
-from .conclusion import conclude
-from .grid import keep_worst, machine_name, worst
+from .advice import patch_notes
+from .conclusion import missing_device, not_seen
+from .grid import by_release, keep_worst, machine_name, worst
 from .markdown import Markdown
+from .title import symptom
 
 Results = Sequence[tuple[Subject, Sequence[Record]]]
 SIZE_LIMIT = 1_000_000  # GitHub drops a step summary of more than 1 MiB.
 COLUMNS = 16
+MISSING_DEVICE = "‡"
 
 
 def tally(records: Sequence[Record]) -> str:
@@ -31,15 +34,8 @@ def overall(records: Sequence[Record]) -> Markdown:
         return Markdown("")
     verdict = worst(tried).verdict
     share = sum(record.verdict == verdict for record in tried)
-    part = f" {share}/{len(tried)}" if share < len(tried) and verdict not in CLEAN else ""
+    part = f" in {share} of {len(tried)} cells" if share < len(tried) and verdict not in CLEAN else ""
     return Markdown(f"**{verdict}**{part}" if verdict in FAILING else f"{verdict}{part}")
-
-
-def by_release(records: Sequence[Record]) -> dict[str, list[Record]]:
-    columns: dict[str, list[Record]] = {}
-    for record in sorted(records, key=lambda record: record.release_order):
-        columns.setdefault(record.env, []).append(record)
-    return columns
 
 
 def headline(results: Results) -> str:
@@ -51,7 +47,29 @@ def headline(results: Results) -> str:
         text += f", {new} of them unexpectedly" if new else ", all as their repro.yaml declares"
     if not any(record.verdict in COMPARED for _, records in results for record in records):
         text = "Nothing was compared"
-    return f"{text}{'; ' + count(open_cells, 'cell') + ' gave no answer' if open_cells else ''}."
+    return sentences(text, f"{count(open_cells, 'cell')} gave no answer" if open_cells else None)
+
+
+def remark(subject: Subject, records: Sequence[Record]) -> str:
+    """What a repro's verdicts do not say."""
+    if failing := [record for record in records if record.verdict in FAILING]:
+        is_flaky = all(record.confirmed is not True for record in failing) and any(
+            r.confirmed is False for r in failing
+        )
+        return sentences(f"It {symptom(failing[-1])}", "That is flaky" if is_flaky else None)
+    return sentences(*not_seen(subject, [record for record in records if record.verdict in CLEAN]))
+
+
+def missing_devices(results: Results) -> list[str]:
+    by_device = collections.defaultdict(list)
+    for subject, records in results:
+        if device := missing_device(subject, records):
+            by_device[device].append(subject.name)
+    return [
+        f"{MISSING_DEVICE} marks {count(len(names), 'repro')} reported on {device}, which did not run here. "
+        f"A pass on another device does not rule out a bug on {device}."
+        for device, names in by_device.items()
+    ]
 
 
 def render_summary(results: Results, project: Path, pages: Mapping[str, str] | None = None) -> str:
@@ -63,10 +81,10 @@ def render_summary(results: Results, project: Path, pages: Mapping[str, str] | N
     for subject, records in sorted(results, key=lambda result: WORST_FIRST.index(worst(result[1]).verdict) > 1):
         name = markdown.text(subject.name)
         label = Markdown(f"[{name}]({urllib.parse.quote(subject.name)}/{pages[subject.name]})") if pages else name
-        by_env = collections.defaultdict(list)
-        for record in records:
-            by_env[record.env].append(record)
-        rows.append([label, *(overall(by_env[env]) for env in envs), conclude(subject, records)])
+        by_env = collections.defaultdict(list, by_release(records))
+        if missing_device(subject, records):
+            label = markdown.join([label, MISSING_DEVICE])
+        rows.append([label, *(overall(by_env[env]) for env in envs), remark(subject, records)])
     machines = {record.machine["id"]: record.machine for record in everything}
     shown = len(rows)
     while True:
@@ -75,9 +93,10 @@ def render_summary(results: Results, project: Path, pages: Mapping[str, str] | N
             "summary.md.j2",
             project,
             headline=headline(results),
-            table=markdown.table(["repro", *envs, "conclusion"], rows[:shown]),
-            tally=f"{count(len(everything), 'cell')}: {tally(everything)}.",
-            not_run=evidence.not_run(everything)[:20],
+            table=markdown.table(["repro", *envs, "what goes wrong"], rows[:shown]),
+            tally=f"Of {count(len(everything), 'cell')}, the verdicts are: {tally(everything)}.",
+            notes=[*missing_devices(results), *patch_notes(everything)],
+            not_run=evidence.not_run(everything, lambda record: record.id)[:20],
             machines=[(machine_name(m), m.get("vector"), m.get("compiler")) for m in list(machines.values())[:20]],
             left_out=[count(number, noun) for noun, number in dropped.items() if number],
         )

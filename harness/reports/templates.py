@@ -9,7 +9,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from ..core.files import PACKAGE
 from ..core.serial import to_json
-from ..core.words import number
+from ..core.words import number, sentence
 from ..errors import InputError
 from ..results.record import Record
 from . import markdown
@@ -29,7 +29,9 @@ def environment(own: Path, language: str) -> jinja2.Environment:
         autoescape=language == "html",
         finalize=markdown.text if language == "md" else None,
     )
-    made.filters.update(code=markdown.code, fence=markdown.fence, link=markdown.link, number=number, literal=repr)
+    made.filters.update(
+        code=markdown.code, fence=markdown.fence, link=markdown.link, number=number, sentence=sentence, literal=repr
+    )
     return made
 
 
@@ -44,4 +46,6 @@ def render(name: str, project: Path, **values: object) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{error.filename}:{error.lineno}: {error.message}") from error
     except (jinja2.TemplateError, UnicodeDecodeError) as error:
-        raise InputError(f"the template {name} failed: {error}. Mend or remove your own copy in templates/.") from error
+        raise InputError(
+            f"The template {name} failed: {error}. Correct or remove your own copy in templates/."
+        ) from error

@@ -8,8 +8,8 @@ from ..core.words import count
 from ..results.expectations import declared
 from ..results.record import Record
 from .conclusion import conclude
-from .grid import keep_worst
-from .summary import Results, by_release, overall
+from .grid import by_release, keep_worst
+from .summary import Results, overall
 
 COLUMNS = 6
 
@@ -55,9 +55,10 @@ def findings(results: Results) -> list[str]:
 
 def skipped(records: Sequence[Record]) -> list[str]:
     reasons = collections.Counter(record.reason for record in records if record.verdict == "skipped")
-    parts = [f"{number:,} because {reason.rstrip('.')}" for reason, number in reasons.most_common(3)]
-    parts += [f"{rest:,} for other reasons"] if (rest := sum(n for _, n in reasons.most_common()[3:])) else []
-    return [f"Skipped: {'; '.join(parts)}."] if parts else []
+    lines = [f"  {count(number, 'cell')}: {reason}" for reason, number in reasons.most_common(3)]
+    if rest := sum(number for _, number in reasons.most_common()[3:]):
+        lines.append(f"  {count(rest, 'cell')} for other reasons.")
+    return ["Skipped:", *lines] if lines else []
 
 
 def render_terminal(results: Results, verbose: bool) -> list[str]:

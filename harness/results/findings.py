@@ -19,6 +19,13 @@ class ScriptFinding(TypedDict, total=False):
     key: str | None  # Of the results that it was made for. None: it was asked for by name.
     minimised: bool
     warning: str | None  # What it still holds of the user's.
+    id: str  # Of the cell whose failure it shows.
+    reason: str  # With the script's own numbers.
+    symptom: str
+    operators: list[str]
+    dtype: str | None
+    output: str  # The exception that it ended with.
+    for_gpu: str | None  # Of a cell of Triton's interpreter, the same program for a real GPU.
 
 
 class ReleaseChange(TypedDict):

@@ -11,7 +11,7 @@ IN_A_REPROS_FOLDER = re.compile(
     r"cells|code|\..*\.tmp|(repro|script|bisect|explain|minimize)\.json"
     r"|(issue|comment|repro|repro_tensors|trial_input|minimal)(\.new\d*)?(\.md|\.py|\.pt)?"
 )
-PAGES = re.compile(r"(summary|index)(\.new\d*)?\.(md|html)")
+PAGES = re.compile(r"(summary|index|comment)(\.new\d*)?\.(md|html)")
 
 
 def mark_of(results: Path, folder: Path) -> Path:

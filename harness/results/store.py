@@ -85,9 +85,9 @@ class Store:
             make_folder(self.folder, self.folder)
             (self.folder / ".repromatrix").mkdir(exist_ok=True)
             (self.folder / ".repromatrix" / "results").touch()  # Empty folders do not survive being archived.
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        except OSError as error:
             raise InputError(
-                f"{self.folder}: cannot hold results ({error.strerror}). Choose another with --results."
+                f"Results cannot be written to {self.folder}: {error.strerror}. Choose another folder with --results."
             ) from error
 
     def of(self, repro: str) -> Path:

@@ -278,7 +278,7 @@ def calls_of(stored: Any) -> list[StoredCall]:
         calls = stored["__calls__"]
         if not isinstance(calls, (list, tuple)) or not calls or not all(isinstance(call, dict) for call in calls):
             raise Refusal('input.pt: "__calls__" must be a non-empty list of {"args": [...], "kwargs": {...}}')
-        known = {"args", "kwargs", "grad", "autocast", "rng", "device_rng", "on_device", "state"}
+        known = {"args", "kwargs", "grad", "autocast", "rng", "device_rng", "on_device", "backward_of_sum", "state"}
         for call in calls:
             if set(call) - known:
                 raise Refusal(f"input.pt: a call has the unknown key {min(map(str, set(call) - known))!r}")

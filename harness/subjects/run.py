@@ -127,7 +127,7 @@ class Run(Observer):
             self.keep(number, slot, "output")
         sources = [Slot(slot.path, decode.leaves.get(id(slot.value), slot.value), None) for slot in given]
         if runs_backward:
-            self.backward(results)
+            self.backward(results, of_sum=bool(call.get("backward_of_sum")))
             self.take_gradients(number, sources)
         else:
             self.keep_own_gradients(number, sources)
@@ -192,13 +192,16 @@ class Run(Observer):
         self.seen.random |= self.seen.streams[-1] != drawn
         return list(walk(out, "out"))
 
-    def backward(self, results: list[Slot]) -> None:
+    def backward(self, results: list[Slot], of_sum: bool) -> None:
         outputs = [slot for slot in tensor_slots(results) if slot.value.requires_grad]
         if not outputs and self.function is None and len(self.program.calls) == 1:
             raise Refusal(
                 "grad is `backward`, but no output requires a gradient; save an input with requires_grad=True"
             )
-        cotangents = [cotangent(slot.value, slot.path, self.program.seed) for slot in outputs]
+        cotangents = [
+            torch.ones_like(slot.value) if of_sum else cotangent(slot.value, slot.path, self.program.seed)
+            for slot in outputs
+        ]
         if outputs:
             with self.mode if self.mode is not None else contextlib.nullcontext():
                 torch.autograd.backward([slot.value for slot in outputs], cotangents)

@@ -247,7 +247,10 @@ class Watcher:
 
     def prepare(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, object]) -> LiveCall | None:
         if subject.eager is None:
-            self.skip(place, "this process did not compile it as it now is, so it has no eager side")
+            self.skip(
+                place,
+                "it was compiled elsewhere or has changed since, so there is no eager program to compare with",
+            )
             return None
         modes = read_modes()
         return self.judging(place, lambda: LiveCall(subject, args, kwargs, modes, self.options))
@@ -374,4 +377,4 @@ class Watcher:
         if self.tally.failure and self.job.compiles:  # A backward pass compiles outside any call.
             self.check_toolchain(self.tally.failure)
         if self.job.judges and torch_private.compiled_autograd_ran():
-            self.skip("a backward pass", "compiled autograd leaves no hook by which to follow its gradients")
+            self.skip("a backward pass", "its gradients cannot be observed under compiled autograd")

@@ -48,5 +48,5 @@ def run_bisector(job: RunBisector, context: Context) -> Blame:
     bisector.in_process_cache = str(context.path("bisector"))
     found = bisector.do_bisect(lambda: not fails_in_child(job, cell, context))
     if found is None:
-        raise Refusal("the failure does not show under it, since it turns the compile caches off")
+        raise Refusal("the failure does not show while it runs, perhaps because it turns the compile caches off")
     return Blame(found.backend, found.subsystem, str(found.debug_info or "").strip()[:300] or None)

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import importlib
 import os
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -26,21 +25,19 @@ HANDLERS: dict[type, str] = {
     jobs.CollectEnv: "worker.describe.describe_environment",
     jobs.Inspect: "worker.describe.inspect_bundle",
     jobs.ListFlags: "worker.describe.list_flags",
-    jobs.RunScript: "worker.jobs.become_script",
+    jobs.OutlineProgram: "recording.outline.outline_program",
+    jobs.RunScript: "worker.exported.become_script",
+    jobs.TryScript: "worker.exported.try_script",
     jobs.RecordScript: "recording.script.record_script",
     jobs.WatchScript: "watching.process.watch_script",
     jobs.CheckRecording: "recording.check.check_recording",
-    jobs.SpellTensors: "recording.literals.spell_tensors",
+    jobs.SpellTensors: "recording.spelling.spell_tensors",
     jobs.ListInput: "recording.stripped.list_input",
     jobs.WriteStripped: "recording.stripped.write_stripped",
     jobs.TraceCall: "recording.tracing.trace_call",
+    jobs.RecordSubmodules: "recording.submodules.record_submodules",
     jobs.WriteVariant: "recording.variants.write_variant",
 }
-
-
-def become_script(job: jobs.RunScript, context: Context) -> None:
-    """Nothing of ours is left in the process, so it runs as it would for whoever is sent the script."""
-    os.execv(sys.executable, [sys.executable, job.path])
 
 
 def prepare_files(job: jobs.Job[Any], context: Context) -> jobs.Job[Any]:

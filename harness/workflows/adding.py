@@ -39,9 +39,7 @@ def script_of_issue(runner: Runner, source: str, block: int | None) -> tuple[Pat
     if remote:
         runner.console.say(f"This code comes from {source}:\n\n{script}")
         if not runner.console.consent("Run it?"):
-            raise InputError(
-                "Code from a URL needs a yes, so it was not run. Read it, then pass --yes (and --sandbox)."
-            )
+            raise InputError("Code from a URL is run only with your consent. Read it, and then pass --yes --sandbox.")
     path = runner.pool.scratch.new_folder("issue") / f"{stem}.py"
     path.write_text(script, encoding="utf-8")
     for file in () if remote else Path(source).parent.glob("*.pt"):

@@ -84,7 +84,7 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     ran = [pair for pair in seen if pair[1].verdict in COMPARED]
     if not ran:
         record = min((record for _, record in seen), key=lambda record: WORST_FIRST.index(record.verdict))
-        raise NoAnswer(f"{record.id}: {record.verdict}: {record.reason}")
+        raise NoAnswer(f"Nothing was compared. The verdict on {record.id} is {record.verdict}. {record.reason}")
     return min(ran, key=lambda pair: (pair[1].verdict != "inconclusive", pair[1].verdict != "rounding"))
 
 
@@ -93,8 +93,8 @@ def require_bundle(cell: Cell, record: Record) -> None:
     cell.bundle.require_files()
     if record.evidence.is_of_script:
         raise NoAnswer(
-            f"{cell.bundle.argument} has no bundle that shows this, which this needs: only the script as written does "
-            f"({record.verdict}: {record.reason}). The script itself is the repro."
+            f"This command needs a recorded bundle, and the result ({record.verdict}) appears only when the whole "
+            f"script runs. Attach {cell.bundle.argument} itself. {record.reason}"
         )
 
 

@@ -1,34 +1,30 @@
-"""`explain`, `minimize`, and `triage`, which does everything in turn."""
+"""`explain` and `minimize`."""
 
 import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
 from ..core.flags import DEFAULT_CANDIDATE
 from ..core.serial import to_json
-from ..core.verdict import CLEAN, COMPARED, FAILING
-from ..core.words import count
+from ..core.verdict import CLEAN
+from ..core.words import count, sentences
 from ..diagnosis import explain as explaining
 from ..diagnosis.experiments import Experiments, OutOfTime
+from ..diagnosis.locate import FailingPart, part_of
 from ..diagnosis.minimize import Minimiser
 from ..diagnosis.reductions import Reduction
 from ..environments.releases import Release
-from ..errors import InputError, NoAnswer, ReproMatrixError
-from ..export.exporter import Exporter, warning_about
+from ..errors import InputError, NoAnswer
+from ..export.exporter import warning_about
 from ..export.neutral_tensors import REAL_VALUES, shareable_bundle
 from ..hosts.execution.runner import Runner
-from ..reports.write import write_reports
 from ..results.findings import Explanation, Minimisation
 from ..results.record import Record, Subject
-from . import releases
 from .adding import copy_bundle
-from .choosing import representative_cell, require_bundle
-from .matrix import MatrixRun
-from .planning import Plan
-from .scripts import clean_release, export_failures, keep_script
+from .choosing import require_bundle
 
 FALLBACKS = 3  # Earlier reductions tried if the smallest is not confirmed.
 
@@ -39,14 +35,32 @@ class Minimised:
     record: Record
     finding: Minimisation
     is_seeded: bool  # Whether its tensors come of stand-ins, and not of the user's.
+    part: FailingPart
 
 
-def explain(runner: Runner, cell: Cell, record: Record) -> Explanation:
+def with_own_lines(part: FailingPart, cell: Cell) -> FailingPart:
+    """The part was found in a stripped copy, whose lines have other numbers."""
+    numbers = {line.strip(): number for number, line in reversed(list(enumerate(cell.bundle.code.split("\n"), 1)))}
+    return replace(
+        part, steps=[replace(step, line=numbers.get(step.source) if step.line else None) for step in part.steps]
+    )
+
+
+def explain(
+    runner: Runner, cell: Cell, record: Record, smaller: Minimised | None = None, seconds: float | None = None
+) -> Explanation:
+    """With a smaller program, the searches are made on that, for at most `seconds`."""
     require_bundle(cell, record)
     if (candidate := cell.settings.get("candidate", DEFAULT_CANDIDATE)) != DEFAULT_CANDIDATE:
-        raise NoAnswer(f"{cell.id} is not explained: `explain` knows the stages of torch.compile, not of {candidate}.")
+        raise NoAnswer(
+            f"The cause was not looked for: `explain` knows the stages of torch.compile, not of {candidate}."
+        )
     record = runner.with_own_names(cell, record)
-    explained = explaining.explain(Experiments(runner, cell, record), runner.console.say)
+    reduced = None
+    if smaller:
+        experiments = Experiments(runner, smaller.cell, smaller.record, seconds)
+        reduced = explaining.Reduced(experiments, with_own_lines(smaller.part, cell))
+    explained = explaining.explain(Experiments(runner, cell, record), runner.console.say, reduced)
     # The evidence tells which strings in its sentences come from the data.
     found: Explanation = runner.concealer(cell.bundle).data([explained, to_json(record.evidence)])[0]
     runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
@@ -85,7 +99,7 @@ def run_within_budget(minimiser: Minimiser) -> bool:
 
 
 def smallest_confirmed(minimiser: Minimiser, clean: Release | None) -> tuple[Reduction, Record] | None:
-    """Of the last few reductions and the first, one that fails in a new process and passes on the clean release."""
+    """Of the last few reductions and the first, one that fails again and passes on the clean release."""
     history = minimiser.history
     candidates = {repr(reduction): reduction for reduction in [*history[::-1][:FALLBACKS], *history[:1]]}
     for reduction in candidates.values():
@@ -93,59 +107,72 @@ def smallest_confirmed(minimiser: Minimiser, clean: Release | None) -> tuple[Red
         if not minimiser.shows_failure(reduction, seen):
             continue
         cell = minimiser.make(reduction)
-        if clean is None or minimiser.runner.measure(replace(cell, release=clean))[0].verdict in CLEAN:
+        if clean is None or minimiser.runner.experiment(replace(cell, release=clean))[0].verdict in CLEAN:
             return reduction, seen
     return None
 
 
 def summary_of(minimiser: Minimiser, reduction: Reduction, clean: Release | None, finished: bool) -> str:
     size, unit = minimiser.size(reduction)
+    before = minimiser.original_size()
     runs = count(minimiser.experiments.count, "run")
-    summary = f"Minimised from {count(minimiser.original_size(), unit)} to {size} in {runs}"
-    summary += ", and confirmed in a new process"
-    summary += f" (it passes on {clean.name}, as the original does)." if clean else "."
-    if reduction.source is not None:
-        summary += f" The source was cut, because {minimiser.untraceable}."
-    if not finished:
-        summary += " The time budget ran out, so it may shrink further."
-    return summary
+    what = f"Its submodule {minimiser.submodule}" if minimiser.submodule else "The program"
+    reduced = f"{what} was reduced from {count(before, unit)} to {size} in {runs}."
+    return sentences(
+        reduced if size < before else f"{what} has {count(size, unit)}, and none could be removed in {runs}.",
+        "The result was confirmed in a new process." if minimiser.confirms else None,
+        f"It passes on {clean.name}, as the original does." if clean else None,
+        None if finished else "The time ran out, so it may shrink further with a larger --budget.",
+    )
 
 
-def minimize(
-    runner: Runner, cell: Cell, record: Record, target: Path, seconds: float, clean: Release | None
-) -> Minimised:
-    """`target` always holds the best so far. Where a clean release is known, the result must pass on it too."""
+@dataclass(frozen=True)
+class Shrinking:
+    """How `minimize` is to go about it."""
+
+    target: Path  # It always holds the best so far.
+    seconds: float
+    clean: Release | None  # The result must pass there too.
+    confirms: bool = True  # In a new process. A verified script makes that needless.
+    written: Callable[[], None] = lambda: None  # Called whenever the target has been.
+
+    def keep(self, smaller: Cell) -> None:
+        replace_bundle(smaller, self.target)
+        self.written()
+
+
+def minimize(runner: Runner, cell: Cell, record: Record, how: Shrinking) -> Minimised:
+    target = how.target
     require_outside(target, cell.bundle.folder)
     say = runner.console.say
 
     def improved(smaller: Cell, size: str) -> None:
-        replace_bundle(smaller, target)
-        say(f"Still fails with {size}.")
+        how.keep(smaller)
+        say(f"It still fails with {size}.")
 
     try:
         shared = shareable_bundle(runner, cell, record)
     except NoAnswer as error:
-        raise NoAnswer(f"{cell.id} was not minimised: {error}.") from error
-    record = shared.record or record
-    minimiser = Minimiser(Experiments(runner, shared.cell, record, seconds), improved)
+        raise NoAnswer(f"{cell.id} was not minimised, because {error}.") from error
+    experiments = Experiments(runner, shared.cell, shared.record or record, how.seconds)
+    minimiser = Minimiser(experiments, improved, confirms=how.confirms)
     try:
         finished = run_within_budget(minimiser)
-        confirmed = smallest_confirmed(minimiser, clean)
+        confirmed = smallest_confirmed(minimiser, how.clean)
     except KeyboardInterrupt:
         if minimiser.history:
-            say(f"The best so far is in {target}; it has not been confirmed in a new process.")
+            say(f"The best so far is in {target}. It has not been confirmed in a new process.")
         raise
     if not minimiser.history:
-        why = minimiser.untraceable if finished else "the time ran out; raise --budget"
-        raise NoAnswer(f"{cell.id} could not be minimised: {why}.")
+        why = minimiser.untraceable if finished else "the time ran out. Raise --budget"
+        raise NoAnswer(f"{cell.id} could not be minimised, because {why}.")
     if confirmed is None:
         shutil.rmtree(target, ignore_errors=True)
-        raise NoAnswer(f"{cell.id} could not be minimised: no smaller bundle was confirmed.")
+        raise NoAnswer(f"{cell.id} could not be minimised, because no smaller program was confirmed.")
     reduction, seen = confirmed
     smaller = minimiser.make(reduction)
-    replace_bundle(smaller, target)
+    how.keep(smaller)
     size, unit = minimiser.size(reduction)
-    summary = summary_of(minimiser, reduction, clean, finished)
     if warning := warning_about(shared.still_holds, "The bundle that it was made from"):
         say(warning)
     finding: Minimisation = {
@@ -154,55 +181,8 @@ def minimize(
         "before": minimiser.original_size(),
         "after": size,
         "finished": finished,
-        "summary": runner.concealer(cell.bundle).text(summary),
+        "summary": runner.concealer(cell.bundle).text(summary_of(minimiser, reduction, how.clean, finished)),
         "code": smaller.bundle.code,
     }
     runner.store.save_finding(Subject.of(cell.bundle), "minimize", finding)
-    return Minimised(smaller, seen, finding, REAL_VALUES not in shared.still_holds)
-
-
-def triage(
-    runner: Runner, plan: Plan, order: Sequence[Release], fast: bool, seconds: float
-) -> tuple[MatrixRun, list[str]]:
-    """Return all that was run, and a paragraph for each step. A step that fails does not stop the next."""
-    cells = plan.cells
-    say = runner.console.say
-    subject = Subject.of(plan.cells[0].bundle)
-    records = runner.run_and_confirm(cells)
-    if not any(record.verdict in COMPARED for record in records):
-        representative_cell(runner, plan)
-    texts = []
-    if order:
-        say("Looking for release boundaries ...")
-        found = releases.bisect(runner, plan, order, fast)
-        texts += [boundary["sentence"] for boundary in found["boundaries"]] or [found["summary"] or ""]
-        failing = [release for release in order if found["states"].get(release.name, "clean") != "clean"]
-        if failing and not any(record.verdict in FAILING for record in records):
-            more = [replace(cell, release=failing[-1]) for cell in releases.worth_searching(runner, plan)[:8]]
-            cells = list({cell.id: cell for cell in (*cells, *more)}.values())
-            plan = replace(plan, cells=cells)
-            records = runner.run_and_confirm(cells)
-    cell, record = representative_cell(runner, plan)
-    try:
-        texts.append(explaining.to_text(explain(runner, cell, record)))
-    except NoAnswer as error:
-        texts.append(str(error))
-    if record.evidence.is_of_script:
-        export_failures(runner, plan.project, [cell], [record])
-    elif record.verdict in FAILING:
-        clean = clean_release(runner, cell, cells)
-        target = runner.store.own.place_for(runner.store.of(cell.repro) / "minimal")
-        try:
-            try:
-                smaller = minimize(runner, cell, record, target, seconds, clean)
-            finally:
-                runner.store.own.claim(target)
-            exporter = Exporter(runner, plan.project, is_seeded=smaller.is_seeded)
-            export = exporter.export(smaller.cell, smaller.record, clean)
-            script = keep_script(runner, subject, export, None, minimised=True)
-            texts += [f"{smaller.finding['summary']} Bundle: {target}", f"Script: {script}. {export.status}"]
-        except ReproMatrixError as error:
-            texts.append(str(error))
-            export_failures(runner, plan.project, [cell], [record])
-    write_reports(runner.store, plan.project)
-    return MatrixRun(plan, records, runner.store), [*texts, f"Report: {runner.store.issue_path(cell.repro)}"]
+    return Minimised(smaller, seen, finding, REAL_VALUES not in shared.still_holds, part_of(minimiser, reduction))

@@ -23,6 +23,7 @@ def check_builds(planner: Planner) -> list[CheckedBuild]:
     runner = planner.runner
     releases = (axes := planner.axes()).releases()
     axes.check()
+    planner.apply_patch(releases)
     found = []
     for release, device in ((r, d) for r in releases for d in planner.overrides.devices or axes.present):
         requirements = (*planner.requirements, *packages(device))

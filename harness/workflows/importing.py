@@ -72,7 +72,7 @@ class GivenScript:
 def why_nothing_compiles(spec: ScriptSpec, seen: ScriptRun) -> str:
     ends_without_compiling = not seen.compiled and not seen.ending.status
     if ends_without_compiling and (line := compiles_on(spec.text)):
-        return f"it compiles on line {line}, which was not reached. If that takes an argument, pass --args"
+        return f"The script compiles on line {line}, which was not reached. If that takes an argument, pass --args"
     return script_words.no_calls(seen)
 
 
@@ -170,7 +170,7 @@ class Importer:
         runs_its_calls = seen.calls and not seen.ending.status
         if not runs_its_calls and not (seen.compiled and self.has_answer_compiled(cell)):
             self.runner.show_last_output(self.source.name, seen)
-            raise InputError(f"{why_nothing_compiles(spec, seen)}{script_words.caveats(seen)}.")
+            raise InputError(words.sentences(why_nothing_compiles(spec, seen), *script_words.caveats(seen)))
         why = manifest.unrecorded or "no call through torch.compile returned in its own process"
         return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
 

@@ -21,6 +21,7 @@ from ..console import Console
 from ..core.jobs import ScriptSpec
 from ..core.words import count
 from ..environments import releases
+from ..environments.patch_file import Patch, read_patch
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError, suggest
 from ..files import read_json
@@ -43,6 +44,7 @@ class Options:
     results: Path = Path("results")
     torch: Sequence[str] = ()
     python: Sequence[str] = ()
+    patch: Path | None = None
     device: Sequence[str] = ()
     dtype: Sequence[str] = ()
     flags: Sequence[str] = ()
@@ -105,6 +107,7 @@ class Planner:
     problems: tuple[str, ...]  # In the options and in matrix.yaml.
     releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
     args: str | None = None
+    patch: Patch | None = None
 
     @property
     def repros(self) -> Path:
@@ -116,7 +119,15 @@ class Planner:
 
         machine = self.runner.pool.machine
         present = ["cpu", *(["cuda"] if machine.gpus or machine.gpu_doubt else [])]
-        return AxisChooser(self.matrix, self.overrides, present, resolve, list(self.problems), self.releases)
+        return AxisChooser(
+            self.matrix, self.overrides, present, resolve, list(self.problems), self.releases, self.patch
+        )
+
+    def apply_patch(self, releases: Sequence[Release]) -> None:
+        """So that one which does not apply is refused before anything runs."""
+        for release in dict.fromkeys(releases):
+            if release.patch:
+                self.runner.pool.provider.get(release)
 
     def neighbours(self) -> list[Bundle]:
         return [bundle for folder in bundles_in(self.repros) for bundle in load(self.axes(), folder, str(folder))]
@@ -149,6 +160,8 @@ class Planner:
         if self.args is not None and not scripts and not axes.problems:
             axes.problems.append("--args is for a script, and none was given. A bundle's calls are in its input.pt.")
         check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
+        if run and self.patch:
+            self.apply_patch([release for bundle in (None, *bundles) for release in axes.releases(bundle)])
         recorded, not_imported = self.import_scripts(axes, scripts, run) if scripts else ([], {})
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
@@ -278,6 +291,17 @@ def writable_paths(options: Options, problems: list[str]) -> tuple[Path, ...]:
     return tuple(paths)
 
 
+def given_patch(path: Path | None, console: Console, problems: list[str]) -> Patch | None:
+    try:
+        patch = read_patch(path) if path else None
+    except InputError as error:
+        problems += error.problems
+        return None
+    if patch and patch.left_out:
+        console.say(f"These files of the patch are tests or docs, and are left out: {', '.join(patch.left_out)}.")
+    return patch
+
+
 @contextlib.contextmanager
 def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]:
     problems: list[str] = []
@@ -310,7 +334,8 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
         writable_paths(options, problems),
     )
     console = Console(options.yes)
+    patch = given_patch(options.patch, console, problems)
     with open_pool(settings, console) as pool:
         pool.provider.trust(tuple(requirements))
         runner = Runner(pool, Store(options.results, console.note), console, run_options)
-        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems), args=options.args)
+        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems), args=options.args, patch=patch)

@@ -25,6 +25,7 @@ from ..results.findings import Bisection, Verification
 from ..results.record import Record, Subject
 from ..results.store import Store
 from ..sources.arguments import read_arguments
+from . import patches
 from .planning import Plan, Planner
 
 
@@ -66,13 +67,19 @@ def bisect(runner: Runner, plan: Plan, order: Sequence[Release], fast: bool) -> 
 
 def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> tuple[list[Verification], bool]:
     """Also returns whether every argument could be imported."""
-    if len(planner.overrides.releases) != 1 or len(planner.axes().releases()) > 1:
-        raise InputError(*planner.problems, "verify takes one release to check: --torch V, or --python EXE.")
+    axes = planner.axes()
+    if len(planner.overrides.releases) != 1 or len(axes.releases()) > 1:
+        axes.problems.append("verify checks one release. Name it with --torch V, or --python EXE.")
+    if since and planner.patch:
+        axes.problems.append("--since cannot go with --patch, which compares one release with and without the patch.")
+    axes.check()
+    if planner.patch:
+        return patches.verify(planner, arguments)
     older = named_releases(planner, "--since", since)
     plan = planner.plan(arguments)
     runner = planner.runner
     if not (cells := plan.cells):
-        raise NoAnswer("there is nothing to verify.")
+        raise NoAnswer("There is nothing to verify.")
     target = cells[0].release
     offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
     records = runner.run(cells)  # All at once, so that they share the cores.

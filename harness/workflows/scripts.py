@@ -12,6 +12,7 @@ from ..errors import InputError, NoAnswer, ReproMatrixError
 from ..export import pack as packing
 from ..export.exporter import SAVED_TENSORS, Export, Exporter, warning_about
 from ..export.neutral_tensors import shareable_bundle
+from ..export.script import Form
 from ..export.stripped_bundle import Stripped
 from ..export.stripped_script import own_script
 from ..files import digest_of
@@ -55,9 +56,11 @@ def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_t
     return newest_declared_clean(runner, cell) if passed is None and declared_too else passed
 
 
-def keep_script(runner: Runner, subject: Subject, export: Export, key: str | None, minimised: bool = False) -> Path:
+def keep_script(
+    runner: Runner, subject: Subject, export: Export, key: str | None, minimised_from: Cell | None = None
+) -> Path:
     """Returns where it was written."""
-    runner.store.save_finding(subject, "script", export.finding(key, minimised))
+    runner.store.save_finding(subject, "script", export.finding(runner, key, minimised_from))
     if export.saved:
         runner.store.own.write(runner.store.of(subject.name) / SAVED_TENSORS, export.saved.read_bytes())
     warn(runner, subject.name, export.warning)
@@ -122,10 +125,15 @@ def export_one(runner: Runner, project: Path, wanted: WantedScript) -> None:
             runner.store.save_finding(subject, "script", {"script": None, "status": status, "key": wanted.key})
 
 
-def export_failures(runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record]) -> None:
-    """Give each failing repro's issue.md a verified script, unless it has one that still holds."""
+def export_failures(
+    runner: Runner, project: Path, cells: Sequence[Cell], records: Sequence[Record], others: Sequence[Cell] = ()
+) -> None:
+    """Give each failing repro's issue.md a verified script, unless it has one that still holds.
+
+    It may also be checked to pass on the release of one of the `others`.
+    """
     failures = failures_to_show(runner, cells, records)
-    wanted = [WantedScript(cell, record, clean_release(runner, cell, cells)) for cell, record in failures]
+    wanted = [WantedScript(cell, record, clean_release(runner, cell, [*cells, *others])) for cell, record in failures]
     pending = [script for script in wanted if not is_up_to_date(runner, script)]
     if pending:
         runner.console.say(f"Writing and verifying {count(len(pending), 'standalone script')} ...")
@@ -145,7 +153,7 @@ def confirm_and_export(runner: Runner, project: Path, cells: Sequence[Cell], rec
     return confirmed
 
 
-def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Export:
+def export(planner: Planner, argument: str, output: Path, form: Form) -> Export:
     plan = one_repro(planner, argument)
     runner = planner.runner
     cells = plan.cells
@@ -156,14 +164,14 @@ def export(planner: Planner, argument: str, output: Path, pytest: bool) -> Expor
     for path in (output, output.with_name(saved)):
         runner.store.own.require_free(path)
     cell, record = failing_cell(runner, plan)
-    exporter = Exporter(runner, plan.project, saved, pytest)
+    exporter = Exporter(runner, plan.project, saved, form)
     made = exporter.export(cell, record, clean_release(runner, cell, cells, declared_too=True))
     runner.store.own.write(output, made.script)
     if made.saved:
         runner.store.own.write(output.with_name(saved), made.saved.read_bytes())
     warn(runner, cell.repro, made.warning)
-    if not pytest:
-        runner.store.save_finding(Subject.of(cell.bundle), "script", made.finding())
+    if form == "script":
+        runner.store.save_finding(Subject.of(cell.bundle), "script", made.finding(runner))
     write_reports(runner.store, plan.project)
     return made
 

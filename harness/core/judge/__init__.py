@@ -1,6 +1,5 @@
 """The one function that turns evidence into a verdict. It is pure, and whatever did not run is never a pass."""
 
-from dataclasses import replace
 from typing import Optional
 
 from .. import script_words
@@ -17,12 +16,11 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     """`cast` says whether the dtype axis changed the repro."""
     script = evidence.script
     if script is None:
-        return judge_run(evidence, cast)
+        return judge_run(evidence, cast).followed_by()  # That makes a whole sentence of a worker's phrase.
     if evidence.is_of_script:
         return judge_script(evidence, script)
     judgement = judge_run(evidence, cast)
-    addition = script_words.beside_bundle(script, judgement.verdict, remark_on_check(script))
-    return replace(judgement, reason=judgement.reason + addition)
+    return judgement.followed_by(*script_words.beside_bundle(script, judgement.verdict, remark_on_check(script)))
 
 
 def misjudged(evidence: Evidence, verdict: Verdict) -> Optional[str]:

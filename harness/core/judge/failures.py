@@ -55,8 +55,12 @@ def judge_death(death: Death, stage: Optional[Stage]) -> Judgement:
         return judgement
     ending = words.ending(death.status)
     if stage is Stage.COMPILED:
-        return Judgement("crashes", f"eager runs; compiled, the process {ending}", words.exit_of(death.status))
-    reason = f"the process {ending} {words.during(stage)}"
+        return Judgement(
+            "crashes",
+            f"The program runs in eager. When it was compiled, the process {words.exit_of(death.status)}.",
+            words.exit_of(death.status),
+        )
+    reason = f"The process {ending} {words.during(stage)}."
     return Judgement("broken" if stage in REPROS_OWN_STAGES else "error", reason)
 
 
@@ -66,15 +70,15 @@ def judge_stopped_process(death: Death, stage: Optional[Stage]) -> Optional[Judg
     ending = words.ending(death.status)
     last_words = death.log[-1500:]
     if death.killed_for == "time":
-        return Judgement("timeout", f"still running after {death.after or 0:.0f} s, {where}; --timeout allows more")
+        return Judgement("timeout", f"It was stopped {where} after {death.after or 0:.0f} s. --timeout allows more.")
     if death.killed_for == "memory":
-        return Judgement("error", f"stopped {where} for using more memory than allowed; --memory allows more")
+        return Judgement("error", f"It was stopped {where} for using more memory than allowed. --memory allows more.")
     if death.status in FROM_OUTSIDE:
-        return Judgement("error", f"the process {ending} {where}, from outside: perhaps for lack of memory")
+        return Judgement("error", f"The process {ending} {where}. That came from outside, perhaps for lack of memory.")
     if OUT_OF_MEMORY.search(last_words):
-        return Judgement("error", f"the process ran out of memory {where}")
+        return Judgement("error", f"The process ran out of memory {where}.")
     if cause := machine_fault(last_words):
-        return Judgement("error", f"{cause.value}; the process {ending} {where}", cause=cause)
+        return Judgement("error", words.sentences(cause.value, f"The process {ending} {where}."), cause=cause)
     return None
 
 
@@ -84,12 +88,12 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
         return excuse
     summary = words.exception(failure)
     if evidence.undefined_failure:
-        side = "eager" if evidence.stage is Stage.EAGER else "compiled"
-        return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure})")
+        side = "Eager" if evidence.stage is Stage.EAGER else "The compiled program"
+        return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure}).")
     if evidence.toolchain_broken:
-        return Judgement("error", f"the C++ compiler cannot build even a trivial kernel here: {summary}")
+        return Judgement("error", f"The C++ compiler cannot build even a trivial kernel here: {summary}")
     if evidence.stage is Stage.COMPILED:
-        sides = "the reference runs; the candidate" if evidence.rewrite else "eager runs; compiled"
+        sides = "The reference runs, but the candidate" if evidence.rewrite else "Eager runs, but the compiled program"
         return Judgement("crashes", f"{sides} raises {summary}", f"raises {failure.type}")
     if evidence.stage in REPROS_OWN_STAGES:
         return judge_repros_own_failure(failure, evidence.stage, cast)
@@ -99,7 +103,7 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
 def judge_machine_failure(failure: Failure, stage: Optional[Stage]) -> Optional[Judgement]:
     summary = words.exception(failure)
     if OUT_OF_MEMORY.search(f"{failure.type} {failure.message}"):
-        return Judgement("error", f"out of memory {words.during(stage)}: {summary}")
+        return Judgement("error", f"The process ran out of memory {words.during(stage)}: {summary}")
     if cause := machine_fault(f"{failure.type} {failure.message} {failure.traceback[-3000:]}"):
         return Judgement("error", f"{cause.value}: {summary}", cause=cause)
     if failure.type == "UnprotectedFiles":
@@ -110,7 +114,7 @@ def judge_machine_failure(failure: Failure, stage: Optional[Stage]) -> Optional[
 def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[Judgement]:
     if "InterpreterLimit" in failure.traceback:
         limit = failure.message.splitlines()[0][:200]
-        return Judgement("skipped", f"{limit}. Make the tensors smaller, or use a GPU")
+        return Judgement("skipped", limit).followed_by("Make the tensors smaller, or use a GPU.")
     if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):
         summary = words.exception(failure)
         return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
@@ -120,10 +124,10 @@ def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[
 def judge_repros_own_failure(failure: Failure, stage: Optional[Stage], cast: bool) -> Judgement:
     summary = words.exception(failure)
     if failure.type == "ModuleNotFoundError":
-        return Judgement("error", f"{summary}; list the package under `requirements` in repro.yaml")
+        return Judgement("error", summary).followed_by("List the package under `requirements` in repro.yaml.")
     if cast and LACKS_DTYPE.search(failure.message):
-        return Judgement("skipped", f"this release lacks an operator in this dtype: {summary}")
-    return Judgement("broken", f"fails {words.during(stage)}: {summary}")
+        return Judgement("skipped", f"This release lacks an operator in this dtype: {summary}")
+    return Judgement("broken", f"The program fails {words.during(stage)}, with {summary}")
 
 
 def is_rejection_of_program(failure: Failure) -> bool:

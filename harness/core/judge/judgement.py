@@ -1,10 +1,11 @@
 """What the judge returns."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from ..verdict import Severity, Verdict
+from ..words import sentences
 
 
 class Cause(enum.Enum):
@@ -14,11 +15,11 @@ class Cause(enum.Enum):
     DAMAGED_CACHE = "the compile cache is damaged"
     NO_COMPILER = "there is no working C++ compiler"
     COMPILER_MEMORY = "the C++ compiler ran out of memory"
-    INTERRUPTED = "a process of the cell was stopped from outside"
+    INTERRUPTED = "one of the processes was stopped from outside"
     NO_HEADERS = "Python's C headers are missing (install python3-dev)"
     EXHAUSTED = "the machine ran out of processes or files"
     NO_TRITON = "Triton cannot run here"
-    GPU_UNUSABLE = "this build cannot use the GPU with this driver (docs/devices.md)"
+    GPU_UNUSABLE = "this build of torch cannot use the GPU with this driver"
     NO_CUDA_TOOLS = "a part of CUDA is not installed"
     GPU_BUSY = "the GPU is busy, or out of memory"
 
@@ -31,3 +32,9 @@ class Judgement:
     cause: Optional[Cause] = None
     resolution: Optional[float] = None
     severity: Optional[Severity] = None
+
+    def followed_by(self, *texts: Optional[str]) -> "Judgement":
+        return replace(self, reason=sentences(self.reason, *texts))
+
+    def preceded_by(self, *texts: Optional[str]) -> "Judgement":
+        return replace(self, reason=sentences(*texts, self.reason))

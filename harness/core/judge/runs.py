@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .. import words
+from .. import reasons
 from ..evidence import Evidence
 from ..verdict import CLEAN, FAILING
 from .failures import judge_death, judge_exception
@@ -20,9 +20,9 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     judgement = allow_for_flawed_check(judge_sides(evidence, cast), evidence)
     reason = judgement.reason
     if evidence.rewrite and not evidence.failure:
-        reason = words.of_rewrite(reason)
+        reason = reasons.of_rewrite(reason)
     resolution = evidence.comparison.coarsest if evidence.comparison else None
-    return replace(judgement, reason=words.failing_trial(evidence) + reason, resolution=resolution)
+    return replace(judgement, reason=reason, resolution=resolution).preceded_by(reasons.failing_trial(evidence))
 
 
 def judge_sides(evidence: Evidence, cast: bool) -> Judgement:
@@ -37,6 +37,6 @@ def allow_for_flawed_check(judgement: Judgement, evidence: Evidence) -> Judgemen
     """A pass is worthless if the check is flawed. So is a failure that a flawed interpreter may have made."""
     has_flawed_interpreter = evidence.interpreted and evidence.failed_checks
     rests_on_check = judgement.verdict in CLEAN or (judgement.verdict in FAILING and has_flawed_interpreter)
-    if rests_on_check and (flaw := words.flaw_of_check(evidence)):
-        return Judgement("inconclusive", f"{flaw}. As measured, {judgement.reason}")
+    if rests_on_check and (flaw := reasons.flaw_of_check(evidence)):
+        return Judgement("inconclusive", flaw).followed_by("What follows cannot be trusted.", judgement.reason)
     return judgement

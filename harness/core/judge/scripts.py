@@ -6,6 +6,7 @@ A script that fails only with the compiler never passes unexplained. RULES has o
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Optional
 
 from .. import script_words
 from ..evidence import Death, Evidence, ScriptRun, Stage
@@ -70,15 +71,9 @@ class ScriptFacts:
         self.ending = script.unwatched or script.ending  # As its user would see it.
         self.has_judged_call = evidence.has_outcome
         self.worst = (
-            judge_run(evidence) if evidence.has_outcome else Judgement("inconclusive", "no call could be judged")
+            judge_run(evidence) if evidence.has_outcome else Judgement("inconclusive", "No call could be compared.")
         )
         self.call_fails = self.worst.verdict in FAILING
-
-    @property
-    def reason_of_worst(self) -> str:
-        if self.evidence.place:
-            return f"in {self.evidence.place}, {self.worst.reason}"
-        return self.worst.reason
 
     def ends_in_compiler(self) -> bool:
         if self.ending.failure is None:
@@ -144,12 +139,12 @@ class ScriptFacts:
         return bool(self.script.unjudged) and (self.worst.verdict in CLEAN or not self.has_judged_call)
 
 
-def as_written(judgement: Judgement) -> Judgement:
-    return replace(judgement, reason=f"as written, {judgement.reason}")
+def as_written(judgement: Judgement, place: Optional[str] = None) -> Judgement:
+    return judgement.followed_by(script_words.origin(place))
 
 
 def cut_short(facts: ScriptFacts) -> Judgement:
-    return replace(facts.worst, reason=facts.worst.reason + script_words.until_then(facts.script))
+    return facts.worst.followed_by(script_words.until_then(facts.script))
 
 
 def broken_toolchain(facts: ScriptFacts) -> Judgement:
@@ -172,11 +167,11 @@ def uncopied_state(facts: ScriptFacts) -> Judgement:
 
 
 def failing_call(facts: ScriptFacts) -> Judgement:
-    return as_written(replace(facts.worst, reason=facts.reason_of_worst))
+    return as_written(facts.worst, facts.evidence.place)
 
 
 def undefined_result(facts: ScriptFacts) -> Judgement:
-    return as_written(replace(facts.worst, reason=facts.reason_of_worst + script_words.ENDS_THERE))
+    return as_written(facts.worst, facts.evidence.place).followed_by(script_words.ENDS_THERE)
 
 
 def killed_process(facts: ScriptFacts) -> Judgement:
@@ -190,7 +185,7 @@ def compilers_exception(facts: ScriptFacts) -> Judgement:
 
 
 def unexplained_failure(facts: ScriptFacts) -> Judgement:
-    return Judgement("inconclusive", script_words.unexplained(facts.script, facts.reason_of_worst))
+    return Judgement("inconclusive", script_words.unexplained(facts.script, facts.worst.reason))
 
 
 def disturbed_by_watching(facts: ScriptFacts) -> Judgement:
@@ -208,14 +203,16 @@ def remark_on_pass(facts: ScriptFacts) -> str:
 
 
 def unjudged_call(facts: ScriptFacts) -> Judgement:
-    return as_written(Judgement("inconclusive", facts.script.unjudged[0] + remark_on_pass(facts)))
+    return Judgement("inconclusive", f"In the script as written, {facts.script.unjudged[0]}").followed_by(
+        remark_on_pass(facts)
+    )
 
 
 def worst_call(facts: ScriptFacts) -> Judgement:
-    reason = script_words.worst_of(facts.script) + facts.reason_of_worst
+    judgement = as_written(facts.worst, facts.evidence.place).followed_by(script_words.worst_of(facts.script))
     if facts.worst.verdict in CLEAN:
-        reason += script_words.limits(facts.script) + remark_on_pass(facts)
-    return as_written(replace(facts.worst, reason=reason))
+        return judgement.followed_by(*script_words.limits(facts.script), remark_on_pass(facts))
+    return judgement
 
 
 # The first row whose condition holds gives the verdict. Where none does, it is that of the worst call.
@@ -241,5 +238,4 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     """The evidence is that of its worst call."""
     facts = ScriptFacts(evidence, script)
     answer = next((answer for applies, answer in RULES if applies(facts)), worst_call)
-    judgement = answer(facts)
-    return replace(judgement, reason=judgement.reason + script_words.caveats(script))
+    return answer(facts).followed_by(*script_words.caveats(script))

@@ -1,12 +1,12 @@
 """Verdicts on two sides that both ran to their end."""
 
 import math
-from dataclasses import replace
 from typing import Optional
 
-from .. import policy, words
+from .. import policy, reasons
 from ..evidence import Comparison, EagerRun, Evidence, Output, Proof
 from ..verdict import Severity
+from ..words import sentences
 from .doubt import Doubt, doubt
 from .judgement import Judgement
 
@@ -18,7 +18,7 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     proof = evidence.proof
     eager = evidence.eager
     if comparison is None or proof is None or eager is None:
-        return Judgement("error", "repromatrix failed: the worker answered without comparing anything")
+        return Judgement("error", "repromatrix failed: the worker answered without comparing anything.")
     if evidence.faults and (excused := excuse_faults(evidence, comparison, eager)):
         judgement = excused
     elif evidence.faults and proof.engaged:  # Dynamo can change a result even where it emits no graph.
@@ -27,8 +27,7 @@ def judge_comparison(evidence: Evidence) -> Judgement:
         return Judgement("uncompiled", lack)
     else:
         judgement = judge_agreement(evidence, comparison, eager)
-    caveats = words.caveats(comparison, proof) + words.generator(evidence)
-    return replace(judgement, reason=judgement.reason + caveats)
+    return judgement.followed_by(*reasons.caveats(comparison, proof), reasons.generator(evidence))
 
 
 def lack_of_proof(proof: Proof) -> Optional[str]:
@@ -41,14 +40,14 @@ def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -
     """Where something other than a bug may have moved the results beyond eager's rounding."""
     faults = evidence.faults
     if evidence.generator and evidence.generator.other_draws:
-        return Judgement("inconclusive", words.other_draws(faults[0], eager, evidence.generator))
+        return Judgement("inconclusive", reasons.other_draws(faults[0], eager, evidence.generator))
     is_narrow = any("float16" in dtype for dtype in eager.dtypes)
     lists_all_faults = len(faults) == comparison.faulty_outputs
     if is_narrow and lists_all_faults and all(map(may_have_flipped, faults)):
-        return Judgement("inconclusive", words.flipped(faults[0], eager))
+        return Judgement("inconclusive", reasons.flipped(faults[0], eager))
     rewrite = evidence.rewrite
     if rewrite and rewrite.own_rounding and rewrite.factor <= policy.LESS_ACCURATE_FACTOR:
-        return Judgement("rounding", words.less_accurate(rewrite))
+        return Judgement("rounding", reasons.less_accurate(rewrite))
     return None
 
 
@@ -70,10 +69,10 @@ def severity(comparison: Comparison) -> Severity:
 
 def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
     grade = severity(comparison)
-    reason = words.faults(evidence, eager, comparison.faulty_outputs, grade)
+    reason = reasons.faults(evidence, eager, comparison.faulty_outputs, grade)
     rewrite = evidence.rewrite
     if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
-        reason += f"; {words.less_accurate(rewrite)}"
+        reason = sentences(reason, reasons.less_accurate(rewrite))
     first = evidence.faults[0]
     return Judgement("diverges", reason, f"{first.role} {first.kind}", severity=grade)
 
@@ -81,17 +80,17 @@ def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) ->
 def judge_agreement(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
     """No result is a fault."""
     if not comparison.observed:
-        return Judgement("broken", "the repro returns and changes nothing that can be compared")
+        return Judgement("broken", "The program returns nothing and changes nothing that can be compared.")
     if not comparison.differing_outputs:
-        return Judgement("unstable" if comparison.unobserved else "identical", words.all_equal(comparison))
+        return Judgement("unstable" if comparison.unobserved else "identical", reasons.all_equal(comparison))
     weakest = max(comparison.outputs, key=doubt)
     needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
     float64_agrees = evidence.wide is not None and evidence.wide.outcome == "agrees"
     if doubt(weakest) is Doubt.BEYOND_HELP or (needs_float64 and not float64_agrees):
-        return Judgement("inconclusive", words.unresolved(weakest, evidence, eager))
+        return Judgement("inconclusive", reasons.unresolved(weakest, evidence, eager))
     judgement = judge_harmless_differences(comparison, eager)
     if needs_float64:
-        return replace(judgement, reason=judgement.reason + words.cleared(weakest, eager))
+        return judgement.followed_by(reasons.cleared(weakest, eager))
     return judgement
 
 
@@ -99,5 +98,5 @@ def judge_harmless_differences(comparison: Comparison, eager: EagerRun) -> Judge
     undefined = [output for output in comparison.outputs if output.bounds and output.bounds.open]
     if undefined or comparison.open_outputs == comparison.differing_outputs:
         shown = (undefined or comparison.outputs)[0]
-        return Judgement("unstable", words.left_open(shown, comparison, eager))
-    return Judgement("rounding", words.rounding(comparison, eager))
+        return Judgement("unstable", reasons.undefined(shown, comparison, eager))
+    return Judgement("rounding", reasons.rounding(comparison, eager))

@@ -256,7 +256,7 @@ class AsWritten:
             return script
         script = replace(script, unwatched=script.unwatched or self.ending(judges=False))
         if not contradicts(script):
-            return replace(script, unjudged=["the script fails only while it is watched"])
+            return replace(script, unjudged=["the failure appears only while repromatrix observes the script"])
         if script.fallback_random and script.ending.is_like(script.without_compiler):
             other = self.ending(compiles=False, judges=False, other_random_numbers=True)
             return replace(script, with_other_random_numbers=other)

@@ -40,6 +40,12 @@ def named_places(script_folder: Path, words: Iterable[str]) -> list[str]:
     return [place for path in paths for place in (path, os.path.dirname(path)) if os.path.exists(place)]
 
 
+def packages_around(location: str) -> Path:
+    """A source build may lie in the user's project, whose other files still get their overlay."""
+    package = Path(location)
+    return package.parent if package.parent.name in ("site-packages", "dist-packages") else package
+
+
 def file_access(task: Task[A], environment: Environment, writable: Sequence[Path]) -> FileAccess:
     project = None
     places = [os.path.expanduser("~"), "/tmp", "/var/tmp"]
@@ -49,14 +55,15 @@ def file_access(task: Task[A], environment: Environment, writable: Sequence[Path
 
     # The libraries of torch must stay the very files that the parent has loaded, so no overlay may cover them.
     # In an environment of our own, Python also keeps its bytecode there.
-    package = Path(environment.contents["location"])
-    # A source build may lie in the user's project, whose other files still get their overlay.
-    packages = package.parent if package.parent.name in ("site-packages", "dist-packages") else package
+    packages = packages_around(environment.contents["location"])
     writable = [*writable, packages] if environment.managed else writable
+    read_only = [] if environment.managed else [packages]
+    if beneath := environment.contents.get("base_location"):
+        read_only.append(packages_around(beneath))
     needed = [path.resolve() for path in (*writable, *filter(None, [project]))]
     return FileAccess(
         writable=[str(path) for path in writable if os.path.exists(path)],
-        read_only=[] if environment.managed else [str(packages)],
+        read_only=list(map(str, read_only)),
         project=str(project) if project else None,
         likely_places=places,
         hidden=[

@@ -195,7 +195,7 @@ class WorkerPool:
             while not done.wait(max(PROGRESS_SECONDS, min(30, (time.monotonic() - started) / 4))):
                 calls = sum((read_json(path, Moment) or Moment()).calls for path in folder.glob("tallies/*.now"))
                 so_far = f"{count(calls, 'compiled call')} so far, " if calls else ""
-                self.say(f"{doing}: {so_far}{duration(time.monotonic() - started)} ...")
+                self.say(f"Still running {doing}: {so_far}{duration(time.monotonic() - started)} ...")
 
         if doing:
             threading.Thread(target=report, daemon=True).start()

@@ -25,6 +25,7 @@ from ...core.judge.scripts import overrules
 from ...core.private_text import CONCEALED, conceal
 from ...core.serial import from_json, to_json
 from ...core.verdict import CLEAN, FAILING, TRANSIENT
+from ...core.words import count
 from ...environments.environment import Environment
 from ...errors import MachineError
 from ...files import cache_folder, digest_of, own_code, write_json
@@ -35,6 +36,7 @@ from ...results.record import Record, Subject
 from ...results.store import Store
 from .as_written import AsWritten, runs_as_written
 from .doctor import Doctor, rests_on
+from .journal import Experiment, Journal
 from .obstacles import obstacle, unused
 from .pool import WorkerPool
 from .reads import ReadMemo
@@ -65,6 +67,7 @@ class Runner:
         given = options.trials, options.tolerance, options.variables, pool.settings.allow_write
         self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")
+        self.journal: Journal | None = None
 
     def key(self, cell: Cell, environment: Environment | None, reads: list[Read] | None = None) -> str | None:
         """`reads` are those of a run as written that has just been made."""
@@ -141,7 +144,12 @@ class Runner:
         needed = rests_on(evidence, cell.settings, judge(evidence, cast=cell.dtype != "native").verdict)
         checks = (self.doctor.check(name, cell.release, cell.requirements, cell.device) for name in needed)
         evidence = replace(evidence, failed_checks=[check for check in checks if not check.ok] or None)
-        return evidence, judge(evidence, cast=cell.dtype != "native")
+        judgement = judge(evidence, cast=cell.dtype != "native")
+        if judgement.cause is Cause.DISK_FULL:  # A stored reason names no folder.
+            self.console.note(
+                f"The disk that holds {cache_folder()} is full. Free some space, or set REPROMATRIX_CACHE."
+            )
+        return evidence, judgement
 
     def as_written(self, cell: Cell, isolate: bool = False) -> AsWritten:
         return AsWritten(self.pool, cell, lambda job: self.task(cell, job, isolate), self.options.tolerance)
@@ -186,6 +194,24 @@ class Runner:
         if ruled_out := obstacle(cell, self.pool.machine):
             return self.record(cell, judge(ruled_out)), None
         task = task or self.cell_task(cell, trials=self.options.trials, losses=True)
+        return self.perform(cell, task)
+
+    def experiment(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
+        """As `measure`, for a variation of a cell. The journal may know the result already."""
+        task = task or self.cell_task(cell)
+        environment = self.pool.provider.described(cell.release, cell.requirements)
+        if self.journal is None or environment is None or task.isolate:
+            return self.measure(cell, task)
+        assert isinstance(task.job, RunCell)
+        job = replace(task.job, program=replace(task.job.program, folder="", weights_cache=None))
+        key = digest_of(cell.bundle.digest, environment.identity, to_json(job), self.context)
+        known = self.journal.find(key)
+        if known is None:
+            known = Experiment(*self.measure(cell, task))
+            self.journal.keep(key, known)
+        return known.record, known.code
+
+    def perform(self, cell: Cell, task: Task[Evidence]) -> tuple[Record, str | None]:
         outcome = self.pool.perform(task)
         evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
         evidence, judgement = self.judged(cell, evidence)
@@ -223,12 +249,14 @@ class Runner:
         record, code = self.measure_with_script(cell) if runs_as_written(cell) else self.measure(cell)
         if record.evidence.script and record.verdict not in FAILING:
             self.show_last_output(cell.repro, record.evidence.script)
-        concealer = self.concealer(cell.bundle)
         if code and record.verdict in FAILING:
-            self.store.save_code(record, concealer.code(code))
-        public = concealer.data({"reason": record.reason, "evidence": to_json(record.evidence)})
-        evidence = from_json(Evidence, public["evidence"])
-        return self.store.save(replace(record, reason=public["reason"], evidence=evidence))
+            self.store.save_code(record, self.concealer(cell.bundle).code(code))
+        return self.store.save(self.public(cell.bundle, record))
+
+    def public(self, bundle: Bundle, record: Record) -> Record:
+        """As it may be stored and shown."""
+        public = self.concealer(bundle).data({"reason": record.reason, "evidence": to_json(record.evidence)})
+        return replace(record, reason=public["reason"], evidence=from_json(Evidence, public["evidence"]))
 
     def concealer(self, bundle: Bundle) -> Concealer:
         return concealer_for(bundle, self.options.variables.values())
@@ -260,7 +288,7 @@ class Runner:
 
     def note_what_is_left_out(self, cells: Sequence[Cell], pending: Sequence[Cell]) -> None:
         if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
-            self.console.note(f"Not passed on to workers: {', '.join(ignored)}. --env passes one on.")
+            self.console.note(f"The runs do not get your {', '.join(ignored)}. To pass a variable on, use --env NAME.")
         for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
             self.console.note(unused(device))
         for cell in pending:
@@ -322,18 +350,21 @@ class Runner:
         return self.confirm(cells, self.run(cells))
 
     def confirm(self, cells: Sequence[Cell], records: Sequence[Record]) -> list[Record]:
-        """Repeat one undeclared failure for each repro and release, on stock torch in a new interpreter."""
+        """Of the failures that repro.yaml does not declare."""
+        pairs = zip(cells, records, strict=True)
+        surprises = [(cell, record) for cell, record in pairs if is_surprise(record, cell.bundle.meta.expected)]
+        repeated = {record.id: record for record in self.confirm_each_repro(surprises)}
+        return [repeated.get(record.id, record) for record in records]
+
+    def confirm_each_repro(self, failures: Sequence[tuple[Cell, Record]]) -> list[Record]:
+        """Repeat one failure for each repro and release, on stock torch in a new interpreter."""
         groups: dict[tuple[str, str], list[tuple[Cell, Record]]] = {}
-        for cell, record in zip(cells, records, strict=True):
-            if is_surprise(record, cell.bundle.meta.expected):
-                groups.setdefault((cell.repro, cell.env), []).append((cell, record))
+        for cell, record in failures:
+            groups.setdefault((cell.repro, cell.env), []).append((cell, record))
         doubtful = [group[0] for group in groups.values() if all(record.confirmed is None for _, record in group)]
         if doubtful:
-            self.console.say(f"Confirming {len(doubtful)} in a new interpreter with an empty cache ...")
-        repeated = {
-            record.id: record for record in work_through(doubtful, lambda pair: self.repeat(*pair), self.pool.jobs)
-        }
-        return [repeated.get(record.id, record) for record in records]
+            self.console.say(f"Repeating {count(len(doubtful), 'failure')} in a new process with an empty cache ...")
+        return work_through(doubtful, lambda pair: self.repeat(*pair), self.pool.jobs)
 
     def repeat(self, cell: Cell, record: Record) -> Record:
         def shows() -> bool | None:
@@ -349,7 +380,9 @@ class Runner:
         runs = [True, first, *(() if first else (shows() for _ in range(FLAKY_RUNS - 1)))]
         shown = runs.count(True)
         total = len(runs) - runs.count(None)
-        reason = record.reason if first else f"flaky, seen in {shown} of {total} runs: {record.reason}"
+        reason = (
+            record.reason if first else f"The failure is flaky: it showed in {shown} of {total} runs. {record.reason}"
+        )
         return self.store.save(replace(record, confirmed=first, repeats=[shown, total], reason=reason, cached=False))
 
 

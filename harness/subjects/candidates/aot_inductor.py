@@ -47,7 +47,7 @@ class AotInductor(TorchCompile):
             if key not in packages:
                 names = {"torch": torch, "fn": instance.entry, "args": args, "kwargs": kwargs}
                 try:
-                    names["exported"] = eval(flags.EXPORT, names)
+                    names["exported"] = eval(flags.export_call("fn"), names)
                 except Exception as error:
                     raise Unavailable(
                         f"torch.export cannot capture it: {words.exception(describe_error(error))}"

@@ -95,11 +95,9 @@ class TorchCompile(BundleCandidate):
             return compiled
 
         self.reset()  # A new model is traced again; its kernels stay cached.
-        backend = self.settings.get(
-            "backend", own_backend if callable(instance.namespace.get("BACKEND")) else "inductor"
-        )
-        names = {"torch": torch, "fn": instance.entry, "backend": backend}
-        function: Callable[..., Any] = eval(flags.compile_call(self.settings), names)
+        has_own_backend = callable(instance.namespace.get("BACKEND"))
+        call = flags.compile_call(self.settings, "fn", "backend" if has_own_backend else None)
+        function: Callable[..., Any] = eval(call, {"torch": torch, "fn": instance.entry, "backend": own_backend})
         return function
 
     def keep_code(self, source: str) -> Callable[[], None] | None:

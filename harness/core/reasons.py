@@ -1,0 +1,319 @@
+"""Why a cell got its verdict, in whole sentences. Nothing here decides anything."""
+
+import re
+from collections.abc import Iterator
+from typing import Optional
+
+from . import policy
+from .evidence import (
+    Bounds,
+    Comparison,
+    Differences,
+    EagerRun,
+    Element,
+    Evidence,
+    GeneratorTest,
+    Mismatch,
+    Output,
+    Proof,
+    Rewrite,
+)
+from .verdict import Severity
+from .words import count, largest_difference, number, sentences, share, told_apart, when
+
+SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
+NOUNS = {"output": "result", "gradient": "gradient", "input": "value of", "state": "value of"}
+AGGREGATES = {
+    "rms": "has an RMS error of",
+    "scale": "is off in scale by",
+    "offset": "is shifted by",
+    "spread": "has a standard deviation that is off by",
+}
+# What the two sides are called where the candidate is another program. No part of a result's path matches.
+SIDES_OF_REWRITE = {
+    r"\b([Tt]he) compiled (?=result|gradient|value|program)": r"\1 candidate's ",
+    r"\b([Tt]he) candidate's program\b": r"\1 candidate",
+    r"\bWhen compiled\b": "In the candidate",
+    r"\bwhen compiled\b": "in the candidate",
+    r"""(?<![\w.'"])Eager(?![\w\["]|\.\w)""": "The reference",
+    r"""(?<![\w.'"])eager(?![\w\["]|\.\w)""": "the reference",
+}
+
+
+def noun(output: Output) -> str:
+    """It follows "the" or "the compiled"."""
+    return "result" if output.path == "out" else f"{NOUNS[output.role]} {output.path}"
+
+
+def name(output: Output, run: EagerRun) -> str:
+    return f"{noun(output)} {when(output, run)}".rstrip()
+
+
+def closeness(found: Differences) -> Optional[str]:
+    eager = found.eager_error
+    compiled = found.compiled_error
+    if eager is None or compiled is None:
+        return None
+    return f"Against float64, the RMS error is {number(compiled)} when compiled and {number(eager)} in eager."
+
+
+def aliasing(found: Mismatch, subject: str) -> str:
+    other = (found.other or "").replace("previous_out", "the previous call's out")
+    if found.compiled == "shared":
+        return f"The compiled {subject} shares memory with {other}. In eager it does not."
+    return f"In eager, the {subject} shares memory with {other}. When compiled, it does not."
+
+
+def mismatch(output: Output, found: Mismatch, run: EagerRun) -> str:
+    subject = name(output, run)
+    moment = f" {when(output, run)}".rstrip()
+    if found.other:
+        return aliasing(found, subject)
+    outcome = f"raises {found.compiled}" if found.compiled else "returns a result"
+    own_numbers = "With the compiler's own random numbers"
+    texts = {
+        "exception": f"Eager raises {found.eager}{moment}, but the compiled program {outcome}.",
+        "mode": f"The compiled program leaves {output.path} as {found.compiled}{moment}, and eager as {found.eager}.",
+        "graph": f"The compiled {subject} has no graph despite create_graph=True, so higher-order terms are lost.",
+        "distribution": f"{own_numbers}, the {subject} has {found.compiled}. In eager it has {found.eager}.",
+        "mask": (
+            f"{own_numbers}, the forward and backward passes do not use the same ones. The results change by "
+            f"{found.compiled} of what the gradients predict, and in eager by {found.eager}."
+        ),
+        "shape": f"The compiled {subject} has shape {found.compiled} and eager's has shape {found.eager}.",
+        "dtype": f"The compiled {subject} has dtype {found.compiled} and eager's has dtype {found.eager}.",
+    }
+    return texts.get(found.kind, f"The compiled {subject} is {found.compiled} and eager's is {found.eager}.")
+
+
+def allowance(output: Output, worst: Element) -> str:
+    if worst.bound != 0:
+        return f"Rounding explains a difference of at most {number(worst.bound)}."
+    if "int" in output.type:
+        return "These are exact integers, so rounding cannot explain the difference."
+    return "Rounding does not affect this value, so it cannot explain the difference."
+
+
+def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
+    subject = name(output, run)
+    bounds = output.bounds
+    found = output.differences
+    if output.mismatch:
+        return mismatch(output, output.mismatch, run)
+    assert bounds and found
+    if (whole := bounds.aggregate) and not bounds.unexplained:
+        return sentences(
+            f"As a whole, the compiled {subject} {AGGREGATES[whole.test]} {number(whole.value)}.",
+            f"Rounding explains at most {number(whole.bound)}.",
+            closeness(found),
+        )
+    worst = bounds.worst
+    assert worst
+    compiled, eager = told_apart(worst.compiled, worst.eager)
+    place = f"At index {worst.index}, the" if worst.index else "The"
+    values = f"{place} compiled {subject} is {compiled} and eager's is {eager}."
+    return sentences(values, allowance(output, worst), *remarks_on_element(worst, bounds, found, run, sides_matter))
+
+
+def remarks_on_element(
+    worst: Element, bounds: Bounds, found: Differences, run: EagerRun, sides_matter: bool
+) -> Iterator[str]:
+    if found.elements > 1:
+        about = "about " if bounds.estimated else ""
+        yield f"The difference is beyond rounding in {about}{bounds.unexplained:,} of {found.elements:,} elements."
+    if found.nan[0] != found.nan[1] and found.elements > 1:
+        yield f"It has {count(found.nan[1], 'NaN')} when compiled and {found.nan[0]:,} in eager."
+    compiled = float(worst.compiled)
+    eager = float(worst.eager)
+    smaller, larger = sorted([abs(compiled), abs(eager)])
+    if smaller == 0 and 0 < larger < SMALLEST_NORMAL and "cuda" in run.devices:
+        yield "One side flushes subnormal numbers to zero, as many GPU kernels do."
+    if sides_matter and worst.reference is not None:
+        exact = float(worst.reference)
+        if abs(compiled - exact) * policy.EQUAL_ERROR_FACTOR < abs(eager - exact):
+            yield f"In float64 it is {number(exact, 4)}, which is nearer to the compiled value than to eager's."
+    if bounds.undefined:
+        yield f"Part of the result is undefined ({bounds.undefined}), but that does not explain this."
+
+
+def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> str:
+    first, *rest = evidence.faults
+    texts = [fault(first, run, sides_matter=grade != "negligible")]
+    if grade == "negligible":
+        texts.append("It is negligible beside the rest of the result, but it is not rounding.")
+    if evidence.wide and evidence.wide.outcome == "differs":
+        texts.append("These values are from a run in float64, since rounding could hide the difference otherwise.")
+    parameters = [other.path for other in rest if other.call == first.call and other.role in ("gradient", "state")]
+    if run.is_training and first.role == "output" and parameters:
+        texts.append(f"The first parameter to go wrong is {parameters[0]}.")
+    if total > 1:
+        texts.append("One more result is wrong." if total == 2 else f"Another {total - 1:,} results are wrong.")
+    return sentences(*texts)
+
+
+def all_equal(comparison: Comparison) -> str:
+    if comparison.observed == 1:
+        return "The result is bitwise equal to eager's."
+    return f"All {comparison.observed:,} results are bitwise equal to eager's."
+
+
+def undefined(output: Output, comparison: Comparison, run: EagerRun) -> str:
+    bounds = output.bounds
+    found = output.differences
+    if not bounds or not bounds.open or not found:
+        return f"The {name(output, run)} differs, but it also differs between two runs in eager."
+    cause = f"is undefined ({bounds.undefined})" if bounds.undefined else "also differs between two runs in eager"
+    has_rounding_too = comparison.open_outputs < comparison.differing_outputs
+    return sentences(
+        f"The {name(output, run)} differs in {bounds.open:,} of {found.elements:,} elements, where it {cause}.",
+        "The other differences are rounding." if has_rounding_too else None,
+    )
+
+
+def why_unresolved(output: Output, run: EagerRun) -> str:
+    subject = name(output, run)
+    bounds = output.bounds
+    if not bounds or bounds.resolution is None:
+        return f"The {subject} differs, and {output.note}."
+    if not bounds.replayed:
+        return f"The {subject} differs, and the effect of rounding on it could not be measured."
+    if bounds.vanishes:
+        return f"The {subject} would be zero without rounding errors, which the program amplifies."
+    return f"Rounding errors grow so much in the {subject} that a bug of {share(bounds.resolution)} could hide in them."
+
+
+def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
+    """Why, what the run in float64 showed, and what would decide it."""
+    wide = evidence.wide
+    shown = {
+        "agrees": "In float64 the two sides agree, so the logic is right, but this dtype's kernels may not be.",
+        "failed": f"It could not be run in float64 ({wide and wide.detail}).",
+        "": "It was not run again in float64.",
+    }.get(wide.outcome if wide else "", "A run in float64 does not decide it either.")
+    if output.bounds and not output.bounds.replayed:
+        remedy = "To decide it, take out the part whose rounding cannot be measured."
+    else:
+        remedy = "To decide it, run fewer steps, or return values from earlier in the program."
+    return sentences(why_unresolved(output, run), shown, remedy)
+
+
+def flipped(output: Output, run: EagerRun) -> str:
+    assert output.differences
+    return sentences(
+        f"The {name(output, run)} differs by more than the measured rounding.",
+        closeness(output.differences),
+        f"The backward pass may have computed {output.step} again from a rounded value.",
+        "To decide it, set emulate_precision_casts.",
+    )
+
+
+def less_accurate(rewrite: Rewrite) -> str:
+    yardstick = "one rounding of the result" if rewrite.exact else "eager's"
+    factor = number(rewrite.factor)
+    text = f"Against float64, the compiled program's error in {rewrite.path} is {factor} times {yardstick}."
+    if rewrite.own_rounding:
+        return f"{text} Its own rounding explains that, so it is a less accurate algorithm for the same thing."
+    return f"{text} No rounding in its torch operators explains that, though a less accurate kernel may."
+
+
+def of_rewrite(reason: str) -> str:
+    for pattern, replacement in SIDES_OF_REWRITE.items():
+        reason = re.sub(pattern, replacement, reason)
+    return reason
+
+
+def cleared(output: Output, run: EagerRun) -> str:
+    return sentences(
+        why_unresolved(output, run),
+        "In float64 the two sides agree, so the logic is right. That says nothing about this dtype's kernels.",
+    )
+
+
+def flaw_of_check(evidence: Evidence) -> str:
+    """What makes any pass worthless, if something does."""
+    for check in evidence.failed_checks or ():
+        return f"This build fails the {check.name} check of `repromatrix doctor` ({check.detail})."
+    if evidence.eager and evidence.eager.ran_kernels:
+        return "model.py calls inductor itself, so the eager side is compiled too. Take that call out."
+    return ""
+
+
+def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
+    despite = " even with fallback_random" if run.fallback_random else ""
+    return sentences(
+        f"The {name(output, run)} is random, and the compiled program draws other numbers than eager{despite}.",
+        "It draws more or fewer of them, or in another order.",
+        f"They are distributed alike over {test.runs} runs." if test.runs else "Their distribution was not tested.",
+        "To decide it, pass the random values in as inputs.",
+    )
+
+
+def generator(evidence: Evidence) -> Optional[str]:
+    if (test := evidence.generator) is None or evidence.faults:
+        return None
+    compared = "Both sides used eager's random numbers."
+    if test.problem:
+        return f"{compared} The compiler's own could not be tested ({test.problem})."
+    masks = ", and the backward pass uses those of the forward pass" if test.same_mask else ""
+    return f"{compared} The compiler's own are distributed alike over {test.runs} runs{masks}."
+
+
+def rounding(comparison: Comparison, run: EagerRun) -> str:
+    output = largest_difference(comparison.outputs)
+    subject = name(output, run)
+    bounds = output.bounds
+    found = output.differences
+    if not bounds or not found:
+        return f"The {subject} differs, but {output.note}." if output.note else undefined(output, comparison, run)
+    if not found.differing:
+        return f"The {subject} differs only in the sign of zero."
+    if comparison.overflows and (found.nan[0] > found.nan[1] or found.inf[0] > found.inf[1]):
+        return sentences(
+            f"Eager overflows on the way to the {subject}.",
+            "The compiled program keeps a wider type, and agrees with float64.",
+        )
+    if not found.alike_finite:
+        return (
+            f"The {subject} has {found.nan[1] + found.inf[1]:,} NaN or Inf when compiled and "
+            f"{found.nan[0] + found.inf[0]:,} in eager. In each place, rounding alone decides whether it is finite."
+        )
+    extent = f", in {found.differing:,} of {found.elements:,} elements" if found.elements > 1 else ""
+    whole = f", or an RMS error of {number(bounds.rms_bound)}," if bounds.rms_bound else ""
+    return sentences(
+        f"The {subject} differs by at most {number(found.max_abs)}{extent}, which rounding explains.",
+        f"In each of them, rounding flips the {output.step} before it." if output.step else None,
+        closeness(found),
+        f"An error of up to {number(bounds.bound)} in one element{whole} would have gone unnoticed.",
+    )
+
+
+def caveats(comparison: Comparison, proof: Proof) -> Iterator[str]:
+    """What was not seen, not compiled, or judged by a weaker check."""
+    problems = comparison.problems
+    weaker = "This is a weaker check than usual:"
+    if comparison.differing_outputs and problems.replays:
+        bound = (
+            "a fixed multiple of the dtype's precision" if problems.reference else "eager's own error against float64"
+        )
+        yield f"{weaker} the effect of rounding could not be measured ({problems.replays}), so the bound is {bound}."
+    elif comparison.differing_outputs and problems.reference:
+        yield f"{weaker} the program could not be run in float64 ({problems.reference})."
+    if comparison.unobserved:
+        yield f"These could not be compared: {', '.join(comparison.unobserved[:3])}."
+    if proof.caveat:
+        yield proof.caveat
+
+
+def failing_trial(evidence: Evidence) -> Optional[str]:
+    if not (trials := evidence.trials):
+        return None
+    first = "The rest describes the first of them."
+    if evidence.failing_trial:
+        stored = "could not be decided" if trials.stored_inconclusive else "passes"
+        failing = trials.diverging + trials.crashing
+        return f"The stored input {stored}, but {failing} of {trials.run} new ones fail. {first}"
+    if evidence.inconclusive_trial:
+        return (
+            f"The stored input passes, but {trials.inconclusive} of {trials.run} new ones could not be decided. {first}"
+        )
+    return None

@@ -1,0 +1,61 @@
+"""The operators that a bundle calls, for the title of its report."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from ..core.jobs import Outline, OutlineProgram
+from ..core.protocol import Context
+from ..numerics.tensors import dtype_name, tensors_in
+from ..subjects import settings
+from ..subjects.program import Program
+from ..subjects.run import Run
+
+
+def operator_name(function: object) -> str:
+    name = str(getattr(function, "__name__", "")).partition(".")[0]
+    return name.strip("_") if name.startswith("__") else name
+
+
+class OperatorList(TorchFunctionMode):
+    """Of those that take a tensor, and return or change one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: dict[str, None] = {}
+        self.dtype: str | None = None
+
+    def note(self, name: str, operands: list[Any]) -> None:
+        if operands and name not in ("", "get") and not name.endswith("_like"):
+            self.names[name] = None
+            self.dtype = self.dtype or dtype_name(operands[0].dtype)
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        name = operator_name(func)
+        operands = tensors_in([args, list((kwargs or {}).values())])
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception:
+            self.note(name, operands)
+            raise
+        if name == "setitem" or tensors_in(result):
+            self.note(name, operands)
+        return result
+
+
+def outline_program(job: OutlineProgram, context: Context) -> Outline:
+    settings.apply_shared(job.program.settings)
+    program = Program(job.program)
+    instance = program.instantiate()
+    operators = OperatorList()
+
+    def listed(*args: object, **kwargs: object) -> object:
+        with operators:
+            return instance.entry(*args, **kwargs)
+
+    with contextlib.suppress(Exception):  # That eager raises may be the very finding.
+        Run(program, instance, listed, wanted=()).observe()
+    return Outline(list(operators.names), operators.dtype)

@@ -1,0 +1,61 @@
+"""The first screen of a failure's report: what is wrong, since when, and where the fault lies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.serial import Json, from_json
+from ..core.verdict import COMPARED
+from ..core.words import sentence, sentences
+from ..results.findings import ScriptFinding
+from ..results.record import Record
+from . import markdown
+from .title import backend_of, dtype_of, symptom, title_of
+
+TITLE_LIMIT = 256
+STAGES = {
+    "dynamo": 'It is in dynamo: it shows even with backend="eager".',
+    "aot_autograd": 'It is in AOTAutograd: it shows with backend="aot_eager", and not with backend="eager".',
+    "decomposition": (
+        'It is in a decomposition or the partitioner: it shows with backend="aot_eager_decomp_partition", '
+        'and not with backend="aot_eager".'
+    ),
+    "inductor": "It is in inductor: it shows with no earlier backend.",
+}
+
+
+@dataclass(frozen=True)
+class Opening:
+    title: str
+    problem: str
+    history: str
+    cause: str
+
+
+def history_of(failure: Record, records: Sequence[Record], bisection: Json | None) -> str:
+    """What the conclusion, which names the releases that fail, leaves unsaid."""
+    if bisection:
+        changes = from_json(list[dict[str, object]], bisection["boundaries"])
+        return sentences(*(str(change["sentence"]) for change in changes[:4]), str(bisection["summary"] or ""))
+    releases = sorted((record for record in records if record.verdict in COMPARED), key=lambda one: one.release_order)
+    oldest = [record for record in releases if record.env == releases[0].env]
+    if any(record.signature == failure.signature for record in oldest):
+        return f"No release before {oldest[0].torch} was run, so it may be older."
+    return ""
+
+
+def opening_of(
+    failure: Record, records: Sequence[Record], script: ScriptFinding, explanation: Json | None, bisection: Json | None
+) -> Opening:
+    """The findings of other commands count only if they are about a cell that still fails."""
+    stage = str(explanation["stage"] or "") if explanation and explanation["verdict"] == failure.verdict else ""
+    blamed = from_json(list[str], explanation["ops"]) if explanation and stage else []
+    title = title_of(
+        failure,
+        stage or backend_of(failure),
+        blamed or script.get("operators", []),
+        script.get("dtype") or dtype_of(failure),
+        script.get("symptom") or symptom(failure),
+    )
+    cause = sentences(STAGES.get(stage), str(explanation["settings"])) if explanation and stage else ""
+    problem = sentence(script.get("reason") or failure.reason)
+    return Opening(markdown.shorten(title, TITLE_LIMIT), problem, history_of(failure, records, bisection), cause)

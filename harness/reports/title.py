@@ -1,0 +1,70 @@
+"""The title of an issue: the backend, the device, the operator, the dtype and the symptom."""
+
+from ..core.evidence import Output
+from ..core.flags import AOT_INDUCTOR
+from ..core.words import count, listing
+from ..results.record import Record
+
+MOST_OPERATORS = 4
+WRONG_VALUE = {
+    "output": "returns a wrong value",
+    "gradient": "gives a wrong gradient",
+    "input": "leaves a wrong value in its input",
+    "state": "leaves a wrong value in the model's state",
+}
+NAN = {"output": "returns NaN", "gradient": "gives a NaN gradient"}
+MISMATCHES = {
+    "shape": "gives the wrong shape",
+    "dtype": "gives the wrong dtype",
+    "traits": "gives the wrong device, layout or requires_grad",
+    "aliasing": "changes which tensors share memory",
+    "distribution": "draws random numbers from the wrong distribution",
+    "mask": "uses other random numbers in backward than in forward",
+    "exception": "does not raise as eager does",
+    "graph": "loses the graph of a gradient",
+    "mode": "leaves a global mode changed",
+}
+
+
+def symptom_of_fault(fault: Output) -> str:
+    differences = fault.differences
+    if differences and differences.nan[1] > differences.nan[0] and fault.role in NAN:
+        return NAN[fault.role]
+    return MISMATCHES.get(fault.kind, WRONG_VALUE[fault.role])
+
+
+def symptom(record: Record) -> str:
+    if record.verdict == "diverges":
+        return symptom_of_fault(record.evidence.faults[0]) if record.evidence.faults else "differs from eager"
+    signature = record.signature or ""
+    if signature.startswith("was killed by "):
+        return f"crashes with {signature.removeprefix('was killed by ')}"
+    return signature if signature.startswith("raises ") else "ends the process"
+
+
+def backend_of(record: Record) -> str:
+    if record.settings.get("candidate") == AOT_INDUCTOR:
+        return "aotinductor"
+    backend = str(record.settings.get("backend", "inductor"))
+    return "dynamo" if backend == "eager" else backend
+
+
+def program_of(operators: list[str], name: str) -> str:
+    quoted = [f"`{operator}`" for operator in dict.fromkeys(operators)]
+    if not quoted:
+        return f"`{name}`"
+    if len(quoted) > MOST_OPERATORS:
+        return f"`{name}` ({count(len(quoted), 'operator')})"
+    return quoted[0] if len(quoted) == 1 else f"{quoted[0]} with {listing(quoted[1:])}"
+
+
+def dtype_of(record: Record) -> str:
+    if record.dtype != "native":
+        return record.dtype
+    dtypes = record.evidence.eager.dtypes if record.evidence.eager else []
+    return listing([dtype for dtype in dtypes if "float" in dtype] or dtypes)
+
+
+def title_of(record: Record, backend: str, operators: list[str], dtype: str, what: str) -> str:
+    on_dtype = f" on {dtype}" if dtype else ""
+    return f"[{backend}][{record.device}] {program_of(operators, record.repro)}{on_dtype} {what}"
