@@ -88,7 +88,7 @@ def mismatch(output: Output, found: Mismatch, run: EagerRun) -> str:
 
 def allowance(output: Output, worst: Element) -> str:
     if worst.bound != 0:
-        return f"Rounding explains a difference of at most {number(worst.bound)}."
+        return f"Rounding explains a difference of at most {number(worst.bound)} there."
     if "int" in output.type:
         return "These are exact integers, so rounding cannot explain the difference."
     return "Rounding does not affect this value, so it cannot explain the difference."

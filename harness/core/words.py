@@ -20,7 +20,7 @@ LISTED_ITEMS = 4
 
 def sentence(text: str) -> str:
     """With a capital letter, unless it begins with a name from code, and with a full stop."""
-    text = text.strip()
+    text = text.strip().removesuffix(":")
     first_word = text.partition(" ")[0].rstrip(",").removesuffix("'s")
     if first_word.isalpha() and first_word.islower() and first_word not in LOWER_CASE_NAMES:
         text = text[0].upper() + text[1:]

@@ -16,6 +16,7 @@ from ..hosts.execution.runner import Runner
 from ..reports.title import symptom
 from ..results.findings import ScriptFinding
 from ..results.record import Record
+from .calls import arguments_of
 from .check import choose_check
 from .draft import Draft, Precaution
 from .neutral_tensors import REAL_VALUES, Respelled, respell
@@ -32,6 +33,12 @@ def warning_about(held: Sequence[str], what: str = "The script") -> str | None:
     if not held:
         return None
     return f"{what} holds {' and '.join(held)}, which could not be left out. Post it only if that may be public."
+
+
+def with_names_of_script(reason: str, draft: Draft) -> str:
+    for path, variable in arguments_of(draft.spelled.calls[-1]).by_path.items():
+        reason = reason.replace(f" {path}", f" {variable}")
+    return reason
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Export:
             minimised=minimised_from is not None,
             warning=self.warning,
             id=(minimised_from or cell).id,
-            reason=record.reason,
+            reason=with_names_of_script(record.reason, self.draft),
             symptom=symptom(record),
             operators=self.outline.operators if self.outline else [],
             dtype=self.outline.dtype if self.outline else None,
@@ -191,6 +198,7 @@ class Exporter:
             problem = "it also fails when both sides run in eager"
         elif clean and not passing[0].passed:
             problem = f"it should pass on torch {clean.name}, but {passing[0].description} there"
+        on_gpu = replace(draft, omitted=draft.omitted | {"one thread"})
         is_interpreted = draft.cell.device == INTERPRETER
         return Export(
             draft,
@@ -199,7 +207,7 @@ class Exporter:
             clean.name if clean else None,
             problem,
             output="" if problem else failing.output,
-            for_gpu=render_script(draft, self.project, self.form, "gpu") if is_interpreted else None,
+            for_gpu=render_script(on_gpu, self.project, self.form, "gpu") if is_interpreted else None,
             still_holds=(REAL_VALUES,) if draft.spelled.holds_real_values and not self.is_seeded else (),
         )
 

@@ -97,7 +97,7 @@ def pattern(tensor: torch.Tensor, real_values: bool) -> str | None:
     shape = tuple(tensor.shape)
     if not flat.numel():
         return f"torch.zeros({shape}{typed(tensor)})"
-    options = []
+    options = [f"torch.{name}({sizes(tensor)}{typed(tensor)})" for name in ("zeros", "ones")]
     if real_values or is_round(flat[0].item()):
         options.append(f"torch.full({shape}, {number(flat[0].item(), tensor.dtype)}{typed(tensor)})")
     if flat.numel() > 4 and not tensor.is_complex() and tensor.dtype != torch.bool:

@@ -14,6 +14,9 @@ from ..subjects import settings
 from ..subjects.program import Program
 from ..subjects.run import Run
 
+# Reading an attribute, and making a constant.
+LEFT_OUT = ("", "get", "tensor", "as_tensor", "zeros", "ones", "full", "empty")
+
 
 def operator_name(function: object) -> str:
     name = str(getattr(function, "__name__", "")).partition(".")[0]
@@ -21,7 +24,7 @@ def operator_name(function: object) -> str:
 
 
 class OperatorList(TorchFunctionMode):
-    """Of those that take a tensor, and return or change one."""
+    """Of those that return or change a tensor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,9 +32,10 @@ class OperatorList(TorchFunctionMode):
         self.dtype: str | None = None
 
     def note(self, name: str, operands: list[Any]) -> None:
-        if operands and name not in ("", "get") and not name.endswith("_like"):
+        if name.removeprefix("new_").removesuffix("_like") not in LEFT_OUT:
             self.names[name] = None
-            self.dtype = self.dtype or dtype_name(operands[0].dtype)
+        if operands and self.dtype is None:
+            self.dtype = dtype_name(operands[0].dtype)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = operator_name(func)

@@ -67,10 +67,10 @@ class Triage:
 
         def prefix() -> str:
             left = f", at most {duration(max(deadline - time.monotonic(), 0))} left" if limit else ""
-            return f"Step {self.steps.index(step) + 1} of {len(self.steps)}, {step}{left}: "
+            return f"[step {self.steps.index(step) + 1} of {len(self.steps)}: {step}{left}] "
 
         self.runner.console.step = prefix
-        self.say("Starting.")
+        self.say("...")
 
     def report(self, found: str) -> None:
         write_reports(self.runner.store, self.plan.project)
