@@ -1,11 +1,12 @@
 """The first screen of a failure's report: what is wrong, since when, and where the fault lies."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.serial import Json, from_json
 from ..core.verdict import COMPARED
-from ..core.words import sentence, sentences
+from ..core.words import sentences
 from ..results.findings import ScriptFinding
 from ..results.record import Record
 from . import markdown
@@ -13,14 +14,16 @@ from .title import backend_of, dtype_of, symptom, title_of
 
 TITLE_LIMIT = 256
 STAGES = {
-    "dynamo": 'It is in dynamo: it shows even with backend="eager".',
-    "aot_autograd": 'It is in AOTAutograd: it shows with backend="aot_eager", and not with backend="eager".',
+    "dynamo": 'In dynamo or the program itself. It shows even with backend="eager".',
+    "aot_autograd": 'In AOTAutograd. It shows with backend="aot_eager", and not with backend="eager".',
     "decomposition": (
-        'It is in a decomposition or the partitioner: it shows with backend="aot_eager_decomp_partition", '
+        'In a decomposition or the partitioner. It shows with backend="aot_eager_decomp_partition", '
         'and not with backend="aot_eager".'
     ),
-    "inductor": "It is in inductor: it shows with no earlier backend.",
+    "inductor": 'In inductor. It does not show with backend="aot_eager_decomp_partition".',
 }
+ASKS_IF_COMPILING = re.compile(r"\bis_(dynamo_)?compiling\b")
+ON_PURPOSE = "The program asks whether it is being compiled, so check that it does not differ on purpose."
 
 
 @dataclass(frozen=True)
@@ -57,5 +60,6 @@ def opening_of(
         script.get("symptom") or symptom(failure),
     )
     cause = sentences(STAGES.get(stage), str(explanation["settings"])) if explanation and stage else ""
-    problem = sentence(script.get("reason") or failure.reason)
+    asks_if_compiling = ASKS_IF_COMPILING.search(script.get("for_gpu") or script.get("script") or "")
+    problem = sentences(script.get("reason") or failure.reason, ON_PURPOSE if asks_if_compiling else None)
     return Opening(markdown.shorten(title, TITLE_LIMIT), problem, history_of(failure, records, bisection), cause)

@@ -148,7 +148,7 @@ def minimize(runner: Runner, cell: Cell, record: Record, how: Shrinking) -> Mini
 
     def improved(smaller: Cell, size: str) -> None:
         how.keep(smaller)
-        say(f"It still fails with {size}.")
+        runner.console.note(f"It still fails with {size}.")
 
     try:
         shared = shareable_bundle(runner, cell, record)
