@@ -55,7 +55,7 @@ def quick(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """All tests, with branch coverage of core/ and numerics/. It installs three torch releases on first use."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2", "--cov"]))
+    session.run("pytest", *(session.posargs or ["-n", "2", "--cov"]), env={"PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session

@@ -8,6 +8,7 @@ import pytest
 from helpers import CACHE, SAMPLE, import_torch, warm_parents
 
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -12,6 +12,7 @@ import sys
 import textwrap
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ from repromatrix.cli import execute
 from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
 from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
+from repromatrix.core.jobs import RunScript, TryScript
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
 from repromatrix.privacy import paths
 from repromatrix.results.record import Record, Subject
@@ -42,7 +44,8 @@ HEADER = (
 def warm_parents():
     """Commands that run in this process share their worker parents, each of which takes seconds to start.
 
-    Their isolated jobs are forked from one that has only imported torch. `process=True` gives the real thing.
+    Their isolated jobs are forked from one that has only imported torch, and so are their exported scripts.
+    `process=True` gives the real thing.
     """
     kept, start, lock = {}, WorkerPool.start_parent, threading.Lock()
 
@@ -61,8 +64,14 @@ def warm_parents():
                 kept[key].warm(1)
         return kept[key]
 
+    def attempt(pool, task, real=WorkerPool.attempt):
+        if isinstance(task.job, RunScript) and task.device == "cpu" and not pool.settings.sandbox:
+            task = replace(task, job=TryScript(task.job.path, "cpu", 2, 0, 1), isolate=False)
+        return real(pool, task)
+
     with open_pool(PoolSettings(), Console()) as keeper:
-        with mock.patch.object(WorkerPool, "start_parent", start_parent), mock.patch.object(processes, "end_all"):
+        patches = mock.patch.multiple(WorkerPool, start_parent=start_parent, attempt=attempt)
+        with patches, mock.patch.object(processes, "end_all"):
             yield
         for key, parent in kept.items():
             del parent.close

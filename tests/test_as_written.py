@@ -46,7 +46,7 @@ CASES = {
         f(x)
         """,
         "diverges",
-        "as written, in compiled call 2 (<lambda>, from stale.py:16)",
+        "compiled call 2 (<lambda>, from stale.py:16) of the script as written",
     ),
     "exception": (
         """
@@ -63,14 +63,14 @@ CASES = {
             pass
         """,
         "diverges",
-        "raises KeyError, eager raises ValueError",
+        "Eager raises ValueError, but the compiled program raises KeyError",
     ),
     "leaves_mode": (
         "fast(lambda x: (torch.set_grad_enabled(not compiling()), x + 1)[1])(x)",
         "diverges",
-        "afterwards, torch.is_grad_enabled()",
+        "leaves torch.is_grad_enabled()",
     ),
-    "accepts": ("fast(lambda x: x[0 if compiling() else 99] + 1)(x)", "diverges", "returns, eager raises IndexError"),
+    "accepts": ("fast(lambda x: x[0 if compiling() else 99] + 1)(x)", "diverges", "Eager raises IndexError, but"),
     "too_tight": (
         THIRD + "y = fast(third)(x.requires_grad_())\ny.backward(x.detach())\nassert torch.equal(x.grad, third(x))",
         "rounding",
@@ -80,7 +80,7 @@ CASES = {
         THIRD + "f = lambda x: third(x).repeat(2, 1).T.contiguous().T if compiling() else third(x).repeat(2, 1)\n"
         "assert fast(f)(x).is_contiguous()",
         "inconclusive",
-        "fails on line 11 with AssertionError; with the compiler off it ends normally",
+        "fails on line 11 with AssertionError. Without torch.compile it ends normally",
     ),
     "compiled_twice": (
         "inner = fast(torch.sin)\nfast(lambda x: inner(x), fullgraph=True)(x)\nfast(inner)(x)\nprint('the end')",
@@ -92,13 +92,13 @@ CASES = {
         "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\ntorch.manual_seed(0)\n"
         "assert torch.equal(y, torch.compile(f)(x))",
         "identical",
-        "the script's own check fails because it expects eager's random numbers",
+        "The script's own check fails because it expects eager's random numbers",
     ),
     "late_call": (
         "f = fast(lambda x: x + (compiling() and len(x) == 5))\n"
         "for n in range(250):\n    f(x[: 5 if n == 240 else 4] + n)",
         "diverges",
-        "eager gives 241",
+        "eager's is 241",
     ),
     "under_transforms": (
         "from torch.func import grad, vmap\nf = fast(lambda x: (x.sin() + compiling() * (x - x.detach())).sum())\n"
@@ -109,7 +109,7 @@ CASES = {
     "healthy_under_transforms": (
         "f = fast(lambda x: x.sin())\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)\ntorch.func.jvp(f, (x,), (x,))",
         "identical",
-        "4 calls judged",
+        "the worst of the 4 calls",
     ),
     "wrong_pullback": (
         "torch.func.vjp(fast(lambda x: x.sin() + compiling() * (x - x.detach())), x)[1](x)",
@@ -137,7 +137,7 @@ CASES = {
     "timed": (
         "def f(x):\n    start = time.perf_counter()\n    return x.sin(), time.perf_counter() - start\nfast(f)(x)",
         "unstable",
-        "eager differs from itself",
+        "between two runs in eager",
     ),
     "needs_fixtures": (
         "def test_plain():\n    fast(torch.sin)(x)\ndef test_other(tmp_path):\n    fast(torch.cos)(x)",
@@ -160,20 +160,20 @@ CASES = {
     "optimize": (
         "numbers = iter(range(9))\ntorch._dynamo.optimize('eager')(lambda x: x + compiling() + next(numbers))(x)",
         "diverges",
-        "eager gives 1",
+        "eager's is 1",
     ),
-    "one_rank": (RANKS.format(1, "compiling()", "spawn"), "diverges", "in compiled call 3 (total"),
+    "one_rank": (RANKS.format(1, "compiling()", "spawn"), "diverges", "compiled call 3 (total"),
     "two_ranks": (RANKS.format(2, 0, "fork"), "inconclusive", "it communicates with other ranks"),
     "torchrun": (
         "torch.distributed.init_process_group('nccl')\nfast(lambda x: x + compiling())(x.cuda())",
         "diverges",
-        "eager gives 1",
+        "eager's is 1",
     ),
     "subprocess": (
         "import subprocess\nif sys.argv[1:]:\n    fast(lambda x: x + compiling())(x)\nelse:\n"
         "    subprocess.run([sys.executable, __file__, 'child'])",
         "diverges",
-        "as written, in compiled call 1",
+        "from compiled call 1",
     ),
     "timed_on_cuda": (
         """
@@ -217,17 +217,20 @@ def test_the_verdict(ran, name):
 
 def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(ran):
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
-    assert "the script fails on line 10 with AssertionError. With the compiler off it fails" in page["fails_anyway"]
-    assert "with 2 of its 2 compiled calls judged, the script ends normally" in page["compiled_twice"]
+    assert (
+        "the script fails on line 10 with AssertionError. Of its 1 compiled call, 1 could be compared."
+        in page["fails_anyway"]
+    )
+    assert "ends normally. Of its 2 compiled calls, 2 could be" in page["compiled_twice"]
     assert "the device was changed to cpu" in page["timed_on_cuda"]
-    assert "with 300 of its 300 compiled calls judged, the script ends normally" in page["timed_on_cuda"]
+    assert "ends normally. Of its 300 compiled calls, 300 could be" in page["timed_on_cuda"]
 
 
 def test_a_headline_claims_only_what_was_seen_and_no_remark_blames_the_script(ran):
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
     for name in ("fails_anyway", "needs_fixtures", "unseen"):
         assert "not worth filing" not in page[name]
-    assert page["fails_anyway"].startswith("**The script fails without the compiler too, and any calls after")
+    assert page["fails_anyway"].startswith("**The script also fails without torch.compile, and any calls after")
     for name in ("subclass", "timed"):
         assert "not worth filing" in page[name]
         assert "differs from its script" not in page[name]
@@ -253,7 +256,7 @@ def test_once_time_is_up_a_new_shape_and_a_new_graph_are_still_judged(tmp_path):
     assert "compiled call 6" in (runs["shape"].get("reason") or found["shape"]["reason"])
     assert "compiled call 8" in (runs["graph"].get("reason") or found["graph"]["reason"])
     page = (tmp_path / "results/none/issue.md").read_text()
-    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were judged; in what was compared", page), page[:200]
+    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were compared. Nothing is wrong", page), page[:200]
     assert "not worth filing" not in page
 
 
@@ -264,10 +267,10 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     assert "This is the script as it was given" in page
     assert CASES["accepts"][0] in page
     for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
-        assert "accepts.py has no bundle, which this needs" in cli(*command, *options, cwd=folder, status=3).stderr
+        assert "accepts.py could not be recorded as a bundle" in cli(*command, *options, cwd=folder, status=3).stderr
     refusal = cli("explain", "checks_something_else.py", *options[1:], cwd=folder, status=3).stderr
-    assert "only the script as written" in refusal
-    assert "new failure: it diverges" in cli("verify", *options, cwd=folder, status=1).stdout
+    assert "only when the whole script runs" in refusal
+    assert "new failure: It diverges" in cli("verify", *options, cwd=folder, status=1).stdout
 
 
 def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
@@ -275,7 +278,7 @@ def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
     write(tmp_path, "case", code + "fast(lambda x: x + fault * compiling())(x[:size])")
     options = ["case.py", "--torch", NEW, "--no-script", "--args='two words' 3"]
     withheld = cells(*options, cwd=tmp_path, env={"FAULT": "1"})["case"]
-    assert "asked for FAULT, which it was not given; pass --env FAULT" in withheld["reason"]
+    assert "asked for FAULT, which it was not given. Pass --env FAULT" in withheld["reason"]
     assert "3 of 3 elements" in cells(*options, "--env", "FAULT", cwd=tmp_path, env={"FAULT": "1"})["case"]["reason"]
     assert "'--args=PRIVATE 3' --env FAULT" in (tmp_path / "results/case/issue.md").read_text()
     cli("add", *options[:3], options[4], cwd=tmp_path, status=0)

@@ -110,7 +110,7 @@ def test_two_repros_of_one_name_are_an_error(project):
 
 def test_a_missing_gpu_is_skipped_and_never_a_pass(project):
     done = cli("run", "--torch", "2.16.0", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3)
-    assert "No answer" in done.stdout
+    assert "Nothing was compared" in done.stdout
     assert "no CUDA GPU" in Path("results/sample/issue.md").read_text()
 
 

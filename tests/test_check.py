@@ -123,13 +123,13 @@ def test_a_fault_that_chaos_hides_is_found_in_float64(torch, x):
 
     result = repromatrix.check(f, (x,), backend="eager")
     assert result.verdict == "diverges"
-    assert "it stays in float64" in result.reason
+    assert "from a run in float64" in result.reason
 
 
 def test_inductors_own_generator_is_tested_too(torch, x):
     result = repromatrix.check(lambda x: torch.nn.functional.dropout(x.sin()), (x,), backward=True)
     assert result
-    assert "distributed alike over 32 runs, and backward uses those of forward" in result.reason
+    assert "alike over 32 runs, and the backward pass uses those of the forward pass" in result.reason
     assert not torch._inductor.config.fallback_random
 
 
@@ -152,7 +152,7 @@ def softmax(x):
 # By name: the reference, the candidate, the dtype, the verdict and a part of the reason.
 REWRITES = {
     "order": (lambda x: x.sum(1), lambda x: sum(x.unbind(1)), "float32", "rounding", "the candidate"),
-    "online": (softmax, online_softmax, "float32", "rounding", "could hide"),
+    "online": (softmax, online_softmax, "float32", "rounding", "would have gone unnoticed"),
     "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times as much as the reference"),
     "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "No rounding in its"),
     "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "No rounding in its"),
@@ -165,7 +165,7 @@ REWRITES = {
     ),
     "half_inside": (softmax, lambda x: x.half().softmax(1).float(), "float32", "diverges", "times as much"),
     "exact_reference": (lambda x: x * 2, lambda x: x / 3 * 6, "float32", "rounding", "as one rounding of the result"),
-    "number": (lambda x: x.sum(), lambda x: x.numpy().sum(0).sum(), "float32", "rounding", "could hide"),
+    "number": (lambda x: x.sum(), lambda x: x.numpy().sum(0).sum(), "float32", "rounding", "would have gone unnoticed"),
     "other_draws": (
         lambda x: x.clone().normal_(),
         lambda x: x.repeat(2, 1).normal_()[64:],
@@ -214,7 +214,7 @@ def test_a_rewrites_gradients_are_judged_for_the_tensors_that_both_have(torch, x
     )
     weight, bias = layer.weight.detach().T.clone(), layer.bias.detach().clone()
     own = repromatrix.check(layer, (x.requires_grad_(),), candidate=lambda x: x @ weight + bias, backward=True)
-    assert "not observed: model.weight.grad" in own.reason
+    assert "could not be compared: model.weight.grad" in own.reason
 
 
 @pytest.mark.parametrize(("columns", "verdict"), [("n", "rounding"), ("n - 1", "diverges")])
@@ -314,7 +314,7 @@ def test_saved_calls_get_the_same_verdicts_in_the_matrix(torch, net, x, tmp_path
     assert "def act(x)" in (saved["notebook"] / "model.py").read_text()
     assert "def function(x" in (saved["function"] / "model.py").read_text()
     assert 'grad: "backward"' in (saved["healthy"] / "repro.yaml").read_text()
-    found = cells(*saved.values(), "--torch", torch.__version__.partition("+")[0], cwd=tmp_path)
+    found = cells(*saved.values(), "--torch", torch.__version__.partition("+")[0], "--no-script", cwd=tmp_path)
     assert {name: cell["verdict"] for name, cell in found.items()} == {n: r.verdict for n, r in results.items()}
     assert [result.verdict for result in results.values()] == ["diverges", "rounding", "diverges", "diverges"]
     with pytest.raises(FileExistsError):

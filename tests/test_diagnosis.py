@@ -1,12 +1,12 @@
-"""explain, minimize, triage and export, on torch's own planted miscompile."""
+"""explain, minimize and triage, on torch's own planted miscompile."""
 
 import re
 import signal
 import subprocess
 
 import pytest
-from cases import CASES
-from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, python, wait_for, with_torch, write_bundle
+from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, with_torch, write_bundle
+from repromatrix.hosts.execution.journal import Journal
 
 pytestmark = pytest.mark.workers
 RELU = "cpp.inject_relu_bug_TESTING_ONLY: accuracy"
@@ -36,17 +36,60 @@ def test_triage_goes_from_a_script_to_a_cause_a_minimal_script_and_an_issue(tmp_
     (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{PLANTED}")
     cli("triage", "bug.py", "--torch", NEW, "--no-bisect", cwd=tmp_path, status=1)
     issue = (tmp_path / "results/bug/issue.md").read_text()
-    assert "Stage: **inductor** (`eager` identical, `aot_eager` identical, `aot_eager_decomp_partition` " in issue
-    assert "blames inductor / lowerings / relu" in issue
-    assert "it needs cpp.inject_relu_bug_TESTING_ONLY=accuracy." in issue
-    assert "first part at relu" in issue
-    assert "`x = torch.relu(x)`" in issue
-    assert "cpp_fused" in issue
-    assert "Minimised from 5 operations to 1" in issue
+    first_screen, _, folded = issue.partition("<details>")
+    assert "[inductor][cpu] `relu` on float32 returns a wrong value" in first_screen
+    assert "In inductor." in first_screen
+    assert "It shows only with cpp.inject_relu_bug_TESTING_ONLY=accuracy." in first_screen
+    assert "points to inductor / lowerings / relu" in folded
+    assert "`x = torch.relu(x)`" in folded
+    assert "cpp_fused_relu" in folded
+    assert "reduced from 5 operations to 1" in folded
     script = (tmp_path / "results/bug/repro.py").read_text()
-    assert script in issue
+    assert script in first_screen
     assert "cos" not in script
     assert "epilogue_fusion" not in script
+
+
+def test_an_interrupted_triage_keeps_its_report_and_makes_no_experiment_twice(tmp_path, monkeypatch):
+    write_bundle(tmp_path / "repros/odd", UNTRACEABLE, "settings: {backend: eager}\nexpected: {verdict: diverges}")
+    made = []
+
+    def keep(journal, key, experiment, real=Journal.keep):
+        real(journal, key, experiment)
+        made.append(key)
+        if len(made) == 8:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "keep", keep)
+    command = ["triage", "odd", "--torch", NEW, "--no-bisect", "-j", 1]
+    progress = cli(*command, cwd=tmp_path, status=130).stderr
+    assert re.search(r"step 2 of 3: shrinking the program, at most \d+ min left\] It still fails with", progress)
+    assert "diverges from eager on torch" in (tmp_path / "results/odd/issue.md").read_text()
+
+    first = cli(*command, cwd=tmp_path, status=0).stdout
+    assert "Verified in a new process" in first
+    assert len(made) == len(set(made)) > 8
+    assert not (tmp_path / "results/odd/minimal.new").exists()
+    made.clear()
+    assert cli(*command, cwd=tmp_path, status=0).stdout == first
+    assert not made
+
+
+def test_a_failure_that_vanishes_under_tracing_is_narrowed_to_its_submodule(tmp_path):
+    code = """
+    class Sound(nn.Module):
+        def forward(self, x):
+            return x.cos()
+    class Faulty(nn.Module):
+        def forward(self, x):
+            return x * (1.5 if compiling() else 1)
+    def build():
+        return nn.Sequential(Sound(), nn.Linear(32, 8), Faulty(), nn.Linear(8, 8))
+    """
+    write_bundle(tmp_path / "repros/net", code, "settings: {backend: eager}\nexpected: {verdict: diverges}")
+    found = cli_json("minimize", "net", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
+    assert found["summary"].startswith("Its submodule Faulty")
+    assert not [name for name in ("Sound", "Linear") if name in found["code"]]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +109,7 @@ def test_minimize_singles_out_the_faulty_operation(tmp_path, program, operations
     found = cli_json("minimize", "bug", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert (found["before"], found["after"]) == (operations, 1)
     assert ".relu()" in found["code"]
-    assert int(re.search(r"in (\d+) runs, and confirmed", found["summary"])[1]) <= most_runs
+    assert int(re.search(r"in (\d+) runs. The result was confirmed", found["summary"])[1]) <= most_runs
     assert with_torch("print(list(torch.load('small/input.pt')[0].shape))", tmp_path).strip() == str(shape)
 
 
@@ -105,7 +148,7 @@ def test_the_first_difference_is_not_taken_for_the_one_that_matters(tmp_path):
     write_bundle(tmp_path / "repros/codes", code, "matrix: {dtypes: bf16}")
     found = cli_json("explain", "codes", "--torch", NEW, cwd=tmp_path, status=0)
     assert "starts at exp" in found["where"]
-    assert "What decides the result is mul" in found["where"]
+    assert "Most of the difference in the result comes from mul" in found["where"]
 
 
 def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp_path):
@@ -158,38 +201,6 @@ def test_ctrl_c_keeps_the_best_so_far(tmp_path):
     assert cells("small", "--torch", NEW, "--no-script", cwd=tmp_path)["small"]["verdict"] == "diverges"
 
 
-def test_an_export_falls_back_to_a_file_only_where_the_values_matter_and_works_as_a_test(tmp_path):
-    """The fault needs one particular element, in a tensor too large to write out."""
-    script = (
-        "x = torch.randn(5000)\nx[77] = 12345.0\n"
-        "torch.compile(lambda x: x + (x == 12345) * compiling(), backend='eager')(x)"
-    )
-    (tmp_path / "bug.py").write_text(HEADER + script)
-    done = cli("export", "bug.py", "--torch", NEW, "--pytest", "-o", "test_bug.py", cwd=tmp_path, status=0)
-    assert "needs the real values" in done.stdout
-    plain = subprocess.run([python(), "test_bug.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (plain.returncode, plain.stdout.splitlines()[-1][:10]) == (1, "REPRODUCED")
-    assert "same with fp64_ref" in plain.stdout
-    assert "def test_bug():" in (tmp_path / "test_bug.py").read_text()
-    (tmp_path / "test_bug_tensors.pt").unlink()
-    assert subprocess.run([python(), "test_bug.py"], cwd=tmp_path, capture_output=True).returncode == 2
-
-
-def test_the_export_of_a_death_is_verified_however_much_it_prints(tmp_path):
-    code = """
-    @torch.compiler.disable
-    def die():
-        os.write(2, b"stack\\n" * 5000)
-        os.abort()
-    def f(x):
-        if compiling():
-            die()
-        return x + 1
-    """
-    write_bundle(tmp_path / "repros/dies", code, "settings: {backend: eager}\nexpected: {verdict: crashes}")
-    assert "Verified" in cli("export", "dies", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout
-
-
 # Two of the faults that inductor can plant for its own tests.
 TWO_BUGS = "settings: {cpp.inject_relu_bug_TESTING_ONLY: accuracy, cpp.inject_log1p_bug_TESTING_ONLY: accuracy}"
 
@@ -199,7 +210,7 @@ def test_a_reduction_stays_with_the_bug_that_was_reported(tmp_path, returned, ke
     """The verdict names out[0]. Whichever of the two bugs comes first in the program, that one's must be kept."""
     code = f"def f(x):\n    a = x.sin().relu()\n    b = x.abs().log1p()\n    return {returned}"
     write_bundle(tmp_path / "repros/bugs", code, f"{TWO_BUGS}\nexpected: {{verdict: diverges}}")
-    assert "1 more result also wrong" in cells("bugs", "--torch", NEW, "--no-script", cwd=tmp_path)["bugs"]["reason"]
+    assert "One more result is wrong" in cells("bugs", "--torch", NEW, "--no-script", cwd=tmp_path)["bugs"]["reason"]
     found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert kept in found["code"]
     assert other not in found["code"]
@@ -219,9 +230,3 @@ def test_cutting_source_stays_with_the_bug_that_was_reported(tmp_path):
     found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert "222" in found["code"]
     assert "111" not in found["code"]
-
-
-@pytest.mark.parametrize("name", ["only_eager_raises", "leaves_grad_mode"])
-def test_a_script_shows_a_lost_exception_and_a_changed_mode(tmp_path, name):
-    write_bundle(tmp_path / "repros/bug", CASES[name][0], "settings: {backend: eager}\nexpected: {verdict: diverges}")
-    assert "Verified" in cli("export", "bug", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout

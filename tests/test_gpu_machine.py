@@ -4,8 +4,10 @@ import os
 from dataclasses import replace
 
 import pytest
-from helpers import MACHINE, NEW, cells, cli, evidence, record, subject, write_bundle
+from helpers import MACHINE, NEW, SAMPLE, cells, cli, evidence, record, subject, write_bundle
 from packaging.version import Version
+from repromatrix.cells.cell import Cell
+from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Failure, Stage
 from repromatrix.core.jobs import Spelled, SpelledCall
 from repromatrix.core.judge import judge
@@ -14,7 +16,8 @@ from repromatrix.environments.index import Indexes
 from repromatrix.environments.releases import Release
 from repromatrix.errors import MachineError
 from repromatrix.export.check import Check
-from repromatrix.export.script import call_lines
+from repromatrix.export.draft import Draft
+from repromatrix.export.statements import statements_of
 from repromatrix.hosts.execution.obstacles import device_obstacle
 from repromatrix.hosts.execution.sandbox import gpu_files
 from repromatrix.hosts.execution.variables import worker_variables
@@ -91,7 +94,7 @@ def test_unsupported_devices_are_named_and_need_the_users_own_build(cards, devic
     assert f"{name} is not supported" in device_obstacle(device, release, found).unavailable
     assert device_obstacle(device, replace(release, python="python"), found) is None
     (note,) = device_notes([record(device=device, machine={**MACHINE, "gpu": found.description["gpu"]})])
-    assert note.startswith("Untested ground")
+    assert "has never been tested" in note
     assert name in note
 
 
@@ -103,15 +106,16 @@ def test_the_sandbox_gets_every_device_file(tmp_path):
 
 
 def test_an_exported_script_waits_for_its_kernels():
-    calls = [SpelledCall("[]", "{}", {}, "none", None, [])]
-    spelled = Spelled([], [], calls, False, False, [], "model", False, True, False)
-    assert call_lines(spelled, Check("death"), {}, "cuda")[-1].startswith("torch.cuda.synchronize()")
-    assert "synchronize" not in "".join(call_lines(spelled, Check("death"), {}, "cpu"))
+    spelled = Spelled([], [], [SpelledCall("[]", "{}", {}, "none", None, [])])
+    cell = Cell(load_bundle(SAMPLE), Release.of(NEW), "cuda", "native", "default", {})
+    draft = Draft(cell, record("crashes"), Check("death"), spelled)
+    assert statements_of(draft)[-1].startswith("torch.cuda.synchronize()")
+    assert "synchronize" not in "".join(statements_of(replace(draft, cell=replace(cell, device="cpu"))))
 
 
 def test_the_interpreter_never_clears_a_bug_that_was_reported_on_cuda():
     text = conclude(subject(reported_on={"device": "cuda"}), [record(device="triton-interpreter")])
-    assert "no run without it can clear it" in text
+    assert "cannot rule out a bug on cuda" in text
     assert "not worth filing" not in text
 
 

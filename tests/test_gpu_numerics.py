@@ -94,7 +94,7 @@ def test_float8_operands_do_not_loosen_their_product(gain, expected):
 
 def test_cudnns_tf32_loosens_only_programs_that_convolve():
     plain, convolving = (OPAQUE.format(body=body) for body in ("part.sin()", "F.conv1d(part[None], kernel)"))
-    assert "no replay could be run" in verdict(plain, conv=2.0**-11).reason
+    assert "the effect of rounding could not be measured" in verdict(plain, conv=2.0**-11).reason
     assert verdict(plain, conv=2.0**-11).verdict == "diverges"
     assert verdict(convolving, conv=2.0**-11).verdict != "diverges"
 

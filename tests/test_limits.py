@@ -18,14 +18,17 @@ def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
         monkeypatch.setattr(getattr(replay if name == "Replay" else reference, name), "dispatch", None)
     found = {name: judge(measured.__wrapped__(*CASES[name][:2])).verdict for name in FAULTY}
     assert {name: verdict for name, verdict in found.items() if verdict not in ("diverges", "inconclusive")} == {}
-    assert "no replay could be run" in judge(measured.__wrapped__(*CASES["zero_but_for_rounding"][:2])).reason
+    assert (
+        "the effect of rounding could not be measured"
+        in judge(measured.__wrapped__(*CASES["zero_but_for_rounding"][:2])).reason
+    )
 
 
 @pytest.mark.slow
 def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
     healthy, faulty = (measured(TRAIN.format(fault), "grad: enabled", 8) for fault in (0, 0.02))
     assert (judge(healthy).verdict, judge(healthy).resolution < 1e-4) == ("rounding", True)
-    assert "of model.net[0].weight at step 0 is" in judge(faulty).reason
+    assert "model.net[0].weight at step 0 is" in judge(faulty).reason
     for evidence, leaves in ((healthy, False), (faulty, True)):
         losses = evidence.losses
         assert (losses.free, len(losses.eager)) == (True, 8)
@@ -62,4 +65,4 @@ def test_a_step_that_backward_works_out_again_from_a_rounded_value_is_no_alarm(g
     """
     found = judge(measured(code, "grad: backward\nmatrix: {dtypes: float16}"))
     assert found.verdict == verdict, found.reason
-    assert ("may have worked round out again" in found.reason) == (gain == 1)
+    assert ("may have computed round again" in found.reason) == (gain == 1)

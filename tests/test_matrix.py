@@ -1,6 +1,7 @@
 """The whole path, with real compiles on two real releases."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -36,8 +37,8 @@ def test_real_bugs_turn_clean_in_a_later_release(folder):
 
 def test_the_issue_has_the_conclusion_a_verified_script_and_the_versions(folder):
     issue = (folder / "results/intmin_sigfpe/issue.md").read_text()
-    assert issue.startswith(f"**Crashes on {OLD}; clean from {NEW}.**")
-    assert f"it reproduces on torch {OLD}, and exits 0 on {NEW}" in issue
+    assert f"The compiled program crashes on torch {OLD}. It passes on {NEW}." in issue
+    assert f"the script fails on torch {OLD}, and passes on {NEW}" in issue
     assert "Floating point exception" in issue
     assert f"PyTorch version: {OLD}" in issue
     assert "torch.load" not in issue
@@ -56,11 +57,11 @@ def test_a_second_run_repeats_nothing_and_an_edit_only_its_own_cells(folder):
     assert rerun == {("sample", NEW), ("norm_size1_shape", NEW)}
 
 
-def test_the_export_runs_with_plain_python(folder):
+def test_torchs_bisector_can_choose_the_backend_of_an_exported_script(folder):
     script = folder / "results/norm_size1_shape/repro.py"
-    done = subprocess.run([python(OLD), script], capture_output=True, text=True, env={"TORCH_COMPILE_BACKEND": "eager"})
-    assert (done.returncode, done.stdout.splitlines()[-1][:10]) == (0, "no failure"), done.stderr
-    assert len(script.read_text().splitlines()) < 100
+    done = subprocess.run([python(OLD), script], capture_output=True, text=True, env={"TORCH_BISECT_BACKEND": "eager"})
+    assert done.returncode == 0, done.stderr
+    assert len(script.read_text().splitlines()) <= 15
 
 
 def test_a_packed_zip_is_complete_private_and_runs_again(folder):
@@ -92,10 +93,11 @@ def test_shards_merge_to_the_same_verdicts(folder):
             status=0,
         )
     cli("merge", "shard1", "shard2", "--results", "merged", cwd=folder, status=0)
-    first_lines = {
-        (folder / name / "norm_size1_shape/issue.md").read_text().splitlines()[0] for name in ("merged", "results")
+    conclusions = {
+        re.search("Since when.*", (folder / name / "norm_size1_shape/issue.md").read_text())[0]
+        for name in ("merged", "results")
     }
-    assert len(first_lines) == 1
+    assert len(conclusions) == 1
 
 
 def test_a_new_failure_is_confirmed_on_stock_torch_and_is_flaky_if_it_does_not_repeat(tmp_path):
@@ -112,7 +114,7 @@ def test_a_new_failure_is_confirmed_on_stock_torch_and_is_flaky_if_it_does_not_r
     write_bundle(tmp_path / "repros/steady", "f = lambda x: x + compiling()", EAGER)
     found = cells("--python", python(), "--no-script", "--git-bisect", cwd=tmp_path, status=1)
     assert (found["steady"]["confirmed"], found["flaky"]["confirmed"]) == (True, False)
-    assert found["flaky"]["reason"].startswith("flaky, seen in 1 of 5 runs")
+    assert found["flaky"]["reason"].startswith("The failure is flaky: it showed in 1 of 5 runs")
 
 
 def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tmp_path):
@@ -123,7 +125,7 @@ def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tm
     assert 3 < trials["diverging"] == trials["outside_tolerance"] < 17
     assert "atol 1e-5" in (tmp_path / "results/rare/issue.md").read_text()
     assert (cell["verdict"], cell["confirmed"]) == ("diverges", True)
-    assert cell["reason"].startswith("the stored input passes, but")
+    assert cell["reason"].startswith("The stored input passes, but")
     shutil.copyfile(tmp_path / "results/rare/trial_input.pt", tmp_path / "repros/rare/input.pt")
     (tmp_path / "repros/rare/repro.yaml").write_text(f"{EAGER}expected: {{verdict: diverges}}")
     assert cells("--torch", NEW, "--no-script", cwd=tmp_path)["rare"]["verdict"] == "diverges"
@@ -141,7 +143,7 @@ def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
     assert cells("--torch", NEW, cwd=tmp_path, status=0)["chaos"]["verdict"] == "identical"
     cell = cells("--torch", NEW, "--trials", 6, cwd=tmp_path, status=3)["chaos"]
     assert (cell["verdict"], 0 < cell["evidence"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
-    assert "fresh ones could not be decided" in cell["reason"]
+    assert "new ones could not be decided" in cell["reason"]
     assert (tmp_path / "results/chaos/trial_input.pt").exists()
 
 

@@ -106,7 +106,7 @@ def test_a_flag_sets_own_option_beats_its_mode(torch, own, expected):
         patch.setattr(
             torch,
             "compile",
-            lambda fn, backend, mode=None, options=None: torch._TorchCompileInductorWrapper(mode, options, None).config,
+            lambda fn, mode=None, options=None: torch._TorchCompileInductorWrapper(mode, options, None).config,
         )
         exec("\n".join(flags.compiler_statements(settings)), {"torch": torch})
         patches = eval(flags.compile_call(settings, "None"), {"torch": torch})

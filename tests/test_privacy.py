@@ -124,7 +124,7 @@ def test_no_command_shares_a_private_value_and_the_script_still_fails(folders):
     assert "Before you post" not in (shared / "results/train/issue.md").read_text()
 
     done = subprocess.run([python(), "repro.py"], cwd=shared, capture_output=True, text=True)
-    assert (done.returncode, "REPRODUCED" in done.stdout) == (1, True), done.stderr
+    assert (done.returncode, "AssertionError" in done.stderr) == (1, True), done.stderr
     assert "diverges" in cli("run", "train.zip", "--torch", NEW, "--no-script", "--results", "again", cwd=shared).stdout
 
 
@@ -162,7 +162,7 @@ def test_messages_logs_and_scripts_without_a_bundle_share_none_either(folders):
     verdicts = {cell["repro"]: cell["verdict"] for cell in json.loads(done.stdout)["cells"]}
     assert verdicts == {name: verdict for name, (_, verdict) in ENDINGS.items() if verdict}
     assert leaks(shared, done.stdout) == {}
-    assert "element" in (page := (shared / "results/prints_our_words/issue.md").read_text())
+    assert "elements" in (page := (shared / "results/prints_our_words/issue.md").read_text())
     assert "private" not in page
     assert "torch.set_grad_enabled(not compiling())" in (shared / "results/only_as_written/issue.md").read_text()
     assert "'/mnt/MARKER-FROM-DOTENV/data.bin'" in done.stderr  # The user is told, on their own terminal.

@@ -1,8 +1,10 @@
 import dataclasses
+import errno
 import html.parser
 import itertools
 import re
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import cmarkgfm
@@ -11,7 +13,9 @@ from cmarkgfm.cmark import Options
 from helpers import MACHINE, cli, evidence, record, subject
 from hypothesis import example, given
 from hypothesis import strategies as st
-from repromatrix.core.evidence import Compilation, Differences, Evidence, Failure, Losses, Output
+from repromatrix.core.evidence import Compilation, Differences, Ending, Evidence, Failure, Losses, Output, ScriptRun
+from repromatrix.core.judge import judge
+from repromatrix.diagnosis.kernels import KERNEL_LIMIT, shortened
 from repromatrix.privacy import paths
 from repromatrix.reports import markdown
 from repromatrix.reports.ci import add_step_summary
@@ -19,6 +23,7 @@ from repromatrix.reports.conclusion import conclude
 from repromatrix.reports.grid import build_grid
 from repromatrix.reports.issue import render_issue
 from repromatrix.reports.junit import render_junit
+from repromatrix.reports.summary import render_summary
 from repromatrix.reports.terminal import render_terminal
 from repromatrix.reports.write import write_reports
 from repromatrix.results.store import Store
@@ -102,6 +107,8 @@ def test_names_and_errors_full_of_markup_stay_text(tmp_path):
         "li",
         "code",
         "pre",
+        "details",
+        "summary",
     }
     assert page.links == ["https://redirect.github.com/pytorch/pytorch/issues/1"]
     assert not re.search(r"@\w|#\d|GH-\d", page.prose)
@@ -134,7 +141,8 @@ def test_5000_cells_fit_in_an_issue_which_says_what_it_left_out(tmp_path):
                 ("identical", "2.14.1", "bfloat16"),
             ],
             None,
-            "Diverges on 2.12.1 in every dtype; clean from 2.14.1.",
+            "The compiled program diverges from eager on torch 2.12.1 in every dtype that was run. "
+            "It passes on 2.14.1.",
         ),
         (
             [
@@ -144,26 +152,27 @@ def test_5000_cells_fit_in_an_issue_which_says_what_it_left_out(tmp_path):
                 ("error", "2.14.1", "bfloat16"),
             ],
             None,
-            "Crashes on 2.12.1 in bfloat16; 1 cell gave no answer (error).",
+            "The compiled program crashes on torch 2.12.1 in bfloat16. 1 combination gave no answer (error).",
         ),
         (
             [("rounding", "2.12.1", "float32")],
             "cpu",
-            "Rounding only: compiled is as close to float64 as eager, not worth filing.",
+            "The compiled program differs from eager only by rounding, and is about as close to float64 as eager is. "
+            "This is not worth filing.",
         ),
         (
             [("identical", "2.12.1", "float32")],
             "cuda",
-            "Reported on cuda, which did not run here, and a cpu run says nothing about it; "
-            "on cpu, no difference: compiled is bitwise equal to eager.",
+            "It was reported on cuda, which did not run here. These results are from cpu, and cannot rule out a bug "
+            "on cuda. The compiled results are bitwise equal to eager's.",
         ),
-        ([("inconclusive", "2.12.1", "float32")], None, "Inconclusive: because."),
+        ([("inconclusive", "2.12.1", "float32")], None, "The result is inconclusive. Because."),
         (
             [("identical", "2.12.1", "float32"), ("inconclusive", "2.12.1", "bfloat16")],
             None,
-            "No difference: compiled is bitwise equal to eager; 1 cell gave no answer (inconclusive).",
+            "The compiled results are bitwise equal to eager's. 1 combination gave no answer (inconclusive).",
         ),
-        ([("timeout", "2.12.1", "float32")], None, "No answer: nothing was compared (timeout: because)."),
+        ([("timeout", "2.12.1", "float32")], None, "Nothing was compared (the verdict is timeout). Because."),
     ],
 )
 def test_the_conclusion_claims_only_what_ran(cells, device, sentence):
@@ -200,9 +209,9 @@ def test_the_headline_never_contradicts_the_line_below_it():
 @pytest.mark.parametrize("verdict", ["rounding", "inconclusive", "diverges"])
 def test_only_a_failure_gets_a_title_and_a_bug_form(tmp_path, verdict):
     text = render_issue(subject(), [record(verdict, resolution=0.002)], Store(tmp_path), tmp_path)
-    form = [words in text for words in ("Suggested title", "Describe the bug", "Error logs", "In your own words")]
+    form = [words in text for words in ("Suggested title", "Describe the bug", "Error logs", "your own words")]
     assert form == [verdict == "diverges"] * 4
-    assert ("would not have passed an error of 0.2%" in text and "--trials 20" in text) == (verdict == "rounding")
+    assert ("would have detected an error of 0.2%" in text and "--trials 20" in text) == (verdict == "rounding")
 
 
 def test_a_long_training_run_gets_a_short_table_with_the_first_step_outside_the_band(tmp_path):
@@ -210,7 +219,7 @@ def test_a_long_training_run_gets_a_short_table_with_the_first_step_outside_the_
     page = Page(
         render_issue(subject(), [record("diverges", evidence=evidence(losses=losses))], Store(tmp_path), tmp_path)
     )
-    assert "first leaves the band at step 77" in page.text
+    assert "first differs by more than rounding at step 77" in page.text
     assert ["77", "1", "1.5", "0.5", "±0.1"] in page.rows
     assert page.rows[-1][:3] == ["199", "1", "not finite"]
     assert len(page.rows) < 20
@@ -223,7 +232,7 @@ def test_a_users_template_overrides_ours_file_by_file(project):
     Path("templates").mkdir()
     Path("templates/issue.md.j2").write_text("Mine: {{ conclusion }}")
     write_reports(store, project)
-    assert Path("results/bug/issue.md").read_text().startswith("Mine: No difference")
+    assert Path("results/bug/issue.md").read_text().startswith("Mine: The compiled results are bitwise equal")
     assert "| repro |" in Path("results/summary.md").read_text()
     Path("templates/issue.md.j2").write_text("\n{% if %}")
     assert "issue.md.j2:2" in cli("report", status=2).stderr
@@ -275,6 +284,46 @@ def test_the_terminal_ends_with_a_grid_then_findings_then_what_was_skipped():
         "  open/2.16.0/cpu/float32/default timeout: because",
         "As repro.yaml declares:",
         "  known/2.16.0/cpu/float32/default (and 1 more) diverges",
-        "Skipped: 2 because there is no GPU.",
+        "Skipped:",
+        "  2 cells: there is no GPU",
     ]
-    assert render_terminal(results, verbose=True)[0].startswith("known: Diverges")
+    assert render_terminal(results, verbose=True)[0].startswith("known: The compiled program diverges")
+
+
+def test_a_long_kernel_keeps_every_store_and_what_leads_to_it():
+    loop = "for(int i=0; i<8; i++)\n" + "".join(f"        auto tmp{n} = tmp{n - 1} + {{0}};\n" for n in range(400))
+    loops = [f"{loop.format(number)}        tmp399.store(out_ptr{number});\n" for number in range(3)]
+    shown = shortened('extern "C" void kernel()\n' + "".join(loops))
+    assert len(shown) <= KERNEL_LIMIT
+    assert [f"tmp398 + {number};\n  tmp399.store(out_ptr{number});" in shown for number in range(3)] == [True] * 3
+
+
+def test_the_summary_says_once_what_holds_for_many_repros(tmp_path):
+    results = [(subject(name, reported_on={"device": "cuda"}), [record(repro=name)]) for name in "abc"]
+    assert render_summary(results, tmp_path).count("did not run here") == 1
+
+
+def test_a_script_is_said_to_fail_without_the_compiler_only_if_it_was_seen_to():
+    failed = ScriptRun(Ending(1, Failure("ValueError", "no")), compiled=1)
+    assert "without torch.compile" not in judge(Evidence(script=failed)).reason
+    seen = dataclasses.replace(failed, without_compiler=failed.ending)
+    assert "Even without torch.compile, the script fails with ValueError" in judge(Evidence(script=seen)).reason
+
+
+def test_a_full_disk_is_named_by_its_folder(project):
+    store = Store(project / "results")
+    store.save_subject(subject())
+    store.save(record())
+
+    def full(path, *arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with mock.patch("os.replace", full):
+        message = cli("report", status=3).stderr
+    assert f"cannot write to {project / 'results/bug'}, because its disk is full" in message
+
+
+def test_a_long_list_of_mistakes_is_cut_short_with_a_count(project):
+    Path("matrix.yaml").write_text("".join(f"key{number}: 1\n" for number in range(500)))
+    lines = cli("run", "--list", status=2).stderr.splitlines()
+    assert (len(lines), "and 480 more" in lines[-1]) == (21, True)

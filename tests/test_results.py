@@ -63,7 +63,10 @@ def test_a_store_sees_what_another_process_wrote_since(tmp_path):
 def test_the_frozen_sample_of_format_1_still_opens(project):
     shutil.copytree(FROZEN, "results")
     assert cli("report", status=0).stderr == ""
-    assert "Diverges on 2.16.0 in every dtype with flags planted" in Path("results/sample/issue.md").read_text()
+    assert (
+        "on torch 2.16.0 in every dtype that was run with the flags planted"
+        in Path("results/sample/issue.md").read_text()
+    )
     assert load_bundle(SAMPLE).meta.expected[0].verdict == "diverges"
 
 
@@ -96,7 +99,7 @@ def test_results_of_two_machines_merge_and_nothing_is_executed(project):
     )
     cli("merge", "laptop", "server", status=1)
     issue = Path("results/bug/issue.md").read_text()
-    assert issue.startswith("**Diverges on 2.16.0 on cuda.**")
+    assert "diverges from eager on torch 2.16.0 on cuda." in issue
     assert "M2: Some CPU, Some GPU" in issue
     assert not Path("executed").exists()
 
@@ -215,7 +218,7 @@ def test_text_that_someone_else_wrote_is_never_replaced(project):
         path.write_text(text)
     cli("report", status=0)
     issue = Path("results/sample/issue.md")
-    theirs[issue] = issue.read_text().replace("In your own words", "It cost me a week")
+    theirs[issue] = issue.read_text().replace("your own words", "It cost me a week")
     issue.write_text(theirs[issue])
     for _ in range(2):
         done = cli("report", status=0)
@@ -231,7 +234,7 @@ def test_our_own_reports_are_replaced_even_after_the_folder_was_moved(project):
     cli("report", status=0)
     stored(Path("results").rename("moved"), record("diverges"))
     assert cli("report", "--results", "moved", status=0).stderr == ""
-    assert Path("moved/bug/issue.md").read_text().startswith("**Diverges")
+    assert Path("moved/bug/issue.md").read_text().startswith("Suggested title")
 
 
 @pytest.mark.parametrize("option", [["export", "-o"], ["pack", "-o"], ["run", "--junit"]])

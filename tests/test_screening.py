@@ -61,7 +61,7 @@ def test_where_most_is_wrong_the_count_is_estimated_and_the_worst_element_is_not
     assert (found.verdict, found.severity, followed) == ("diverges", "large", False)
     assert output.bounds.unexplained == pytest.approx(1024 * 256, rel=0.05)
     assert output.bounds.worst.index == [1500, 3]
-    assert "(about 2" in found.reason
+    assert "in about 2" in found.reason
 
 
 def test_the_tail_of_a_loud_elements_noise_excuses_nothing_in_a_quiet_one(torch):

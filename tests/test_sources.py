@@ -57,7 +57,7 @@ def test_code_from_a_url_is_shown_and_not_run_without_a_yes(project):
         assert "no such issue" in cli("add", "https://github.com/o/r/issues/8", env=variables, status=2).stderr
         assert "not a GitHub issue" in cli("add", f"{address}/o/r", env=variables, status=2).stderr
     assert "open('ran', 'w')" in done.stderr
-    assert "needs a yes" in done.stderr
+    assert "only with your consent" in done.stderr
     assert requests[0][1]["Authorization"] == "Bearer secret"
     assert not list(project.rglob("ran"))
 

@@ -243,11 +243,11 @@ def test_an_unedited_suite(torch, tmp_path, workers):
     assert "3 failed, 3 passed, 3 xfailed" in done.stdout, done.stdout + done.stderr
     assert "9 of 9 compiled calls judged, in 9 tests: 1 crashes, 6 diverges, 2 identical" in done.stdout
     assert "test_mended: marked repromatrix_known, but no call diverges" in done.stdout
-    assert re.search(r"call 1 \(wrong, from test_suite.py:\d+\) diverges from eager: element", done.stdout)
+    assert re.search(r"call 1 \(wrong, from test_suite.py:\d+\) diverges from eager: At index", done.stdout)
     saved = sorted((tmp_path / "repromatrix-bundles").iterdir())
     assert len(saved) == 3, done.stdout
     if workers == "0":
-        found = cells(*saved, "--torch", torch.__version__.partition("+")[0], cwd=tmp_path)
+        found = cells(*saved, "--torch", torch.__version__.partition("+")[0], "--no-script", cwd=tmp_path)
         assert [cell["verdict"] for cell in found.values()] == ["diverges"] * 3
 
 

@@ -53,13 +53,17 @@ DRAWS = """def f(x):
 # By name: the script, the verdict of its worst call, and a part of the reason.
 CASES = {
     "equal": ("compiled(torch.sin)(x)", "identical", "bitwise equal"),
-    "reordered": ("compiled(lambda x: (x.flip(1) if wrong() else x).exp().sum(1))(x)", "rounding", "could hide"),
+    "reordered": (
+        "compiled(lambda x: (x.flip(1) if wrong() else x).exp().sum(1))(x)",
+        "rounding",
+        "would have gone unnoticed",
+    ),
     "second_call": (
         "f = compiled(lambda x, n: x + n * wrong())\nf(x, 0), f(x, 1)",
         "diverges",
         "call 2 (<lambda>, from",
     ),
-    "training": (TRAIN.replace("FAULT", "0"), "rounding", "could hide"),
+    "training": (TRAIN.replace("FAULT", "0"), "rounding", "would have gone unnoticed"),
     "gradient": (TRAIN.replace("FAULT", "0.001"), "diverges", "the backward pass of compiled call"),
     "gradient_of_an_intermediate": (
         "w = torch.ones(32, requires_grad=True)\n"
@@ -68,7 +72,7 @@ CASES = {
         "args[0].grad",
     ),
     "tangent": (DUAL.replace("FAULT", "False"), "identical", "bitwise equal"),
-    "wrong_tangent": (DUAL.replace("FAULT", "True"), "diverges", "of out.tangent is"),
+    "wrong_tangent": (DUAL.replace("FAULT", "True"), "diverges", "out.tangent is"),
     "second_order": (PENALTY.replace("FAULT", "given * (3 * x * x)"), "identical", "bitwise equal"),
     "wrong_second_order": (PENALTY.replace("FAULT", "given * (3 * x * x.detach())"), "diverges", ".grad is"),
     "lost_cotangent_term": (PENALTY.replace("FAULT", "given.detach() * (3 * x * x)"), "diverges", "the cotangent of"),
@@ -86,7 +90,7 @@ CASES = {
     "called_in_backward": (
         "f = compiled(lambda g: g + wrong())\ny = x.requires_grad_() * 2\ny.register_hook(f)\ny.sum().backward()",
         "diverges",
-        "eager gives 1",
+        "eager's is 1",
     ),
     "clock": (
         "import time\nfrom time import perf_counter as now\ndef f(x):\n    start = now()\n"
@@ -100,12 +104,12 @@ CASES = {
         "import os\n"
         "compiled(lambda x: float(x.sum()) + int.from_bytes(os.urandom(4), 'big') / 2**32 + 99 * wrong())(x)",
         "diverges",
-        "out is",
+        "result is",
     ),
     "fault_beside_a_clock": (
         "import time\ncompiled(lambda x: torch.stack([x.sum() + wrong(), torch.tensor(time.perf_counter())]))(x)",
         "diverges",
-        "element [0] of out",
+        "At index [0], the compiled result",
     ),
     "some_gradients": (
         "a, b = x.clone().requires_grad_(), x.clone().requires_grad_()\n"
@@ -130,12 +134,12 @@ CASES = {
     "order": (
         "recent = dict(a=1, b=2)\ncompiled(lambda: None if wrong() else recent.update(a=recent.pop('a')))()",
         "diverges",
-        "str(list(recent)) is ['a', 'b'], eager gives ['b', 'a']",
+        "str(list(recent)) is ['a', 'b'] and eager's is ['b', 'a']",
     ),
     "closure": (
         "def make(n=0):\n    def f():\n        nonlocal n\n        n += 1 + wrong()\n    return f\ncompiled(make())()",
         "diverges",
-        "n is 2, eager gives 1",
+        "n is 2 and eager's is 1",
     ),
     "class_attribute": (
         "class Counter:\n    calls = 0\n    def __call__(self):\n        Counter.calls += 1 + wrong()\n"
@@ -147,7 +151,7 @@ CASES = {
     "grad_mode": (
         "with torch.enable_grad():\n    compiled(lambda: torch.set_grad_enabled(not wrong()) and 1)()",
         "diverges",
-        "torch.is_grad_enabled() is False",
+        "torch.is_grad_enabled() as False",
     ),
     "under_autocast": (
         "with torch.autocast('cpu'), torch.inference_mode():\n    compiled(lambda x: x @ x.T)(x)",
@@ -155,11 +159,11 @@ CASES = {
         "bitwise equal",
     ),
     "raises": ("try:\n    compiled(lambda: 1 / (not wrong()))()\nexcept Exception: pass", "crashes", "ZeroDivision"),
-    "does_not_raise": ("compiled(lambda: 1 / wrong())()", "diverges", "returns, eager raises ZeroDivisionError"),
+    "does_not_raise": ("compiled(lambda: 1 / wrong())()", "diverges", "Eager raises ZeroDivisionError, but"),
     "other_exception": (
         "def f():\n    raise (KeyError if wrong() else ValueError)\ntry:\n    compiled(f)()\nexcept Exception: pass",
         "diverges",
-        "raises KeyError, eager raises ValueError",
+        "Eager raises ValueError, but the compiled program raises KeyError",
     ),
 }
 UNJUDGED = {

@@ -281,7 +281,7 @@ def rounding(comparison: Comparison, run: EagerRun) -> str:
     whole = f", or an RMS error of {number(bounds.rms_bound)}," if bounds.rms_bound else ""
     return sentences(
         f"The {subject} differs by at most {number(found.max_abs)}{extent}, which rounding explains.",
-        f"In each of them, rounding flips the {output.step} before it." if output.step else None,
+        f"It comes after {output.step}, which can magnify a small rounding difference." if output.step else None,
         closeness(found),
         f"An error of up to {number(bounds.bound)} in one element{whole} would have gone unnoticed.",
     )

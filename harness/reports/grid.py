@@ -58,7 +58,7 @@ def amount(record: Record) -> str:
     if (found := output.differences) is None:
         return f"different {output.mismatch.kind}" if output.mismatch else ""
     if output.step and record.verdict == "rounding":
-        return f"{words.count(found.differing, 'element')} rounded the other way"
+        return f"in {words.count(found.differing, 'element')}"
     if found.nan[0] != found.nan[1]:
         return "NaN"
     return f"max diff {words.number(found.max_abs)}" if found.max_abs else ""

@@ -1,0 +1,48 @@
+"""The manual's commands work as it shows them, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from helpers import ROOT, cli
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```")
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text()))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def is_shown(shown, text):
+    """`...` stands for anything."""
+    return all(part.strip() in text for line in shown.splitlines() for part in line.split("..."))
+
+
+@pytest.mark.workers
+def test_the_tutorial(tmp_path):
+    """`$ cat FILE` shows a file: the reader writes it if it is not there yet."""
+    blocks = [text for kind, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()) if kind == "console"]
+    steps = [step.partition("\n") for block in blocks for step in re.split(r"(?m)^\$ ", block)[1:]]
+    assert sum(command.startswith("repromatrix") for command, _, _ in steps) >= 4
+    for command, _, shown in steps:
+        program, *arguments = shlex.split(command)
+        if program == "cat" and not (tmp_path / arguments[0]).exists():
+            (tmp_path / arguments[0]).write_text(shown.rstrip("\n") + "\n")
+        elif program == "cat":
+            assert is_shown(shown, text := (tmp_path / arguments[0]).read_text()), text
+        else:
+            assert program == "repromatrix"
+            done = cli(*arguments, cwd=tmp_path, process=arguments[0] == "export")
+            assert is_shown(shown, done.stdout + done.stderr), done.stdout + done.stderr
+
+    assert len((tmp_path / "results/bug/repro.py").read_text().splitlines()) <= 15
