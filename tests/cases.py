@@ -505,7 +505,7 @@ CASES = {
         "inconclusive",
         "the eager side is compiled too",
     ),
-    "no_graph": ("g = torch.compiler.disable(lambda x: x + 1)\nf = lambda x: g(x)", "", "uncompiled", "No graph."),
+    "no_graph": ("g = torch.compiler.disable(lambda x: x + 1)\nf = lambda x: g(x)", "", "uncompiled", "no graph"),
     "compiles_itself": (
         "f = torch.compile(lambda x: x * (2 if compiling() else 1), backend='eager')",
         "",

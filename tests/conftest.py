@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import shutil
 import sys
@@ -22,6 +23,8 @@ def parents():
 @pytest.fixture(scope="session")
 def torch():
     import_torch()
+    importlib.import_module("repromatrix.torch_private.shortcuts").skip_guard_timing()
+    gc.freeze()  # Or every search of the heap would go through all of torch.
     yield __import__("torch")
     gc.unfreeze()  # A cell freezes what it finds, and Triton would report that as leaked at exit.
 
@@ -49,7 +52,7 @@ def project(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Coverage sees only this process, and would slow down the compiler in the tests that run it for real."""
+    """Coverage sees only this process, and would slow down the tests that take longest."""
     for item in items:
-        if item.get_closest_marker("workers"):
+        if item.get_closest_marker("workers") or item.get_closest_marker("slow"):
             item.add_marker("no_cover")

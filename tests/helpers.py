@@ -24,8 +24,10 @@ from repromatrix.console import Console
 from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
 from repromatrix.core.jobs import RunScript, TryScript
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
+from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.privacy import paths
 from repromatrix.results.record import Record, Subject
+from repromatrix.workflows.planning import Options, open_planner
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
@@ -107,6 +109,14 @@ def cli_json(*arguments, **options):
 
 def cells(*arguments, by="repro", **options):
     return {cell[by]: cell for cell in cli_json("run", *arguments, **options)["cells"]}
+
+
+def verdicts_of(folder, *bundles, release=NEW):
+    """By name. No failure is confirmed, and no report is written."""
+    options = Options(results=folder / "results", torch=[release], device=["cpu"])
+    with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
+        records = planner.runner.run(planner.plan(list(map(str, bundles))).cells)
+    return {record.repro: record.verdict for record in records}
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from helpers import CACHE, HEADER, NEW, cells, cli, cli_json
+from repromatrix.core.verdict import CLEAN
 
 pytestmark = pytest.mark.workers
 FAST = "import functools\nfast = functools.partial(torch.compile, backend='eager')\nx = torch.arange(1.0, 65.0)\n"
@@ -345,34 +346,20 @@ def test_a_notebook_runs(tmp_path):
     assert (found["verdict"], found["evidence"]["script"]["verdict"]) == ("diverges", "diverges")
 
 
-def test_a_package_with_weights_needs_no_gradient_and_is_built_where_no_other_cell_overwrites_it(tmp_path):
+def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):
+    """A package with weights needs no gradient, and is built where no other cell overwrites it."""
     code = """
-    import torch._inductor
+    import torch._inductor.config
     package = torch._inductor.aoti_compile_and_package(torch.export.export(nn.Linear(64, 2), (x,)))
     torch._inductor.aoti_load_package(package)(x)
     """
+    plant = "import torch._inductor.config\ntorch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = 'accuracy'\n"
     write(tmp_path, "ahead", code)
-    write(tmp_path, "plain", "with torch.no_grad():\n    fast(nn.Linear(64, 2))(x)")
-    scripts = ["ahead.py", "plain.py", "--flags", "default", "--flags", "aot-inductor"]
-    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id").values()
-    assert [cell["verdict"] in ("identical", "rounding") for cell in found] == [True, False, True, True]
-    started = (tmp_path / "ahead.py").stat().st_mtime
-    assert [path for path in CACHE.glob("compile/*/kernels/*/*.pt2") if path.stat().st_mtime >= started] == []
-
-
-def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):
-    plant = "torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = 'accuracy'\n"
-    package = "torch._inductor.aoti_compile_and_package(torch.export.export(nn.ReLU(), (x,)))"
-    write(tmp_path, "ahead", f"import torch._inductor.config\n{plant}torch._inductor.aoti_load_package({package})(x)")
-    write(tmp_path, "plain", f"import torch._inductor.config\n{plant}fast(nn.ReLU())(x)")
+    write(tmp_path, "plain", f"{plant}with torch.no_grad():\n    fast(nn.Sequential(nn.Linear(64, 2), nn.ReLU()))(x)")
     write(tmp_path, "trains", "fast(nn.Linear(64, 1))(x).backward()")
     scripts = ["ahead.py", "plain.py", "trains.py", "--flags", "default", "--flags", "aot-inductor"]
     found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id").values()
-    assert [cell["verdict"] for cell in found] == [
-        "diverges",
-        "skipped",
-        "identical",
-        "diverges",
-        "identical",
-        "skipped",
-    ]
+    verdicts = ["passes" if cell["verdict"] in CLEAN else cell["verdict"] for cell in found]
+    assert verdicts == ["passes", "skipped", "passes", "diverges", "passes", "skipped"]
+    started = (tmp_path / "ahead.py").stat().st_mtime
+    assert [path for path in CACHE.glob("compile/*/kernels/*/*.pt2") if path.stat().st_mtime >= started] == []

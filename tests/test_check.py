@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 import repromatrix
-from helpers import cells
+from helpers import verdicts_of
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 
@@ -153,7 +153,7 @@ def softmax(x):
 REWRITES = {
     "order": (lambda x: x.sum(1), lambda x: sum(x.unbind(1)), "float32", "rounding", "the candidate"),
     "online": (softmax, online_softmax, "float32", "rounding", "would have gone unnoticed"),
-    "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times as much as the reference"),
+    "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times the reference's"),
     "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "No rounding in its"),
     "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "No rounding in its"),
     "cancels": (
@@ -163,8 +163,14 @@ REWRITES = {
         "diverges",
         "less accurate alg",
     ),
-    "half_inside": (softmax, lambda x: x.half().softmax(1).float(), "float32", "diverges", "times as much"),
-    "exact_reference": (lambda x: x * 2, lambda x: x / 3 * 6, "float32", "rounding", "as one rounding of the result"),
+    "half_inside": (softmax, lambda x: x.half().softmax(1).float(), "float32", "diverges", "times the reference"),
+    "exact_reference": (
+        lambda x: x * 2,
+        lambda x: x / 3 * 6,
+        "float32",
+        "rounding",
+        "times one rounding of the result",
+    ),
     "number": (lambda x: x.sum(), lambda x: x.numpy().sum(0).sum(), "float32", "rounding", "would have gone unnoticed"),
     "other_draws": (
         lambda x: x.clone().normal_(),
@@ -186,7 +192,7 @@ REWRITES = {
         lambda x: [x.numpy() + 1, x.numpy() * 2],
         "float32",
         "identical",
-        "all 2",
+        "All 2",
     ),
     "paths_stay": (lambda x: {"eager": x + 1}, lambda x: [x], "float32", "diverges", "out['eager']"),
     "raises": (softmax, lambda x: x.softmax(5), "float32", "crashes", "the candidate raises IndexError"),
@@ -314,8 +320,8 @@ def test_saved_calls_get_the_same_verdicts_in_the_matrix(torch, net, x, tmp_path
     assert "def act(x)" in (saved["notebook"] / "model.py").read_text()
     assert "def function(x" in (saved["function"] / "model.py").read_text()
     assert 'grad: "backward"' in (saved["healthy"] / "repro.yaml").read_text()
-    found = cells(*saved.values(), "--torch", torch.__version__.partition("+")[0], "--no-script", cwd=tmp_path)
-    assert {name: cell["verdict"] for name, cell in found.items()} == {n: r.verdict for n, r in results.items()}
+    found = verdicts_of(tmp_path, *saved.values(), release=torch.__version__.partition("+")[0])
+    assert found == {name: result.verdict for name, result in results.items()}
     assert [result.verdict for result in results.values()] == ["diverges", "rounding", "diverges", "diverges"]
     with pytest.raises(FileExistsError):
         results["healthy"].save(tmp_path)

@@ -1,12 +1,18 @@
 """explain, minimize and triage, on torch's own planted miscompile."""
 
+import contextlib
 import re
 import signal
 import subprocess
 
 import pytest
 from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, with_torch, write_bundle
+from repromatrix.diagnosis.experiments import Experiments
+from repromatrix.diagnosis.locate import locate_failure
 from repromatrix.hosts.execution.journal import Journal
+from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.workflows.choosing import failing_cell, one_repro
+from repromatrix.workflows.planning import Options, open_planner
 
 pytestmark = pytest.mark.workers
 RELU = "cpp.inject_relu_bug_TESTING_ONLY: accuracy"
@@ -151,9 +157,17 @@ def test_the_first_difference_is_not_taken_for_the_one_that_matters(tmp_path):
     assert "Most of the difference in the result comes from mul" in found["where"]
 
 
+def located(folder, repro, release):
+    """The part of `explain` that finds the operators and the kernel."""
+    options = Options(results=folder / "results", torch=[release], device=["cpu"])
+    with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
+        cell, record = failing_cell(planner.runner, one_repro(planner, str(repro)))
+        return locate_failure(Experiments(planner.runner, cell, record), None)
+
+
 def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp_path):
     kernels = {
-        name: cli_json("explain", ROOT / "repros" / name, "--torch", OLD, cwd=tmp_path, status=0)["kernel"]
+        name: located(tmp_path, ROOT / "repros" / name, OLD)["kernel"]
         for name in ("intmin_sigfpe", "dynamic_flip_second_shape")
     }
     assert "floor_divide" in kernels["intmin_sigfpe"]
@@ -173,7 +187,7 @@ program(torch.randn(8, 8), True)
 """
     (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{script}")
     for release in (OLD, NEW):
-        kernel = cli_json("explain", "bug.py", "--torch", release, cwd=tmp_path, status=0)["kernel"]
+        kernel = located(tmp_path, "bug.py", release)["kernel"]
         assert kernel.startswith("cpp_fused_relu")
 
 
@@ -188,7 +202,7 @@ program(torch.randn(8, 8), False)
 program(torch.randn(8, 8), True)
 """
     (tmp_path / "bug.py").write_text(f"import torch._inductor.config\n{HEADER}{script}")
-    found = cli_json("explain", "bug.py", "--torch", NEW, cwd=tmp_path, status=0)
+    found = located(tmp_path, "bug.py", NEW)
     assert (found["ops"], found["kernel"]) == ([], None)
 
 

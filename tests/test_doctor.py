@@ -21,7 +21,7 @@ def test_supported_releases_are_sound_and_a_missing_gpu_is_said(tmp_path):
     (check,) = cli_json("doctor", "--torch", NEW, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3)[
         "checks"
     ]
-    assert (check["ok"], check["detail"].partition(",")[0]) == (False, "this machine has no CUDA GPU")
+    assert (check["ok"], check["detail"].partition(",")[0]) == (False, "This machine has no CUDA GPU")
 
 
 def test_what_fails_there_turns_the_passes_that_rest_on_it_inconclusive(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -185,7 +186,7 @@ def test_a_full_disk_is_said_plainly_and_spoils_no_result(tmp_path):
         pytest.skip("cannot mount a small file system here")
     done = subprocess.run([*mount, *COMMAND, "run", "--torch", NEW], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 3
-    assert done.stderr.strip().endswith("No space left on device.")
+    assert re.search(rf"cannot write to {re.escape(str(tmp_path))}/results\S*, because its disk is full", done.stderr)
 
 
 def test_two_runs_at_once_share_results(tmp_path):

@@ -26,9 +26,13 @@ ASSEMBLY = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32
 # By name: model.py, its verdict, and a part of the reason.
 CASES = {
     "own_kernel": (KERNEL % ("x * x", 0), "identical", "bitwise equal"),
-    "own_kernel_misused": (KERNEL % ("x * x", "int(compiling())"), "diverges", "element [63, 31] of out is 1"),
+    "own_kernel_misused": (
+        KERNEL % ("x * x", "int(compiling())"),
+        "diverges",
+        "At index [63, 31], the compiled result is 1 ",
+    ),
     "assembly": (KERNEL % (ASSEMBLY, 0), "inconclusive", "Triton's interpreter cannot run a kernel"),
-    "no_kernel": ("f = lambda x: x @ x.T", "uncompiled", "no Triton kernel was launched"),
+    "no_kernel": ("f = lambda x: x @ x.T", "uncompiled", "No Triton kernel was launched"),
     "too_large": ("f = lambda x: x.repeat(64, 128)", "skipped", "the interpreter's limit is 8,388,608"),
     "bad_index": ("f = lambda x: x[(x[0, :1] * 0).long() + 99 * compiling()] + 1", "crashes", "index out of bounds"),
 }
@@ -55,8 +59,9 @@ def test_a_fault_in_triton_code_shows_only_there_and_its_export_reproduces(tmp_p
     assert [found[device]["verdict"] == "diverges" for device in found] == [False, True]
     assert found["triton-interpreter"]["evidence"]["compilation"]["launches"] == 1
     page = (tmp_path / "results/bug/issue.md").read_text()
-    assert "Verified in a new process: it reproduces" in page
-    assert "and not a GPU's rounding, races, matmul templates or cuBLAS" in page
+    assert "Verified in a new process: the script fails" in page
+    assert 'DEVICE = "cuda"' in page.partition("<details>")[0]
+    assert "It does not show a GPU's rounding, races, matmul templates or cuBLAS" in page
 
 
 @pytest.mark.parametrize("release", [OLD, NEW])
@@ -87,4 +92,4 @@ def test_the_gpu_session_does_not_pass_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [sys.executable, "-m", "benchmarks.gpu", "--python", python(), "--output", tmp_path / "gpu.md"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
-    assert "this machine has no CUDA GPU" in (tmp_path / "gpu.md").read_text()
+    assert "This machine has no CUDA GPU" in (tmp_path / "gpu.md").read_text()

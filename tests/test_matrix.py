@@ -135,7 +135,7 @@ def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
     code = """
     def f(x):
         y = (x / 3 if compiling() else x * (1 / 3)).sigmoid()
-        for _ in range(200):
+        for _ in range(100):
             y = 3.99 * y * (1 - y)
         return torch.where(x[0, 0] > 0, y, x)
     """

@@ -109,7 +109,7 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
     found = {row["repro"]: row for row in cli_json("verify", "--torch", NEW, **offering[1], status=1)["repros"]}
     assert {name: row["finding"] for name, row in found.items()} == {name: case[2] for name, case in cases.items()}
     comment = (tmp_path / "results/fixed/comment.md").read_text()
-    assert comment.startswith(f"**Fixed on torch {NEW}: it last fails on {OLD}, and is first clean on {NEW}.**")
+    assert comment.startswith(f"**This is fixed in torch {NEW}. It last fails on {OLD}, and first passes on {NEW}.**")
 
 
 def test_a_bug_that_returns_after_a_clean_release_is_back_again(tmp_path, offering):

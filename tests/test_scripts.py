@@ -144,7 +144,7 @@ REFUSED = {
     "uncalled": ("torch.compile(torch.sin)", "never calls it"),
     "raises": (
         "torch.compile(torch.mm)(torch.ones(2, 3), torch.ones(2, 3))",
-        "(2x3 and 2x3), and fails without the compiler too",
+        "(2x3 and 2x3).",
     ),
     "dies": ("os.abort()", "SIGABRT"),
 }

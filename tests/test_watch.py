@@ -9,7 +9,7 @@ import time
 
 import pytest
 import repromatrix
-from helpers import ROOT, cells, run_python
+from helpers import ROOT, cells, run_python, verdicts_of
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 RELU_BUG = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
@@ -247,8 +247,8 @@ def test_an_unedited_suite(torch, tmp_path, workers):
     saved = sorted((tmp_path / "repromatrix-bundles").iterdir())
     assert len(saved) == 3, done.stdout
     if workers == "0":
-        found = cells(*saved, "--torch", torch.__version__.partition("+")[0], "--no-script", cwd=tmp_path)
-        assert [cell["verdict"] for cell in found.values()] == ["diverges"] * 3
+        found = verdicts_of(tmp_path, *saved, release=torch.__version__.partition("+")[0])
+        assert list(found.values()) == ["diverges"] * 3
 
 
 def test_unasked_the_plugin_does_nothing_and_imports_no_torch(torch, tmp_path):

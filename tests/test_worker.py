@@ -9,20 +9,25 @@ pytestmark = pytest.mark.workers
 
 @pytest.mark.parametrize("release", [OLD, NEW])
 def test_shortcuts_leave_the_vector_isa_and_the_cache_key_as_torch_has_them(tmp_path, release):
-    """The first process remembers the key, and the second is handed it."""
+    """Of the processes with shortcuts, the first remembers the key, and the second is handed it."""
     code = """
     os.environ.update(REPROMATRIX_TOOLCHAIN=".", TORCHINDUCTOR_VEC_ISA_OK="1")
     from torch._inductor import codecache, config, cpu_vec_isa
     from harness.torch_private import shortcuts
-    if {short}:
-        shortcuts.install()
-    for width in (None, 256, 1, None):
-        config.cpp.simdlen = width
-        print(cpu_vec_isa.pick_vec_isa())
-    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
-    print(cpu_vec_isa.pick_vec_isa(), codecache.torch_key().hex())
+    for short in (False, True, True):
+        if os.fork():
+            os.wait()
+            continue
+        if short:
+            shortcuts.install()
+        for width in (None, 256, 1, None):
+            config.cpp.simdlen = width
+            print(cpu_vec_isa.pick_vec_isa(), end=" ")
+        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+        print(cpu_vec_isa.pick_vec_isa(), codecache.torch_key().hex(), flush=True)
+        os._exit(0)
     """
-    own, first, second = (with_torch(code.format(short=short), tmp_path, release) for short in (False, True, True))
+    own, first, second = with_torch(code, tmp_path, release).splitlines()
     assert own == first == second
     assert list(tmp_path.glob("?" * 24))
 

@@ -242,7 +242,7 @@ class Outline:
     """What a program does, in the words of a title."""
 
     operators: list[str]
-    dtype: Optional[str]  # Of its first tensor.
+    dtype: Optional[str]  # Of its first floating tensor, or else of its first.
 
 
 @dataclass(frozen=True)

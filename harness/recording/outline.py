@@ -29,13 +29,12 @@ class OperatorList(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.names: dict[str, None] = {}
-        self.dtype: str | None = None
+        self.dtypes: dict[str, None] = {}
 
     def note(self, name: str, operands: list[Any]) -> None:
         if name.removeprefix("new_").removesuffix("_like") not in LEFT_OUT:
             self.names[name] = None
-        if operands and self.dtype is None:
-            self.dtype = dtype_name(operands[0].dtype)
+        self.dtypes.update({dtype_name(operand.dtype): None for operand in operands})
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = operator_name(func)
@@ -62,4 +61,5 @@ def outline_program(job: OutlineProgram, context: Context) -> Outline:
 
     with contextlib.suppress(Exception):  # That eager raises may be the very finding.
         Run(program, instance, listed, wanted=()).observe()
-    return Outline(list(operators.names), operators.dtype)
+    floating = [dtype for dtype in operators.dtypes if "float" in dtype]
+    return Outline(list(operators.names), next(iter([*floating, *operators.dtypes]), None))

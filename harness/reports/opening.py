@@ -42,7 +42,7 @@ def history_of(failure: Record, records: Sequence[Record], bisection: Json | Non
     releases = sorted((record for record in records if record.verdict in COMPARED), key=lambda one: one.release_order)
     oldest = [record for record in releases if record.env == releases[0].env]
     if any(record.signature == failure.signature for record in oldest):
-        return f"No release before {oldest[0].torch} was run, so it may be older."
+        return f"No release before {oldest[0].torch} was tested, so it may be older."
     return ""
 
 

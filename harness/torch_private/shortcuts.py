@@ -131,6 +131,12 @@ def skip_triton_hash() -> None:
                 vars(importlib.import_module(module))["triton_key"] = lambda: None
 
 
+def skip_guard_timing() -> None:
+    """After each compile, dynamo flushes the CPU's caches to time its guards. The figure is only logged."""
+    if optional("torch._dynamo.guards", "profile_guard_manager"):
+        vars(importlib.import_module("torch._dynamo.guards"))["profile_guard_manager"] = lambda *arguments: 0.0
+
+
 @functools.cache
 def install() -> None:
     """Do once for each build what torch repeats in every process."""
@@ -139,6 +145,7 @@ def install() -> None:
     remember_precompiled_header()
     remember_source_hash()
     skip_triton_hash()
+    skip_guard_timing()
 
 
 def keep_graph_caches_in(folder: Path) -> None:

@@ -51,7 +51,7 @@ def declared_failures(runner: Runner, cells: list[Cell]) -> Iterator[Cell]:
 
 def known_failures(runner: Runner, plan: Plan) -> list[Cell]:
     """The newest cell in which stored results, or else repro.yaml, place a failure. It keeps to the command line."""
-    if plan.overrides.releases or plan.by_id:
+    if plan.overrides.releases or plan.by_id or plan.cells[0].release.patch:
         return []
     cells = list(plan.cells)
     failures = list(stored_failures(runner, cells)) or list(declared_failures(runner, cells))

@@ -161,7 +161,8 @@ class Planner:
             axes.problems.append("--args is for a script, and none was given. A bundle's calls are in its input.pt.")
         check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
         if run and self.patch:
-            self.apply_patch([release for bundle in (None, *bundles) for release in axes.releases(bundle)])
+            of_bundles = [release for bundle in bundles for release in axes.releases(bundle)]
+            self.apply_patch([*(axes.releases() if scripts else []), *of_bundles])
         recorded, not_imported = self.import_scripts(axes, scripts, run) if scripts else ([], {})
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
