@@ -1,5 +1,6 @@
 """Finding the shortest script that shows a failure, and proving that it does."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -134,8 +135,9 @@ class Exporter:
                 failing.append((fewer, seen))
             return is_same_result(seen, record)
 
-        if not self.is_minimal:
-            most_that_work([key for key in cell.settings if key not in WHAT_IS_COMPARED], fails_without)
+        droppable = [] if self.is_minimal else [key for key in cell.settings if key not in WHAT_IS_COMPARED]
+        with contextlib.suppress(NoAnswer):  # If the search takes too long, the other settings stay.
+            most_that_work(droppable, fails_without)
         return failing[-1]
 
     def outline(self, cell: Cell) -> Outline | None:
@@ -218,5 +220,8 @@ def versions_of(draft: Draft, tester: ScriptTester) -> list[Draft]:
     def without(precautions: list[Precaution]) -> Draft:
         return replace(draft, omitted=frozenset(precautions))
 
-    unneeded = most_that_work(precautions_of(draft), lambda precautions: tester.works(without(precautions)))
+    try:
+        unneeded = most_that_work(precautions_of(draft), lambda precautions: tester.works(without(precautions)))
+    except NoAnswer:  # The search took too long, and a longer script will do.
+        unneeded = []
     return [without(unneeded), draft] if unneeded else [draft]

@@ -14,6 +14,7 @@ def most_that_work(changes: Sequence[T], works: Callable[[list[T]], bool]) -> li
     """All at once, and then by halves: about 2 k log n tries where k of n cannot be made.
 
     A change is given up only once it has been tried by itself, so that nothing stays in merely for lack of time.
+    Raises NoAnswer once the time is up.
     """
     made: list[T] = []
     waiting = [list(changes)] if changes else []

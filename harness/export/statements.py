@@ -32,16 +32,12 @@ def seeding(draft: Draft) -> list[str]:
 def plain_function(draft: Draft) -> str | None:
     """The program's own name, where no model has to be built."""
     spelled = draft.spelled
-    is_name = isinstance(ast.parse(draft.model.construction, mode="eval").body, ast.Name | ast.Attribute)
-    parts = [draft.check.observed, *(f"{call.args}, {call.kwargs}" for call in spelled.calls), *spelled.tensors]
-    names_model = any("model" in calls.names_in(part) for part in parts) or any(call.state for call in spelled.calls)
-    if (
-        is_name
-        and spelled.entry == "model"
-        and not (spelled.is_module or spelled.weights or names_model or draft.resets)
-    ):
-        return draft.model.construction
-    return None
+    construction = draft.model.construction
+    is_name = isinstance(ast.parse(construction, mode="eval").body, ast.Name | ast.Attribute)
+    has_state = spelled.is_module or spelled.weights or draft.resets or any(call.state for call in spelled.calls)
+    parts = [draft.check.observed, *spelled.tensors, *(f"{call.args}, {call.kwargs}" for call in spelled.calls)]
+    names_model = any("model" in calls.names_in(part) for part in parts)
+    return construction if is_name and not has_state and not names_model else None
 
 
 def building(draft: Draft) -> list[str]:
@@ -52,14 +48,13 @@ def can_share_state(draft: Draft) -> bool:
     """Whether both sides can be written as calls on the same inputs."""
     check = draft.check
     made = draft.spelled.calls
-    has_backward = any(call.backward for call in made)
-    if draft.is_random or draft.resets or check.needs_float64 or check.may_be_absent or draft.model.names & INNER_NAMES:
+    changes_state = draft.is_random or draft.resets or any(call.state for call in made)
+    needs_function = check.needs_float64 or check.may_be_absent or draft.model.names & INNER_NAMES
+    has_plain_arguments = not any(calls.arguments_of(call).setup for call in made)
+    has_one_mode = len({tuple(calls.contexts_of(call, draft)) for call in made}) == 1
+    if changes_state or needs_function or not has_plain_arguments or not has_one_mode:
         return False
-    if any(call.state or calls.arguments_of(call).setup for call in made):
-        return False
-    if len({tuple(calls.contexts_of(call, draft)) for call in made}) > 1:
-        return False
-    if has_backward:
+    if any(call.backward for call in made):
         has_one_result = len(made) == 1 and len(made[0].backward) == 1
         return has_one_result and draft.spelled.sums and not check.compares and not calls.contexts_of(made[0], draft)
     return calls.names_in(check.observed) == ["out"]

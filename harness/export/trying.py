@@ -22,6 +22,7 @@ WHOLE_LOG = 8 << 20
 SEEDS = 48  # A script goes without a seed only if it fails with each of this many.
 SEEDS_OF_A_DEATH = 8  # Each takes a process.
 TRACEBACK = "Traceback (most recent call last):\n"
+COMPILERS_FRAME = re.compile(r"/torch/_(dynamo|functorch|inductor)/(?!test_case)")
 OUTPUT_LINES = 12
 OUTPUT_WIDTH = 300
 # What torch adds to every error of the compiler's, and the summary of unittest.
@@ -69,7 +70,7 @@ class ScriptEnding:
             return False
         if draft.check.kind == "exception":
             return draft.check.exception in self.log
-        is_from_compiler = re.search(r"/torch/_(inductor|functorch)/", self.log.rpartition(TRACEBACK)[2])
+        is_from_compiler = COMPILERS_FRAME.search(self.log.rpartition(TRACEBACK)[2])
         return self.exception.startswith("AssertionError") and not is_from_compiler
 
 
