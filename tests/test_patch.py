@@ -56,6 +56,7 @@ def test_a_hunk_is_found_where_the_release_has_its_lines(tmp_path):
             f"From 1234\nSubject: [PATCH] Mend\n\n---\ndiff --git a/torch/a.py b/torch/a.py\n{text}-- \n2.40\n"
         ),
         lambda text: text.rstrip(),
+        lambda text: text.replace("\n", "  \n"),
     ],
 )
 def test_a_diff_as_people_save_it(tmp_path, saved):

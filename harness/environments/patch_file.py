@@ -35,7 +35,7 @@ NATIVE_SOURCES = re.compile(
 @dataclass(frozen=True)
 class Hunk:
     line: int  # From 1, in the file as the diff's author had it.
-    old: tuple[str, ...]  # Without their line ends.
+    old: tuple[str, ...]  # Without white space at their ends, which editors and mail add or drop.
     new: tuple[str, ...]
 
 
@@ -61,7 +61,7 @@ class Patch:
 
 def repository_path(written: str) -> str | None:
     """Without git's a/ and b/, or the two folders that `diff -r` was given."""
-    path = written.strip('"')
+    path = written.strip().strip('"')
     if path == NO_FILE:
         return None
     first, _, rest = path.partition("/")
@@ -88,9 +88,7 @@ def place_in_package(path: str) -> str:
 
 
 def hunk_of(parsed: unified.Hunk) -> Hunk:
-    old, new = (
-        tuple(line.value.removesuffix("\n") for line in side) for side in (parsed.source_lines(), parsed.target_lines())
-    )
+    old, new = (tuple(line.value.rstrip() for line in side) for side in (parsed.source_lines(), parsed.target_lines()))
     return Hunk(parsed.source_start, old, new)
 
 

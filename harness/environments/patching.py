@@ -42,12 +42,13 @@ def place_of(hunk: Hunk, lines: list[str], first: int, shift: int) -> int:
 
 
 def patched_lines(lines: list[str], change: FileChange) -> list[str]:
+    stripped = [line.rstrip() for line in lines]
     result: list[str] = []
     done = 0
     shift = 0
     for hunk in change.hunks:
         try:
-            start = place_of(hunk, lines, done, shift)
+            start = place_of(hunk, stripped, done, shift)
         except ValueError as error:
             raise ValueError(f"the hunk at line {hunk.line} of {change.name} {error}") from error
         result += [*lines[done:start], *hunk.new]
