@@ -23,6 +23,7 @@ from repromatrix.reports.conclusion import conclude
 from repromatrix.reports.grid import build_grid
 from repromatrix.reports.issue import render_issue
 from repromatrix.reports.junit import render_junit
+from repromatrix.reports.opening import opening_of
 from repromatrix.reports.summary import render_summary
 from repromatrix.reports.terminal import render_terminal
 from repromatrix.reports.write import write_reports
@@ -327,3 +328,18 @@ def test_a_long_list_of_mistakes_is_cut_short_with_a_count(project):
     Path("matrix.yaml").write_text("".join(f"key{number}: 1\n" for number in range(500)))
     lines = cli("run", "--list", status=2).stderr.splitlines()
     assert (len(lines), "and 480 more" in lines[-1]) == (21, True)
+
+
+@pytest.mark.parametrize(
+    ("operators", "named"),
+    [
+        (["amin", "amin"], "`amin`"),
+        (["abs", "sum", "amin"], "`abs` with `sum` and `amin`"),
+        (["transpose", "matmul", "div", "add", "softmax"], "`matmul` with `softmax`, `transpose` and 2 more operators"),
+        ([], "`bug`"),
+    ],
+)
+def test_the_title_names_the_backend_the_device_the_operators_the_dtype_and_the_symptom(operators, named):
+    crash = record("crashes", signature="was killed by SIGFPE")
+    title = opening_of(crash, [crash], {"operators": operators}, None, None).title
+    assert title == f"[inductor][cpu] {named} on float32 crashes with SIGFPE"

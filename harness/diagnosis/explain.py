@@ -62,7 +62,7 @@ def is_cured(record: Record) -> bool:
 def workaround(cure: Settings, whole: Experiments, on_whole: bool) -> str:
     """`on_whole` says that it was found on the whole program. Otherwise it is tried there."""
     if not cure:
-        return "No compiler setting that was tried avoids it."
+        return "None of the usual workarounds avoids it."
     if on_whole or is_cured(whole.run(whole.cell.with_settings({**whole.cell.settings, **cure}))):
         return f"Setting {as_python(cure)} avoids it."
     return f"Setting {as_python(cure)} avoids it in the reduced program, but not in the original one."

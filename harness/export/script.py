@@ -52,7 +52,8 @@ def interpreter_repairs() -> list[str]:
 def compiler_settings(draft: Draft) -> flags.Settings:
     settings = flags.compiler_options(draft.cell.settings)
     eager = draft.record.evidence.eager
-    return {**settings, "fallback_random": True} if eager and eager.fallback_random else settings
+    has_own_generator = draft.cell.settings.get("backend") not in ("eager", "aot_eager")
+    return {**settings, "fallback_random": True} if eager and eager.fallback_random and has_own_generator else settings
 
 
 def shared_settings(draft: Draft) -> list[str]:

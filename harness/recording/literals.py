@@ -129,5 +129,9 @@ def seeded(tensor: torch.Tensor) -> str:
         draw = f"torch.randn({shape})"
         scale = deviation
         shift = mean if abs(mean) > deviation / 4 else 0.0
-    text = draw + (f" * {scale:.2g}" if abs(scale - 1) > 0.15 else "") + (f" + {shift:.2g}" if shift else "")
+    text = (
+        draw
+        + (f" * {scale:.2g}" if abs(scale - 1) > 0.15 else "")
+        + (f" {'+' if shift > 0 else '-'} {abs(shift):.2g}" if shift else "")
+    )
     return text if tensor.dtype == torch.float32 else with_method(text, f"to({tensor.dtype})")

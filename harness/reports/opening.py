@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..core.serial import Json, from_json
 from ..core.verdict import COMPARED
 from ..core.words import sentences
-from ..results.findings import ScriptFinding
+from ..results.findings import ReleaseChange, ScriptFinding
 from ..results.record import Record
 from . import markdown
 from .title import backend_of, dtype_of, symptom, title_of
@@ -21,6 +21,11 @@ STAGES = {
         'and not with backend="aot_eager".'
     ),
     "inductor": 'In inductor. It does not show with backend="aot_eager_decomp_partition".',
+}
+CHANGES = {
+    "regressed": "It broke in {}.",
+    "fixed": "It was fixed in {}.",
+    "changed": "It fails in another way from {}.",
 }
 ASKS_IF_COMPILING = re.compile(r"\bis_(dynamo_)?compiling\b")
 ON_PURPOSE = "The program asks whether it is being compiled, so check that it does not differ on purpose."
@@ -36,14 +41,12 @@ class Opening:
 
 def history_of(failure: Record, records: Sequence[Record], bisection: Json | None) -> str:
     """What the conclusion, which names the releases that fail, leaves unsaid."""
-    if bisection:
-        changes = from_json(list[dict[str, object]], bisection["boundaries"])
-        return sentences(*(str(change["sentence"]) for change in changes[:4]), str(bisection["summary"] or ""))
-    releases = sorted((record for record in records if record.verdict in COMPARED), key=lambda one: one.release_order)
-    oldest = [record for record in releases if record.env == releases[0].env]
-    if any(record.signature == failure.signature for record in oldest):
-        return f"No release before {oldest[0].torch} was tested, so it may be older."
-    return ""
+    changes = from_json(list[ReleaseChange], bisection["boundaries"]) if bisection else []
+    texts = [CHANGES[one["change"]].format(" or ".join([*one["untested"], one["after"]])) for one in changes[:4]]
+    oldest = min((record for record in records if record.verdict in COMPARED), key=lambda record: record.release_order)
+    if any(record.env == oldest.env and record.signature == failure.signature for record in records):
+        texts.insert(0, f"No release before {oldest.torch} was tested, so it may be older.")
+    return sentences(*texts)
 
 
 def opening_of(

@@ -5,7 +5,21 @@ from ..core.flags import AOT_INDUCTOR
 from ..core.words import count, listing
 from ..results.record import Record
 
-MOST_OPERATORS = 4
+NAMED_OPERATORS = 4
+MOST_OPERATORS = 12  # With more, the title names the repro.
+COMMON_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "to",
+    "view",
+    "reshape",
+    "transpose",
+    "permute",
+    "getitem",
+    "contiguous",
+)
 WRONG_VALUE = {
     "output": "returns a wrong value",
     "gradient": "gives a wrong gradient",
@@ -50,12 +64,16 @@ def backend_of(record: Record) -> str:
 
 
 def program_of(operators: list[str], name: str) -> str:
-    quoted = [f"`{operator}`" for operator in dict.fromkeys(operators)]
-    if not quoted:
+    """Of many operators, those that nearly every program has say least."""
+    distinct = list(dict.fromkeys(operators))
+    if not distinct or len(distinct) > MOST_OPERATORS:
         return f"`{name}`"
-    if len(quoted) > MOST_OPERATORS:
-        return f"`{name}` ({count(len(quoted), 'operator')})"
-    return quoted[0] if len(quoted) == 1 else f"{quoted[0]} with {listing(quoted[1:])}"
+    if len(distinct) > NAMED_OPERATORS:
+        distinct.sort(key=COMMON_OPERATORS.__contains__)
+    first, *others = (f"`{operator}`" for operator in distinct)
+    if len(others) >= NAMED_OPERATORS:
+        others = [*others[: NAMED_OPERATORS - 2], count(len(others) - NAMED_OPERATORS + 2, "more operator")]
+    return f"{first} with {listing(others)}" if others else first
 
 
 def dtype_of(record: Record) -> str:
