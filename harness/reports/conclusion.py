@@ -104,7 +104,8 @@ def passes(subject: Subject, ran: list[Record], is_whole: bool) -> list[str]:
     """`is_whole` says that every cell answered, on the device of the report."""
     if limits := not_seen(subject, ran):
         return [limits[0], "Nothing is wrong in what was compared.", no_failure(ran)]
-    is_settled = is_whole and not subject.is_part and all(map(is_thorough, ran))
+    is_patched = any("patch" in record.environment for record in ran)
+    is_settled = is_whole and not subject.is_part and not is_patched and all(map(is_thorough, ran))
     return [no_failure(ran), "This is not worth filing."] if is_settled else [no_failure(ran)]
 
 

@@ -61,7 +61,7 @@ def script_facts(script: ScriptRun) -> Iterator[str]:
         yield words.sentence(f"Without torch.compile it {ended(script.without_compiler)}")
     if script.verdict not in (None, *CLEAN):
         yield words.sentences(
-            f"The verdict on that run is {script.verdict}.", None if script.verdict in FAILING else script.reason
+            f'The verdict on that run is "{script.verdict}".', None if script.verdict in FAILING else script.reason
         )
     for reason in script.unjudged[:2]:
         yield words.sentence(f"This was not compared: {reason}")
