@@ -42,7 +42,9 @@ class Result:
         if self.verdict in FAILING and isinstance(self._call, KeptCall):
             lines.append("To report it, call its save(FOLDER), and then run `repromatrix triage FOLDER`.")
         elif self and self.resolution:
-            lines.append(f"An error of {words.share(self.resolution)} in a whole result would have been detected.")
+            lines.append(
+                f"A relative error of {words.share(self.resolution)} in a whole result would have been detected."
+            )
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

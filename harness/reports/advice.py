@@ -43,7 +43,9 @@ def what_was_checked(records: Sequence[Record]) -> str:
     text = f"The {seen} were compared in {count(len(passed), 'combination')}, on torch {listing(r.env for r in passed)}"
     text += f", on {listing(record.device for record in passed)}."
     if measured := [record.resolution for record in passed if record.resolution]:
-        return f"{text} Each comparison would have detected an error of {share(max(measured))} in a whole result."
+        return (
+            f"{text} Each comparison would have detected a relative error of {share(max(measured))} in a whole result."
+        )
     exact = all(record.verdict == "identical" for record in passed)
     return f"{text} They are equal bit for bit, so any error in what was compared would have shown." if exact else text
 

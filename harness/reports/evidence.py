@@ -82,7 +82,7 @@ def check_facts(record: Record) -> Iterator[str]:
     if comparison and comparison.replays:
         yield f"To measure rounding, eager was run {comparison.replays:,} more times with random rounding errors."
     if record.resolution and record.verdict not in FAILING:
-        yield f"An error of {words.share(record.resolution)} in a whole result would have been detected."
+        yield f"A relative error of {words.share(record.resolution)} in a whole result would have been detected."
 
 
 def eager_facts(eager: EagerRun, comparison: Comparison | None) -> Iterator[str]:

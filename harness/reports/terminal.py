@@ -44,7 +44,7 @@ def findings(results: Results) -> list[str]:
         for record in (record for record in records if record.verdict in FAILING | INCOMPLETE):
             alike[record.verdict, declared(subject.meta.expected, record) == record.verdict].append(record)
         for (verdict, foreseen), found in sorted(alike.items(), key=lambda item: WORST_FIRST.index(item[0][0])):
-            more = f" (and {len(found) - 1:,} more)" if len(found) > 1 else ""
+            more = f" (and {count(len(found) - 1, 'more cell')})" if len(found) > 1 else ""
             if foreseen:
                 expected.append(f"  {found[-1].id}{more} {verdict}")
             else:
