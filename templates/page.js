@@ -15,8 +15,8 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
-function button(cell, label, onclick) {
-  return Object.assign(make("button", { class: cell.verdict }, label), { onclick });
+function button(cell, labels, onclick) {
+  return Object.assign(make("button", { class: cell.verdict }, ...labels), { onclick });
 }
 
 function plot(outputs) {
@@ -79,16 +79,17 @@ function figures(outputs) {
     o.elements === null ? "n/a" : `${o.differing} of ${o.elements}`,
     figure(o.max_abs), check(o.assert_close), check(o.same),
   ]));
-  return make("table", {}, row("th", ["result", "elements that differ", "largest difference", "assert_close", "dynamo's same"]), ...body);
+  return make("table", {}, row("th", ["result", "elements that differ", "max diff", "assert_close", "same"]), ...body);
 }
 
-function show(cells, chosen) {
+function show(repro, cells, chosen) {
   const choices = cells.map((cell) => {
-    const choice = button(cell, `${cell.device}/${cell.dtype}/${cell.flags}: ${cell.verdict}`, () => show(cells, cell));
+    const choice = button(cell, [`${cell.device}/${cell.dtype}/${cell.flags}: ${cell.verdict}`], () => show(repro, cells, cell));
     choice.setAttribute("aria-pressed", cell === chosen);
     return choice;
   });
   document.getElementById("detail").replaceChildren(
+    make("p", {}, repro.conclusion),
     make("nav", {}, ...choices),
     make("h2", {}, chosen.id),
     make("p", {}, make("strong", {}, chosen.verdict), `. ${chosen.reason}`),
@@ -113,9 +114,9 @@ function draw() {
     shown += cells.length;
     const entries = envs.map((env) => {
       const here = cells.filter((cell) => cell.env === env), [worst] = here;
-      return make("td", {}, worst ? button(worst, worst.amount ? `${worst.verdict} (${worst.amount})` : worst.verdict, () => show(here, worst)) : "");
+      return make("td", {}, worst ? button(worst, [worst.verdict, make("small", {}, worst.amount)], () => show(repro, here, worst)) : "");
     });
-    body.append(make("tr", {}, make("th", { scope: "row" }, repro.name, make("small", {}, repro.conclusion)), ...entries));
+    body.append(make("tr", {}, make("th", { scope: "row" }, repro.name, make("small", {}, repro.remark)), ...entries));
   }
   const head = make("tr", {}, ...["repro", ...envs].map((name) => make("th", { scope: "col" }, name)));
   document.getElementById("grid").replaceChildren(make("thead", {}, head), body);

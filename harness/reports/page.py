@@ -12,7 +12,7 @@ from .advice import patch_notes
 from .conclusion import conclude
 from .grid import amount, changed_code, machine_name
 from .losses import loss_note
-from .summary import Results, headline
+from .summary import Results, headline, remark
 
 FIGURES = ("path", "call", "elements", "differing", "max_abs", "eager_error", "compiled_error", "assert_close", "same")
 MOST_OUTPUTS = 8
@@ -59,6 +59,7 @@ def render_page(results: Results, project: Path) -> str:
             {
                 "name": subject.name,
                 "conclusion": conclude(subject, records),
+                "remark": remark(subject, records),
                 "cells": [cell_data(record, changed.get((record.id, record.machine["id"]))) for record in records],
             }
             for subject, records in results

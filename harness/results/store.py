@@ -85,7 +85,7 @@ class Store:
             make_folder(self.folder, self.folder)
             (self.folder / ".repromatrix").mkdir(exist_ok=True)
             (self.folder / ".repromatrix" / "results").touch()  # Empty folders do not survive being archived.
-        except OSError as error:
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise InputError(
                 f"Results cannot be written to {self.folder}: {error.strerror}. Choose another folder with --results."
             ) from error
