@@ -358,7 +358,8 @@ def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):
     write(tmp_path, "plain", f"{plant}with torch.no_grad():\n    fast(nn.Sequential(nn.Linear(64, 2), nn.ReLU()))(x)")
     write(tmp_path, "trains", "fast(nn.Linear(64, 1))(x).backward()")
     scripts = ["ahead.py", "plain.py", "trains.py", "--flags", "default", "--flags", "aot-inductor"]
-    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id").values()
+    # A real process, since with shared worker parents the failure would be confirmed in the shared cache.
+    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id", process=True).values()
     verdicts = ["passes" if cell["verdict"] in CLEAN else cell["verdict"] for cell in found]
     assert verdicts == ["passes", "skipped", "passes", "diverges", "passes", "skipped"]
     started = (tmp_path / "ahead.py").stat().st_mtime

@@ -28,6 +28,7 @@ from ..core.serial import to_json
 from ..file_view import writes
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.device import seed_everything
+from ..torch_private import shortcuts
 from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import global_settings, main, modules, rewrite, without_gpu
 from .catalog import Catalog
@@ -171,6 +172,8 @@ class Recorder:
 def record_script(job: RecordScript, context: Context) -> RecordedScript:
     script = job.script
     torch_private.import_compiler()
+    if not context.stock:  # A script that calls inductor or AOTInductor itself compiles even now.
+        shortcuts.keep_graph_caches_in(context.path("graphs"))
     torch.set_num_threads(1)
     os.environ["TMPDIR"] = str(context.temporary_folder)
     torch_private.before_saving(writes.assist(context).before_writing).start()
