@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, with_torch, write_bundle
 from repromatrix.diagnosis.experiments import Experiments
+from repromatrix.diagnosis.explain import workaround
 from repromatrix.diagnosis.locate import locate_failure
 from repromatrix.hosts.execution.journal import Journal
 from repromatrix.hosts.execution.runner import RunOptions
@@ -244,3 +245,16 @@ def test_cutting_source_stays_with_the_bug_that_was_reported(tmp_path):
     found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert "222" in found["code"]
     assert "111" not in found["code"]
+
+
+@pytest.mark.parametrize(
+    ("cure", "is_reduced", "cures_original", "ending"),
+    [
+        ({}, False, True, "workarounds avoids it."),
+        ({}, True, False, "workarounds avoids it in the reduced program."),
+        ({"epilogue_fusion": False}, True, True, "False avoids it."),
+        ({"epilogue_fusion": False}, True, False, "but not in the original one."),
+    ],
+)
+def test_a_workaround_is_claimed_only_for_the_program_that_it_was_tried_on(cure, is_reduced, cures_original, ending):
+    assert workaround(cure, is_reduced, cures_original).replace("`", "").endswith(ending)

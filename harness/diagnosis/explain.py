@@ -59,11 +59,17 @@ def is_cured(record: Record) -> bool:
     return record.verdict in CLEAN and not record.evidence.partly_eager
 
 
-def workaround(cure: Settings, whole: Experiments, on_whole: bool) -> str:
-    """`on_whole` says that it was found on the whole program. Otherwise it is tried there."""
+def cures(cure: Settings, experiments: Experiments) -> bool:
+    cell = experiments.cell
+    return bool(cure) and is_cured(experiments.run(cell.with_settings({**cell.settings, **cure})))
+
+
+def workaround(cure: Settings, is_reduced: bool, cures_original: bool) -> str:
+    """`is_reduced` says that the search for `cure` ran on the reduced program."""
     if not cure:
-        return "None of the usual workarounds avoids it."
-    if on_whole or is_cured(whole.run(whole.cell.with_settings({**whole.cell.settings, **cure}))):
+        where = " in the reduced program" if is_reduced else ""
+        return f"None of the usual workarounds avoids it{where}."
+    if cures_original:
         return f"Setting {as_python(cure)} avoids it."
     return f"Setting {as_python(cure)} avoids it in the reduced program, but not in the original one."
 
@@ -84,12 +90,13 @@ def explain_failure(whole: Experiments, say: Callable[[str], None], reduced: Red
         try:
             cure = search.cure(stage, is_cured)[0]
             needs = spelled(experiments.cell.settings if reduced else search.needed())
-            text = workaround(cure, whole, on_whole=not reduced)
+            cures_original = not reduced or cures(cure, whole)
         except OutOfTime:
             found["settings"] = "The search for a setting that avoids it ran out of time."
             return
         needs = [setting for setting in needs if not setting.startswith("backend=")]
-        found.update({"cured_by": spelled(cure), "needs": needs})
+        found.update({"cured_by": spelled(cure) if cures_original else [], "needs": needs})
+        text = workaround(cure, reduced is not None, cures_original)
         found["settings"] = words.sentences(f"It shows only with {', '.join(needs)}" if needs else None, text)
         say(found["settings"])
 
