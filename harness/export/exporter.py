@@ -131,9 +131,10 @@ class Exporter:
         def fails_without(keys: list[str]) -> bool:
             fewer = cell.with_settings({key: value for key, value in cell.settings.items() if key not in keys})
             seen = self.runner.experiment(fewer)[0]
-            if is_same_result(seen, record):
+            still_fails = is_same_result(seen, record)
+            if still_fails:
                 failing.append((fewer, seen))
-            return is_same_result(seen, record)
+            return still_fails
 
         droppable = [] if self.is_minimal else [key for key in cell.settings if key not in WHAT_IS_COMPARED]
         with contextlib.suppress(NoAnswer):  # If the search takes too long, the other settings stay.

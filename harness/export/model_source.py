@@ -59,8 +59,12 @@ def plain_build(tree: ast.Module, local_names: frozenset[str]) -> tuple[ast.stmt
     return None
 
 
+def lines_of(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
 def has_own_lines(node: ast.stmt, tree: ast.Module) -> bool:
-    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    lines = lines_of(node)
     others = (other for other in tree.body if other is not node)
     return not any(other.lineno in lines or other.end_lineno in lines for other in others)
 
@@ -102,7 +106,7 @@ def split_model(code: str, local_names: frozenset[str]) -> ModelSource:
     read = names_read([*kept, construction])
     imports = [node for node in left_out if is_import(node) and is_needed(node, read)]
     future = [node for node in imports if getattr(node, "module", None) == "__future__"]
-    dropped = {number for node in left_out for number in range(node.lineno, (node.end_lineno or node.lineno) + 1)}
+    dropped = {number for node in left_out for number in lines_of(node)}
     body = "\n".join(line for number, line in enumerate(code.split("\n"), 1) if number not in dropped)
     return ModelSource(
         future=list(map(ast.unparse, future)),

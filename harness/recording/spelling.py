@@ -11,7 +11,6 @@ import inspect
 import itertools
 import keyword
 import shutil
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from ..numerics.walk import MODEL_MODULE, member, tensor_slots, walk, walk_state
 from ..subjects import settings, weights
 from ..subjects.codec import TAG, StoredCall
 from ..subjects.program import Instance, Program, is_step_count
-from ..subjects.run import Run
+from ..subjects.run import Run, cotangent_seed
 from .literals import ALWAYS_LITERAL, literal, number, pattern, seeded, with_method
 
 LONGEST_LITERAL = 3_000  # Elements, over the whole script.
@@ -253,7 +252,7 @@ def differentiated_outputs(program: Program) -> list[list[tuple[str, int]]]:
     seen = Run(program, program.instantiate()).observe()
     for call, path in seen.differentiable:
         if program.grad_mode(program.calls[call]) == "backward":
-            found[call].append((path, program.seed + zlib.crc32(path.encode())))
+            found[call].append((path, cotangent_seed(path, program.seed)))
     return found
 
 

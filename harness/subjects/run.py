@@ -24,9 +24,13 @@ from .observer import Observer
 from .program import Instance, Program, place_step_counts, without_compilation
 
 
+def cotangent_seed(path: str, seed: int) -> int:
+    return seed + zlib.crc32(path.encode())
+
+
 def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
     """Seeded by the output's name, and exact in every dtype, so that all runs get the same values."""
-    generator = torch.Generator().manual_seed(seed + zlib.crc32(path.encode()))
+    generator = torch.Generator().manual_seed(cotangent_seed(path, seed))
     values = (torch.randn(tensor.shape, generator=generator, dtype=torch.float32) * 32).round() / 32
     return values.to(tensor.device, tensor.dtype)
 
