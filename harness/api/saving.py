@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core import syntax
 from ..core.failures import Refusal, in_words
 from ..core.files import is_users
 from ..recording import global_settings
@@ -44,7 +45,7 @@ def catalog_of(snapshot: Snapshot, backend: object) -> Catalog:
     functions = [code for code in (*snapshot.code, backend) if isinstance(code, types.FunctionType)]
     namespace = next((function.__globals__ for function in functions if is_users(function.__globals__)), {})
     files = dict.fromkeys(function.__code__.co_filename for function in functions if function.__globals__ is namespace)
-    body = [node for file in files for node in ast.parse("".join(linecache.getlines(file))).body]
+    body = [node for file in files for node in syntax.parse("".join(linecache.getlines(file))).body]
     compiled = {
         id(kept): (kept, inner) for kept in snapshot.kept if (inner := torch_private.unwrapped(kept)) is not kept
     }

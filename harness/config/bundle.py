@@ -10,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from ..core import syntax
 from ..core.files import decode_python, write_atomically
 from ..core.jobs import ScriptSpec
 from ..core.python_names import PythonNames
@@ -88,7 +89,7 @@ def read_python(path: Path) -> str:
 
 def check_syntax(code: str, name: str) -> ast.Module:
     try:
-        return ast.parse(code)
+        return syntax.parse(code)
     except SyntaxError as error:
         raise InputError(f"{name}:{error.lineno or 1}:{error.offset or 1}: not valid Python: {error.msg}.") from error
     except (ValueError, RecursionError, MemoryError) as error:

@@ -3,11 +3,13 @@
 import ast
 from typing import Optional
 
+from . import syntax
+
 
 class PythonNames:
     def __init__(self, source: str) -> None:
         """Raises SyntaxError."""
-        self.tree = ast.parse(source)
+        self.tree = syntax.parse(source)
         self.imports: dict[str, str] = {}  # The full name behind each name that an import binds.
         self.imported: set[str] = set()
         for node in ast.walk(self.tree):

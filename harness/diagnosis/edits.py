@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Collection, Iterator
 
+from ..core import syntax
+
 COMPOUND = (ast.FunctionDef, ast.ClassDef, ast.For, ast.While, ast.If, ast.With, ast.Try)
 
 
@@ -16,11 +18,11 @@ def statements(tree: ast.Module) -> list[ast.stmt]:
 
 
 def count_statements(code: str) -> int:
-    return sum(not isinstance(node, COMPOUND) for node in statements(ast.parse(code)))
+    return sum(not isinstance(node, COMPOUND) for node in statements(syntax.parse(code)))
 
 
 def without(code: str, numbers: Collection[int]) -> str:
-    tree = ast.parse(code)
+    tree = syntax.parse(code)
     gone = {id(node) for number, node in enumerate(statements(tree)) if number in numbers}
     for node in list(ast.walk(tree)):
         for name in ("body", "orelse", "finalbody"):
@@ -56,8 +58,8 @@ def operations(tree: ast.AST) -> list[ast.AST]:
 
 def simplifications(code: str) -> Iterator[str]:
     """The code with one operation replaced by one of its operands."""
-    for number, operation in enumerate(operations(ast.parse(code))):
+    for number, operation in enumerate(operations(syntax.parse(code))):
         for choice in range(len(operands(operation))):
-            tree = ast.parse(code)
+            tree = syntax.parse(code)
             target = operations(tree)[number]
             yield ast.unparse(Replace(target, operands(target)[choice]).visit(tree)) + "\n"

@@ -1,12 +1,12 @@
 """Shrinking a failing bundle while the same failure shows at every step."""
 
-import ast
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..core import syntax
 from ..core.flags import WHAT_IS_COMPARED, Settings
 from ..core.jobs import Inspect
 from ..core.words import count
@@ -193,7 +193,7 @@ class Minimiser:
                 pass
 
     def remove_statements(self, code: str) -> None:
-        numbers = range(len(edits.statements(ast.parse(code))))
+        numbers = range(len(edits.statements(syntax.parse(code))))
         self.shrink(numbers, lambda base, kept: replace(base, source=edits.without(code, set(numbers) - set(kept))))
 
     def smallest(self, reduction: Reduction) -> Reduction:

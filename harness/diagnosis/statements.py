@@ -3,13 +3,15 @@
 import ast
 from collections.abc import Mapping
 
+from ..core import syntax
+
 
 class Rename(ast.NodeTransformer):
     def __init__(self, names: Mapping[str, str]) -> None:
         self.names = names
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.parse(self.names[node.id], mode="eval").body if node.id in self.names else node
+        return syntax.parse_expression(self.names[node.id]) if node.id in self.names else node
 
 
 class ChangeSizes(ast.NodeTransformer):
@@ -25,8 +27,8 @@ class ChangeSizes(ast.NodeTransformer):
 
 def renamed(statement: str, names: Mapping[str, str]) -> str:
     """A name may be replaced by an attribute, such as `self.weight`."""
-    return ast.unparse(Rename(names).visit(ast.parse(statement)))
+    return ast.unparse(Rename(names).visit(syntax.parse(statement)))
 
 
 def resized(statement: str, sizes: Mapping[int, int]) -> str:
-    return ast.unparse(ChangeSizes(sizes).visit(ast.parse(statement)))
+    return ast.unparse(ChangeSizes(sizes).visit(syntax.parse(statement)))

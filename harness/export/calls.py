@@ -5,6 +5,7 @@ import keyword
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..core import syntax
 from ..core.jobs import SpelledCall
 from ..source_text import Edit, apply_edits
 from .draft import Draft
@@ -14,13 +15,13 @@ GRAD_CONTEXTS = {"none": "torch.no_grad()", "inference": "torch.inference_mode()
 
 def substituted(expression: str, replacements: Mapping[str, str]) -> str:
     """Each key is the source of a part of the expression, such as `args[0]`."""
-    parts = (node for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name | ast.Subscript))
+    parts = (node for node in ast.walk(syntax.parse(expression)) if isinstance(node, ast.Name | ast.Subscript))
     edits = [Edit.of(node, replacements[ast.unparse(node)]) for node in parts if ast.unparse(node) in replacements]
     return apply_edits(expression, edits)
 
 
 def names_in(expression: str) -> list[str]:
-    return [node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)]
+    return [node.id for node in ast.walk(syntax.parse(expression)) if isinstance(node, ast.Name)]
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class CallArguments:
 
 def written_out(call: SpelledCall) -> dict[str, tuple[str, ast.expr]] | None:
     """By its path, what goes before each argument and the argument itself. None where a key cannot be a keyword."""
-    args = ast.parse(call.args, mode="eval").body
-    kwargs = ast.parse(call.kwargs, mode="eval").body
+    args = syntax.parse_expression(call.args)
+    kwargs = syntax.parse_expression(call.kwargs)
     assert isinstance(args, ast.List | ast.Tuple) and isinstance(kwargs, ast.Dict)
     keys = [str(getattr(key, "value", "")) for key in kwargs.keys]
     if not all(key.isidentifier() and not keyword.iskeyword(key) for key in keys):

@@ -4,6 +4,7 @@ import ast
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..core import syntax
 from ..core.evidence import Bounds, Differences, Mismatch, Output
 from ..errors import NoAnswer
 from ..results.record import Record
@@ -62,7 +63,7 @@ def choose_check(record: Record) -> Check:
 
 def is_literal(text: str) -> bool:
     try:
-        ast.literal_eval(text)
+        ast.literal_eval(syntax.parse_expression(text))
     except (ValueError, SyntaxError):
         return False
     return True

@@ -7,6 +7,7 @@ import symtable
 from dataclasses import dataclass
 
 from ..config.bundle import Bundle, own_files, read_python
+from ..core import syntax
 from ..core.python_names import PythonNames, assigns_to
 
 
@@ -97,7 +98,7 @@ def split_model(code: str, local_names: frozenset[str]) -> ModelSource:
     """`local_names` are those that the script's own statements bind."""
     names = PythonNames(code)
     tree = names.tree
-    build, construction = plain_build(tree, local_names) or (None, ast.parse("build()", mode="eval").body)
+    build, construction = plain_build(tree, local_names) or (None, syntax.parse_expression("build()"))
     docstring = tree.body[:1] if ast.get_docstring(tree) is not None else []
     others = [node for node in tree.body if node is build or is_main_guard(node) or assigns_to(node, "DEVICE")]
     left_out = [node for node in (*docstring, *leading_imports(tree), *others) if has_own_lines(node, tree)]

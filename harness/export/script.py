@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from ..core import devices, flags
+from ..core import devices, flags, syntax
 from ..core.files import PACKAGE
 from ..core.python_names import PythonNames
 from ..privacy.paths import scrub
@@ -63,7 +63,7 @@ def shared_settings(draft: Draft) -> list[str]:
 
 def with_cleanup(statement: str) -> list[str]:
     """A test has to leave each setting as it found it."""
-    match ast.parse(statement).body[0]:
+    match syntax.parse(statement).body[0]:
         case ast.Assign(targets=targets):
             owners = [ast.unparse(target).rpartition(".") for target in targets]
             restoring = [f'setattr, {owner}, "{name}", {owner}.{name}' for owner, _, name in owners]
@@ -99,7 +99,7 @@ def loading(draft: Draft) -> list[str]:
 
 def can_be_nested(definition: str) -> bool:
     """Indenting would change a string of several lines, and `global` would name something else."""
-    tree = ast.parse(definition)
+    tree = syntax.parse(definition)
     strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant | ast.JoinedStr))
     if any(node.lineno != node.end_lineno for node in strings):
         return False

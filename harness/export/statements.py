@@ -7,7 +7,7 @@ for each.
 import ast
 from dataclasses import replace
 
-from ..core import flags
+from ..core import flags, syntax
 from ..core.jobs import SpelledCall
 from ..core.python_names import PythonNames
 from . import assertions, calls
@@ -33,7 +33,7 @@ def plain_function(draft: Draft) -> str | None:
     """The program's own name, where no model has to be built."""
     spelled = draft.spelled
     construction = draft.model.construction
-    is_name = isinstance(ast.parse(construction, mode="eval").body, ast.Name | ast.Attribute)
+    is_name = isinstance(syntax.parse_expression(construction), ast.Name | ast.Attribute)
     has_state = spelled.is_module or spelled.weights or draft.resets or any(call.state for call in spelled.calls)
     parts = [draft.check.observed, *spelled.tensors, *(f"{call.args}, {call.kwargs}" for call in spelled.calls)]
     names_model = any("model" in calls.names_in(part) for part in parts)

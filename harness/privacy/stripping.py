@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..core import syntax
 from ..source_text import Edit, apply_edits
 from .survey import (
     HOLD_STATE,
@@ -63,7 +64,7 @@ def assigned_attribute(statement: ast.stmt) -> str | None:
 
 def unread_state(code: str, found: Survey) -> list[str]:
     """The attributes and keys that model.py sets and that no code of the program reads."""
-    tree = ast.parse(code)
+    tree = syntax.parse(code)
     names = [assigned_attribute(statement) for statement in state_statements(tree)]
     for holder in state_holders(tree, found):
         names += map(text_of, holder.keys) if isinstance(holder, ast.Dict) else (word.arg for word in holder.keywords)
@@ -151,7 +152,7 @@ def comments(code: str) -> Iterator[Edit]:
 def strip(code: str, role: Role, found: Survey, omitted: Omissions) -> str:
     if role != "model":
         code = apply_edits(code, comments(code))
-    tree = ast.parse(code)
+    tree = syntax.parse(code)
     changed = copy.deepcopy(tree)
     if role == "model":
         drop_state(changed, found, omitted.state)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from ..core import syntax
 from ..core.private_text import MANY_NUMBERS, may_be_private
 
 NAME = re.compile(r"(--?)?[A-Za-z_][\w.-]{0,39}")
@@ -133,7 +134,7 @@ def strings_in(nodes: list[ast.AST]) -> list[str]:
 
 def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] = ()) -> Survey:
     """`sources` are by file name. `roots` are definitions that something outside them uses."""
-    trees = {name: ast.parse(code) for name, code in sources.items()}
+    trees = {name: syntax.parse(code) for name, code in sources.items()}
     everything = [statement for tree in trees.values() for statement in tree.body]
     used = everything
     in_state: set[ast.AST] = set()

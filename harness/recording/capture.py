@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core import syntax
 from ..core.failures import Refusal
 from ..core.flags import Settings
 from ..core.jobs import ProgramSpec
@@ -33,7 +34,7 @@ def main_catalog() -> Catalog:
     namespace = vars(sys.modules["__main__"])
     try:
         with tokenize.open(namespace["__file__"]) as file:
-            return Catalog(ast.parse(file.read()), namespace)
+            return Catalog(syntax.parse(file.read()), namespace)
     except (KeyError, OSError, SyntaxError):
         return Catalog(ast.Module([], []), namespace)
 

@@ -11,6 +11,7 @@ import typing
 
 import torch
 
+from ..core import syntax
 from ..core.failures import Refusal
 from .catalog import Definition, global_names
 from .rewrite import first_line
@@ -65,7 +66,7 @@ def define_with_closure(
 def transform(writer: BaseWriter, value: object, hint: str) -> str:
     _, text, used = writer.catalog.transforms[id(value)]
     given = {name: writer.write(used[name], name) for name in models_first(list(used), used)}
-    made = writer.source.text(ast.parse(text, mode="eval"))
+    made = writer.source.text(syntax.parse_expression(text))
     if renamed := {name: text for name, text in given.items() if name != text}:
         made = f"(lambda {', '.join(renamed)}: {made})({', '.join(renamed.values())})"
     name = writer.remember(value, writer.source.new_name(hint, value))

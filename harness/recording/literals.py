@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core import syntax
 from ..numerics.tensors import bitwise_equal
 
 ALWAYS_LITERAL = 16
@@ -36,9 +37,7 @@ def sizes(tensor: torch.Tensor) -> str:
 
 
 def with_method(expression: str, call: str) -> str:
-    binds_tightly = isinstance(
-        ast.parse(expression, mode="eval").body, (ast.Call, ast.Name, ast.Subscript, ast.Attribute)
-    )
+    binds_tightly = isinstance(syntax.parse_expression(expression), (ast.Call, ast.Name, ast.Subscript, ast.Attribute))
     return f"{expression}.{call}" if binds_tightly else f"({expression}).{call}"
 
 

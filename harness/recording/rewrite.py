@@ -6,6 +6,8 @@ import ast
 import re
 from typing import Any
 
+from ..core import syntax
+
 CUDA = re.compile(r"cuda(:\d+)?")
 PLACED = re.compile(r"torch\.(device|Generator)")
 LAMBDA_LINES = 1_000_000
@@ -40,7 +42,7 @@ class ReplaceCuda(ast.NodeTransformer):
         self.device = device
 
     def stand_in(self, node: ast.expr) -> ast.expr:
-        expression = ast.parse(self.device, mode="eval").body
+        expression = syntax.parse_expression(self.device)
         for part in ast.walk(expression):
             ast.copy_location(part, node)
         return expression
@@ -68,7 +70,7 @@ class ReplaceCuda(ast.NodeTransformer):
         self.generic_visit(node)
         name = ast.unparse(node.func)
         if name.endswith("cuda.amp.autocast"):
-            node.func = ast.parse("torch.autocast", mode="eval").body
+            node.func = syntax.parse_expression("torch.autocast")
             if node.args:
                 node.keywords.append(ast.keyword("enabled", node.args[0]))
             node.args = [self.stand_in(node)]
@@ -79,7 +81,7 @@ class ReplaceCuda(ast.NodeTransformer):
         autocasts = name.endswith("autocast") and len(node.args) < 2 and self.device in ast.unparse(node)
         if autocasts and not any(keyword.arg in ("dtype", None) for keyword in node.keywords):
             half = "__import__('torch').float16" if "(" in self.device else "torch.float16"  # The CPU's is bfloat16.
-            node.keywords.append(ast.keyword("dtype", ast.parse(half, mode="eval").body))
+            node.keywords.append(ast.keyword("dtype", syntax.parse_expression(half)))
         return node
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core import syntax
 from ..core.evidence import Stage
 from ..core.failures import Refusal, describe_error, in_words
 from ..core.files import write_atomically
@@ -179,7 +180,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     torch_private.before_saving(writes.assist(context).before_writing).start()
     if not context.gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Enough to learn the arguments of any kernels of its own.
-    tree = ast.parse(script.text, script.path)
+    tree = syntax.parse(script.text, script.path)
     rewrite.number_lambdas(tree)
     args = script.args if context.gpu else without_gpu.on_cpu(script.args)
     namespace = main.become_main(script, args)
@@ -194,7 +195,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
         return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)  # type: ignore[call-overload,no-any-return]
 
     vars(builtins)["__cuda__"] = recorder.cuda
-    without_gpu.rewrite_imports(lambda text, path: compiled(device.visit(ast.parse(text, path)), path))
+    without_gpu.rewrite_imports(lambda text, path: compiled(device.visit(syntax.parse(text, path)), path))
     code = compiled(rewrite.ForRecording().visit(device.visit(copy.deepcopy(tree))), script.path)
     recorder.install()
     with contextlib.suppress(ImportError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import linecache
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core import syntax
 from ..core.failures import Refusal
 from ..core.files import is_users
 from ..core.jobs import RecordSubmodules
@@ -42,7 +42,7 @@ class PartRecorder:
 
     def __init__(self, module: torch.nn.Module) -> None:
         namespace = namespace_of(module)
-        tree = ast.parse("".join(linecache.getlines(namespace["__file__"])))
+        tree = syntax.parse("".join(linecache.getlines(namespace["__file__"])))
         self.name = type(module).__name__
         self.recording = Recording(Catalog(tree, namespace), module, {})
         self.call: StoredCall | None = None

@@ -8,6 +8,7 @@ import warnings
 
 from markdown_it import MarkdownIt
 
+from ..core import syntax
 from ..errors import InputError
 
 COMPILES = re.compile(r"\bcompile\b|_dynamo\.optimize|compile_fx|aot\w*_compile|run_repro")
@@ -25,7 +26,7 @@ def parse(code: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(code)
+            return syntax.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -44,7 +45,7 @@ def longest_program(lines: list[str]) -> list[str]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                body = ast.parse(tidy("\n".join(lines))).body
+                body = syntax.parse(tidy("\n".join(lines))).body
         except SyntaxError as error:
             lines = lines[: min(error.lineno or 0, len(lines)) - 1]
             continue
@@ -110,7 +111,7 @@ def candidates(text: str) -> list[str]:
         found = [
             complete(blocks, index)
             for index, block in enumerate(blocks)
-            if COMPILES.search(ast.unparse(ast.parse(block)))
+            if COMPILES.search(ast.unparse(syntax.parse(block)))
         ]
         if found:
             return [code for code, _ in sorted(found, key=lambda entry: entry[1])]

@@ -9,6 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ..config import names
 from ..config.bundle import check_syntax, read_python
+from ..core import syntax
 from ..errors import InputError
 from ..files import read_text
 from . import notebooks
@@ -47,5 +48,5 @@ def declared_requirements(text: str, name: str) -> list[str]:
 
 def compiles_on(text: str) -> int | None:
     """The first line on which a way into the compiler stands."""
-    nodes = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute | ast.Name))
+    nodes = (node for node in ast.walk(syntax.parse(text)) if isinstance(node, ast.Attribute | ast.Name))
     return min((node.lineno for node in nodes if ENTRY_POINTS.search(ast.unparse(node))), default=None)

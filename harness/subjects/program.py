@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..core import devices, flags
+from ..core import devices, flags, syntax
 from ..core.failures import Refusal
 from ..core.files import decode_python
 from ..core.jobs import ProgramSpec
@@ -69,7 +69,7 @@ def until_replayed(calls: list[StoredCall]) -> list[StoredCall]:
 
 def with_device(source: str, path: str, device: str) -> types.CodeType:
     """DEVICE is the cell's from the start, since decorators and registrations read it as the file runs."""
-    tree = ast.parse(source, path)
+    tree = syntax.parse(source, path)
     for node in tree.body:
         if assigns_to(node, "DEVICE"):
             for part in ast.walk(node):

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
-from ..core import devices, flags, protocol
+from ..core import devices, flags, protocol, syntax
 from ..core.failures import OWN_FRAMES, describe_error
 from ..core.files import PACKAGE, is_users, write_atomically
 from ..core.jobs import Moment, Tally, WatchScript
@@ -75,7 +75,7 @@ class Process:
         os.pwrite(self.file, json.dumps(to_json(self.moment)).encode().ljust(MOMENT_SIZE), 0)
 
     def compile(self, text: str, path: str) -> types.CodeType:
-        tree = ast.parse(text, path)
+        tree = syntax.parse(text, path)
         if self.on_cpu and without_gpu.MENTIONS_GPU.search(text):
             before = ast.dump(tree)
             pretend = self.job.script.pretend_gpu

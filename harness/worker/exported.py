@@ -9,6 +9,7 @@ import traceback
 import types
 from pathlib import Path
 
+from ..core import syntax
 from ..core.jobs import RunScript, TryScript
 from ..core.protocol import Context
 
@@ -38,7 +39,7 @@ def status_over_seeds(job: TryScript) -> int:
     """Definitions run only once, so that further seeds need no new compile."""
     import torch
 
-    tree = ast.parse(Path(job.path).read_text(encoding="utf-8"))
+    tree = syntax.parse(Path(job.path).read_text(encoding="utf-8"))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = job.path
     torch.manual_seed(job.first_seed)
