@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import Result, Watch, assert_agrees, capture, check, watch
+    from .api import Result, Vary, Watch, assert_agrees, capture, check, watch
 
 __version__ = "0.1.0"
-__all__ = ["Result", "Watch", "assert_agrees", "capture", "check", "watch"]
+__all__ = ["Result", "Vary", "Watch", "assert_agrees", "capture", "check", "watch"]
 
 if not TYPE_CHECKING:
 

@@ -70,7 +70,8 @@ class Watching:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Hook:
-        from .api import routing, watch  # Only now, since a conftest.py may set variables that torch reads.
+        from .api import watch  # Only now, since a conftest.py may set variables that torch reads.
+        from .watching import routing
 
         if self.seen is None:  # Finding the compiled functions takes a while, so it is done once.
             self.stack.enter_context(routing.diversion)

@@ -212,7 +212,7 @@ def test_only_a_failure_gets_a_title_and_a_bug_form(tmp_path, verdict):
     text = render_issue(subject(), [record(verdict, resolution=0.002)], Store(tmp_path), tmp_path)
     form = [words in text for words in ("Suggested title", "Describe the bug", "Error logs", "your own words")]
     assert form == [verdict == "diverges"] * 4
-    assert ("would have detected a relative error of 0.2%" in text and "--trials 20" in text) == (verdict == "rounding")
+    assert ("would have detected a relative error of 0.2%" in text and "--vary" in text) == (verdict == "rounding")
 
 
 def test_a_long_training_run_gets_a_short_table_with_the_first_step_outside_the_band(tmp_path):

@@ -3,6 +3,7 @@
 from ..recording.capture import capture
 from .checking import assert_agrees, check
 from .result import Result
+from .varying import Vary
 from .watching import Watch, watch
 
-__all__ = ["Result", "Watch", "assert_agrees", "capture", "check", "watch"]
+__all__ = ["Result", "Vary", "Watch", "assert_agrees", "capture", "check", "watch"]

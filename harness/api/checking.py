@@ -5,32 +5,26 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from .. import torch_private
-from ..comparison import Request, examine
-from ..core import flags
 from ..core.evidence import Evidence, Stage
 from ..core.failures import Refusal, describe_error
-from ..subjects.candidate import Candidate
 from ..subjects.modes import for_judging, in_modes, read_modes, with_gradients
-from ..torch_private.compiled_functions import compile_arguments, compiles, context_of, has_own_generator
 from ..torch_private.entry_points import name_of
 from ..torch_private.own_kernels import is_interpreting, repaired_interpreter
-from ..watching.aside import Side, on_side, silenced, unnoticed
-from ..watching.call_case import CallCase, case_of_call
-from ..watching.compiling import CompileAfresh, CompileArguments
-from . import routing
+from ..varying.attempts import AttemptLog
+from ..watching import routing
+from ..watching.aside import Side, on_side, unnoticed
+from ..watching.compiling import CompileArguments
+from .checked_call import CheckedCall, compiled_with
 from .onnx_session import SessionCaller, is_session
 from .result import Result, result_of
-from .rewrites import against_rewrite
-from .saving import BEYOND_BUNDLES, KeptCall
+from .varying import Vary, progress, require_arguments, variation_of
 
 T = TypeVar("T")
-C = TypeVar("C", bound=CallCase)
 
 
 def kind(value: object) -> str:
@@ -69,12 +63,6 @@ def validate_options(options: CompileArguments, candidate: object) -> None:
         raise TypeError(f"torch.compile refuses these options: {error}") from error
 
 
-def compiled_with(value: object) -> CompileArguments | None:
-    """The arguments with which it has been compiled already, if it has."""
-    parts = torch_private.compiled_parts(value) if isinstance(value, torch.nn.Module) else [value]
-    return next((compile_arguments(context) for context in map(context_of, parts) if compiles(context)), None)
-
-
 def with_gradient(value: object) -> object:
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.detach().clone().requires_grad_()
@@ -91,25 +79,6 @@ def with_something_to_differentiate(program: object, arguments: T) -> T:
     return changed
 
 
-def compile_candidate(arguments: CompileArguments) -> CompileAfresh:
-    is_inductor = flags.uses_inductor(arguments)
-    context = context_of(torch.compile(lambda: None, **arguments))
-    return CompileAfresh(arguments, is_inductor, is_inductor and bool(context) and has_own_generator(context))
-
-
-def examine_call(case: C, candidate: Candidate[C]) -> Evidence:
-    """What each side prints is shown once."""
-    if case.seeded_backward and not case.first.error and "gradient" not in case.first.roles.values():
-        return Evidence(refused="backward=True, but no result has a gradient that both sides can give")
-    with contextlib.ExitStack() as stack:
-
-        def enter(stage: Stage) -> None:
-            if stage is Stage.JUDGE:
-                stack.enter_context(silenced())
-
-        return replace(examine(case, candidate, Request(enter=enter)), interpreted=is_interpreting() or None)
-
-
 @contextlib.contextmanager
 def judging_here() -> Iterator[None]:
     """In the caller's own thread, as CUDA graphs need."""
@@ -120,17 +89,6 @@ def judging_here() -> Iterator[None]:
         yield
 
 
-def call_to_save(case: CallCase | None, arguments: CompileArguments | None) -> KeptCall | str:
-    """Or why there is none."""
-    if case is None:
-        return "the call could not be copied"
-    if case.snapshot.tangents:
-        return BEYOND_BUNDLES
-    if arguments is None:
-        return "a bundle sets eager against torch.compile, so it cannot hold another candidate"
-    return KeptCall(case, case.seeded_backward, arguments)
-
-
 def check(
     program: Callable[..., object],
     args: Sequence[Any] = (),
@@ -138,43 +96,42 @@ def check(
     *,
     candidate: object = None,
     backward: bool = False,
+    vary: bool | Vary = False,
     **compile_options: object,
 ) -> Result:
     """Judge `candidate(*args, **kwargs)` against the program in eager. Both run on copies.
 
     `candidate` is any callable or ONNX Runtime session; by default `torch.compile(program, **compile_options)`.
-    With `backward`, gradients are judged too.
+    With `backward`, gradients are judged too. With `vary`, so are generated inputs, and the worst verdict counts.
     """
     validate_call(program, args, kwargs, candidate, backward)
     validate_options(compile_options, candidate)
+    variation = variation_of(vary)
     options = compile_options or compiled_with(program) or {}
     program = torch_private.unwrapped(program)
     inputs = tuple(args), dict(kwargs or {})
     if backward:
         inputs = with_something_to_differentiate(program, inputs)
     modes = with_gradients(read_modes()) if backward else read_modes()
+    call = {"args": inputs[0], "kwargs": inputs[1]}
+    if variation:
+        require_arguments(call, program, variation)
 
-    saved_options: CompileArguments | None = options  # With which a bundle would repeat it.
     place = f"torch.compile of {name_of(program)}"
     if candidate is not None:
-        saved_options = compiled_with(candidate) if torch_private.unwrapped(candidate) is program else None
         place = f"{name_of(candidate)} against {name_of(program)}"
         candidate = candidate if callable(candidate) else SessionCaller(candidate, program)
 
-    case = None
-    with routing.judging, routing.diversion, on_side(Side.COMPILED):
+    checked = CheckedCall(program, candidate, call, modes, backward, options, AttemptLog(None))
+    with routing.judging, routing.diversion, on_side(Side.COMPILED), progress(place, checked.log):
         try:
             with judging_here():
-                case = case_of_call(program, *inputs, modes, backward)
-                if candidate is None:
-                    evidence = examine_call(case, compile_candidate(options))
-                else:
-                    evidence = examine_call(*against_rewrite(case, candidate))
+                evidence = checked.examine(variation)
         except Refusal as refusal:
             evidence = Evidence(cannot_judge=f"the call cannot be judged: {refusal}")
         except Exception as error:
             evidence = Evidence(Stage.JUDGE, failure=describe_error(error))
-        return result_of(evidence, f"{place}, on torch {torch.__version__}", call_to_save(case, saved_options))
+        return result_of(evidence, f"{place}, on torch {torch.__version__}", checked.kept)
 
 
 def assert_agrees(
@@ -184,11 +141,12 @@ def assert_agrees(
     *,
     candidate: object = None,
     backward: bool = False,
+    vary: bool | Vary = False,
     **compile_options: object,
 ) -> Result:
     """`check`, raising AssertionError unless the verdict is a pass. The error's `result` is the Result."""
     __tracebackhide__ = True
-    result = check(program, args, kwargs, candidate=candidate, backward=backward, **compile_options)
+    result = check(program, args, kwargs, candidate=candidate, backward=backward, vary=vary, **compile_options)
     if not result:
         error = AssertionError(str(result))
         error.result = result  # type: ignore[attr-defined]

@@ -10,6 +10,8 @@ from pathlib import Path
 from ..core import words
 from ..core.evidence import Evidence
 from ..core.judge import judge
+from ..core.serial import Json
+from ..core.variants import variants_to_json
 from ..core.verdict import CLEAN, FAILING, Severity, Verdict
 from .saving import KeptCall
 from .self_check import failed_checks
@@ -31,6 +33,7 @@ class Result:
     resolution: float | None = None
     severity: Severity | None = None
     place: str = ""
+    variants: Json | None = field(default=None, compare=False)  # As a cell's, where the input was varied.
     _call: KeptCall | str = field(default="the call could not be copied", compare=False)  # Or why it is not kept.
 
     def __bool__(self) -> bool:
@@ -63,4 +66,5 @@ def result_of(evidence: Evidence, place: str, call: KeptCall | str) -> Result:
     if evidence.comparison and evidence.comparison.replays:
         evidence = replace(evidence, failed_checks=failed_checks())
     found = judge(evidence)
-    return Result(found.verdict, found.reason, found.resolution, found.severity, place, call)
+    variants = variants_to_json(evidence.variants, lambda bundle: None) if evidence.variants else None
+    return Result(found.verdict, found.reason, found.resolution, found.severity, place, variants, call)

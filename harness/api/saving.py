@@ -15,6 +15,7 @@ from .. import torch_private
 from ..core import syntax
 from ..core.failures import Refusal, in_words
 from ..core.files import is_users
+from ..core.flags import Settings
 from ..recording import global_settings
 from ..recording.capture import write_checked
 from ..recording.catalog import Catalog
@@ -22,10 +23,11 @@ from ..recording.exported import ExportRecording
 from ..recording.recording import Recording
 from ..subjects.modes import for_judging, in_modes
 from ..torch_private.entry_points import name_of
+from ..watching import routing
 from ..watching.aside import Side, on_side, silenced, unnoticed
 from ..watching.call_case import CallCase
-from ..watching.snapshot import Snapshot
-from . import routing
+from ..watching.repeated import Call
+from ..watching.snapshot import CallObjects, Snapshot
 
 BEYOND_BUNDLES = "a bundle holds no forward-mode or higher-order derivatives; give `repromatrix run` a script"
 TORCHS_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs")
@@ -53,14 +55,18 @@ def catalog_of(snapshot: Snapshot, backend: object) -> Catalog:
 
 
 class KeptCall:
-    def __init__(self, case: CallCase, backward: bool, arguments: dict[str, Any]) -> None:
+    def __init__(self, snapshot: Snapshot, case: CallCase, backward: bool, arguments: dict[str, Any]) -> None:
         """Made while the call's settings are still in force."""
-        self.snapshot = case.snapshot
+        self.snapshot = snapshot
         self.modes = case.modes
         self.random = case.random
         self.backward = backward
         changed = global_settings.changed_since(global_settings.defaults())
         self.settings = global_settings.with_arguments(changed, arguments, TORCHS_BACKENDS)
+
+    def parts_of(self, copy: CallObjects) -> tuple[object, list[Call], Settings]:
+        """The program, its calls and its settings."""
+        return copy.target, [(copy.args, copy.kwargs)], self.settings
 
     def save(self, path: Path) -> None:
         """From its source if that can be quoted, since only that shows dynamo's bugs. Otherwise as a trace."""
@@ -81,21 +87,30 @@ class KeptCall:
             problems += [f"{route}, it gives another {differing[0]} in eager"]
         raise RuntimeError(f"no bundle can be saved: {'; '.join(problems)}")
 
+    def recording_of(self, target: Any, settings: Settings, traced: bool) -> Recording | ExportRecording:
+        if not traced:
+            return Recording(catalog_of(self.snapshot, settings.get("backend")), target, settings)
+        if unwritten := [key for key, value in settings.items() if not global_settings.is_plain_data(value)]:
+            raise Refusal(f"its own {unwritten[0]} cannot be written")
+        return ExportRecording(target if isinstance(target, torch.nn.Module) else Function(target), settings)
+
     def write(self, path: Path, traced: bool) -> list[str]:
-        recording: Recording | ExportRecording
-        with in_modes(for_judging(self.modes)), self.snapshot.copy() as call:
-            target = torch_private.called_module(call.target)
-            if not traced:
-                recording = Recording(catalog_of(self.snapshot, self.settings.get("backend")), target, self.settings)
-            elif unwritten := [key for key, value in self.settings.items() if not global_settings.is_plain_data(value)]:
-                raise Refusal(f"its own {unwritten[0]} cannot be written")
-            else:
-                recording = ExportRecording(
-                    target if isinstance(target, torch.nn.Module) else Function(target), self.settings
-                )
+        with in_modes(for_judging(self.modes)), self.snapshot.copy() as copy:
+            program, calls, settings = self.parts_of(copy)
+            target = torch_private.called_module(program)
+            recording = self.recording_of(target, settings, traced)
             self.random.restore()
             with in_modes(self.modes):
-                stored = recording.before(call.args, call.kwargs)
-                assert stored is not None
-                recording.after(stored, target(*call.args, **call.kwargs))
+                for args, kwargs in calls:
+                    stored = recording.before(args, kwargs)
+                    assert stored is not None
+                    recording.after(stored, target(*args, **kwargs))
             return write_checked(recording, path, f"{name_of(target)}, saved by repromatrix.", self.backward)
+
+
+class KeptSides(KeptCall):
+    """Its snapshot is one of `LiveSides`, which may have several calls and a hand-written candidate."""
+
+    def parts_of(self, copy: CallObjects) -> tuple[object, list[Call], Settings]:
+        program, *candidate = copy.target
+        return program, copy.args, {**self.settings, "candidate": candidate[0]} if candidate else self.settings

@@ -13,7 +13,7 @@ from ..core.verdict import Verdict
 from ..subjects.modes import read_modes
 from ..watching.aside import aside
 from ..watching.call_case import case_of_call
-from .rewrites import against_rewrite
+from ..watching.rewrites import against_rewrite
 
 
 def net(x: torch.Tensor, factor: float = 1.0) -> torch.Tensor:

@@ -17,13 +17,13 @@ from ..subjects.modes import Modes, read_modes
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import CompiledObject
+from ..watching import routing
 from ..watching.aside import Side, aside, on_side, silenced, this_thread, unnoticed
 from ..watching.call_case import ProgramRaised, generators
 from ..watching.compiling import blames_toolchain
 from ..watching.gradients import BackwardPass, BackwardTap
 from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
-from . import routing
 from .result import Result, result_of
 from .saving import BEYOND_BUNDLES, KeptCall
 
@@ -143,7 +143,7 @@ class WatchedCall:
             return replace(result, _call=BEYOND_BUNDLES)
         has_gradients = is_backward or any(fault.role == "gradient" for fault in evidence.faults)
         arguments = compiled_functions.compile_arguments(self.function.context)
-        return replace(result, _call=KeptCall(live.case, has_gradients, arguments))
+        return replace(result, _call=KeptCall(live.case.snapshot, live.case, has_gradients, arguments))
 
     def conclude(self, live: LiveCall, work: Callable[[], Evidence | None], is_backward: bool = False) -> None:
         def judged() -> tuple[Evidence, Result] | None:

@@ -15,11 +15,11 @@ from typing import Any
 from ..core.verdict import FAILING
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import name_of
+from ..watching import routing
 from ..watching.compiling import Recompiles
 from ..watching.live_call import LiveOptions
 from ..watching.snapshot import Snapshot
 from ..watching.watcher import users_line
-from . import routing
 from .result import Result, free_folder
 from .watched_call import WatchedCall
 

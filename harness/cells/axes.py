@@ -9,7 +9,8 @@ from ..config.bundle import Bundle
 from ..config.document import Document, Location
 from ..config.matrix import Matrix, Overrides
 from ..config.schema import Axes, ReleaseEntry
-from ..core.flags import Settings
+from ..core.devices import INTERPRETER
+from ..core.flags import Settings, is_hand_written
 from ..environments.patch_file import Patch
 from ..environments.releases import Release
 from ..errors import InputError, suggest
@@ -92,6 +93,12 @@ class AxisChooser:
                 chosen[spelled] = known[spelled]
         return chosen
 
+    def devices(self, bundle: Bundle) -> Sequence[str]:
+        """A kernel is meant for the GPU where there is one. On the CPU, only the interpreter can run a Triton one."""
+        present = self.present[-1:] if is_hand_written(bundle.meta.settings) else self.present
+        devices = self.overrides.devices or bundle.meta.matrix.devices or self.matrix.file.devices or present
+        return [INTERPRETER if device == "cpu" and bundle.has_triton_candidate else device for device in devices]
+
     def check_exclusions(self, axes: Axes, written: Document, location: Location, sets: set[str]) -> None:
         """A misspelt name would silently exclude nothing."""
         envs = {entry.name for entry in (*(axes.torch or ()), *(self.matrix.file.torch or ()))} | {"nightly"}
@@ -121,7 +128,7 @@ class AxisChooser:
         for bundle in bundles:
             own = bundle.meta.matrix
             self.check_exclusions(own, bundle.document, ("matrix", "exclude"), sets)
-            devices = self.overrides.devices or own.devices or file.devices or self.present
+            devices = self.devices(bundle)
             dtypes = self.overrides.dtypes or own.dtypes or file.dtypes or ["native"]
             exclude = [*file.exclude, *own.exclude]
             found.append(

@@ -11,6 +11,7 @@ from ..config.flags import overlay
 from ..config.schema import Filter
 from ..core import devices
 from ..core.flags import Settings
+from ..core.variants import Variation
 from ..environments.releases import Release
 from ..privacy.concealing import public_argument
 
@@ -38,6 +39,7 @@ class Cell:
     dtype: str
     flags: str
     flag_set: Settings
+    variation: Variation | None = None
 
     @property
     def repro(self) -> str:

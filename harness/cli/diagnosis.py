@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -9,13 +10,7 @@ from ..console import printable
 from . import options
 from .releases import search_range
 
-budget = click.option(
-    "--budget",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    default=600,
-    metavar="S",
-    help="Seconds for shrinking. Default: 600.",
-)
+SHRINKING_SECONDS = 600
 
 
 @click.command()
@@ -38,7 +33,13 @@ def explain(repro: str, as_json: bool, **shared: object) -> None:
 @click.command()
 @click.argument("repro")
 @click.option("--to", type=options.PATH, required=True, metavar="DIR", help="Where the smaller bundle goes.")
-@budget
+@click.option(
+    "--budget",
+    type=options.SECONDS,
+    default=SHRINKING_SECONDS,
+    metavar="S",
+    help="Seconds for shrinking. Default: 600.",
+)
 @options.everything
 @options.as_json
 def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: object) -> None:
@@ -68,11 +69,10 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: objec
 @click.argument("repro")
 @search_range
 @click.option("--no-bisect", is_flag=True, help="Do not look at other releases, each of which may need installing.")
-@budget
+@click.option("--budget", type=options.SECONDS, metavar="S", help="Seconds for shrinking (600), and for variants (60).")
+@options.varying
 @options.everything
-def triage(
-    repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, budget: float, **shared: object
-) -> int:
+def triage(repro: str, first: str | None, last: str | None, fast: bool, no_bisect: bool, **shared: Any) -> int:
     """Find the verdict, the releases that have the bug, a minimal script and the cause, and write issue.md.
 
     The report is written after each step, and after Ctrl-C the same command goes on from there. Exits as `run` does.
@@ -86,6 +86,7 @@ def triage(
         order = [] if stays else releases.bisect_range(planner, first, last)
         if last and not planner.overrides.releases:
             planner = replace(planner, releases=order[-1:])
+        budget = shared["budget"] or SHRINKING_SECONDS
         done, texts = Triage(planner.runner, choosing.one_repro(planner, repro), order, fast, budget).run()
     click.echo(printable("\n".join(texts)))
     return done.status

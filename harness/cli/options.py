@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,11 +93,20 @@ running = combine(
     index,
     disk_budget,
 )
+varying = combine(
+    click.option("--vary/--no-vary", default=None, help="Also judge generated inputs. Default: only for kernel files."),
+    click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the generated inputs."),
+    several("--pin", "NAME", "An argument that is not to be varied."),
+    several("--bound", "NAME=LOW:HIGH", "Keep an argument's generated values within these."),
+)
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
+budget = click.option("--budget", type=SECONDS, metavar="S", help="Seconds for each cell's variants. Default: 60.")
 everything = combine(releases, axes, results, running)
 
 
 def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
     """Takes the shared options from among a command's own."""
+    from ..cells.variation import VaryOptions
     from ..core.evidence import Tolerance
     from ..hosts.execution.runner import RunOptions
     from ..workflows.planning import Options, open_planner
@@ -105,7 +115,8 @@ def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
     atol = given.get("atol")
     tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
     shared = Options(**{name: value for name, value in given.items() if name in Options.__dataclass_fields__})
-    return open_planner(shared, RunOptions(given.get("trials", 0), tolerance, given.get("force", False)))
+    varying = VaryOptions(**{name: given[name] for name in VaryOptions.__dataclass_fields__ if name in given})
+    return open_planner(replace(shared, varying=varying), RunOptions(tolerance, given.get("force", False)))
 
 
 def emit(as_json: bool, data: Callable[[], Mapping[str, object]], text: Callable[[], str]) -> None:

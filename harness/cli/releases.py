@@ -43,6 +43,8 @@ def bisect(repro: str, first: str | None, last: str | None, fast: bool, as_json:
 @click.command()
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
 @options.several("--since", "V", "An older release that shows the bug. Default: what repro.yaml says.")
+@options.varying
+@options.budget
 @options.everything
 @options.junit
 @options.as_json

@@ -22,6 +22,8 @@ def shard_number(context: click.Context, parameter: click.Parameter, value: str 
 @options.everything
 @click.option("-k", "--select", multiple=True, metavar="GLOB", help="Only cells whose id matches.")
 @click.option("--list", "list_only", is_flag=True, help="Print the cells' ids; install and run nothing.")
+@options.varying
+@options.budget
 @click.option("--trials", type=click.IntRange(0), default=0, metavar="N", help="Repeat each cell on N fresh inputs.")
 @click.option("--rtol", type=click.FloatRange(0, 1e30), help="Add a column for your own tolerance.")
 @click.option("--atol", type=click.FloatRange(0, 1e30), help="Likewise.")

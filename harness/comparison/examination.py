@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from ..core import policy
-from ..core.evidence import Comparison, Evidence, Stage
+from ..core.evidence import Comparison, Evidence, Mismatch, Output, Stage
 from ..numerics.compare import CompareOptions, compare
 from ..numerics.observe import Observation
 from ..subjects.candidate import Candidate
@@ -18,6 +18,7 @@ from .randomness import with_random_numbers
 from .request import Request
 from .rewrites import with_accuracy
 from .sides import describe_eager, is_training, run_candidate
+from .symptoms import with_symptoms
 
 
 def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:
@@ -39,7 +40,7 @@ def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:
     evidence = replace(
         evidence, stage=Stage.DONE, eager=describe_eager(case, candidate, request), comparison=comparison
     )
-    return with_further_evidence(evidence, case, candidate, compiled, request)
+    return evidence if compiled.overrun else with_further_evidence(evidence, case, candidate, compiled, request)
 
 
 def with_further_evidence(
@@ -55,11 +56,14 @@ def with_further_evidence(
     if case.first.random:
         evidence = with_random_numbers(evidence, case, candidate, compiled, request)
     if candidate.is_rewrite and evidence.faults and not evidence.generator:
-        evidence = with_accuracy(evidence, case, candidate, compiled)
+        evidence = with_symptoms(with_accuracy(evidence, case, candidate, compiled), case.first, compiled)
     return evidence
 
 
 def compare_results(case: C, candidate: Candidate[C], compiled: Observation, request: Request) -> Comparison:
+    if compiled.overrun:  # Its values then rest on what happened to lie in that memory.
+        mismatch = Mismatch("memory", "", compiled.overrun)
+        return Comparison.of_faults([Output.of_mismatch(0, "out", "output", mismatch)])
     options = CompareOptions(
         listed=None if candidate.is_rewrite else request.listed,  # Its accuracy is that of the worst of all results.
         tolerance=request.tolerance,

@@ -21,6 +21,9 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
     if None in accuracies:
         return evidence
     least_accurate = max(filter(None, accuracies), key=lambda accuracy: accuracy.factor)
+    # Interpreted kernels are slow to repeat, and beyond that factor the replays could change only the wording.
+    if results.ran_kernels and least_accurate.factor > policy.LESS_ACCURATE_FACTOR:
+        return replace(evidence, rewrite=least_accurate)
     reversed_case = candidate.as_case(results)
     own = explained_by_own_rounding(reversed_case, case.first) if reversed_case else None
     if own is None:

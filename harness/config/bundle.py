@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import os
 import zipfile
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import yaml
 
 from ..core import syntax
 from ..core.files import decode_python, write_atomically
+from ..core.flags import is_hand_written
 from ..core.jobs import ScriptSpec
 from ..core.python_names import PythonNames
 from ..errors import InputError, NoAnswer
@@ -50,6 +52,7 @@ class Bundle:
     document: Document = field(compare=False, repr=False)
     script: Script | None = None
     is_part: bool = False  # A further compiled object of a script, whose first repro speaks for the whole.
+    origin: "Bundle | None" = None  # The repro that this is a variant of, and whose report gets its findings.
 
     @property
     def is_script_only(self) -> bool:
@@ -63,6 +66,11 @@ class Bundle:
                 "`verify` take the script as it is. For a bundle, write model.py and input.pt (docs/bundles.md), or "
                 "use repromatrix.capture in the program."
             )
+
+    @functools.cached_property
+    def has_triton_candidate(self) -> bool:
+        sources = sources_of(self).values() if is_hand_written(self.meta.settings) else ()
+        return any(PythonNames(code).uses("triton") for code in sources)
 
     def stores_floats(self) -> bool:
         """Whether its files visibly hold something to cast. Only their pickle's text is looked at."""

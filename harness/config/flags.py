@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.files import modules_in
-from ..core.flags import Settings
+from ..core.flags import HAND_WRITTEN, Settings
 from ..core.serial import from_json
 from ..errors import suggest
 from . import names
@@ -146,7 +146,7 @@ def own_value(key: str, value: object) -> object:
         "env": lambda: variables(value),
         "mode": lambda: choice(key, value or "default", MODES),
         "backend": lambda: choice(key, value, table().backends),
-        "candidate": lambda: choice(key, value, modules_in("subjects/candidates")),
+        "candidate": lambda: choice(key, value, [*modules_in("subjects/candidates"), HAND_WRITTEN]),
         "threads": lambda: thread_count(value),
         "autocast": lambda: autocast_type(value),
         "dynamic": lambda: None if spelling(value) == "None" else boolean(key, value),

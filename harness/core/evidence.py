@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Literal, Optional
 
 from .serial import FLAT, stored_as
+from .variants import Variants
 from .verdict import Verdict
 
 Role = Literal["output", "gradient", "input", "state"]
 Limit = Literal["time", "memory"]
 MismatchKind = Literal[
-    "shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph", "mode"
+    "shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph", "mode", "memory"
 ]
 AggregateTest = Literal["rms", "scale", "offset", "spread"]
 
@@ -384,12 +385,14 @@ class Evidence:
     wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
     generator: Optional[GeneratorTest] = None
     rewrite: Optional[Rewrite] = None
+    symptoms: Optional[list[str]] = None  # What a hand-written candidate was seen to do wrong, in sentences.
     losses: Optional[Losses] = None
     undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
     failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
     inconclusive_trial: Optional[int] = None  # Likewise.
+    variants: Optional[Variants] = None
     tolerance: Optional[Tolerance] = None
     place: Optional[str] = None  # Which of a script's calls this is about.
     script: Optional[ScriptRun] = None
@@ -420,6 +423,11 @@ class Evidence:
     def has_outcome(self) -> bool:
         """Whether anything was seen that has a verdict."""
         return bool(self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge)
+
+    @property
+    def is_of_variant(self) -> bool:
+        """Whether it comes from a generated input, and not from the given one."""
+        return bool(self.failing_trial or self.inconclusive_trial or (self.variants and self.variants.shown))
 
     @property
     def partly_eager(self) -> bool:

@@ -8,6 +8,7 @@ Settings = dict[str, Any]  # A flag set, with the user's own values.
 
 DEFAULT_CANDIDATE = "torch_compile"
 AOT_INDUCTOR = "aot_inductor"
+HAND_WRITTEN = "hand_written"  # The candidate is another program: the global CANDIDATE that build() sets.
 # torch.export takes only a module.
 AS_MODULE = 'type("Function", (torch.nn.Module,), {{"forward": lambda self, *args, **kwargs: {0}(*args, **kwargs)}})()'
 CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}
@@ -32,8 +33,12 @@ def compiler_options(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if not affects_eager(key) and key not in ARGUMENTS}
 
 
+def is_hand_written(settings: Settings) -> bool:
+    return settings.get("candidate") == HAND_WRITTEN
+
+
 def uses_inductor(settings: Settings) -> bool:
-    return bool(settings.get("backend", "inductor") == "inductor")
+    return settings.get("backend", "inductor") == "inductor" and not is_hand_written(settings)
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:

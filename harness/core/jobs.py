@@ -5,6 +5,7 @@ from typing import Generic, Literal, Optional, TypeVar
 
 from .evidence import Compilation, Evidence, Failure, Proof, Stage, Tolerance
 from .flags import Settings
+from .variants import Change, Variation
 from .verdict import Verdict
 
 A = TypeVar("A")
@@ -34,13 +35,37 @@ class ProgramSpec:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One line of the job's `attempts`. Each is written as it begins, and again with what became of it."""
+
+    change: Change
+    is_over: bool = False
+    evidence: Optional[Evidence] = None  # None where the reference does not define the result.
+
+
+@dataclass(frozen=True)
 class RunCell(Job[Evidence]):
+    """The input of its n-th failing variant is left in the job's folder, as variant<n>.pt."""
+
     program: ProgramSpec
-    trials: int = 0
+    variation: Optional[Variation] = None
     tolerance: Optional[Tolerance] = None
     listed: int = LISTED
     watch_code: bool = False  # Note which generated module each call runs. Never in a run whose verdict is kept.
     losses: bool = True  # Measure a training run's curves, which only a report needs.
+    # Where a variant has killed an earlier job: what that had done, and the seconds that it took.
+    earlier: list[Attempt] = field(default_factory=list)
+    spent: float = 0.0
+
+
+@dataclass(frozen=True)
+class ImportKernel(Job[list[str]]):
+    """Writes model.py and input.pt for a file in KernelBench's form. Answers with notes for the report."""
+
+    path: str
+    text: str
+    most_elements: int  # Of all its tensors together. With more, it is scaled down to the next figure.
+    target_elements: int
 
 
 @dataclass(frozen=True)

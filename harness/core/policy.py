@@ -136,6 +136,9 @@ FLIPPED_STEP_FACTOR = 3.0
 # Times the reference's error, or three bits: how much more a rewrite's own rounding may cost.
 LESS_ACCURATE_FACTOR = 8.0
 
+# A 16-bit sum of fewer terms is ordinary arithmetic, and is not named as an accumulator.
+FEWEST_ACCUMULATED = 4
+
 # Random programs.
 
 # Up to this many draws, every order of them is tried: 23 runs.

@@ -80,6 +80,7 @@ def mismatch(output: Output, found: Mismatch, run: EagerRun) -> str:
             f"{own_numbers}, the forward and backward passes do not use the same ones. The results change by "
             f"{found.compiled} of what the gradients predict, and in eager by {found.eager}."
         ),
+        "memory": f"The compiled program {found.compiled}.",
         "shape": f"The compiled {subject} has shape {found.compiled} and eager's has shape {found.eager}.",
         "dtype": f"The compiled {subject} has dtype {found.compiled} and eager's has dtype {found.eager}.",
     }

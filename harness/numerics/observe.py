@@ -42,6 +42,9 @@ class Observation:
     trains: bool = False  # Whether a call itself changes a parameter.
     has_marks: bool = False
     ran_kernels: bool = False
+    # Of a hand-written candidate: where it left a tensor, and the most terms that it added up in each 16-bit type.
+    overrun: str | None = None
+    narrow_sums: dict[str, int] = field(default_factory=dict)
 
     @property
     def stateful(self) -> bool:

@@ -20,9 +20,20 @@ REPLACED = "# Strings that may be private have been replaced, and state that no 
 CODE = ("traceback", "source", "kernel")
 PROSE = (
     *("reason", "message", "log", "unjudged", "unrecorded", "refused", "unavailable", "detail"),
-    *("problem", "replays", "reference", "failed_replays", "where", "settings", "text"),
+    *("problem", "replays", "reference", "failed_replays", "where", "settings", "text", "symptoms"),
 )
-VALUES = ("path", "other", "eager", "compiled", "unobserved", "break_reasons", "lacking")
+VALUES = (
+    "path",
+    "other",
+    "eager",
+    "compiled",
+    "unobserved",
+    "break_reasons",
+    "lacking",
+    "change",
+    "shown",
+    "condition",
+)
 FRAMES = re.compile(r'(?m)((?:^  File ".*\n(?:    .*\n)*)+)')
 # What a dying process itself prints, as against the program.
 LAST_WORDS = re.compile(

@@ -14,7 +14,7 @@ import torch
 
 from .. import torch_private
 from ..core.failures import Refusal
-from ..core.flags import Settings
+from ..core.flags import HAND_WRITTEN, Settings
 from ..core.jobs import Digests
 from ..core.python_names import PythonNames
 from ..core.script_words import CALLS_LEFT_OUT
@@ -94,6 +94,8 @@ class Recording(CallLog):
         self.target = target
         self.settings = {key: value for key, value in settings.items() if global_settings.is_plain_data(value)}
         self.callbacks = {key: value for key, value in settings.items() if key not in self.settings}
+        if "candidate" in self.callbacks:
+            self.settings["candidate"] = HAND_WRITTEN
         self.writer = Writer(catalog)
         self.entry = ""
         self.left: dict[str, Any] = {}  # The state as the last recorded call left it.
@@ -106,9 +108,9 @@ class Recording(CallLog):
         self.entry = writer.write(self.target, "net" if isinstance(self.target, torch.nn.Module) else "function")
         for key, value in self.callbacks.items():
             text = writer.write(value, key)
-            if key == "backend":
-                writer.source.statements.append(f"BACKEND = {text}")
-                writer.source.globals.append("BACKEND")
+            if key in ("backend", "candidate"):
+                writer.source.statements.append(f"{key.upper()} = {text}")
+                writer.source.globals.append(key.upper())
             else:
                 module, name = torch_private.config_owner(key)
                 writer.source.statements.append(f"{writer.source.module(module)}.{name} = {text}")

@@ -28,10 +28,12 @@ from ..core.protocol import Context
 from ..core.serial import to_json
 from ..file_view import writes
 from ..numerics.walk import tensor_slots, walk
+from ..subjects import without_gpu
 from ..subjects.device import seed_everything
+from ..subjects.replace_cuda import ReplaceCuda
 from ..torch_private import shortcuts
 from ..torch_private.interceptor import Function, Interceptor, Kind
-from . import global_settings, main, modules, rewrite, without_gpu
+from . import global_settings, main, modules, rewrite
 from .catalog import Catalog
 from .reads import ReadLog
 from .recording import Recording
@@ -187,9 +189,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     catalog = Catalog(tree, namespace)
     recorder = Recorder(catalog, context)
     catalog.placement.wants_cuda = args != script.args
-    device = (
-        rewrite.ReplaceCuda("__cuda__()") if context.gpu else without_gpu.WithoutGpu("__cuda__()", script.pretend_gpu)
-    )
+    device = ReplaceCuda("__cuda__()") if context.gpu else without_gpu.WithoutGpu("__cuda__()", script.pretend_gpu)
 
     def compiled(tree: ast.AST, path: str) -> types.CodeType:
         return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)  # type: ignore[call-overload,no-any-return]

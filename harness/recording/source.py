@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from ..core.failures import Refusal
+from ..subjects.replace_cuda import ReplaceCuda
 from .catalog import Catalog
-from .rewrite import ReplaceCuda
 
 # Where people know a name from, tried before the private module that defines it.
 PUBLIC_MODULES = {

@@ -27,8 +27,11 @@ def why_untestable(records: Sequence[Record]) -> str:
 
 
 class Prober:
-    def __init__(self, runner: Runner, combinations: Sequence[Cell], hold: bool = False) -> None:
-        """With `hold`, parents stay warm between probes, for the next repro."""
+    def __init__(
+        self, runner: Runner, combinations: Sequence[Cell], hold: bool = False, known: Sequence[Cell] = ()
+    ) -> None:
+        """With `hold`, parents stay warm between probes, for the next repro. `known` cells are taken as they are."""
+        self.known = {cell.id: cell for cell in known}
         self.runner = runner
         self.pool = runner.pool
         self.hold = hold
@@ -36,7 +39,8 @@ class Prober:
         self.records: dict[Release, list[Record]] = {}
 
     def cells(self, release: Release) -> list[Cell]:
-        return [replace(cell, release=release) for cell in self.combinations]
+        moved = (replace(cell, release=release) for cell in self.combinations)
+        return [self.known.get(cell.id, cell) for cell in moved]
 
     def is_cheap(self, release: Release) -> bool:
         first = self.cells(release)[0]

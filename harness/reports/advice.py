@@ -11,6 +11,10 @@ INTERPRETED = (
     f"On {INTERPRETER}, inductor's Triton kernels ran in Triton's interpreter, against eager on the CPU. That shows "
     "the logic of the generated code. It does not show a GPU's rounding, races, matmul templates or cuBLAS."
 )
+INTERPRETED_KERNEL = (
+    "The candidate's kernels ran in Triton's interpreter, against the reference on the CPU. That shows their logic. "
+    "It does not show a GPU's rounding or races."
+)
 SEEN = {"output": "results", "gradient": "gradients", "input": "changes to inputs", "state": "changes to state"}
 
 
@@ -24,7 +28,10 @@ def device_notes(records: Sequence[Record]) -> list[str]:
         if untested
         else []
     )
-    return notes + ([INTERPRETED] if any(record.device == INTERPRETER for record in ran) else [])
+    interpreted = [
+        INTERPRETED_KERNEL if one.evidence.rewrite else INTERPRETED for one in ran if one.device == INTERPRETER
+    ]
+    return notes + interpreted[:1]
 
 
 def patch_notes(records: Sequence[Record]) -> list[str]:
@@ -55,7 +62,7 @@ def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:
     passed = [record for record in records if record.verdict in CLEAN]
     on = subject.meta.reported_on
     device = on.device or "cuda"
-    if not passed:
+    if not passed or any(record.evidence.rewrite for record in passed):
         return []
     has_gradients = any(output.role == "gradient" for record in passed for output in record.evidence.outputs)
     releases, flag_sets, devices = ({getattr(record, axis) for record in passed} for axis in ("env", "flags", "device"))
@@ -66,7 +73,7 @@ def what_to_try(subject: Subject, records: Sequence[Record]) -> list[str]:
             on.device == "cuda" and not devices & {"cuda", INTERPRETER}
         ),
         "Try the release that you saw it on (--torch), or all of them (repromatrix bisect).": len(releases) == 1,
-        "Try other inputs: --trials 20.": not any(record.evidence.trials for record in passed),
+        "Try other values, sizes, layouts and dtypes: --vary.": not any(record.evidence.variants for record in passed),
         "If you saw it in training, call backward() in the script: no gradient was compared.": not has_gradients,
         "Use the flags that you compile with, such as --flags max-autotune or --flags dynamic.": len(flag_sets) == 1,
         "repromatrix explain shows where the difference starts, and any setting that removes it.": rounds,

@@ -93,7 +93,7 @@ def render_patch_comment(
     assert release.patch
     results = sorted(results, key=lambda result: list(EFFECTS).index(result[1].finding))
     found = [verification for _, verification in results]
-    noted = [one for one in found if one.finding not in ("no bug", "still failing") or len(found) == 1]
+    noted = [one for one in found if one.finding not in ("no bug", "still failing") or one.status or len(found) == 1]
     header = ["repro", "device", "without the patch", "with the patch", "effect"]
     machine = found[0].records[0].machine
     return templates.render(

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..core import script_words
+from ..core import reasons, script_words
 from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE
 from ..core.words import count, listing, sentences
 from ..results.record import Record, Subject
+
+NOT_WORTH_FILING = "This is not worth filing."
 
 
 def scope(failing: list[Record], ran: list[Record]) -> str:
@@ -106,7 +108,7 @@ def passes(subject: Subject, ran: list[Record], is_whole: bool) -> list[str]:
         return [limits[0], "Nothing is wrong in what was compared.", no_failure(ran)]
     is_patched = any("patch" in record.environment for record in ran)
     is_settled = is_whole and not subject.is_part and not is_patched and all(map(is_thorough, ran))
-    return [no_failure(ran), "This is not worth filing."] if is_settled else [no_failure(ran)]
+    return [no_failure(ran), NOT_WORTH_FILING] if is_settled else [no_failure(ran)]
 
 
 def missing_device(subject: Subject, records: Sequence[Record]) -> str | None:
@@ -127,6 +129,13 @@ def on_other_devices(reported: str, ran: list[Record]) -> str:
 
 def conclude(subject: Subject, records: Sequence[Record]) -> str:
     """Takes records in their stored order, oldest release first."""
+    text = conclusion_of(subject, records)
+    if not all(record.evidence.rewrite for record in records):
+        return text
+    return reasons.of_rewrite(text.removesuffix(NOT_WORTH_FILING).strip())
+
+
+def conclusion_of(subject: Subject, records: Sequence[Record]) -> str:
     ran = [record for record in records if record.verdict in CLEAN | FAILING]
     unanswered = [record for record in records if record.verdict in INCOMPLETE]
     missing = missing_device(subject, records)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core import words
+from ..core import variant_words, words
 from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun, Trials
 from ..core.script_words import ended
 from ..core.verdict import CLEAN, COMPARED, FAILING
@@ -122,6 +122,8 @@ def facts(record: Record) -> Iterator[str]:
         yield from script_facts(evidence.script)
     if evidence.trials:
         yield trials_fact(evidence.trials, evidence)
+    elif evidence.variants and record.verdict in FAILING:  # A pass says it in its reason.
+        yield variant_words.what_was_tried(evidence.variants)
 
 
 def where(record: Record) -> str:

@@ -19,6 +19,7 @@ from .advice import device_notes, patch_notes, what_to_try, what_was_checked
 from .conclusion import conclude
 from .grid import build_grid, machine_labels, machine_name
 from .opening import opening_of
+from .variants import conditions_of
 
 T = TypeVar("T")
 BODY_LIMIT = 65_536
@@ -64,6 +65,8 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
         command += repeated(f"--{axis}", list(dict.fromkeys(getattr(record, axis) for record in ran))[:most])
     flag_sets = list({record.flags: record.flag_set for record in ran}.items())[:most]
     command += repeated("--flags", (flags_argument(name, flag_set) for name, flag_set in flag_sets))
+    if any(record.evidence.variants and not record.evidence.trials for record in ran):
+        command.append("--vary")
     if subject.script and subject.meta.args:
         command.append(f"--args={subject.meta.args}")
     if subject.script:
@@ -149,6 +152,8 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
     return {
         "subject": subject,
         "opening": opening,
+        "is_hand_written": all(record.evidence.rewrite for record in records),
+        "conditions": conditions_of(failure, records) if allowance.cells else None,
         "title": opening.title if opening else subject.meta.title or subject.name,
         "patches": patch_notes(records),
         "conclusion": conclude(subject, records),

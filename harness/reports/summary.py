@@ -56,7 +56,9 @@ def remark(subject: Subject, records: Sequence[Record]) -> str:
         is_flaky = all(record.confirmed is not True for record in failing) and any(
             r.confirmed is False for r in failing
         )
-        return sentences(f"It {symptom(failing[-1])}", "That is flaky" if is_flaky else None)
+        variants = failing[-1].evidence.variants
+        condition = f" with {variants.shown}" if variants and variants.shown else ""
+        return sentences(f"It {symptom(failing[-1])}{condition}", "That is flaky" if is_flaky else None)
     return sentences(*not_seen(subject, [record for record in records if record.verdict in CLEAN]))
 
 

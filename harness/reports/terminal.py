@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from ..core.verdict import FAILING, INCOMPLETE, WORST_FIRST
+from ..core.verdict import CLEAN, FAILING, INCOMPLETE, WORST_FIRST
 from ..core.words import count
 from ..results.expectations import declared
 from ..results.record import Record
@@ -20,7 +20,8 @@ def sentences(results: Results) -> list[str]:
         lines.append(f"{subject.name}: {conclude(subject, records)}")
         failing, rounding = ([r for r in records if r.verdict in kinds] for kinds in (FAILING, {"rounding"}))
         unanswered = [r for r in records if r.verdict in INCOMPLETE and len(records) > 1]
-        lines += [f"  {record.id}: {record.reason}" for record in (failing or rounding)[-1:] + unanswered[:1]]
+        varied = [record for record in records if record.evidence.variants and record.verdict in CLEAN]
+        lines += [f"  {record.id}: {record.reason}" for record in (failing or rounding or varied)[-1:] + unanswered[:1]]
     return lines
 
 

@@ -1,7 +1,7 @@
 """The title of an issue: the backend, the device, the operator, the dtype and the symptom."""
 
 from ..core.evidence import Output
-from ..core.flags import AOT_INDUCTOR
+from ..core.flags import AOT_INDUCTOR, is_hand_written
 from ..core.words import count, listing
 from ..results.record import Record
 
@@ -37,6 +37,7 @@ MISMATCHES = {
     "exception": "does not raise as eager does",
     "graph": "loses the graph of a gradient",
     "mode": "leaves a global mode changed",
+    "memory": "reads or writes outside a tensor",
 }
 
 
@@ -59,6 +60,8 @@ def symptom(record: Record) -> str:
 def backend_of(record: Record) -> str:
     if record.settings.get("candidate") == AOT_INDUCTOR:
         return "aotinductor"
+    if is_hand_written(record.settings):
+        return "kernel"
     backend = str(record.settings.get("backend", "inductor"))
     return "dynamo" if backend == "eager" else backend
 

@@ -8,7 +8,7 @@ from ..files import digest_of
 from .own_files import OwnFiles
 
 IN_A_REPROS_FOLDER = re.compile(
-    r"cells|code|\..*\.tmp|(repro|script|bisect|explain|minimize)\.json"
+    r"cells|code|variants|\..*\.tmp|(repro|script|bisect|explain|minimize)\.json"
     r"|(issue|comment|repro|repro_tensors|trial_input|minimal)(\.new\d*)?(\.md|\.py|\.pt)?"
 )
 PAGES = re.compile(r"(summary|index|comment)(\.new\d*)?\.(md|html)")

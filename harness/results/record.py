@@ -56,6 +56,11 @@ class Record:
         return FailureKey.of(self.verdict, self.evidence)
 
     @property
+    def given_verdict(self) -> Verdict:
+        """On the given input, whatever its variants show."""
+        return self.evidence.variants.given if self.evidence.variants else self.verdict
+
+    @property
     def combination(self) -> tuple[str, str, str]:
         return self.device, self.dtype, self.flags
 
@@ -96,6 +101,7 @@ class Subject:
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Subject":
+        bundle = bundle.origin or bundle
         files = [name for name in ("input.pt", "sd.pt") if (bundle.folder / name).exists()]
         script = (
             ScriptOptions(list(bundle.script.requirements), list(bundle.script.variables)) if bundle.script else None

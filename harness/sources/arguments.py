@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config.bundle import is_bundle
 from ..errors import suggest
+from .kernels import kernel_files_in
 from .scripts import SUFFIXES
 
 
@@ -28,7 +29,9 @@ def bundles_in(folder: Path) -> list[Path]:
 def add_path(request: Arguments, path: Path, argument: str, problems: list[str]) -> None:
     if path.is_dir():
         inside = [] if is_bundle(path) else bundles_in(path) or bundles_in(path / "repros")
-        request.folders.update({folder: str(folder) for folder in inside} or {path: argument})
+        kernels = [] if is_bundle(path) else kernel_files_in(path)
+        request.scripts.update({file: str(file) for file in kernels})
+        request.folders.update({folder: str(folder) for folder in inside} if inside or kernels else {path: argument})
     elif path.suffix.lower() == ".zip":
         request.zips[path] = argument
     elif (

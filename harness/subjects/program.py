@@ -25,7 +25,7 @@ from ..core.python_names import PythonNames, assigns_to
 from ..numerics.tensors import Converter, convert_in_place, is_castable
 from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
 from ..torch_private.interceptor import Function, Interceptor, Kind
-from . import device, weights
+from . import device, weights, without_gpu
 from .codec import Decoder, StoredCall, calls_of, load_tensor_file
 
 UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
@@ -67,7 +67,7 @@ def until_replayed(calls: list[StoredCall]) -> list[StoredCall]:
     return calls + [copy.deepcopy(same[-1]) for same in alike.values() for _ in range(UNTIL_REPLAY - len(same))]
 
 
-def with_device(source: str, path: str, device: str) -> types.CodeType:
+def with_device(source: str, path: str, device: str, is_hand_written: bool) -> types.CodeType:
     """DEVICE is the cell's from the start, since decorators and registrations read it as the file runs."""
     tree = syntax.parse(source, path)
     for node in tree.body:
@@ -75,6 +75,8 @@ def with_device(source: str, path: str, device: str) -> types.CodeType:
             for part in ast.walk(node):
                 if isinstance(part, ast.Constant) and re.fullmatch(r"cpu|cuda(:\d+)?", str(part.value)):
                     part.value = device
+    if is_hand_written and device != "cuda":
+        return without_gpu.compile_for(tree, path, device)
     return compile(tree, path, "exec", dont_inherit=True)
 
 
@@ -143,6 +145,7 @@ class Program:
             self.calls = until_replayed(self.calls)
         if spec.device == devices.INTERPRETER:
             device.prepare(spec.device)
+        self.is_hand_written = flags.is_hand_written(spec.settings)
         self.widened = False
         self.module: types.ModuleType | None = None
         sys.path[:0] = [str(self.folder / "original"), str(self.folder)]
@@ -182,16 +185,18 @@ class Program:
         module = types.ModuleType(MODEL_MODULE)
         module.__file__ = str(self.folder / "model.py")
         vars(module)["__repro_module__"] = module
+        vars(module).update(without_gpu.NAMES if self.is_hand_written else {})
         sys.modules[MODEL_MODULE] = module
         operators = torch_private.operator_count() if self.may_register_operators else None
-        exec(with_device(self.source, module.__file__, self.device), vars(module))
+        exec(with_device(self.source, module.__file__, self.device, self.is_hand_written), vars(module))
         if operators is not None and torch_private.operator_count() != operators:
             self.module = module
         return module
 
     def build(self) -> tuple[Any, dict[str, object]]:
         device.seed_everything(self.seed, self.device)
-        with without_compilation():
+        # A hand-written candidate may compile parts of itself.
+        with contextlib.nullcontext() if self.is_hand_written else without_compilation():
             namespace = vars(self.execute())
             if not callable(namespace.get("build")):
                 raise Refusal("model.py must define build(), which returns an nn.Module or another callable")

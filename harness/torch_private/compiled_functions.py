@@ -40,6 +40,11 @@ def compiles(context: Any) -> bool:
     return bool(getattr(context, "callback", None)) and not context.export
 
 
+def is_compiled_part(value: object) -> bool:
+    """A compiled function, or what a copy of a compiled module is made with."""
+    return compiles(context_of(value)) or isinstance(value, dynamo().eval_frame.OptimizeContext)
+
+
 def backend_of(context: Any) -> Any:
     found = context.callback
     while inner := getattr(found, BACKEND, None) or getattr(found, ORIGINAL, None):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,8 +17,10 @@ from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
 from ..subjects.sampler import Sampler
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import separate_compiler_state
+from ..torch_private.interceptor import Function
 from .aside import Side, on_side
 from .call_case import CallCase
+from .repeated import Repeated
 
 CompileArguments = dict[str, Any]  # Those of torch.compile.
 MOST_RECOMPILES = 6  # For one watched program, since each takes as long as its own compile did.
@@ -37,7 +38,13 @@ class CompileInPlace(Candidate[CallCase]):
         self.arguments = arguments
 
     def compiled(self, case: CallCase) -> CallCase:
-        return replace(case, side=Side.COMPILED, build=functools.partial(torch.compile, **self.arguments))
+        return replace(case, side=Side.COMPILED, build=self.build)
+
+    def build(self, program: Function) -> Function:
+        if isinstance(program, Repeated):
+            return Repeated(self.build(program.program))
+        compiled: Function = torch.compile(program, **self.arguments)
+        return compiled
 
     def run(self, case: CallCase) -> Observation:
         return self.compiled(case).plain()
@@ -86,6 +93,22 @@ class CompileAfresh(Candidate[CallCase]):
             return
         with separate_compiler_state({"fallback_random": False}):
             yield self.in_place
+
+
+class CompileOnce(CompileInPlace):
+    """For several inputs that can share compiled code. Only the second look in float64 compiles afresh."""
+
+    def __init__(self, afresh: CompileAfresh) -> None:
+        super().__init__(afresh.in_place.arguments)
+        self.afresh = afresh
+        self.must_draw_as_eager = afresh.must_draw_as_eager
+        self.folds_weights = afresh.folds_weights
+
+    def prepare(self, case: CallCase) -> None:
+        self.uses_eagers_generator = case.first.random
+
+    def recompiled(self) -> CompileAfresh:
+        return self.afresh
 
 
 class Recompiles:

@@ -27,8 +27,9 @@ from ..core.protocol import Context
 from ..core.python_names import PythonNames
 from ..core.serial import to_json
 from ..file_view import writes
-from ..recording import main, without_gpu
+from ..recording import main
 from ..recording.reads import ReadLog
+from ..subjects import without_gpu
 from .imports import ImportHooks
 
 JOB = "REPROMATRIX_WATCH"

@@ -18,7 +18,6 @@ import torch
 
 from .. import torch_private
 from ..comparison import Request, examine
-from ..comparison.trials import TrialLog, run_trials
 from ..core import flags
 from ..core.evidence import Comparison, Evidence, Stage
 from ..core.failures import Unavailable
@@ -26,13 +25,18 @@ from ..core.jobs import RunCell
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics.observe import Observation
-from ..numerics.tensors import COMPLEX_OF, dtype_name
 from ..recording.stripped import strings_of_calls
 from ..subjects import device
 from ..subjects.bundle_case import BundleCase
 from ..subjects.candidates import candidate_for
+from ..subjects.codec import StoredCall
 from ..subjects.program import Program
 from ..subjects.settings import apply_shared
+from ..varying.bundle_sides import BundleSides
+from ..varying.inputs import Inputs
+from .axes import require_axes
+from .hand_written import run_hand_written
+from .variants import with_variants
 
 torch_private.import_compiler()  # See `perform`.
 
@@ -73,15 +77,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def require_axes(program: Program, seen: Observation) -> None:
-    """A cell in which nothing has the dtype or is on the device would repeat another under a wrong name."""
-    dtype = program.dtype
-    if dtype and not {dtype_name(dtype), dtype_name(COMPLEX_OF.get(dtype, dtype))} & seen.dtypes:
-        raise Unavailable(f"nothing in the repro could be cast to {dtype_name(dtype)}")
-    if seen.devices and program.device not in seen.devices:
-        raise Unavailable(f"nothing in the repro could be moved to {program.device}")
 
 
 class CellRun:
@@ -145,23 +140,33 @@ class CellRun:
         key = [self.eager_key, results, arithmetic, self.job.tolerance, self.job.listed]
         return shared(self.context.shared, key, compute)
 
-    def run(self) -> Evidence:
-        job = self.job
-        self.prepare_case()
-        request = Request(job.listed, job.tolerance, for_report=True, keeps_compiled=job.trials > 0, enter=self.enter)
-        in_full = replace(request, measures_eager=True, measures_losses=job.losses, remember=self.remember)
-        evidence = examine(self.case, self.candidate, in_full)
+    def request(self) -> Request:
+        return Request(
+            self.job.listed, self.job.tolerance, keeps_compiled=self.job.variation is not None, enter=self.enter
+        )
+
+    def examine_given(self) -> Evidence:
+        in_full = replace(self.request(), for_report=True, measures_eager=True, measures_losses=self.job.losses)
+        evidence = examine(self.case, self.candidate, replace(in_full, remember=self.remember))
         if evidence.failure or self.case.first.error:
             return evidence
-        if job.trials:
-            log = TrialLog(self.context.path("trial_input.pt"))
-            run_trials(self.case, self.candidate, replace(request, tests_generator=False), job.trials, log)
-            evidence = log.beside(evidence)
         precision = self.case.precision
         return replace(evidence, reduced_precision={"matmul": precision.matmul, "conv": precision.conv})
 
+    def make_sides(self) -> tuple[BundleSides, Callable[[Inputs], list[StoredCall]]]:
+        sides = BundleSides(self.case, self.candidate, replace(self.request(), tests_generator=False))
+        return sides, sides.stored_calls
+
+    def run(self) -> Evidence:
+        self.prepare_case()
+        return with_variants(self.job, self.context, self.examine_given, self.make_sides)
+
 
 def run_cell(job: RunCell, context: Context) -> Evidence:
+    if flags.is_hand_written(job.program.settings):
+        evidence = run_hand_written(job, context)
+        context.enter(evidence.stage or Stage.DONE)
+        return evidence
     cell = CellRun(job, context)
     evidence = cell.run()
     cell.enter(evidence.stage or Stage.DONE)

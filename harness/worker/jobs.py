@@ -20,6 +20,7 @@ from ..core.protocol import Context, Reply
 # By name, so that a job imports only what it needs. Each takes the job and its context.
 HANDLERS: dict[type, str] = {
     jobs.RunCell: "worker.cell.run_cell",
+    jobs.ImportKernel: "recording.kernel_file.import_kernel",
     jobs.RunProbes: "worker.probes.run_probes",
     jobs.RunBisector: "worker.bisector.run_bisector",
     jobs.CollectEnv: "worker.describe.describe_environment",

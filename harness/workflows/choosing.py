@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..cells.cell import Cell
+from ..core.flags import is_hand_written
 from ..core.verdict import COMPARED, FAILING, WORST_FIRST
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
 from ..hosts.execution.obstacles import obstacle
 from ..hosts.execution.runner import Runner
+from ..hosts.execution.variants import without_variants
 from ..results.expectations import declared
 from ..results.record import Record, Subject
 from .planning import Plan, Planner, nothing_imported
@@ -80,12 +82,16 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     for batch in filter(None, batches_to_try(runner, plan)):
         seen += zip(batch, runner.run(batch), strict=True)
         if failing := [pair for pair in seen if pair[1].verdict in FAILING]:
-            return failing[0]
+            return without_variants(runner.store, *failing[0])
     ran = [pair for pair in seen if pair[1].verdict in COMPARED]
     if not ran:
         record = min((record for _, record in seen), key=lambda record: WORST_FIRST.index(record.verdict))
         raise NoAnswer(f"Nothing was compared. The verdict on {record.id} is {record.verdict}. {record.reason}")
-    return min(ran, key=lambda pair: (pair[1].verdict != "inconclusive", pair[1].verdict != "rounding"))
+    cell, record = min(
+        ran, key=lambda pair: (pair[1].given_verdict != "inconclusive", pair[1].given_verdict != "rounding")
+    )
+    cell = replace(cell, variation=None)
+    return cell, runner.measure(cell)[0] if record.evidence.is_of_variant else record
 
 
 def require_bundle(cell: Cell, record: Record) -> None:
@@ -98,6 +104,15 @@ def require_bundle(cell: Cell, record: Record) -> None:
         )
 
 
+def require_compiler(cell: Cell) -> None:
+    """For the commands that rewrite a program, which would leave a hand-written candidate behind."""
+    if is_hand_written(cell.settings):
+        raise NoAnswer(
+            f"{cell.repro} has a hand-written candidate, and this command works only for torch.compile. "
+            "`run` saves the input that fails as a bundle."
+        )
+
+
 def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     cell, record = representative_cell(runner, plan)
     if record.verdict not in FAILING:
@@ -106,4 +121,5 @@ def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
             "Name a release where it fails with --torch; `repromatrix bisect` finds them."
         )
     require_bundle(cell, record)
+    require_compiler(cell)
     return cell, record

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from .. import errors
 from ..core.serial import Json
+from ..core.variants import variants_to_json
+from ..core.verdict import FAILING
 from ..core.words import count
 from ..hosts import HostOptions, find_host
 from ..hosts.execution.runner import Runner
@@ -53,6 +55,23 @@ class MatrixRun:
             (Subject.of(bundle), grouped[name]) for name, bundle in {c.repro: c.bundle for c in self.plan.cells}.items()
         ]
 
+    def variants_of(self, record: Record) -> Json | None:
+        def path_of(bundle: str | None) -> str | None:
+            return bundle and str(self.store.of(record.repro) / bundle)
+
+        return variants_to_json(record.evidence.variants, path_of) if record.evidence.variants else None
+
+    def saved_variants(self) -> list[str]:
+        """The newest that fails where the given input does not, for each repro."""
+        lines = {}
+        for record in self.records:
+            variants = record.evidence.variants
+            if variants and variants.given not in FAILING and variants.failing:
+                lines[record.repro] = (
+                    f"The input that fails is saved as {self.store.of(record.repro) / str(variants.failing[0].bundle)}."
+                )
+        return list(lines.values())
+
     def to_json(self) -> Json:
         changed = changed_code(self.records)
         cells = [
@@ -62,6 +81,8 @@ class MatrixRun:
                 "cached": record.cached,
                 "torch_build": record.environment.get("torch"),
                 "expected": declared(cell.bundle.meta.expected, record),
+                "notes": cell.bundle.meta.notes,
+                "variants": self.variants_of(record),
                 "changed_code": changed.get((record.id, record.machine["id"])),
             }
             for cell, record in zip(self.plan.cells, self.records, strict=True)
@@ -73,7 +94,7 @@ class MatrixRun:
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}
 
     def to_text(self, verbose: bool = False) -> str:
-        lines = render_terminal(self.results, verbose)
+        lines = [*render_terminal(self.results, verbose), *self.saved_variants()]
         if self.records:
             store = self.store
             reused = sum(record.cached for record in self.records)

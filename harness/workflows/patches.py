@@ -7,6 +7,7 @@ from ..cells.cell import Cell
 from ..core.verdict import FAILING
 from ..errors import NoAnswer
 from ..hosts.execution.runner import Runner
+from ..releases.neighbours import as_reported, with_neighbours
 from ..releases.patches import CellPair, verify_patch
 from ..reports.ci import add_step_summary
 from ..reports.comment import render_patch_comment
@@ -53,7 +54,9 @@ def verify(planner: Planner, arguments: Sequence[str]) -> tuple[list[Verificatio
     plan = replace(planner, patch=None).plan(arguments)
     if not plan.cells:
         raise NoAnswer("There is nothing to verify.")
-    patched = [replace(cell, release=release) for cell in plan.cells]
+    varied = [replace(cell, release=release) for cell in plan.cells]
+    plan = replace(plan, cells=list(map(as_reported, plan.cells)))
+    patched = list(map(as_reported, varied))
     pairs = run_both_ways(runner, plan.cells, patched)
     if arguments:
         without = [pairs[cell.id].without for cell in plan.cells]
@@ -62,7 +65,11 @@ def verify(planner: Planner, arguments: Sequence[str]) -> tuple[list[Verificatio
     found = []
     for bundle in {cell.repro: cell.bundle for cell in plan.cells}.values():
         own = [pair for pair in pairs.values() if pair.without.repro == bundle.name]
-        found.append((Subject.of(bundle), verify_patch(release, own, bool(arguments), bundle.meta.reported_on.device)))
+        verification = verify_patch(release, own, bool(arguments), bundle.meta.reported_on.device)
+        if verification.finding == "fixed":
+            cells = [cell for cell in varied if cell.repro == bundle.name]
+            verification = with_neighbours(runner, verification, cells, release.unpatched)
+        found.append((Subject.of(bundle), verification))
     write_reports(runner.store, plan.project)
     for subject, verification in found:
         comment = render_patch_comment(release, [(subject, verification)], runner.store, plan.project)

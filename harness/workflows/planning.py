@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..cells.axes import AxisChooser
 from ..cells.cell import Cell
 from ..cells.plan import as_native, expand, selects
+from ..cells.variation import VaryOptions
 from ..config import names
 from ..config.bundle import Bundle, load_bundle
 from ..config.flags import OWN_VARIABLES
@@ -32,8 +33,10 @@ from ..hosts.execution.scheduling import work_through
 from ..results.store import Store
 from ..sources import archives
 from ..sources.arguments import Arguments, bundles_in, read_arguments
+from ..sources.kernels import is_kernel_file
 from ..sources.scripts import declared_requirements, read_script
 from .importing import GivenScript, Importer
+from .kernel_import import KernelImporter
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Options:
     index: str | None = None
     disk_budget: int | None = None
     yes: bool = False
+    varying: VaryOptions = field(default_factory=VaryOptions)
 
 
 NotImported = dict[str, ReproMatrixError]  # By argument.
@@ -108,6 +112,7 @@ class Planner:
     releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
     args: str | None = None
     patch: Patch | None = None
+    varying: VaryOptions = field(default_factory=VaryOptions)
 
     @property
     def repros(self) -> Path:
@@ -179,21 +184,28 @@ class Planner:
         spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""))
         return GivenScript(spec, argument, requirements, self.args)
 
+    def importer(self, releases: Sequence[Release], source: GivenScript) -> Importer | KernelImporter:
+        if not is_kernel_file(source.spec.text, source.argument):
+            return Importer(self.runner, releases, source)
+        devices = self.overrides.devices or self.matrix.file.devices or ["cuda"]
+        on_gpu = bool(self.runner.pool.machine.gpus) and list(devices) == ["cuda"]
+        return KernelImporter(self.runner, releases, source, on_gpu)
+
     def import_scripts(
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool
     ) -> tuple[list[Bundle], NotImported]:
         """A script that cannot be imported is reported, and the others go on."""
         not_imported: NotImported = {}
-        importers = []
+        importers: list[Importer | KernelImporter] = []
         for path, argument in scripts.items():
             releases = axes.releases()
             with self.reporting_failure(argument, not_imported):
-                importers.append(Importer(self.runner, releases, self.source(path, argument)))
+                importers.append(self.importer(releases, self.source(path, argument)))
         new = [importer for importer in importers if importer.remembered() is None]
         if new and run:
             self.announce_recording(new)
 
-        def obtain(importer: Importer) -> list[Bundle]:
+        def obtain(importer: Importer | KernelImporter) -> list[Bundle]:
             if importer in new and not run:  # What it compiles is not known until it has run.
                 return [replace(importer.source.unrecorded(), script=None)]
             with self.reporting_failure(importer.source.argument, not_imported):
@@ -215,7 +227,7 @@ class Planner:
             names_script = str(error).startswith(argument)
             self.runner.console.say(str(error) if names_script else f"{argument}: cannot be imported: {error}")
 
-    def announce_recording(self, importers: list[Importer]) -> None:
+    def announce_recording(self, importers: list[Importer | KernelImporter]) -> None:
         for importer in importers:
             script = importer.source
             self.runner.pool.provider.approve(importer.releases[0], script.requirements, script.argument)
@@ -239,6 +251,7 @@ class Planner:
             cells = self.narrow(cells, bundles, request.selectors, bool(not_imported)) + others
         cells = self.narrow(cells, bundles, select, bool(not_imported)) if select else cells
         by_id = any("/" in selector for selector in request.selectors)
+        cells = list(map(self.varying.for_cell, cells))
         return Plan(cells, self.matrix.folder, self.overrides, not_imported, by_id)
 
     def narrow(self, cells: list[Cell], bundles: list[Bundle], patterns: Sequence[str], lenient: bool) -> list[Cell]:
@@ -305,7 +318,7 @@ def given_patch(path: Path | None, console: Console, problems: list[str]) -> Pat
 
 @contextlib.contextmanager
 def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]:
-    problems: list[str] = []
+    problems = options.varying.problems()
     matrix = load_matrix(options.config, problems)
     overrides = parse_overrides(problems, options.torch, options.python, options.device, options.dtype, options.flags)
     requirements = []
@@ -339,4 +352,5 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
     with open_pool(settings, console) as pool:
         pool.provider.trust(tuple(requirements))
         runner = Runner(pool, Store(options.results, console.note), console, run_options)
-        yield Planner(runner, matrix, overrides, tuple(requirements), tuple(problems), args=options.args, patch=patch)
+        planner = Planner(runner, matrix, overrides, tuple(requirements), tuple(problems))
+        yield replace(planner, args=options.args, patch=patch, varying=options.varying)

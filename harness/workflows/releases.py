@@ -14,6 +14,7 @@ from ..hosts.execution.runner import Runner
 from ..releases import bisect as bisection
 from ..releases import diff as difference
 from ..releases.expect import record_expected
+from ..releases.neighbours import as_reported, with_neighbours
 from ..releases.probing import Prober
 from ..releases.verify import Verifier
 from ..reports import markdown
@@ -58,11 +59,21 @@ def worth_searching(runner: Runner, plan: Plan) -> list[Cell]:
     return known[:1] or runnable
 
 
-def bisect(runner: Runner, plan: Plan, order: Sequence[Release], fast: bool) -> Bisection:
-    found = bisection.bisect(Prober(runner, worth_searching(runner, plan)), order, fast)
+def bisect(runner: Runner, plan: Plan, order: Sequence[Release], fast: bool, known: Sequence[Cell] = ()) -> Bisection:
+    """`known` cells have been run already, perhaps with more variants than the search needs."""
+    found = bisection.bisect(Prober(runner, worth_searching(runner, plan), known=known), order, fast)
     runner.store.save_finding(Subject.of(plan.cells[0].bundle), "bisect", found)
     write_reports(runner.store, plan.project)
     return found
+
+
+def verify_with_neighbours(verifier: Verifier, cells: Sequence[Cell]) -> Verification:
+    found = verifier.verify()
+    if found.finding not in ("fixed", "no bug"):
+        return found
+    before = next((release for release in verifier.older if release.name == found.last_failing), None)
+    own = [cell for cell in cells if cell.repro == found.repro]
+    return with_neighbours(verifier.prober.runner, found, own, before)
 
 
 def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> tuple[list[Verification], bool]:
@@ -78,7 +89,7 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
     older = named_releases(planner, "--since", since)
     plan = planner.plan(arguments)
     runner = planner.runner
-    if not (cells := plan.cells):
+    if not (cells := list(map(as_reported, plan.cells))):
         raise NoAnswer("There is nothing to verify.")
     target = cells[0].release
     offered = [Release.of(version) for version in runner.pool.provider.indexes.versions()]
@@ -89,7 +100,7 @@ def verify(planner: Planner, arguments: Sequence[str], since: Sequence[str]) -> 
     verifiers = [Verifier(Prober(runner, group, hold=True), target, offered, older) for group in groups.values()]
     for verifier in verifiers:
         verifier.prober.records[target] = [record for record in records if record.repro == verifier.cell.repro]
-    found = [verifier.verify() for verifier in verifiers]
+    found = [verify_with_neighbours(verifier, plan.cells) for verifier in verifiers]
     write_reports(runner.store, plan.project)
     for verifier, result in zip(verifiers, found, strict=True):
         comment = render_comment(Subject.of(verifier.cell.bundle), result, runner.store, plan.project)

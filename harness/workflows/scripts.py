@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cells.cell import Cell
+from ..core.flags import is_hand_written
 from ..core.verdict import CLEAN, FAILING
 from ..core.words import count
 from ..environments.releases import Release, newest_patches
@@ -18,6 +19,7 @@ from ..export.stripped_script import own_script
 from ..files import digest_of
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
+from ..hosts.execution.variants import without_variants
 from ..reports.write import write_reports
 from ..results.expectations import declared
 from ..results.record import Record, Subject
@@ -52,6 +54,8 @@ def newest_declared_clean(runner: Runner, cell: Cell) -> Release | None:
 
 
 def clean_release(runner: Runner, cell: Cell, others: Sequence[Cell], declared_too: bool = False) -> Release | None:
+    if cell.bundle.origin:  # A release may have passed without meeting this variant.
+        return None
     passed = newest_that_passed(runner, cell, others)
     return newest_declared_clean(runner, cell) if passed is None and declared_too else passed
 
@@ -95,11 +99,11 @@ def failures_to_show(runner: Runner, cells: Sequence[Cell], records: Sequence[Re
     chosen: dict[str, tuple[Cell, Record]] = {}
     for cell, record in sorted(pairs, key=lambda pair: (pair[1].confirmed is not False, pair[1].release_order)):
         ran_here = record.machine["id"] == runner.machine["id"]
-        can_be_shown = record.verdict in FAILING and ran_here and not record.evidence.failing_trial
+        can_be_shown = record.verdict in FAILING and ran_here and not is_hand_written(cell.settings)
         has_its_release = cell.repro in chosen and chosen[cell.repro][1].env == record.env
         if can_be_shown and not has_its_release:
             chosen[cell.repro] = (cell, record)
-    return list(chosen.values())
+    return [without_variants(runner.store, cell, record) for cell, record in chosen.values()]
 
 
 def is_up_to_date(runner: Runner, wanted: WantedScript) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..cells.cell import Cell
 from ..console import duration
+from ..core.flags import is_hand_written
 from ..core.verdict import COMPARED, FAILING
 from ..diagnosis.explain import to_text
 from ..environments.releases import Release
@@ -16,6 +17,7 @@ from ..files import digest_of, read_json, write_json
 from ..hosts.execution.journal import Journal
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
+from ..hosts.execution.variants import with_failing_variant_only
 from ..reports.conclusion import conclude
 from ..reports.write import write_reports
 from ..results.record import Record, Subject
@@ -53,7 +55,8 @@ class Triage:
         self.seconds = seconds
         self.say = runner.console.say
         self.subject = Subject.of(plan.cells[0].bundle)
-        self.steps = [VERDICT, *([RELEASES] if order else []), SHRINKING, CAUSE]
+        self.can_investigate = not any(is_hand_written(cell.settings) for cell in plan.cells)
+        self.steps = [VERDICT, *([RELEASES] if order else []), *([SHRINKING, CAUSE] if self.can_investigate else [])]
         self.records: list[Record] = []
         self.paragraphs: list[str] = []
         self.is_complete = True
@@ -80,6 +83,8 @@ class Triage:
         self.begin(VERDICT)
         self.records = self.runner.run(self.plan.cells)
         self.report(conclude(self.subject, sorted(self.records, key=lambda record: record.order)))
+        conditions = (record.evidence.variants.condition for record in self.records if record.evidence.variants)
+        self.paragraphs += list(filter(None, conditions))[-1:]
 
     def confirm(self) -> None:
         self.records = self.runner.confirm(self.plan.cells, self.records)
@@ -90,7 +95,12 @@ class Triage:
         export_failures(runner, self.plan.project, self.plan.cells, self.records)
         write_reports(runner.store, self.plan.project)
         self.begin(RELEASES)
-        found = releases.bisect(runner, self.plan, self.order, self.fast)
+        failures = {record.combination: record for record in self.records if record.verdict in FAILING}
+        searched = [
+            with_failing_variant_only(cell, failures[cell.combination]) if cell.combination in failures else cell
+            for cell in self.plan.cells
+        ]
+        found = releases.bisect(runner, replace(self.plan, cells=searched), self.order, self.fast, self.plan.cells)
         texts = [boundary["sentence"] for boundary in found["boundaries"]] or [found["summary"] or ""]
         self.paragraphs += texts
         self.report(" ".join(texts))
@@ -183,7 +193,8 @@ class Triage:
             representative_cell(runner, self.plan)  # It says why not.
         if self.order:
             self.search_releases()
-        work_through([self.confirm, self.investigate_once], lambda step: step(), runner.pool.jobs)
+        steps = [self.confirm, self.investigate_once] if self.can_investigate else [self.confirm]
+        work_through(steps, lambda step: step(), runner.pool.jobs)
         runner.console.step = str
         write_reports(runner.store, self.plan.project)
         report = f"Report: {runner.store.issue_path(self.subject.name)}"

@@ -19,7 +19,8 @@ SIGNS = {
     r"|ld terminated with signal (1|2|9|15) |died with <Signals\.SIG(KILL|TERM|INT|HUP)",
     Cause.NO_HEADERS: r"Python\.h: No such file",
     Cause.EXHAUSTED: "Too many open files|Resource temporarily unavailable",
-    Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler",
+    Cause.NO_TRITON: "TritonMissing|Cannot find a working triton|GPUTooOldForTriton|Failed to find C compiler"
+    r"|\b0 active drivers",
     Cause.GPU_BUSY: "_STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|busy or unavailable|uncorrectable ECC",
     Cause.GPU_UNUSABLE: "DeviceUnusable|no kernel image is available|device kernel image is invalid"
     "|unsupported toolchain|driver on your system is too old|driver version is insufficient",
@@ -38,6 +39,11 @@ LACKS_DTYPE = re.compile(
 )
 # No kernel raises these by itself; the OOM killer, a scheduler or a person does.
 FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
+# The last three are how Triton's compiler rejects a kernel for its arguments.
+REFUSALS = (
+    *("AssertionError", "ValueError", "TypeError", "NotImplementedError"),
+    *("CompilationError", "CompileTimeAssertionFailure", "OutOfResources"),
+)
 REPROS_OWN_STAGES = (Stage.LOAD, Stage.EAGER, Stage.AFTER_EAGER_RAISED)
 
 
@@ -48,18 +54,17 @@ def machine_fault(text: str) -> Optional[Cause]:
     return None
 
 
-def judge_death(death: Death, stage: Optional[Stage]) -> Judgement:
+def judge_death(death: Death, stage: Optional[Stage], is_rewrite: bool = False) -> Judgement:
     if death.trouble:
         return Judgement("error", death.trouble)
     if judgement := judge_stopped_process(death, stage):
         return judgement
     ending = words.ending(death.status)
     if stage is Stage.COMPILED:
-        return Judgement(
-            "crashes",
-            f"The program runs in eager. When it was compiled, the process {words.exit_of(death.status)}.",
-            words.exit_of(death.status),
+        sides = (
+            "The reference runs. In the candidate" if is_rewrite else "The program runs in eager. When it was compiled"
         )
+        return Judgement("crashes", f"{sides}, the process {words.exit_of(death.status)}.", words.exit_of(death.status))
     reason = f"The process {ending} {words.during(stage)}."
     return Judgement("broken" if stage in REPROS_OWN_STAGES else "error", reason)
 
@@ -82,11 +87,24 @@ def judge_stopped_process(death: Death, stage: Optional[Stage]) -> Optional[Judg
     return None
 
 
+def is_refusal(evidence: Evidence) -> bool:
+    """Whether a hand-written candidate has said that it does not take this input. torch.compile never may."""
+    failure = evidence.failure
+    if failure is None or evidence.rewrite is None or evidence.stage is not Stage.COMPILED:
+        return False
+    if machine_fault(f"{failure.type} {failure.message}"):
+        return False
+    is_wrapped = failure.type == "InterpreterError"  # Its message is the repr of what the kernel raised.
+    return (failure.message.partition("(")[0] if is_wrapped else failure.type) in REFUSALS
+
+
 def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:
+    summary = words.exception(failure)
+    if is_refusal(evidence):
+        return Judgement("inconclusive", f"The candidate refuses this input, so nothing was compared: {summary}")
     excuse = judge_machine_failure(failure, evidence.stage) or judge_interpreter_failure(failure, evidence)
     if excuse:
         return excuse
-    summary = words.exception(failure)
     if evidence.undefined_failure:
         side = "Eager" if evidence.stage is Stage.EAGER else "The compiled program"
         return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure}).")

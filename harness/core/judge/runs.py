@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .. import reasons
+from .. import reasons, variant_words
 from ..evidence import Evidence
 from ..verdict import CLEAN, FAILING
 from .failures import judge_death, judge_exception
@@ -11,8 +11,15 @@ from .values import judge_comparison
 
 
 def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
+    judgement = judge_input(evidence, cast)
+    if evidence.variants:
+        judgement = judgement.followed_by(variant_words.ending(evidence.variants))
+    return judgement.preceded_by(variant_words.opening(evidence.variants) or reasons.failing_trial(evidence))
+
+
+def judge_input(evidence: Evidence, cast: bool) -> Judgement:
     if evidence.death:
-        return judge_death(evidence.death, evidence.stage)
+        return judge_death(evidence.death, evidence.stage, is_rewrite=evidence.rewrite is not None)
     if evidence.unavailable is not None:
         return Judgement("skipped", evidence.unavailable)
     if evidence.refused is not None:
@@ -22,7 +29,7 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     if evidence.rewrite and not evidence.failure:
         reason = reasons.of_rewrite(reason)
     resolution = evidence.comparison.coarsest if evidence.comparison else None
-    return replace(judgement, reason=reason, resolution=resolution).preceded_by(reasons.failing_trial(evidence))
+    return replace(judgement, reason=reason, resolution=resolution)
 
 
 def judge_sides(evidence: Evidence, cast: bool) -> Judgement:

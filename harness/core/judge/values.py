@@ -73,6 +73,7 @@ def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) ->
     rewrite = evidence.rewrite
     if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
         reason = sentences(reason, reasons.less_accurate(rewrite))
+    reason = sentences(*evidence.symptoms or (), reason)
     first = evidence.faults[0]
     return Judgement("diverges", reason, f"{first.role} {first.kind}", severity=grade)
 

@@ -52,6 +52,13 @@ class PoolSettings:
         return cache_folder() / "sandbox" if self.sandbox else cache_folder()
 
 
+def variants_so_far(folder: Path) -> str:
+    with contextlib.suppress(OSError):
+        if tried := (folder / "attempts").read_bytes().count(b'"evidence": {') - 1:
+            return f"{count(tried, 'variant')} so far, " if tried > 0 else ""
+    return ""
+
+
 class WorkerPool:
     def __init__(self, settings: PoolSettings, provider: Provider, say: Callable[[str], None]) -> None:
         self.say = say
@@ -194,7 +201,7 @@ class WorkerPool:
         def report() -> None:
             while not done.wait(max(PROGRESS_SECONDS, min(30, (time.monotonic() - started) / 4))):
                 calls = sum((read_json(path, Moment) or Moment()).calls for path in folder.glob("tallies/*.now"))
-                so_far = f"{count(calls, 'compiled call')} so far, " if calls else ""
+                so_far = f"{count(calls, 'compiled call')} so far, " if calls else variants_so_far(folder)
                 self.say(f"Still running {doing}: {so_far}{duration(time.monotonic() - started)} ...")
 
         if doing:

@@ -17,8 +17,8 @@ from ...cells.cell import Cell
 from ...config.bundle import Bundle, own_files
 from ...console import Console
 from ...core.devices import INTERPRETER
-from ...core.evidence import Evidence, ScriptRun, Tolerance
-from ...core.flags import READ_AT_IMPORT, uses_inductor
+from ...core.evidence import Evidence, Rewrite, ScriptRun, Tolerance
+from ...core.flags import READ_AT_IMPORT, is_hand_written, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RecordScript, RunBisector, RunCell, WatchScript
 from ...core.judge import Cause, Judgement, judge
 from ...core.judge.scripts import overrules
@@ -43,6 +43,7 @@ from .reads import ReadMemo
 from .scheduling import work_through
 from .task import GIB, Task, evidence_of
 from .variables import ignored_variables, toolchain_variables
+from .variants import has_its_bundles, perform_with_variants, with_saved_variants, without_variants
 from .versions import collect_versions
 
 FLAKY_RUNS = 4  # Further runs of a failure that did not repeat at once.
@@ -50,7 +51,6 @@ FLAKY_RUNS = 4  # Further runs of a failure that did not repeat at once.
 
 @dataclass(frozen=True)
 class RunOptions:
-    trials: int = 0
     tolerance: Tolerance | None = None
     force: bool = False
     variables: dict[str, str] = field(default_factory=dict)  # From --env.
@@ -64,7 +64,7 @@ class Runner:
         self.options = options
         self.machine = pool.machine.description
         self.doctor = Doctor(pool)
-        given = options.trials, options.tolerance, options.variables, pool.settings.allow_write
+        given = options.tolerance, options.variables, pool.settings.allow_write
         self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")
         self.journal: Journal | None = None
@@ -74,6 +74,8 @@ class Runner:
         if environment is None:
             return None
         key = digest_of(cell.bundle.digest, environment.identity, cell.device, cell.dtype, cell.settings, self.context)
+        if cell.variation:
+            key = digest_of(key, to_json(cell.variation))
         return self.reads.key(key, reads) if runs_as_written(cell) else key
 
     def program(self, cell: Cell) -> ProgramSpec:
@@ -114,12 +116,11 @@ class Runner:
         self,
         cell: Cell,
         isolate: bool = False,
-        trials: int = 0,
         listed: int = LISTED,
         watch: bool = False,
         losses: bool = False,
     ) -> Task[Evidence]:
-        job = RunCell(self.program(cell), trials, self.options.tolerance, listed, watch, losses)
+        job = RunCell(self.program(cell), cell.variation, self.options.tolerance, listed, watch, losses)
         return self.task(cell, job, isolate)
 
     def record(
@@ -166,7 +167,7 @@ class Runner:
         def explained() -> bool:
             others = (replace(cell, bundle=other) for other in script.others)
             records = itertools.chain([bundle.result()[0]], (self.stored(o) or self.measure(o)[0] for o in others))
-            return any(record and record.verdict in FAILING for record in records)
+            return any(record and record.given_verdict in FAILING for record in records)
 
         with ThreadPoolExecutor(1) as thread:  # The two runs share the machine as any two cells do.
             bundle = thread.submit(lambda: self.measure(cell) if script.recorded and not isolate else (None, None))
@@ -176,7 +177,9 @@ class Runner:
             return own, code
         evidence = replace(watched.evidence, script=watched.script, isolated=self.pool.settings.isolate)
         evidence, found = self.judged(cell, replace(evidence, tolerance=self.options.tolerance))
-        if own and (not overrules(watched.script, found.verdict, own.verdict) or explained()):
+        if own and (
+            not overrules(watched.script, found.verdict, own.given_verdict) or explained() or fails_alone(own, found)
+        ):
             beside = replace(watched.script, verdict=found.verdict, reason=found.reason)
             evidence = replace(own.evidence, script=beside)
             reusable = found.verdict not in ("error", "timeout")
@@ -193,7 +196,7 @@ class Runner:
         """Run one cell's bundle without storing it. Also returns the code that was generated."""
         if ruled_out := obstacle(cell, self.pool.machine):
             return self.record(cell, judge(ruled_out)), None
-        task = task or self.cell_task(cell, trials=self.options.trials, losses=True)
+        task = task or self.cell_task(cell, losses=True)
         return self.perform(cell, task)
 
     def experiment(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
@@ -212,8 +215,11 @@ class Runner:
         return known.record, known.code
 
     def perform(self, cell: Cell, task: Task[Evidence]) -> tuple[Record, str | None]:
-        outcome = self.pool.perform(task)
-        evidence = replace(evidence_of(outcome), isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
+        outcome = perform_with_variants(self.pool, task)
+        evidence = with_saved_variants(self.store, cell, evidence_of(outcome), outcome.folder)
+        if is_hand_written(cell.settings) and evidence.rewrite is None:
+            evidence = replace(evidence, rewrite=Rewrite())
+        evidence = replace(evidence, isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
         evidence, judgement = self.judged(cell, evidence)
         environment = self.pool.provider.described(cell.release, cell.requirements)
         if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
@@ -222,8 +228,6 @@ class Runner:
             return self.measure(cell, replace(task, isolate=True))
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
-        if evidence.failing_trial or evidence.inconclusive_trial:
-            self.store.save_trial_input(cell.repro, outcome.folder / "trial_input.pt")
         shutil.rmtree(outcome.folder, ignore_errors=True)
         record = self.record(cell, judgement, environment)
         return replace(record, evidence=evidence, seconds=outcome.exit.after or 0), text
@@ -232,6 +236,8 @@ class Runner:
         key = self.key(cell, self.pool.provider.described(cell.release, cell.requirements))
         record = self.store.find(cell.id, self.machine["id"])
         if self.options.force or record is None or key is None or record.key != key or record.evidence.failed_checks:
+            return None
+        if not has_its_bundles(self.store, record):
             return None
         return None if self.pool.settings.isolate and not record.evidence.isolated else replace(record, cached=True)
 
@@ -292,8 +298,8 @@ class Runner:
         for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
             self.console.note(unused(device))
         for cell in pending:
-            if self.options.trials and cell.bundle.is_script_only:
-                self.console.note(f"{cell.repro} gets no trials, since it has no bundle whose inputs could vary.")
+            if cell.variation and cell.bundle.is_script_only:
+                self.console.note(f"{cell.repro} gets no other inputs, since it could not be recorded as a bundle.")
 
     def run_pending(self, cells: list[Cell]) -> list[Record]:
         self.install_ahead(cells)
@@ -369,9 +375,10 @@ class Runner:
     def repeat(self, cell: Cell, record: Record) -> Record:
         def shows() -> bool | None:
             if record.evidence.is_of_script:
-                again = self.measure_with_script(cell, isolate=True)[0]
+                again = self.measure_with_script(replace(cell, variation=None), isolate=True)[0]
             else:
-                again = self.measure(cell, self.cell_task(cell, True, record.evidence.failing_trial or 0))[0]
+                alone = without_variants(self.store, cell, record)[0]
+                again = self.measure(alone, self.cell_task(alone, isolate=True))[0]
             return again.verdict == record.verdict if again.verdict in CLEAN | FAILING else None
 
         first = shows()
@@ -388,3 +395,8 @@ class Runner:
 
 def family(cell: Cell) -> tuple[object, ...]:
     return cell.release, cell.requirements, repr(cell.settings.get("env")), cell.device
+
+
+def fails_alone(bundle: Record, script: Judgement) -> bool:
+    """Whether a variant of the bundle fails, where the script as written does not."""
+    return bundle.verdict in FAILING and script.verdict not in FAILING

@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import torch_private
 from ..torch_private.compiled_functions import CompiledFunction, diverted_to
-from ..watching.aside import Side, on_side, this_thread
+from .aside import Side, on_side, this_thread
+from .guard import NeedsCompiler, guarding
 
 Receiver = Callable[[CompiledFunction, Any, dict[str, Any]], Any]
 
@@ -43,6 +44,8 @@ os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child'
 
 
 def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> object:
+    if guarding.is_on:
+        raise NeedsCompiler
     if this_thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.
         return (function.eager if this_thread.side is Side.EAGER else function.compiled)(*args, **kwargs)
     with on_side(Side.COMPILED):

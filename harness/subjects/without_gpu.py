@@ -12,8 +12,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ..core import syntax
 from ..core.files import decode_python, is_installed
-from .rewrite import CUDA, ReplaceCuda
+from ..core.python_names import PythonNames
+from .replace_cuda import CUDA, ReplaceCuda
 
 
 class Event:
@@ -54,6 +56,8 @@ STAND_INS: dict[str, Any] = {
     **dict.fromkeys(("Stream", "stream", "current_stream", "default_stream", "device"), Stream),
     "Event": Event,
 }
+NAMES = {"__without_gpu__": types.SimpleNamespace(**STAND_INS)}
+GPU_LANGUAGES = ("cupy", "cutlass", "tilelang", "numba.cuda", "pycuda")
 PRETENDED = {"is_available": True, "device_count": 1}
 ONLY_FOR_GPUS = ("pin_memory", "device_ids", "output_device", "device_id")
 CARD_NUMBER = re.compile(r"\d|([\w.]*[._])?(rank|gpu|gpu_id|device_id)")
@@ -90,6 +94,36 @@ class WithoutGpu(ReplaceCuda):
         return super().visit_Call(node)
 
 
+class KernelWithoutGpu(WithoutGpu):
+    """A kernel file must take the way that it would on a GPU, so its questions about the device are changed too."""
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        return self.generic_visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if node.attr == "is_cuda":
+            node.attr = "is_cpu"
+        return super().visit_Attribute(node)
+
+
+def compile_for(tree: ast.Module, path: str, device: str) -> types.CodeType:
+    """A kernel file, for a device that stands in for the GPU. Its globals need NAMES."""
+    changed = KernelWithoutGpu(repr(device), pretend=True).visit(tree)
+    code: types.CodeType = compile(ast.fix_missing_locations(changed), path, "exec", dont_inherit=True)
+    return code
+
+
+def compile_kernel_file(text: str, path: str) -> types.CodeType:
+    return compile_for(syntax.parse(text, path), path, "cpu")
+
+
+def has_cuda_source(names: PythonNames) -> bool:
+    """Whether it has kernels that nothing but a GPU can run."""
+    keywords = (node for node in ast.walk(names.tree) if isinstance(node, ast.keyword))
+    builds_cuda = any(keyword.arg == "cuda_sources" for keyword in keywords)
+    return builds_cuda or any(text.endswith(".cu") for text in names.strings()) or names.uses(*GPU_LANGUAGES)
+
+
 def on_cpu(arguments: list[str]) -> list[str]:
     return [re.sub(rf"(^|=){CUDA.pattern}$", r"\1cpu", argument) for argument in arguments]
 
@@ -98,7 +132,7 @@ def rewrite_imports(rewrite: Callable[[str, str], types.CodeType]) -> None:
     """The user's modules that mention the GPU are compiled by `rewrite`, from their text and path."""
     loader = importlib.machinery.SourceFileLoader
     real = importlib.machinery.SourceFileLoader.get_code
-    vars(builtins)["__without_gpu__"] = types.SimpleNamespace(**STAND_INS)
+    vars(builtins).update(NAMES)
 
     def get_code(self: Any, name: str) -> types.CodeType | None:
         if not is_installed(self.path) and MENTIONS_GPU.search(text := decode_python(self.get_data(self.path))):

@@ -1,4 +1,4 @@
-"""`check` of a candidate that is another program: a kernel, a fused rewrite, a package, another runtime.
+"""A candidate that is another program: a kernel, a fused rewrite, a package, another runtime.
 
 It is only ever given the dtypes of the call, since a kernel may take any memory for its own type.
 """
@@ -19,10 +19,11 @@ from ..numerics.walk import Label, Slot
 from ..subjects.candidate import Candidate
 from ..subjects.case import steps_seen_by
 from ..torch_private import DispatchMode
-from ..watching.aside import Side
-from ..watching.call_case import CallCase
-from ..watching.call_observer import CallObserver
-from ..watching.snapshot import CallObjects, Snapshot
+from .aside import Side
+from .call_case import CallCase
+from .call_observer import CallObserver
+from .guarded_run import run_guarded
+from .snapshot import CallObjects, Snapshot
 
 
 @dataclass
@@ -94,13 +95,13 @@ class RewriteCandidate(Candidate[RewriteCase]):
         self.own.expected = {key[1]: first.values[key] for key, role in first.roles.items() if role == "output"}
 
     def run(self, case: RewriteCase) -> Observation:
-        return replace(self.own, side=Side.COMPILED).plain()
+        return run_guarded(replace(self.own, side=Side.COMPILED))
 
     def evidence(self, failure: Failure | None) -> Evidence:
         return Evidence(proof=Proof(), rewrite=Rewrite())
 
     def as_case(self, seen: Observation) -> RewriteAsReference | None:
-        self.own.first = seen
+        self.own.first = replace(seen, ran_kernels=False)
         return self.own if self.replays_it else None
 
 

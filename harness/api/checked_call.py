@@ -1,0 +1,129 @@
+"""The one call that `check` was given: examining it and its variants, and keeping what `save` needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from .. import torch_private
+from ..comparison import Request, examine
+from ..comparison.request import go_on
+from ..core import flags
+from ..core.evidence import Evidence, Stage
+from ..core.variants import Change, Variation
+from ..core.verdict import CLEAN
+from ..subjects.candidate import Candidate
+from ..subjects.codec import StoredCall
+from ..subjects.modes import Modes
+from ..torch_private.compiled_functions import (
+    compile_arguments,
+    compiles,
+    context_of,
+    has_own_generator,
+    is_compiled_part,
+)
+from ..torch_private.own_kernels import is_interpreting
+from ..varying.attempts import AttemptLog
+from ..varying.inputs import Inputs
+from ..varying.live_sides import CompiledSides, HandWrittenSides, LiveSides
+from ..varying.search import Search, can_be_varied
+from ..watching.aside import silenced
+from ..watching.call_case import CallCase, case_of_call
+from ..watching.compiling import CompileAfresh, CompileArguments
+from ..watching.rewrites import against_rewrite
+from ..watching.snapshot import Snapshot
+from .saving import BEYOND_BUNDLES, KeptCall, KeptSides
+
+C = TypeVar("C", bound=CallCase)
+
+
+def compiled_with(value: object) -> CompileArguments | None:
+    """The arguments with which it has been compiled already, if it has."""
+    parts = torch_private.compiled_parts(value) if isinstance(value, torch.nn.Module) else [value]
+    return next((compile_arguments(context) for context in map(context_of, parts) if compiles(context)), None)
+
+
+def compile_candidate(arguments: CompileArguments) -> CompileAfresh:
+    is_inductor = flags.uses_inductor(arguments)
+    context = context_of(torch.compile(lambda: None, **arguments))
+    return CompileAfresh(arguments, is_inductor, is_inductor and bool(context) and has_own_generator(context))
+
+
+def examine_call(case: C, candidate: Candidate[C]) -> Evidence:
+    """What each side prints is shown once."""
+    if case.seeded_backward and not case.first.error and "gradient" not in case.first.roles.values():
+        return Evidence(refused="backward=True, but no result has a gradient that both sides can give")
+    with contextlib.ExitStack() as stack:
+
+        def enter(stage: Stage) -> None:
+            if stage is Stage.JUDGE:
+                stack.enter_context(silenced())
+
+        return replace(examine(case, candidate, Request(enter=enter)), interpreted=is_interpreting() or None)
+
+
+def has_compiled_parts(candidate: object) -> bool:
+    return any(map(is_compiled_part, Snapshot(candidate, (), {}, keeps_compiled=True).kept))
+
+
+@dataclass
+class CheckedCall:
+    """One call of `check`."""
+
+    program: object
+    candidate: object
+    call: StoredCall
+    modes: Modes
+    backward: bool
+    options: CompileArguments
+    log: AttemptLog
+    kept: KeptCall | str = "the call could not be copied"  # Or why it is not.
+
+    def examine_given(self) -> Evidence:
+        case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, self.backward)
+        self.keep(case, Inputs(Change(), [self.call]))
+        if self.candidate is None:
+            return examine_call(case, compile_candidate(self.options))
+        return examine_call(*against_rewrite(case, self.candidate))
+
+    @functools.cached_property
+    def sides(self) -> LiveSides:
+        common = self.program, [self.call], self.modes, self.backward, Request(tests_generator=False)
+        sides = (
+            CompiledSides(compile_candidate(self.options), *common)
+            if self.candidate is None
+            else HandWrittenSides(self.candidate, *common)
+        )
+        sides.may_die = False
+        return sides
+
+    def keep(self, case: CallCase, inputs: Inputs) -> None:
+        is_compiled_program = torch_private.unwrapped(self.candidate) is self.program
+        options = compiled_with(self.candidate) if is_compiled_program else None
+        if case.snapshot.tangents:
+            self.kept = BEYOND_BUNDLES
+        elif self.candidate is None or options is not None:
+            is_given = inputs.change == Change()
+            snapshot = case.snapshot if is_given else self.sides.snapshot([self.program], inputs)
+            self.kept = (KeptCall if is_given else KeptSides)(snapshot, case, self.backward, options or self.options)
+        elif has_compiled_parts(self.candidate):
+            self.kept = "a part of the candidate is compiled, and its source would not say so"
+        else:
+            self.kept = KeptSides(self.sides.snapshot(self.sides.programs(), inputs), case, self.backward, {})
+
+    def examine(self, variation: Variation | None) -> Evidence:
+        given = self.log.once(Change(), self.examine_given)
+        assert given
+        if variation is None or not can_be_varied(given):
+            return given
+        with contextlib.closing(self.sides), silenced():
+            search = Search(self.sides, variation, self.log, go_on)
+            evidence = search.run()
+            if (shown := search.shown()) is not search.given and shown.verdict not in CLEAN:
+                inputs = search.attempts.inputs(shown.change)
+                self.keep(self.sides.case(inputs), inputs)
+        return evidence

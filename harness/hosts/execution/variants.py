@@ -1,0 +1,130 @@
+"""A cell's variants on the driver's side: going on after one has killed the worker, and saving those that fail."""
+
+import json
+import shutil
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ...cells.cell import Cell
+from ...config.bundle import load_bundle, own_files, write_meta
+from ...core.evidence import Evidence, Rewrite
+from ...core.flags import is_hand_written
+from ...core.jobs import Attempt, RunCell
+from ...core.serial import from_json
+from ...core.variants import Change, FailingVariant
+from ...core.verdict import FAILING
+from ...errors import InputError, NoAnswer
+from ...files import digest_of
+from ...results.record import Record
+from ...results.store import Store
+from .pool import WorkerPool
+from .scratch import copy_files
+from .task import Outcome, Task, evidence_of
+
+FLOAT_DTYPES = ("float64", "float32", "bfloat16", "float16")
+ALLOWANCE = 2  # Times the budget, beyond the cell's timeout: narrowing takes half as much again.
+
+
+def attempts_in(folder: Path) -> list[Attempt]:
+    """A line that a death has cut short is left out."""
+    path = folder / "attempts"
+    lines = path.read_text().split("\n")[:-1] if path.is_file() else []
+    return [from_json(Attempt, json.loads(line)) for line in lines]
+
+
+def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evidence]:
+    """Each new job knows one more variant, which it does not run again. So this ends."""
+    job = task.job
+    if not isinstance(job, RunCell) or job.variation is None:
+        return pool.perform(task)
+    seconds = ALLOWANCE * job.variation.seconds if job.variation.explores else 0
+    task = replace(task, timeout=pool.settings.timeout + seconds)
+    started = time.monotonic()
+    while True:
+        outcome = pool.perform(replace(task, job=job))
+        attempts = attempts_in(outcome.folder) if outcome.reply is None else []
+        if not attempts or attempts[-1].is_over or outcome.exit.trouble:
+            return outcome
+        death = replace(evidence_of(outcome), rewrite=Rewrite() if is_hand_written(job.program.settings) else None)
+        fatal = Attempt(attempts[-1].change, True, death)
+        if fatal.change == Change() and outcome.exit.killed_for:
+            return outcome
+        earlier = [*job.earlier, *(attempt for attempt in attempts if attempt.is_over), fatal]
+        job = replace(job, earlier=earlier, spent=time.monotonic() - started)
+        shutil.rmtree(outcome.folder, ignore_errors=True)
+
+
+def dtype_of(cell: Cell, variant: FailingVariant) -> str:
+    return variant.recipe.dtype if variant.recipe.dtype in FLOAT_DTYPES else cell.dtype
+
+
+def meta_of(cell: Cell, variant: FailingVariant) -> dict[str, object]:
+    """With the cell's own settings and axes, so that running the bundle by itself shows the failure."""
+    own = cell.bundle.meta.model_dump(mode="json", exclude_unset=True, exclude={"expected", "matrix", "args"})
+    matrix = {"devices": [cell.device], "dtypes": [dtype_of(cell, variant)]}
+    names_keys = "'" in variant.change or '"' in variant.change  # They come from the data, and reports show notes.
+    note = f"This is {cell.repro} with {'another input' if names_keys else variant.change}."
+    return {**own, "settings": cell.settings, "matrix": matrix, "notes": [*cell.bundle.meta.notes, note]}
+
+
+def save_variant(store: Store, cell: Cell, variant: FailingVariant, stored_input: Path) -> FailingVariant:
+    if not stored_input.is_file() or stored_input.is_symlink():
+        return variant
+    name = f"{variant.recipe.kind}-{digest_of(cell.id, cell.bundle.digest, repr(variant.recipe))[:8]}"
+    home = store.of(cell.repro)
+    target = store.own.place_for(home / "variants" / name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        folder = Path(scratch, "bundle")
+        copy_files(cell.bundle.folder, [file for file in own_files(cell.bundle.folder) if file.suffix != ".md"], folder)
+        shutil.copyfile(stored_input, folder / "input.pt")
+        write_meta(folder, meta_of(cell, variant))
+        shutil.rmtree(target, ignore_errors=True)
+        folder.replace(target)
+    store.own.claim(target)
+    return replace(variant, bundle=target.relative_to(home).as_posix())
+
+
+def with_saved_variants(store: Store, cell: Cell, evidence: Evidence, folder: Path) -> Evidence:
+    if evidence.failing_trial or evidence.inconclusive_trial:
+        store.save_trial_input(cell.repro, folder / "trial_input.pt")
+    if evidence.variants is None:
+        return evidence
+    failing = enumerate(evidence.variants.failing)
+    saved = [save_variant(store, cell, variant, folder / f"variant{number}.pt") for number, variant in failing]
+    return replace(evidence, variants=replace(evidence.variants, failing=saved))
+
+
+def has_its_bundles(store: Store, record: Record) -> bool:
+    failing = record.evidence.variants.failing if record.evidence.variants else []
+    return all(variant.bundle and (store.of(record.repro) / variant.bundle).is_dir() for variant in failing)
+
+
+def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Record]:
+    """The cell of the one input that a record is about. What is found out about it counts for the original repro."""
+    evidence = record.evidence
+    cell = replace(cell, variation=None)
+    if not evidence.variants or not evidence.is_of_variant or record.verdict not in FAILING:
+        return cell, record
+    variant = evidence.variants.failing[0]
+    try:
+        saved = load_bundle(store.of(cell.repro) / str(variant.bundle), cell.bundle.argument, cell.repro)
+    except InputError as error:
+        raise NoAnswer(f"The bundle of the variant of {cell.id} that fails is gone. Run it again.") from error
+    bundle = replace(
+        saved, meta=saved.meta.model_copy(update={"settings": cell.bundle.meta.settings}), origin=cell.bundle
+    )
+    return replace(cell, bundle=bundle, dtype=dtype_of(cell, variant)), record
+
+
+def with_failing_variant_only(cell: Cell, record: Record) -> Cell:
+    """To look for that very failure on other releases."""
+    variants = record.evidence.variants
+    if cell.variation is None or variants is None or record.verdict not in FAILING:
+        return cell
+    if not record.evidence.is_of_variant:
+        return replace(cell, variation=None)
+    changes = [variants.failing[0].recipe]
+    return replace(cell, variation=replace(cell.variation, explores=False, trials=0, changes=changes))

@@ -1,0 +1,69 @@
+"""Turning a file in KernelBench's form into a bundle."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import torch
+
+from ..core.evidence import Stage
+from ..core.failures import Refusal, describe_error
+from ..core.jobs import ImportKernel
+from ..core.protocol import Context
+from ..core.python_names import PythonNames
+from ..core.words import exception
+from ..subjects.codec import Encoder
+from ..subjects.device import seed_everything
+from .kernel_sizes import KernelSource, scaled_down
+
+BUILD = """
+
+def build():
+    import torch
+
+    arguments = get_init_inputs()
+    torch.manual_seed(0)
+    return Model(*arguments)
+"""
+BUILD_BOTH = """
+
+def build():
+    import torch
+
+    global CANDIDATE
+    arguments = get_init_inputs()
+    torch.manual_seed(0)  # The two get equal weights from equal seeds.
+    CANDIDATE = ModelNew(*arguments)
+    torch.manual_seed(0)
+    return Model(*arguments)
+"""
+
+
+def note_on(sizes: dict[int, int]) -> str:
+    changes = ", ".join(f"{old:,} to {new:,}" for old, new in sizes.items())
+    return f"Its shapes are too large to judge here, so these sizes were scaled down: {changes}."
+
+
+def inputs_of(source: KernelSource, sizes: dict[int, int]) -> object:
+    try:
+        namespace = source.execute(sizes, "cpu")
+        seed_everything(0, "cpu")
+        return namespace["get_inputs"]()
+    except Exception as error:
+        raise Refusal(f"get_inputs() fails with {exception(describe_error(error))}") from error
+
+
+def import_kernel(job: ImportKernel, context: Context) -> list[str]:
+    context.enter(Stage.LOAD)
+    sys.path.insert(0, str(Path(job.path).parent))
+    sys.dont_write_bytecode = True
+    source = KernelSource(job.text, job.path)
+    sizes = scaled_down(source, job.most_elements, job.target_elements)
+    inputs = inputs_of(source, sizes)
+    if not isinstance(inputs, (list, tuple)):
+        raise Refusal(f"get_inputs() must return a list of arguments, and returns a {type(inputs).__name__}")
+    torch.save(tuple(Encoder(lambda value: None)(list(inputs))), context.path("input.pt"))
+    build = BUILD_BOTH if PythonNames(job.text).defines("ModelNew") else BUILD
+    context.path("model.py").write_text(f"{source.with_sizes(sizes).rstrip()}\n{build}", encoding="utf-8")
+    return [note_on(sizes)] if sizes else []

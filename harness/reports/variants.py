@@ -1,0 +1,35 @@
+"""The part of a report that says on which inputs a program fails."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core import variant_words
+from ..core.verdict import FAILING
+from ..core.words import sentences
+from ..results.record import Record
+from . import markdown
+from .markdown import Markdown
+
+
+@dataclass(frozen=True)
+class Conditions:
+    text: str
+    table: Markdown | None
+
+
+def conditions_of(failure: Record | None, records: Sequence[Record]) -> Conditions | None:
+    """From the failure that the report shows, or else from another of the same kind."""
+    if failure is None:
+        return None
+    alike = [record for record in records if record.signature == failure.signature]
+    varied = (record.evidence.variants for record in (failure, *reversed(alike)))
+    variants = next((one for one in varied if one and one.table), None)
+    if variants is None:
+        return None
+    rows = [
+        [row.change, Markdown(f"**{row.verdict}**") if row.verdict in FAILING else row.verdict]
+        for row in variants.table
+    ]
+    given = f"The given input {'fails' if variants.given in FAILING else 'does not fail'}."
+    text = sentences(given, variants.condition, variant_words.what_was_refused(variants))
+    return Conditions(text, markdown.table(["with", "verdict"], rows))

@@ -1,0 +1,50 @@
+"""Recognising a file in KernelBench's form."""
+
+import contextlib
+from pathlib import Path
+
+from ..config.bundle import read_python
+from ..core.python_names import PythonNames
+from ..core.words import listing
+from ..errors import InputError
+from .scripts import compiles_on
+
+REFERENCE = ("Model", "get_inputs", "get_init_inputs")
+
+
+def is_kernel_file(text: str, name: str) -> bool:
+    """Without a ModelNew it is one too, whose candidate is torch.compile, unless it is a script that compiles."""
+    names = PythonNames(text)
+    missing = [part for part in REFERENCE if not names.defines(part)]
+    if missing and names.defines("ModelNew") and not compiles_on(text):
+        raise InputError(f"{name} defines ModelNew, but not {listing(missing)}. Add them from the reference program.")
+    return not missing and (names.defines("ModelNew") or not compiles_on(text))
+
+
+def kernel_files_in(folder: Path) -> list[Path]:
+    """One that is no valid Python is among them if it looks like one, so that its mistake is reported."""
+    found = []
+    for path in sorted(folder.glob("[!.]*.py")):
+        with contextlib.suppress(InputError):
+            text = read_python(path)
+            if "get_init_inputs" in text or "ModelNew" in text:
+                found.append(path)
+    return found
+
+
+def modules_beside(path: Path, text: str) -> list[Path]:
+    """The user's own files that it imports, directly or through one another."""
+    found: dict[Path, None] = {}
+    pending = [text]
+    while pending:
+        for module in {name.partition(".")[0] for name in PythonNames(pending.pop()).imported}:
+            package = (
+                sorted((path.parent / module).rglob("*.py")) if (path.parent / module / "__init__.py").exists() else []
+            )
+            for file in filter(Path.is_file, [path.parent / f"{module}.py", *package]):
+                if file not in found and file != path:
+                    found[file] = None
+                    with contextlib.suppress(SyntaxError):
+                        PythonNames(source := read_python(file))
+                        pending.append(source)
+    return sorted(found)

@@ -1,0 +1,178 @@
+"""Judging one variant after another, each only once, and writing down which is running in case it kills the process."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ..core import policy
+from ..core.evidence import Evidence, Stage
+from ..core.failure_key import FailureKey
+from ..core.failures import Refusal, Unavailable, describe_error
+from ..core.jobs import Attempt
+from ..core.judge import judge
+from ..core.judge.failures import is_refusal
+from ..core.serial import to_json
+from ..core.variants import Change, Variation
+from ..core.verdict import CLEAN, FAILING, Verdict
+from ..numerics.observe import Observation
+from ..numerics.tensors import is_castable
+from ..torch_private import DispatchMode
+from .arguments import Argument, arguments_of
+from .describing import describe
+from .indices import IndexFinder
+from .inputs import Inputs, NotApplicable, make_inputs
+from .sides import Sides
+from .values import PATTERNS
+
+Outcome = Literal["passed", "failed", "refused", "undecided", "invalid"]
+LARGE_SCALE = 10.0
+
+
+class AttemptLog:
+    def __init__(self, path: Path | None, earlier: Sequence[Attempt] = ()) -> None:
+        self.path = path
+        self.known = {repr(attempt.change): attempt for attempt in earlier}
+
+    def write(self, attempt: Attempt) -> None:
+        if self.path:
+            with self.path.open("a") as file:
+                file.write(json.dumps(to_json(attempt)) + "\n")
+
+    def once(self, change: Change, run: Callable[[], Evidence | None]) -> Evidence | None:
+        if repr(change) not in self.known:
+            self.write(Attempt(change))
+            self.known[repr(change)] = Attempt(change, True, run())
+            self.write(self.known[repr(change)])
+        return self.known[repr(change)].evidence
+
+
+@dataclass(frozen=True)
+class Tried:
+    change: Change
+    text: str
+    outcome: Outcome
+    evidence: Evidence
+    verdict: Verdict
+
+    @property
+    def key(self) -> FailureKey:
+        return FailureKey.of(self.verdict, self.evidence)
+
+
+def has_only(seen: Observation, test: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    tensors = [value for value in seen.values.values() if isinstance(value, torch.Tensor) and is_castable(value)]
+    return all(bool(test(tensor).all()) for tensor in tensors)
+
+
+def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
+    """A kernel that was written for one dtype may return that one, and round as its own arithmetic does."""
+    if judge(evidence).severity == "negligible":
+        return True
+    rewrite = evidence.rewrite
+    is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
+    has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)
+    return change.dtype is not None and (is_about_as_accurate or has_own_dtype)
+
+
+class Attempts:
+    def __init__(self, sides: Sides, variation: Variation, log: AttemptLog, enter: Callable[[Stage], None]) -> None:
+        self.sides = sides
+        self.seed = variation.seed
+        self.log = log
+        self.enter = enter
+        self.tried: dict[str, Tried] = {}
+        self.seconds: dict[str, float] = {}
+        self.parameters = sides.parameters()
+        self.arguments = list(arguments_of(sides.calls[0], sides.reference, variation))
+        self.is_given_finite = True
+        self.arguments = self.with_indices_marked(self.arguments)
+
+    def with_indices_marked(self, arguments: list[Argument]) -> list[Argument]:
+        finder = IndexFinder(arguments)
+        try:
+            seen = self.sides.case(Inputs(Change(), self.sides.calls)).observe(None, finder)
+        except Exception:  # Not every program runs under a mode. Any of its integers may be an index, then.
+            return [replace(one, is_index=not is_castable(one.given)) for one in arguments]
+        self.is_given_finite = has_only(seen, torch.isfinite)
+        return [replace(one, is_index=one.number in finder.found) for one in arguments]
+
+    def inputs(self, change: Change) -> Inputs:
+        return make_inputs(self.sides.calls, self.arguments, self.parameters, change, self.seed)
+
+    def runs_in_eager(self, change: Change, mode: DispatchMode | None = None) -> bool:
+        if earlier := self.log.known.get(repr(change)):
+            return earlier.evidence is not None and earlier.evidence.stage is not Stage.EAGER
+        self.log.write(Attempt(change))
+        self.enter(Stage.EAGER)
+        case = None
+        try:
+            case = self.sides.case(self.inputs(change))
+            case.observe((), mode)
+        except Exception:
+            if case:
+                case.release()
+            return False
+        return True
+
+    def is_defined(self, change: Change, seen: Observation) -> bool:
+        """Past an overflow, a result depends on the order of operations. No kernel is held to torch's use of NaN."""
+        if seen.error:
+            return False
+        if change.is_like_given or not self.is_given_finite:
+            return True
+        if self.sides.is_hand_written or (change.scale or 0) >= LARGE_SCALE:
+            return has_only(seen, torch.isfinite)
+        may_overflow = change.values is not None and PATTERNS[change.values].may_overflow
+        return not may_overflow or has_only(seen, lambda tensor: ~tensor.isnan())
+
+    def examine(self, change: Change) -> Evidence | None:
+        self.enter(Stage.EAGER)
+        try:
+            inputs = self.inputs(change)
+            case = self.sides.case(inputs)
+            is_defined = self.is_defined(change, case.first)
+        except (NotApplicable, Refusal):
+            return None
+        if not is_defined:
+            return None
+        try:
+            return self.sides.examine(case, inputs)
+        except (Refusal, Unavailable) as obstacle:
+            return Evidence(cannot_judge=str(obstacle))
+        except Exception as error:
+            return Evidence(Stage.JUDGE, failure=describe_error(error))
+
+    def outcome_of(self, change: Change, evidence: Evidence, verdict: Verdict) -> Outcome:
+        if verdict == "broken":  # The reference killed the process.
+            return "invalid"
+        if self.sides.is_hand_written and change != Change():
+            raises = evidence.failure is not None and evidence.stage is Stage.COMPILED
+            if is_refusal(evidence) or (raises and (change.is_empty or change.dtype)):
+                return "refused"
+            if verdict == "diverges" and is_beyond_kernels_promise(change, evidence):
+                return "undecided"
+        if verdict in FAILING:
+            return "failed"
+        return "passed" if verdict in CLEAN and not evidence.partly_eager else "undecided"
+
+    def classify(self, change: Change, evidence: Evidence | None) -> Tried:
+        text = describe(change, self.arguments)
+        if evidence is None:
+            return Tried(change, text, "invalid", Evidence(), "broken")
+        verdict = judge(evidence).verdict
+        return Tried(change, text, self.outcome_of(change, evidence, verdict), evidence, verdict)
+
+    def attempt(self, change: Change) -> Tried:
+        key = repr(change)
+        if key not in self.tried:
+            started = time.monotonic()
+            self.tried[key] = self.classify(change, self.log.once(change, lambda: self.examine(change)))
+            self.seconds[key] = time.monotonic() - started
+        return self.tried[key]

@@ -1,0 +1,47 @@
+"""A change in words. They follow "with"."""
+
+from __future__ import annotations
+
+from ..core.variants import Change, Resize
+from ..core.words import listing, number
+from .arguments import Argument
+from .inputs import earlier_like
+from .layouts import LAYOUTS, SHARED
+from .values import PATTERNS
+
+
+def axis_name(resize: Resize, arguments: list[Argument]) -> str:
+    names = [f"{arguments[argument].name}.shape[{dimension}]" for argument, dimension in resize.dimensions]
+    return " = ".join(names[:3])
+
+
+def describe_values(change: Change, arguments: list[Argument]) -> str:
+    assert change.values
+    text = PATTERNS[change.values].text.format(f" at about {number(change.scale)}" if change.scale else "")
+    is_of_one = change.argument is not None and not change.layout
+    return f"{text} in {arguments[change.argument or 0].name}" if is_of_one else text
+
+
+def describe_layout(change: Change, arguments: list[Argument]) -> str:
+    assert change.layout
+    if change.argument is None:
+        name = arguments[0].name if len(arguments) == 1 else "the inputs"
+        return f"{name} {LAYOUTS[change.layout].text}"
+    argument = arguments[change.argument]
+    if change.layout == SHARED and (twin := earlier_like(argument, arguments)):
+        return f"one tensor as both {twin.name} and {argument.name}"
+    return f"{argument.name} {LAYOUTS[change.layout].text}"
+
+
+def describe(change: Change, arguments: list[Argument]) -> str:
+    parts = [f"{axis_name(resize, arguments)} = {resize.size}" for resize in change.sizes]
+    if change.dtype:
+        parts.append(f"dtype {change.dtype}")
+    if change.layout:
+        parts.append(describe_layout(change, arguments))
+    if change.values:
+        parts.append(describe_values(change, arguments))
+    if change.parameters:
+        parts.append("random parameters in place of zeros and ones")
+    text = listing(parts) or "the given input"
+    return f"a second call that has {text}" if change.second_call else text

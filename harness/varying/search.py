@@ -1,0 +1,216 @@
+"""Trying variants of an input within a budget, and putting together what they show."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import get_args
+
+from ..core.evidence import Evidence, Stage, Trials
+from ..core.judge import judge
+from ..core.variants import Change, FailingVariant, RefusedVariant, VariantKind, VariantRow, Variants, Variation
+from ..core.verdict import CLEAN, COMPARED, FAILING
+from ..core.words import count, exception, sentences
+from .attempts import AttemptLog, Attempts, Tried
+from .narrowing import NAMED_CONTRASTS, Narrowing
+from .plan import Plan
+from .sides import Sides
+
+SHARE_FOR_NARROWING = 0.5  # It may take this part of the budget again.
+MOST_OF_KNOWN_FAILURE = 24  # Variants that outline a failure of the given input.
+MOST_FAILING = 3
+MOST_ROWS = 14
+MOST_REFUSALS = 5
+
+
+def can_be_varied(given: Evidence) -> bool:
+    """Whether the reference takes the given input, and the candidate could be set against it."""
+    verdict = judge(given).verdict
+    reference_raises = any(fault.kind == "exception" for fault in given.faults)
+    was_compared = given.comparison is not None and verdict in COMPARED and not reference_raises
+    return was_compared or verdict == "crashes"
+
+
+def graphs_in(evidence: Evidence) -> int:
+    return evidence.compilation.graphs if evidence.compilation else 0
+
+
+def count_trials(trials: list[Tried], given: Tried) -> Trials:
+    run = [trial for trial in trials if trial.outcome != "invalid"]
+    comparisons = [trial.evidence.comparison for trial in run if trial.evidence.comparison]
+    return Trials(
+        run=len(run),
+        differing=sum(comparison.differing_outputs > 0 for comparison in comparisons),
+        diverging=sum(trial.verdict == "diverges" for trial in run),
+        crashing=sum(trial.verdict == "crashes" for trial in run),
+        unusable=len(trials) - len(run),
+        inconclusive=sum(trial.verdict == "inconclusive" for trial in run),
+        outside_tolerance=sum(bool(comparison.outside_tolerance) for comparison in comparisons),
+        new_graphs=graphs_in(run[-1].evidence) - graphs_in(run[0].evidence) if run else 0,
+        stored_inconclusive=given.verdict == "inconclusive" or None,
+    )
+
+
+def in_place_of(given: Evidence, other: Evidence) -> Evidence:
+    """A variant's evidence, with what lets the given input's eager results be compared across releases."""
+    if other.eager and given.eager:
+        other = replace(other, eager=replace(other.eager, eager_answer=given.eager.eager_answer))
+    if other.comparison and given.comparison:
+        other = replace(other, comparison=replace(other.comparison, eager_error_norm=given.comparison.eager_error_norm))
+    return replace(other, losses=None, reduced_precision=given.reduced_precision)
+
+
+def order_of(tried: Tried) -> tuple[object, ...]:
+    change = tried.change
+    return change != Change(), change.second_call, change.dtype or "", [resize.size for resize in change.sizes]
+
+
+class Search:
+    """The log already has the given input."""
+
+    def __init__(
+        self, sides: Sides, variation: Variation, log: AttemptLog, enter: Callable[[Stage], None], spent: float = 0.0
+    ) -> None:
+        self.started = time.monotonic() - spent
+        self.deadline = self.started + variation.seconds
+        self.variation = variation
+        self.attempts = Attempts(sides, variation, log, enter)
+        self.given = self.attempts.attempt(Change())
+        self.trials: list[Tried] = []
+        self.is_finished = True
+        self.narrowing: Narrowing | None = None
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+    @property
+    def variants(self) -> list[Tried]:
+        return [tried for tried in self.attempts.tried.values() if tried is not self.given]
+
+    def with_outcome(self, outcome: str) -> list[Tried]:
+        return [tried for tried in self.variants if tried.outcome == outcome]
+
+    def run(self) -> Evidence:
+        attempt = self.attempts.attempt
+        self.trials = [attempt(Change(values="fresh", draw=number)) for number in range(self.variation.trials)]
+        for change in self.variation.changes:
+            attempt(change)
+        if self.variation.explores:
+            self.explore()
+            self.deadline = min(time.monotonic(), self.deadline) + SHARE_FOR_NARROWING * self.variation.seconds
+            self.narrow()
+        return self.evidence()
+
+    def explore(self) -> None:
+        is_known_to_fail = self.given.outcome == "failed"
+        for change in Plan(self.attempts, self.has_time).changes(is_brief=is_known_to_fail):
+            if not self.has_time() and repr(change) not in self.attempts.log.known:
+                break
+            has_failed = self.attempts.attempt(change).outcome == "failed"
+            is_outlined = len(self.variants) - len(self.with_outcome("invalid")) >= MOST_OF_KNOWN_FAILURE
+            if is_outlined if is_known_to_fail else has_failed:
+                return
+        self.is_finished = self.has_time()
+
+    def narrow(self) -> None:
+        if self.given.outcome == "failed":
+            self.narrowing = Narrowing(self.attempts, self.given, self.has_time)
+            passing = [tried.change for tried in self.with_outcome("passed") if not tried.change.is_empty]
+            resized = [change for change in passing if len(change.sizes) == 1 and change.kind == "sizes"]
+            for change in resized[:1]:
+                self.narrowing.explore_sizes(change, passing=change.sizes[0].size, failing=change.sizes[0].given)
+        elif failed := self.with_outcome("failed"):
+            self.narrowing = Narrowing(self.attempts, failed[0], self.has_time)
+            self.narrowing.run()
+
+    def failures(self) -> list[Tried]:
+        """One of each kind. The first is the one that the cell shows."""
+        narrowed = [self.narrowing.failure] if self.narrowing and self.narrowing.failure is not self.given else []
+        by_key: dict[object, Tried] = {}
+        for tried in (*narrowed, *self.with_outcome("failed")):
+            by_key.setdefault(tried.key, tried)
+        return list(by_key.values())[:MOST_FAILING]
+
+    def shown(self) -> Tried:
+        """The given input must not hide a variant with a worse verdict, so that takes its place.
+
+        An extreme variant often leaves a result to rounding alone, which is as good as undefined. So an undecided one
+        counts only if it is like the given input, or was asked for by name.
+        """
+        given = self.given
+        if given.verdict in FAILING:
+            return given
+        ordinary = [one for one in self.variants if one.change.is_like_given or one.change in self.variation.changes]
+        undecided = [tried for tried in ordinary if tried.outcome == "undecided" and tried.verdict not in FAILING]
+        rounded = [tried for tried in self.with_outcome("passed") if tried.verdict == "rounding"]
+        worse = [*self.failures(), *(undecided if given.verdict in CLEAN else [])]
+        worse += rounded if given.verdict == "identical" and self.variation.explores else []
+        return worse[0] if worse else given
+
+    def evidence(self) -> Evidence:
+        shown = self.shown()
+        evidence = self.given.evidence if shown is self.given else in_place_of(self.given.evidence, shown.evidence)
+        if self.trials:
+            evidence = replace(evidence, trials=count_trials(self.trials, self.given))
+        if shown.change.is_like_given and self.trials and shown.outcome != "passed":
+            field = "failing_trial" if shown.outcome == "failed" else "inconclusive_trial"
+            evidence = replace(evidence, **{field: shown.change.draw + 1})  # type: ignore[arg-type]
+        return replace(evidence, variants=self.summary(shown))
+
+    def summary(self, shown: Tried) -> Variants:
+        outcomes = collections.Counter(tried.outcome for tried in self.variants)
+        kinds = collections.Counter(tried.change.kind for tried in self.variants if tried.outcome != "invalid")
+        refusals: dict[str, RefusedVariant] = {}
+        for tried in self.with_outcome("refused"):
+            assert tried.evidence.failure
+            message = exception(tried.evidence.failure)[:120]
+            refusals.setdefault(
+                f"{tried.change.kind} {tried.evidence.failure.type}", RefusedVariant(tried.text, message)
+            )
+        return Variants(
+            given=self.given.verdict,
+            tried=sum(kinds.values()),
+            failed=outcomes["failed"],
+            refused=outcomes["refused"],
+            undecided=outcomes["undecided"],
+            invalid=outcomes["invalid"],
+            finished=self.is_finished,
+            seconds=round(time.monotonic() - self.started, 2),
+            kinds={kind: kinds[kind] for kind in get_args(VariantKind) if kinds[kind]},
+            failing=[FailingVariant(tried.text, tried.verdict, tried.change) for tried in self.failures()],
+            refusals=list(refusals.values())[:MOST_REFUSALS],
+            condition=self.condition(),
+            table=[VariantRow(tried.text, tried.verdict) for tried in self.table()],
+            shown=None if shown is self.given else shown.text,
+        )
+
+    def condition(self) -> str | None:
+        if self.given.outcome != "failed":
+            if self.narrowing:
+                return self.narrowing.condition()
+            return next((f"It fails with {tried.text}." for tried in self.failures()), None)
+        passing = self.with_outcome("passed")
+        decided = len(passing) + len(self.with_outcome("failed"))
+        if not decided or not self.narrowing:
+            return None
+        by_kind = {tried.change.kind: tried for tried in reversed(passing) if not tried.change.is_empty}
+        examples = "; with ".join(tried.text for tried in list(by_kind.values())[:NAMED_CONTRASTS])
+        return sentences(
+            f"It also fails with {decided - len(passing)} of {count(decided, 'variant')} of the input.",
+            self.narrowing.rule,
+            examples and f"It passes with {examples}.",
+        )
+
+    def table(self) -> list[Tried]:
+        """What fails and what does not, with as many of the one as of the other where there are enough."""
+        if self.narrowing is None:
+            return []
+        known = self.variants if self.given.outcome == "failed" else []
+        nearest = {**self.narrowing.seen, **{repr(tried.change): tried for tried in known}}
+        rows = [tried for tried in nearest.values() if tried is not self.given]
+        failed = [tried for tried in rows if tried.outcome == "failed"]
+        passed = [tried for tried in rows if tried.outcome == "passed"]
+        chosen = [*failed[: max(MOST_ROWS // 2, MOST_ROWS - len(passed))], *passed][:MOST_ROWS]
+        return sorted([self.given, *chosen], key=order_of)

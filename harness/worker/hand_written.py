@@ -1,0 +1,108 @@
+"""A cell whose candidate is another program. It is compared as `check(candidate=...)` compares one."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from .. import torch_private
+from ..comparison import Request
+from ..core.evidence import Evidence, Proof, Stage
+from ..core.failures import Refusal, Unavailable
+from ..core.jobs import RunCell
+from ..core.protocol import Context
+from ..core.variants import Change
+from ..subjects import device, without_gpu
+from ..subjects.codec import Encoder, StoredCall
+from ..subjects.modes import Modes, for_judging, in_modes, read_modes
+from ..subjects.program import Instance, Program
+from ..subjects.run import grad_context
+from ..subjects.settings import apply_shared
+from ..varying.bundle_sides import state_paths, with_state
+from ..varying.inputs import Inputs
+from ..varying.live_sides import HandWrittenSides
+from ..watching import routing
+from ..watching.aside import Side, on_side
+from .axes import require_axes
+from .variants import with_variants
+
+NO_LAUNCH = "the candidate launched none of its Triton kernels, so they were not checked"
+
+
+def modes_of(program: Program) -> Modes:
+    first = program.calls[0]
+    autocast = program.autocast(first)
+    with grad_context(program.grad_mode(first)), contextlib.ExitStack() as stack:
+        if autocast:
+            stack.enter_context(torch.autocast(program.device, autocast))
+        return read_modes()
+
+
+def decoded_calls(program: Program, instance: Instance) -> list[StoredCall]:
+    """It also gives the instance the state that the first call starts from."""
+    if any("state" in call for call in program.calls[1:]):
+        raise Refusal("with a hand-written candidate, only the first call in input.pt can have a `state`")
+    decode = instance.decoder()
+    for path, value in decode(program.calls[0].get("state", {})).items():
+        instance.assign(path, value)
+    return [{"args": decode(call["args"]), "kwargs": decode(call["kwargs"])} for call in program.calls]
+
+
+class HandWrittenRun:
+    def __init__(self, job: RunCell, context: Context) -> None:
+        self.context = context
+        context.enter(Stage.SETUP)
+        device.prepare(job.program.device)
+        gc.freeze()
+        apply_shared(job.program.settings)
+
+        context.enter(Stage.LOAD)
+        self.program = program = Program(job.program)
+        if program.device != "cuda":
+            if program.lacks_triton() or without_gpu.has_cuda_source(program.names):
+                raise Unavailable("the candidate has kernels that run only on a GPU")
+            without_gpu.rewrite_imports(without_gpu.compile_kernel_file)
+        self.instance = program.instantiate()
+        rewrite = self.instance.namespace.get("CANDIDATE")
+        if not callable(rewrite):
+            raise Refusal("with `candidate: hand_written`, build() must set the global CANDIDATE to a callable")
+        backward = program.grad_mode(program.calls[0]) == "backward"
+        request = Request(job.listed, job.tolerance, enter=context.enter, tests_generator=False)
+        calls = decoded_calls(program, self.instance)
+        self.sides = HandWrittenSides(rewrite, self.instance.entry, calls, modes_of(program), backward, request)
+        self.sides.is_cast = program.dtype is not None
+
+    def examine_given(self) -> Evidence:
+        self.context.enter(Stage.EAGER)
+        device.seed_everything(self.program.seed, self.program.device)
+        case = self.sides.case(Inputs(Change(), self.sides.calls))
+        if not case.first.error:
+            require_axes(self.program, case.first)
+        torch_private.clear_counters()
+        evidence = self.sides.examine_with(case, replace(self.sides.request, for_report=True, measures_eager=True))
+        has_launched_none = self.program.has_triton_kernels() and torch_private.compile_counters().launches == 0
+        return replace(evidence, proof=Proof(lacking=NO_LAUNCH)) if has_launched_none else evidence
+
+    def stored_calls(self, inputs: Inputs) -> list[StoredCall]:
+        paths = state_paths(self.instance)
+        encode = Encoder(lambda value: None)
+        assigned = self.sides.assignments(self.sides.programs(), inputs)
+        state = {paths[id(tensor)]: values.cpu() for tensor, values in assigned}
+        first = self.program.calls[0]
+        calls = [{**first, "args": encode(call["args"]), "kwargs": encode(call["kwargs"])} for call in inputs.calls]
+        later = [{key: value for key, value in call.items() if key not in ("state", "rng")} for call in calls[1:]]
+        return with_state([calls[0], *later], state)
+
+    def make_sides(self) -> tuple[HandWrittenSides, Callable[[Inputs], list[StoredCall]]]:
+        return self.sides, self.stored_calls
+
+
+def run_hand_written(job: RunCell, context: Context) -> Evidence:
+    with routing.diversion, on_side(Side.COMPILED):
+        run = HandWrittenRun(job, context)
+        with in_modes(for_judging(read_modes())):
+            return with_variants(job, context, run.examine_given, run.make_sides)
