@@ -28,7 +28,8 @@ def describe_layout(change: Change, arguments: list[Argument]) -> str:
         name = arguments[0].name if len(arguments) == 1 else "the inputs"
         return f"{name} {LAYOUTS[change.layout].text}"
     argument = arguments[change.argument]
-    if change.layout == SHARED and (twin := earlier_like(argument, arguments)):
+    if change.layout == SHARED:
+        twin = earlier_like(argument, arguments) or argument
         return f"one tensor as both {twin.name} and {argument.name}"
     return f"{argument.name} {LAYOUTS[change.layout].text}"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..core.evidence import Evidence
+from ..core.evidence import Evidence, Stage
 from ..core.jobs import RunCell
 from ..core.protocol import Context
 from ..core.variants import Change
@@ -31,9 +31,12 @@ def with_variants(
     assert given
     if not can_be_varied(given):
         return given
-    sides, stored_calls = make_sides()
-    search = Search(sides, job.variation, log, context.enter, job.spent)
-    evidence = search.run()
+    try:
+        sides, stored_calls = make_sides()
+        search = Search(sides, job.variation, log, context.enter, job.spent)
+        evidence = search.run()
+    finally:  # An exception here is ours, whichever side ran last.
+        context.enter(Stage.JUDGE)
     kept = {f"variant{number}.pt": tried for number, tried in enumerate(search.failures())}
     if evidence.failing_trial or evidence.inconclusive_trial:
         kept["trial_input.pt"] = search.shown()

@@ -1,0 +1,32 @@
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+
+@triton.jit
+def silu(source, target, count, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(source + places, mask=places < count).to(tl.float32)
+    tl.store(target + places, x / (1.0 + tl.exp(-x)), mask=places < count)
+
+
+class Model(nn.Module):
+    def forward(self, x):
+        return nn.functional.silu(x)
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        silu[(triton.cdiv(x.numel(), 512),)](x, out, x.numel(), BLOCK=512)
+        return out
+
+
+def get_inputs(m=8, n=128):
+    return [torch.rand(m, n)]
+
+
+def get_init_inputs():
+    return []
