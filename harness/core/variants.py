@@ -66,6 +66,17 @@ class Variation:
     pinned: list[str] = field(default_factory=list)  # The names of arguments that stay as they are.
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # The lowest and highest value, by name.
 
+    def options(self) -> list[str]:
+        """That ask `run` for it."""
+        options = ["--vary"] if self.explores else []
+        defaults = Variation()
+        numbers = {"trials": "trials", "budget": "seconds", "seed": "seed"}
+        for option, name in numbers.items():
+            if getattr(self, name) != getattr(defaults, name):
+                options.append(f"--{option}={getattr(self, name):.12g}")
+        options += [f"--pin={name}" for name in self.pinned]
+        return options + [f"--bound={name}={low:.12g}:{high:.12g}" for name, (low, high) in self.bounds.items()]
+
 
 @dataclass(frozen=True)
 class VariantRow:
@@ -97,6 +108,7 @@ class Variants:
     invalid: int  # The reference raises on these, or leaves the result undefined. They do not count as tried.
     finished: bool  # False where the time ran out.
     seconds: float
+    options: list[str]  # That ask for these variants again.
     kinds: dict[str, int]  # How many of each were tried.
     failing: list[FailingVariant]  # One for each kind of failure.
     refusals: list[RefusedVariant]  # The first of each kind.

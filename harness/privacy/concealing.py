@@ -33,6 +33,7 @@ VALUES = (
     "change",
     "shown",
     "condition",
+    "options",
 )
 FRAMES = re.compile(r'(?m)((?:^  File ".*\n(?:    .*\n)*)+)')
 # What a dying process itself prints, as against the program.

@@ -65,8 +65,8 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
         command += repeated(f"--{axis}", list(dict.fromkeys(getattr(record, axis) for record in ran))[:most])
     flag_sets = list({record.flags: record.flag_set for record in ran}.items())[:most]
     command += repeated("--flags", (flags_argument(name, flag_set) for name, flag_set in flag_sets))
-    if any(record.evidence.variants and not record.evidence.trials for record in ran):
-        command.append("--vary")
+    varied = [record.evidence.variants for record in ran if record.evidence.variants]
+    command += max((variants.options for variants in varied), key=len, default=[])
     if subject.script and subject.meta.args:
         command.append(f"--args={subject.meta.args}")
     if subject.script:

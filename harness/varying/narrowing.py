@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from ..core.judge import judge
 from ..core.variants import Change, Resize
 from ..core.words import sentences
 from .attempts import Attempts, Tried
@@ -108,11 +109,16 @@ class Narrowing:
             any(self.takes(replace(change, argument=argument.number)) for argument in arguments[:4])
 
     def narrow_scale(self) -> None:
-        """By powers of ten, towards 1."""
-        while (scale := self.failure.change.scale) is not None:
-            nearer = round(math.log10(scale)) - (1 if scale > 1 else -1)
-            if not self.takes(replace(self.failure.change, scale=10.0**nearer if nearer else None)):
+        """By powers of ten, towards 1. An error that fades on the way is shown where it is plain."""
+        change = self.failure.change
+        grade = judge(self.failure.evidence).severity
+        exponent = round(math.log10(change.scale or 1))
+        for nearer in reversed(range(0, exponent, 1 if exponent > 0 else -1)):
+            tried = self.attempt(replace(change, scale=10.0**nearer))
+            if tried is None or tried.outcome == "passed":
                 return
+            if judge(tried.evidence).severity == grade:
+                self.takes(tried.change)
 
     def explore_sizes(self, change: Change, passing: int, failing: int) -> None:
         """Find two neighbours of which one fails, and then whether a bound or a block size lies behind that."""

@@ -178,6 +178,7 @@ class Search:
             invalid=outcomes["invalid"],
             finished=self.is_finished,
             seconds=round(time.monotonic() - self.started, 2),
+            options=self.variation.options(),
             kinds={kind: kinds[kind] for kind in get_args(VariantKind) if kinds[kind]},
             failing=[FailingVariant(tried.text, tried.verdict, tried.change) for tried in self.failures()],
             refusals=list(refusals.values())[:MOST_REFUSALS],

@@ -20,7 +20,8 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     if evidence.is_of_script:
         return judge_script(evidence, script)
     judgement = judge_run(evidence, cast)
-    return judgement.followed_by(*script_words.beside_bundle(script, judgement.verdict, remark_on_check(script)))
+    as_given = evidence.variants.given if evidence.variants else judgement.verdict
+    return judgement.followed_by(*script_words.beside_bundle(script, as_given, remark_on_check(script)))
 
 
 def misjudged(evidence: Evidence, verdict: Verdict) -> Optional[str]:
