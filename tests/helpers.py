@@ -18,6 +18,7 @@ from unittest import mock
 
 import pytest
 from repromatrix import processes
+from repromatrix.cells.variation import VaryOptions
 from repromatrix.cli import execute
 from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
@@ -111,9 +112,9 @@ def cells(*arguments, by="repro", **options):
     return {cell[by]: cell for cell in cli_json("run", *arguments, **options)["cells"]}
 
 
-def verdicts_of(folder, *bundles, release=NEW):
+def verdicts_of(folder, *bundles, release=NEW, vary=None):
     """By name. No failure is confirmed, and no report is written."""
-    options = Options(results=folder / "results", torch=[release], device=["cpu"])
+    options = Options(results=folder / "results", torch=[release], device=["cpu"], varying=VaryOptions(vary))
     with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
         records = planner.runner.run(planner.plan(list(map(str, bundles))).cells)
     return {record.repro: record.verdict for record in records}

@@ -254,7 +254,7 @@ def test_an_onnx_runtime_session(torch, x, function, verdict):
     args = x, torch.randn(32, 16, requires_grad=True)
     result = repromatrix.check(lambda x, w: (x @ w).tanh().softmax(1), args, candidate=session)
     assert result.verdict == verdict, result
-    with pytest.raises(RuntimeError, match="cannot hold another candidate"):
+    with pytest.raises(RuntimeError, match="no bundle can be saved"):
         result.save("unused")
 
 
