@@ -1,6 +1,7 @@
 """How a job and its answer travel: as files in the job's folder, since the process may die at any moment."""
 
 import json
+import os
 import typing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,8 @@ from .files import write_atomically
 from .jobs import A, Job
 from .serial import Json, from_json, to_json
 
-PROTOCOL = 3
+PROTOCOL = 4
+STAGE_WIDTH = max(len(stage.value) for stage in Stage)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Context:
         return self.temporary_link if self.temporary_link.exists() else self.path("tmp")
 
     def enter(self, stage: Stage) -> None:
-        write_atomically(self.path("stage"), stage.value)
+        """One short write in place is whole or absent after any death, and far quicker than replacing the file."""
+        with open(os.open(self.path("stage"), os.O_WRONLY | os.O_CREAT, 0o644), "wb", buffering=0) as file:
+            file.write(stage.value.ljust(STAGE_WIDTH).encode())
 
 
 @dataclass(frozen=True)

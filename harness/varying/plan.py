@@ -26,7 +26,13 @@ VALUES: list[Values] = [
     *(("positive", 1e-2), ("positive", 1e-8)),
 ]
 # With another size, these show what a masked load puts in the places beyond the end, and a sum's drift.
-VALUES_FOR_SIZES: list[Values] = [("negative", None), ("positive", None), ("ascending", None), ("whole range", None)]
+VALUES_FOR_SIZES: list[Values] = [
+    ("negative", None),
+    ("negative", 1e6),
+    ("positive", None),
+    ("ascending", None),
+    ("whole range", None),
+]
 MOST_SINGLE_ARGUMENTS = 4
 PRIMES = (67, 131, 263, 523, 1031, 2053)  # Each is a little more than a block that kernels use.
 LONG_SIZES = (1031, 4099, 16411)

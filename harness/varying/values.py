@@ -12,6 +12,7 @@ from ..numerics.tensors import FLOATS, cast_values
 from .arguments import Argument
 
 FEWEST_DISTINCT = 5
+QUANTILES = 1 << 14  # The most values that stand for a distribution, since sorting takes longer than most programs.
 SPECIAL_SHARE = 0.1  # Of the elements, for a pattern that only puts special values among ordinary ones.
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -103,6 +104,13 @@ def is_ascending(values: torch.Tensor) -> bool:
     return values.dim() > 0 and values.shape[-1] > 1 and bool((values[..., 1:] >= values[..., :-1]).all())
 
 
+def sample_of(flat: torch.Tensor, generator: torch.Generator, count: int) -> torch.Tensor:
+    """All of it, if it has just that many."""
+    if len(flat) == count:
+        return flat
+    return flat.index_select(0, torch.randint(len(flat), (count,), generator=generator, dtype=torch.int32))
+
+
 def resample(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Draw from the values' own distribution. Masks, offsets and positions have structure, and are kept."""
     flat = values.flatten()
@@ -110,18 +118,20 @@ def resample(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return torch.complex(resample(values.real, generator), resample(values.imag, generator))
     if flat.dtype not in FLOATS + INTEGERS or flat.numel() < FEWEST_DISTINCT:
         return values
-    ordered = flat.sort().values
+    ordered = sample_of(flat, generator, min(len(flat), QUANTILES)).sort().values
     distinct = 1 + int((ordered[1:] != ordered[:-1]).sum())
-    if distinct < FEWEST_DISTINCT or not bool(ordered[[0, -1]].isfinite().all()):
+    if distinct < FEWEST_DISTINCT or not all(bool(end.isfinite()) for end in flat.aminmax()):
         return values
     if flat.dtype in INTEGERS:
         return (
             values if is_ascending(values) else flat[torch.randperm(len(flat), generator=generator)].view(values.shape)
         )
-    places = torch.rand(len(flat), generator=generator, dtype=torch.float64) * (len(flat) - 1)
-    below = places.long().clamp(max=len(flat) - 2)
+    # Quantiles between the sample's own values, so that no value is merely one of the given ones.
+    places = torch.rand(min(len(flat), QUANTILES), generator=generator, dtype=torch.float64) * (len(ordered) - 1)
+    below = places.long().clamp(max=len(ordered) - 2)
     drawn = torch.lerp(ordered[below].double(), ordered[below + 1].double(), places - below)
-    return (drawn if bool(flat.frac().any()) else drawn.round()).to(values.dtype).view(values.shape)
+    drawn = (drawn if bool(ordered.frac().any()) else drawn.round()).to(values.dtype)
+    return sample_of(drawn, generator, len(flat)).view(values.shape)
 
 
 def drawn_values(name: str, draw: Draw, argument: Argument) -> torch.Tensor | None:
