@@ -19,7 +19,7 @@ from .common import PROGRAMS, RELEASE, ROOT, interpreter, product, row
 
 FOLDER = ROOT / ".nox" / "varying"
 PASSES = ("identical", "rounding", "unstable")
-SECONDS = {"repros": 60, "operators": 12, "files": 8}  # For each cell's variants.
+SECONDS = {"repros": 60, "operators": 10, "files": 6}  # For each cell's variants.
 
 
 def repros() -> list[Path]:
@@ -35,8 +35,9 @@ def operators(count: str = "200", seed: str = "0") -> list[Path]:
     return random.Random(seed).sample(sorted((folder / "healthy").iterdir()), int(count))
 
 
-def files(folder: str, count: str = "50", seed: str = "0") -> list[Path]:
-    return random.Random(seed).sample(sorted(Path(folder).absolute().glob("level*/*.py")), int(count))
+def files(folder: str, count: str = "52", seed: str = "0") -> list[Path]:
+    """KernelBench's level 4 downloads its models, and is left out."""
+    return random.Random(seed).sample(sorted(Path(folder).absolute().glob("level[123]/*.py")), int(count))
 
 
 def main(kind: str, *arguments: str) -> None:

@@ -402,3 +402,20 @@ def test_a_program_that_writes_a_file_is_not_repeated(torch, x, tmp_path, way):
 
     result = repromatrix.check(f, (x,), backend="eager")
     assert (result.verdict, "it writes to a file" in result.reason, path.read_text()) == ("inconclusive", True, "mine")
+
+
+def test_an_exception_that_only_our_own_setting_causes_is_no_crash(torch, x):
+    def drawing(x):
+        noise = torch.rand_like(x)
+        return noise[99] if torch.compiler.is_compiling() and torch._inductor.config.fallback_random else noise
+
+    assert repromatrix.check(drawing, (x,), options={"fallback_random": True}).verdict == "crashes"
+    result = repromatrix.check(drawing, (x,))
+    assert (result.verdict, "raises with fallback_random" in result.reason) == ("inconclusive", True)
+
+
+def test_a_result_that_is_truly_zero_may_err_to_one_side(torch):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.InstanceNorm2d(16))
+    with torch.no_grad():
+        assert repromatrix.check(model, (torch.zeros(16, 16, 16, 16),)).verdict != "diverges"

@@ -100,6 +100,17 @@ def test_a_narrow_accumulator_is_named_and_another_error_beside_it_is_not_blamed
     assert "accumulator" not in reason(lambda x: halved_sum(x[:, 4:]))
 
 
+def test_what_infinity_makes_of_another_order_of_operations_is_no_failure(torch, x):
+    def blend(x):
+        a, b = x[:, :1], x[:, 1:]
+        return a + (b - a) * 0.5 if torch.compiler.is_compiling() else a * 0.5 + b * 0.5
+
+    result = repromatrix.check(
+        lambda x: blend(x) + (torch.compiler.is_compiling() and len(x) > 9), (x,), backend="eager", vary=True
+    )
+    assert result.variants["shown"] == "x.shape[0] = 10"
+
+
 def test_a_refusal_is_listed_and_another_exception_is_a_crash(x):
     def careful(x):
         assert x.is_contiguous(), "x must be contiguous"

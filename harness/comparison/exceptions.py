@@ -24,13 +24,28 @@ from .sides import describe_eager, run_candidate
 def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseException, request: Request) -> Evidence:
     """Eager has returned."""
     failure = case.describe_failure(error)
+    evidence = candidate.evidence(failure)
+    if runs_with_own_generator(case, candidate):
+        reason = "the compiled program runs, but raises with fallback_random, which comparing random results needs"
+        return Evidence(cannot_judge=f"{reason}: {words.exception(failure)}")
     return replace(
-        candidate.evidence(failure),
+        evidence,
         stage=Stage.COMPILED,
         eager=describe_eager(case, candidate, request),
         failure=failure,
         undefined_failure=undefined_cause(case, error),
     )
+
+
+def runs_with_own_generator(case: C, candidate: Candidate[C]) -> bool:
+    """Whether it runs without the setting that we imposed, as it would for its user."""
+    if not candidate.uses_eagers_generator or candidate.must_draw_as_eager:
+        return False
+    with candidate.own_generator() as own:
+        if own is None:
+            return False
+        own.prepare(case)
+        return run_candidate(case, own).error is None
 
 
 def examine_eagers_exception(case: C, candidate: Candidate[C], request: Request) -> Evidence:

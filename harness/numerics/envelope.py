@@ -337,6 +337,9 @@ class Envelope:
         apart = policy.RMS_LIMIT * self.margin * max(*self.natural("from_eager"), 2 * spread)
         if compiled.from_eager > apart and eager.from_reference > policy.ELEMENT_LIMIT * spread:
             return Aggregate("rms", compiled.from_eager, apart), limit
+        # What is truly zero has no scale, and the errors that it consists of may all have one cause, and one sign.
+        if self.whole.reference_size < policy.VANISHING_SHARE * self.whole.size:
+            return None, limit
         sizes: dict[AggregateTest, float] = {"scale": 1.0, "offset": self.whole.mean_size}
         for measure, size in sizes.items():
             samples = self.natural(measure)

@@ -50,6 +50,8 @@ def inputs_of(source: KernelSource, sizes: dict[int, int]) -> object:
         namespace = source.execute(sizes, "cpu")
         seed_everything(0, "cpu")
         return namespace["get_inputs"]()
+    except ModuleNotFoundError as error:
+        raise Refusal(f"it imports {error.name}, which is not installed. Name its package with --with") from error
     except Exception as error:
         raise Refusal(f"get_inputs() fails with {exception(describe_error(error))}") from error
 

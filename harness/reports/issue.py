@@ -66,7 +66,7 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     flag_sets = list({record.flags: record.flag_set for record in ran}.items())[:most]
     command += repeated("--flags", (flags_argument(name, flag_set) for name, flag_set in flag_sets))
     varied = [record.evidence.variants for record in ran if record.evidence.variants]
-    command += max((variants.options for variants in varied), key=len, default=[])
+    command += varied[-1].options if varied else []
     if subject.script and subject.meta.args:
         command.append(f"--args={subject.meta.args}")
     if subject.script:

@@ -66,15 +66,31 @@ class Tried:
         return FailureKey.of(self.verdict, self.evidence)
 
 
-def has_only(seen: Observation, test: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+def is_finite(seen: Observation) -> bool:
     tensors = [value for value in seen.values.values() if isinstance(value, torch.Tensor) and is_castable(value)]
-    return all(bool(test(tensor).all()) for tensor in tensors)
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def may_overflow(change: Change) -> bool:
+    has_extreme_values = change.values is not None and PATTERNS[change.values].may_overflow
+    return has_extreme_values or (change.scale or 0) >= LARGE_SCALE or change.dtype is not None
+
+
+def is_slight(change: Change, evidence: Evidence) -> bool:
+    """A fault that must not end the search for a real one.
+
+    Replays take rounding errors to be independent, and equal values all round alike. So with those, a result may be
+    one-sided as a whole, and only an element beyond its bound counts.
+    """
+    if change == Change() or change.is_like_given:
+        return False
+    has_equal_values = change.layout == "expanded" or (change.values is not None and PATTERNS[change.values].repeats)
+    is_only_one_sided = all(fault.bounds and not fault.bounds.unexplained for fault in evidence.faults)
+    return judge(evidence).severity == "negligible" or (has_equal_values and is_only_one_sided)
 
 
 def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
     """A kernel that was written for one dtype may return that one, and round as its own arithmetic does."""
-    if judge(evidence).severity == "negligible":
-        return True
     rewrite = evidence.rewrite
     is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
     has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)
@@ -100,7 +116,7 @@ class Attempts:
             seen = self.sides.case(Inputs(Change(), self.sides.calls)).observe(None, finder)
         except Exception:  # Not every program runs under a mode. Any of its integers may be an index, then.
             return [replace(one, is_index=not is_castable(one.given)) for one in arguments]
-        self.is_given_finite = has_only(seen, torch.isfinite)
+        self.is_given_finite = is_finite(seen)
         return [replace(one, is_index=one.number in finder.found) for one in arguments]
 
     def inputs(self, change: Change) -> Inputs:
@@ -122,15 +138,12 @@ class Attempts:
         return True
 
     def is_defined(self, change: Change, seen: Observation) -> bool:
-        """Past an overflow, a result depends on the order of operations. No kernel is held to torch's use of NaN."""
+        """With inf in play, a result depends on the order of operations. No kernel is held to torch's use of NaN."""
         if seen.error:
             return False
         if change.is_like_given or not self.is_given_finite:
             return True
-        if self.sides.is_hand_written or (change.scale or 0) >= LARGE_SCALE:
-            return has_only(seen, torch.isfinite)
-        may_overflow = change.values is not None and PATTERNS[change.values].may_overflow
-        return not may_overflow or has_only(seen, lambda tensor: ~tensor.isnan())
+        return is_finite(seen) or not (self.sides.is_hand_written or may_overflow(change))
 
     def examine(self, change: Change) -> Evidence | None:
         self.enter(Stage.EAGER)
@@ -158,6 +171,8 @@ class Attempts:
                 return "refused"
             if verdict == "diverges" and is_beyond_kernels_promise(change, evidence):
                 return "undecided"
+        if verdict == "diverges" and is_slight(change, evidence):
+            return "undecided"
         if verdict in FAILING:
             return "failed"
         return "passed" if verdict in CLEAN and not evidence.partly_eager else "undecided"

@@ -31,6 +31,9 @@ class Draw:
     def uniform(self) -> torch.Tensor:
         return torch.rand(self.old.shape, generator=self.generator, dtype=torch.float64)
 
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.old.shape, dtype=torch.float64)
+
     def positive(self) -> torch.Tensor:
         return (self.uniform() + 0.25) * self.scale
 
@@ -62,7 +65,8 @@ class Pattern:
     text: str  # With a place for the scale, where it takes one.
     floats: Callable[[Draw], torch.Tensor] | None = None
     integers: Callable[[Draw], torch.Tensor] | None = None
-    may_overflow: bool = False  # A NaN in the result is then an accident of the order of operations.
+    may_overflow: bool = False  # It then counts only where the reference's results are finite.
+    repeats: bool = False  # It has few distinct values.
 
 
 def small_integers(draw: Draw) -> torch.Tensor:
@@ -76,26 +80,36 @@ PATTERNS = {
         "negative values{}", lambda draw: -draw.positive(), lambda draw: -(draw.positive() * 50).ceil()
     ),
     "positive": Pattern("positive values{}", Draw.positive, lambda draw: (draw.positive() * 50).ceil()),
-    "zeros": Pattern("all zeros", lambda draw: draw.uniform() * 0, lambda draw: draw.uniform() * 0),
-    "signed zeros": Pattern("only the values -1, -0.0, 0.0 and 1", lambda draw: draw.one_of([-1.0, -0.0, 0.0, 1.0])),
-    "ties": Pattern("whole numbers from -2 to 2", small_integers, small_integers),
-    "halves": Pattern("multiples of 0.5", lambda draw: (draw.normal() * 6).round() / 2),
-    "equal": Pattern("all values equal", lambda draw: draw.uniform() * 0 + 0.7, lambda draw: draw.uniform() * 0 + 1),
+    "zeros": Pattern("all zeros", Draw.zeros, Draw.zeros, repeats=True),
+    "signed zeros": Pattern(
+        "only the values -1, -0.0, 0.0 and 1", lambda draw: draw.one_of([-1.0, -0.0, 0.0, 1.0]), repeats=True
+    ),
+    "ties": Pattern("whole numbers from -2 to 2", small_integers, small_integers, repeats=True),
+    "halves": Pattern("multiples of 0.5", lambda draw: (draw.normal() * 6).round() / 2, repeats=True),
+    "equal": Pattern("all values equal", lambda draw: draw.zeros() + 0.7, lambda draw: draw.zeros() + 1, repeats=True),
     "shifted": Pattern("values that lie close together{}", lambda draw: draw.normal() + draw.scale),
-    "spread": Pattern("values from 1e-3 to 1e3", lambda draw: draw.normal().sign() * 10 ** (draw.uniform() * 6 - 3)),
+    "spread": Pattern(
+        "values from 1e-3 to 1e3", lambda draw: draw.normal().sign() * 10 ** (draw.uniform() * 6 - 3), may_overflow=True
+    ),
     "ascending": Pattern("ascending values", Draw.ascending),
     "descending": Pattern("descending values", lambda draw: -draw.ascending()),
     "nan": Pattern("some NaN values", lambda draw: draw.among_old(math.nan)),
     "inf": Pattern("some values of inf", lambda draw: draw.among_old(math.inf), may_overflow=True),
     "-inf": Pattern("some values of -inf", lambda draw: draw.among_old(-math.inf), may_overflow=True),
-    "whole range": Pattern("integers from the whole range of their dtype", integers=Draw.whole_range),
-    "near extremes": Pattern("integers near the limits of their dtype", integers=lambda draw: draw.extremes(1)),
-    "extremes": Pattern("integers at the limits of their dtype", integers=lambda draw: draw.extremes(0)),
+    "whole range": Pattern(
+        "integers from the whole range of their dtype", integers=Draw.whole_range, may_overflow=True
+    ),
+    "near extremes": Pattern(
+        "integers near the limits of their dtype", integers=lambda draw: draw.extremes(1), may_overflow=True
+    ),
+    "extremes": Pattern(
+        "integers at the limits of their dtype", integers=lambda draw: draw.extremes(0), may_overflow=True
+    ),
 }
 # What a mask or an index becomes, from its lowest and its highest value.
 WITHIN_RANGE: dict[str, Callable[[Draw, float, float], torch.Tensor]] = {
-    "zeros": lambda draw, low, high: draw.uniform() * 0 + low,
-    "equal": lambda draw, low, high: draw.uniform() * 0 + high,
+    "zeros": lambda draw, low, high: draw.zeros() + low,
+    "equal": lambda draw, low, high: draw.zeros() + high,
     "ties": lambda draw, low, high: draw.one_of([low, high]),
 }
 

@@ -110,6 +110,9 @@ class CompileOnce(CompileInPlace):
     def recompiled(self) -> CompileAfresh:
         return self.afresh
 
+    def own_generator(self) -> contextlib.AbstractContextManager[CompileInPlace | None]:
+        return self.afresh.own_generator()
+
 
 class Recompiles:
     """Decides whether a watched program's call may be compiled once more, to decide what its own run could not."""

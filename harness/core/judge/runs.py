@@ -14,7 +14,7 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
     judgement = judge_input(evidence, cast)
     if evidence.variants:
         judgement = judgement.followed_by(variant_words.ending(evidence.variants))
-    return judgement.preceded_by(variant_words.opening(evidence.variants) or reasons.failing_trial(evidence))
+    return judgement.preceded_by(reasons.failing_trial(evidence) or variant_words.opening(evidence.variants))
 
 
 def judge_input(evidence: Evidence, cast: bool) -> Judgement:

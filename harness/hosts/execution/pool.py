@@ -246,7 +246,7 @@ class WorkerPool:
                 remove_folder(context.view)
         try:
             reply = protocol.read_reply(folder, task.job)
-            stage = Stage(tail(folder / "stage").strip() or "start")
+            stage = Stage(tail(folder / "stage") or "start")
         except ValueError as error:
             raise MachineError(f"the worker's answer cannot be read: {error}") from error
         exit = Death(ended.status, tail(folder / "log"), ended.killed_for, round(time.monotonic() - started, 2))
