@@ -44,6 +44,10 @@ def remembering(x):
     return CACHE[x.shape]
 
 
+def remembering_by_address(x):
+    return CACHE.setdefault(x.data_ptr(), x * 2)
+
+
 def halved_sum(x):
     total = x.new_zeros(len(x)).half()
     for column in x.unbind(1):
@@ -78,6 +82,7 @@ FAULTS = {
     "overrun": (double, one_too_many, True, ["writes 2 elements past the end of a float32 tensor of shape [4, 17]"]),
     "layout": (double, as_if_contiguous, True, ["It fails with x transposed in memory."]),
     "memory": (double, remembering, True, ["a second call", "remembers a result"]),
+    "address": (double, remembering_by_address, True, ["a second call", "remembers a result"]),
     "input": (double, lambda x: x.mul_(2), False, ["overwrites its input args[0]", "It also fails with"]),
 }
 
@@ -259,3 +264,19 @@ def test_the_variant_that_fails_is_saved_with_its_candidate(torch, x, tmp_path, 
 
     found = verdicts_of(tmp_path, "kernel", "folded", "compiled", vary=False)
     assert found == {"kernel": "diverges", "folded": "identical", "compiled": "diverges"}
+
+
+def test_a_view_of_an_input_and_a_copy_of_it_agree_over_two_calls(x):
+    sides = {"program": lambda x: x[1:], "candidate": lambda x: x[1:].clone(), "args": (x,)}
+    assert repromatrix.check(**sides, vary=True).verdict == "identical"
+
+
+def test_an_operand_that_a_gpu_would_assert_on_never_reaches_it(torch, monkeypatch):
+    from repromatrix.varying import assertions
+
+    outside = torch.tensor([2.0, 0.5])
+    monkeypatch.setattr(assertions, "on_cpu", lambda value: outside if isinstance(value, torch.Tensor) else value)
+    unchecked = torch.empty(2, device="meta")  # Like a GPU, it raises nothing as the operator is called.
+    torch.nn.functional.binary_cross_entropy(unchecked, unchecked)
+    with assertions.TryOnCpuFirst(), pytest.raises(RuntimeError, match="between 0 and 1"):
+        torch.nn.functional.binary_cross_entropy(unchecked, unchecked)

@@ -333,6 +333,13 @@ for candidate in (square, lambda x: square(x, 0.6)):
     result = repromatrix.check(lambda x: x * x + 0.5, (x,), candidate=candidate)
     print(bool(result), result.verdict == "diverges")
 print(repr(outcome()) == repr(before), repromatrix.check(torch.sin, (x,), backend="eager").verdict)
+short = repromatrix.check(lambda x: x * x + 0.5, (x[:250].clone(),), candidate=square)
+print("reads 6 elements past the end of given" in short.reason)
+short.save("saved")
 """)
     done = run_python(torch, tmp_path, "kernel.py")
-    assert done.stdout.split() == ["True", "False", "False", "True", "True", "identical"], done.stdout + done.stderr
+    assert done.stdout.split() == ["True", "False", "False", "True", "True", "identical", "True"], (
+        done.stdout + done.stderr
+    )
+    assert "@triton.jit\ndef kernel(" in (tmp_path / "saved/model.py").read_text()
+    assert "TRITON_INTERPRET" not in (tmp_path / "saved/repro.yaml").read_text()

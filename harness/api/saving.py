@@ -113,4 +113,9 @@ class KeptSides(KeptCall):
 
     def parts_of(self, copy: CallObjects) -> tuple[object, list[Call], Settings]:
         program, *candidate = copy.target
-        return program, copy.args, {**self.settings, "candidate": candidate[0]} if candidate else self.settings
+        if not candidate:
+            return program, copy.args, self.settings
+        # Whether kernels are interpreted is for the device axis to say.
+        variables = {name: value for name, value in self.settings.get("env", {}).items() if name != "TRITON_INTERPRET"}
+        others = {key: value for key, value in self.settings.items() if key != "env"}
+        return program, copy.args, {**others, **({"env": variables} if variables else {}), "candidate": candidate[0]}

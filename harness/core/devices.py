@@ -13,6 +13,11 @@ def torch_device(device: str) -> str:
     return "cpu" if device == INTERPRETER else device
 
 
+def stands_for(device: str, is_hand_written: bool) -> set[str]:
+    """The devices that a cell answers for. On the CPU, only the interpreter can run a hand-written Triton kernel."""
+    return {device, "cpu"} if device == INTERPRETER and is_hand_written else {device}
+
+
 def is_accelerator(device: str) -> bool:
     return torch_device(device) != "cpu"
 

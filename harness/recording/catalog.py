@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import torch_private
 from .placement import Placement
 from .rewrite import first_line
 
@@ -54,6 +55,16 @@ def global_names(source: str) -> list[str]:
 
     names = visit(compile(source, "<definition>", "exec", dont_inherit=True))
     return [name for name in dict.fromkeys(names) if not name.startswith("__")]
+
+
+def as_decorated(value: Any) -> tuple[object, object, int, dict[str, Any]]:
+    """For a value whose decorators were not seen at work. A Triton kernel keeps the function that each was given."""
+    inner = value
+    level = 0
+    while torch_private.is_triton_kernel(inner):
+        inner = inner.fn
+        level += 1
+    return value, inner, level, {}
 
 
 @dataclass
@@ -129,11 +140,11 @@ class Catalog:
     def find(self, value: object) -> Definition | None:
         if isinstance(value, type):
             return self.find_class(value)
-        _, raw, level, scope = self.decorated.get(id(value), (None, value, 0, {}))
+        _, raw, level, scope = self.decorated.get(id(value)) or as_decorated(value)
         if not isinstance(raw, types.FunctionType) or raw.__globals__ is not self.namespace:
             return None
         nodes = self.nodes.get((raw.__code__.co_name, raw.__code__.co_firstlineno), [])
-        if len(nodes) != 1:
+        if len(nodes) != 1 or level > len(getattr(nodes[0], "decorator_list", ())):
             return None
         node = self.quote(nodes[0])
         if isinstance(node, ast.FunctionDef):

@@ -74,7 +74,7 @@ class Verifier:
         if state not in (None, search.CLEAN):
             return self.failing()
         device = self.cell.bundle.meta.reported_on.device
-        if device and device not in {record.device for record in records if record.verdict in CLEAN}:
+        if device and not any(device in record.devices for record in records if record.verdict in CLEAN):
             return self.unsure(f"it was reported on {device}, which did not run here")
         if state is None:
             return self.unsure(f"torch {self.target.name} could not be tested. {why_untestable(records)}")

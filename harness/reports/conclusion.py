@@ -114,7 +114,7 @@ def passes(subject: Subject, ran: list[Record], is_whole: bool) -> list[str]:
 def missing_device(subject: Subject, records: Sequence[Record]) -> str | None:
     """The device that the problem was reported on, if nothing was compared on it."""
     reported = subject.meta.reported_on.device
-    return reported if all(record.device != reported for record in records if record.verdict in COMPARED) else None
+    return reported if all(reported not in record.devices for record in records if record.verdict in COMPARED) else None
 
 
 def on_other_devices(reported: str, ran: list[Record]) -> str:

@@ -153,7 +153,7 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "subject": subject,
         "opening": opening,
         "is_hand_written": all(record.evidence.rewrite for record in records),
-        "conditions": conditions_of(failure, records) if allowance.cells else None,
+        "conditions": conditions_of(failure, records, opening.problem if opening else "") if allowance.cells else None,
         "title": opening.title if opening else subject.meta.title or subject.name,
         "patches": patch_notes(records),
         "conclusion": conclude(subject, records),

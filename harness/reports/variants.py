@@ -17,8 +17,8 @@ class Conditions:
     table: Markdown | None
 
 
-def conditions_of(failure: Record | None, records: Sequence[Record]) -> Conditions | None:
-    """From the failure that the report shows, or else from another of the same kind."""
+def conditions_of(failure: Record | None, records: Sequence[Record], said: str) -> Conditions | None:
+    """From the failure that the report shows, or else from another of the same kind. What is `said` is not repeated."""
     if failure is None:
         return None
     alike = [record for record in records if record.signature == failure.signature]
@@ -31,5 +31,6 @@ def conditions_of(failure: Record | None, records: Sequence[Record]) -> Conditio
         for row in variants.table
     ]
     given = f"The given input {'fails' if variants.given in FAILING else 'does not fail'}."
-    text = sentences(given, variants.condition, variant_words.what_was_refused(variants))
+    condition = [] if variants.condition and variants.condition in said else [given, variants.condition]
+    text = sentences(*condition, variant_words.what_was_refused(variants))
     return Conditions(text, markdown.table(["with", "verdict"], rows))

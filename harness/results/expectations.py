@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from .. import errors
 from ..cells.cell import Coordinates, matches
 from ..config.schema import Expectation
-from ..core.devices import INTERPRETER
-from ..core.flags import is_hand_written
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE, Verdict
 from .record import Record
 
@@ -27,8 +25,7 @@ def exit_status(cells: Iterable[tuple[Record, Sequence[Expectation]]], demanded_
     unanswered = any(
         r.verdict in INCOMPLETE and (r.verdict == "error" or declared(e, r) != r.verdict) for r, e in cells
     )
-    ran = {record.device for record, _ in cells if record.verdict in CLEAN | FAILING}
-    ran |= {"cpu" for record, _ in cells if record.device in ran & {INTERPRETER} and is_hand_written(record.settings)}
+    ran = {device for record, _ in cells if record.verdict in CLEAN | FAILING for device in record.devices}
     return errors.INCOMPLETE if unanswered or not ran or set(demanded_devices) - ran else 0
 
 

@@ -8,9 +8,10 @@ from packaging.version import Version
 from ..config.bundle import Bundle
 from ..config.names import DTYPES
 from ..config.schema import ReproFile
+from ..core.devices import stands_for
 from ..core.evidence import Evidence
 from ..core.failure_key import FailureKey
-from ..core.flags import Settings
+from ..core.flags import Settings, is_hand_written
 from ..core.serial import Json, to_json
 from ..core.verdict import Severity, Verdict
 from ..environments.environment import Build
@@ -59,6 +60,10 @@ class Record:
     def given_verdict(self) -> Verdict:
         """On the given input, whatever its variants show."""
         return self.evidence.variants.given if self.evidence.variants else self.verdict
+
+    @property
+    def devices(self) -> set[str]:
+        return stands_for(self.device, is_hand_written(self.settings))
 
     @property
     def combination(self) -> tuple[str, str, str]:

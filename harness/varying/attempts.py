@@ -25,6 +25,7 @@ from ..numerics.observe import Observation
 from ..numerics.tensors import is_castable
 from ..torch_private import DispatchMode
 from .arguments import Argument, arguments_of
+from .assertions import TryOnCpuFirst
 from .describing import describe
 from .indices import IndexFinder
 from .inputs import Inputs, NotApplicable, make_inputs
@@ -108,6 +109,7 @@ class Attempts:
         self.parameters = sides.parameters()
         self.arguments = list(arguments_of(sides.calls[0], sides.reference, variation))
         self.is_given_finite = True
+        self.is_on_gpu = False
         self.arguments = self.with_indices_marked(self.arguments)
 
     def with_indices_marked(self, arguments: list[Argument]) -> list[Argument]:
@@ -117,6 +119,7 @@ class Attempts:
         except Exception:  # Not every program runs under a mode. Any of its integers may be an index, then.
             return [replace(one, is_index=not is_castable(one.given)) for one in arguments]
         self.is_given_finite = is_finite(seen)
+        self.is_on_gpu = bool(seen.devices - {"cpu"})
         return [replace(one, is_index=one.number in finder.found) for one in arguments]
 
     def inputs(self, change: Change) -> Inputs:
@@ -147,6 +150,8 @@ class Attempts:
 
     def examine(self, change: Change) -> Evidence | None:
         self.enter(Stage.EAGER)
+        if self.is_on_gpu and not self.runs_in_eager(change, TryOnCpuFirst()):
+            return None
         try:
             inputs = self.inputs(change)
             case = self.sides.case(inputs)

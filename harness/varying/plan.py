@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import torch
+
+from ..core.policy import NARROW_ROUNDOFF
 from ..core.variants import Change, Resize
 from ..numerics.tensors import FLOATS, dtype_name
 from ..numerics.work import Work
@@ -193,8 +196,9 @@ class Plan:
             return
         floats = [name for name in FLOAT_TYPES if given & set(FLOATS)]
         integers = [name for name in INTEGER_TYPES if given & {*FLOATS, *INTEGERS}]
-        if self.sides.is_hand_written:  # No kernel promises float64's accuracy, or to take integers for floats.
-            floats = [name for name in floats if name != "float64"]
+        if self.sides.is_hand_written:  # No kernel promises more digits than it was written for, or to take integers.
+            coarsest = max((torch.finfo(dtype).eps for dtype in given & set(FLOATS)), default=0)
+            floats = [name for name in floats if torch.finfo(getattr(torch, name)).eps > max(coarsest, NARROW_ROUNDOFF)]
             integers = []
         changes = (
             [Change(dtype=name) for name in names if {name} != set(map(dtype_name, given))]
