@@ -8,6 +8,7 @@ flags:
 exclude:
   # These are bugs of the C++ backend, or of stages before any kernel.
   - devices: triton-interpreter
-    repros: [amin_*, atanh_*, autograd_*, avg_pool_*, dynamic_*, fractional_*, intmin_*, norm_*, shift_*, soft_*]
+    repros: [amin_*, atanh_*, autograd_*, avg_pool_*, dynamic_*, fractional_*, intmin_*, norm_*, normal_*,
+             scatter_add_*, shift_*, soft_*, view_*]
   # The interpreter is slow, and has no matmul templates for these flags to act on.
   - {devices: triton-interpreter, flags: [no-epilogue-fusion, max-autotune]}

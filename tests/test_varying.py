@@ -116,6 +116,21 @@ def test_what_infinity_makes_of_another_order_of_operations_is_no_failure(torch,
     assert result.variants["shown"] == "x.shape[0] = 10"
 
 
+def test_an_index_beside_nan_and_a_result_better_than_eagers_are_no_failure(torch, x):
+    def last_nan(x):
+        index = x.argmax(1)
+        return index + x.isnan().any() + (len(x) > 9) if torch.compiler.is_compiling() else index
+
+    assert repromatrix.check(last_nan, (x,), backend="eager", vary=True).variants["shown"] == "x.shape[0] = 10"
+
+    def quotient(x):
+        exact = (x.float() // 0.37109375).to(x.dtype) + (len(x) > 9)
+        return exact if torch.compiler.is_compiling() else x // torch.full_like(x, 0.37109375)
+
+    found = repromatrix.check(quotient, (x.bfloat16(),), backend="eager", vary=True).variants
+    assert (found["shown"], found["undecided"] > 0) == ("x.shape[0] = 10", True)
+
+
 def test_a_refusal_is_listed_and_another_exception_is_a_crash(x):
     def careful(x):
         assert x.is_contiguous(), "x must be contiguous"
@@ -280,3 +295,13 @@ def test_an_operand_that_a_gpu_would_assert_on_never_reaches_it(torch, monkeypat
     torch.nn.functional.binary_cross_entropy(unchecked, unchecked)
     with assertions.TryOnCpuFirst(), pytest.raises(RuntimeError, match="between 0 and 1"):
         torch.nn.functional.binary_cross_entropy(unchecked, unchecked)
+
+
+def test_a_program_that_draws_other_random_numbers_is_not_varied(torch, x):
+    def dropping(x):
+        if torch.compiler.is_compiling():
+            return x * (torch.rand(2, *x.shape)[1] > 0.5)
+        return x * (torch.rand(x.shape) > 0.5)
+
+    result = repromatrix.check(dropping, (x,), backend="aot_eager", backward=True, vary=True)
+    assert (result.verdict, result.variants) == ("inconclusive", None)

@@ -9,9 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import torch
-
-from ..core import policy
 from ..core.evidence import Evidence, Stage
 from ..core.failure_key import FailureKey
 from ..core.failures import Refusal, Unavailable, describe_error
@@ -24,16 +21,15 @@ from ..core.verdict import CLEAN, FAILING, Verdict
 from ..numerics.observe import Observation
 from ..numerics.tensors import is_castable
 from ..torch_private import DispatchMode
+from . import validity
 from .arguments import Argument, arguments_of
 from .assertions import TryOnCpuFirst
 from .describing import describe
 from .indices import IndexFinder
 from .inputs import Inputs, NotApplicable, make_inputs
 from .sides import Sides
-from .values import PATTERNS
 
 Outcome = Literal["passed", "failed", "refused", "undecided", "invalid"]
-LARGE_SCALE = 10.0
 
 
 class AttemptLog:
@@ -67,37 +63,6 @@ class Tried:
         return FailureKey.of(self.verdict, self.evidence)
 
 
-def is_finite(seen: Observation) -> bool:
-    tensors = [value for value in seen.values.values() if isinstance(value, torch.Tensor) and is_castable(value)]
-    return all(bool(tensor.isfinite().all()) for tensor in tensors)
-
-
-def may_overflow(change: Change) -> bool:
-    has_extreme_values = change.values is not None and PATTERNS[change.values].may_overflow
-    return has_extreme_values or (change.scale or 0) >= LARGE_SCALE or change.dtype is not None
-
-
-def is_slight(change: Change, evidence: Evidence) -> bool:
-    """A fault that must not end the search for a real one.
-
-    Replays take rounding errors to be independent, and equal values all round alike. So with those, a result may be
-    one-sided as a whole, and only an element beyond its bound counts.
-    """
-    if change == Change() or change.is_like_given:
-        return False
-    has_equal_values = change.layout == "expanded" or (change.values is not None and PATTERNS[change.values].repeats)
-    is_only_one_sided = all(fault.bounds and not fault.bounds.unexplained for fault in evidence.faults)
-    return judge(evidence).severity == "negligible" or (has_equal_values and is_only_one_sided)
-
-
-def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
-    """A kernel that was written for one dtype may return that one, and round as its own arithmetic does."""
-    rewrite = evidence.rewrite
-    is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
-    has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)
-    return change.dtype is not None and (is_about_as_accurate or has_own_dtype)
-
-
 class Attempts:
     def __init__(self, sides: Sides, variation: Variation, log: AttemptLog, enter: Callable[[Stage], None]) -> None:
         self.sides = sides
@@ -118,7 +83,7 @@ class Attempts:
             seen = self.sides.case(Inputs(Change(), self.sides.calls)).observe(None, finder)
         except Exception:  # Not every program runs under a mode. Any of its integers may be an index, then.
             return [replace(one, is_index=not is_castable(one.given)) for one in arguments]
-        self.is_given_finite = is_finite(seen)
+        self.is_given_finite = validity.is_finite(seen)
         self.is_on_gpu = bool(seen.devices - {"cpu"})
         return [replace(one, is_index=one.number in finder.found) for one in arguments]
 
@@ -141,12 +106,17 @@ class Attempts:
         return True
 
     def is_defined(self, change: Change, seen: Observation) -> bool:
-        """With inf in play, a result depends on the order of operations. No kernel is held to torch's use of NaN."""
+        """No kernel is held to torch's use of NaN, unless its own input has it give one."""
         if seen.error:
             return False
-        if change.is_like_given or not self.is_given_finite:
-            return True
-        return is_finite(seen) or not (self.sides.is_hand_written or may_overflow(change))
+        must_be_finite = validity.may_overflow(change) or (self.sides.is_hand_written and self.is_given_finite)
+        return validity.is_ordinary(change) or not must_be_finite or validity.is_finite(seen)
+
+    def rests_on_nan(self, change: Change, seen: Observation, evidence: Evidence) -> bool:
+        if validity.is_ordinary(change) or not evidence.faults:
+            return False
+        has_nan = change.values == "nan" or not validity.is_finite(seen)
+        return has_nan and all(map(validity.is_undefined_beside_nan, evidence.faults))
 
     def examine(self, change: Change) -> Evidence | None:
         self.enter(Stage.EAGER)
@@ -161,11 +131,12 @@ class Attempts:
         if not is_defined:
             return None
         try:
-            return self.sides.examine(case, inputs)
+            evidence = self.sides.examine(case, inputs)
         except (Refusal, Unavailable) as obstacle:
             return Evidence(cannot_judge=str(obstacle))
         except Exception as error:
             return Evidence(Stage.JUDGE, failure=describe_error(error))
+        return None if self.rests_on_nan(change, case.first, evidence) else evidence
 
     def outcome_of(self, change: Change, evidence: Evidence, verdict: Verdict) -> Outcome:
         if verdict == "broken":  # The reference killed the process.
@@ -174,9 +145,9 @@ class Attempts:
             raises = evidence.failure is not None and evidence.stage is Stage.COMPILED
             if is_refusal(evidence) or (raises and (change.is_empty or change.dtype)):
                 return "refused"
-            if verdict == "diverges" and is_beyond_kernels_promise(change, evidence):
+            if verdict == "diverges" and validity.is_beyond_kernels_promise(change, evidence):
                 return "undecided"
-        if verdict == "diverges" and is_slight(change, evidence):
+        if verdict == "diverges" and not validity.is_ordinary(change) and validity.is_slight(change, evidence):
             return "undecided"
         if verdict in FAILING:
             return "failed"

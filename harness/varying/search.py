@@ -29,8 +29,9 @@ def can_be_varied(given: Evidence) -> bool:
     """Whether the reference takes the given input, and the candidate could be set against it."""
     verdict = judge(given).verdict
     reference_raises = any(fault.kind == "exception" for fault in given.faults)
+    draws_otherwise = given.generator is not None and given.generator.other_draws  # Then no input compares.
     was_compared = given.comparison is not None and verdict in COMPARED and not reference_raises
-    return was_compared or verdict == "crashes"
+    return (was_compared and not draws_otherwise) or verdict == "crashes"
 
 
 def graphs_in(evidence: Evidence) -> int:

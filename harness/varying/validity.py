@@ -1,0 +1,66 @@
+"""What a variant can be held against a candidate for. Nobody chose its input, so it gets the benefit of the doubt."""
+
+from __future__ import annotations
+
+import torch
+
+from ..core import policy
+from ..core.evidence import Evidence, Output
+from ..core.judge import judge
+from ..core.variants import Change
+from ..numerics.observe import Observation
+from ..numerics.tensors import is_castable
+from .values import PATTERNS, Pattern
+
+LARGE_SCALE = 10.0
+
+
+def is_ordinary(change: Change) -> bool:
+    """The given input and those like it are the user's own, and all that the judge finds in them counts."""
+    return change == Change() or change.is_like_given
+
+
+def pattern_of(change: Change) -> Pattern:
+    return PATTERNS[change.values or "fresh"]
+
+
+def is_finite(seen: Observation) -> bool:
+    tensors = [value for value in seen.values.values() if isinstance(value, torch.Tensor) and is_castable(value)]
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def may_overflow(change: Change) -> bool:
+    """With inf in play, a result depends on the order of operations."""
+    return pattern_of(change).may_overflow or (change.scale or 0) >= LARGE_SCALE or change.dtype is not None
+
+
+def is_undefined_beside_nan(fault: Output) -> bool:
+    """A NaN has no derivative, and of several NaN none is the largest."""
+    return fault.differences is not None and (fault.role == "gradient" or fault.type.startswith("int"))
+
+
+def is_more_accurate_than_reference(fault: Output) -> bool:
+    figures = fault.differences
+    if figures is None or figures.eager_error is None or figures.compiled_error is None:
+        return False
+    return figures.alike_finite and figures.compiled_error < figures.eager_error
+
+
+def is_only_one_sided(change: Change, fault: Output) -> bool:
+    """Replays take rounding errors to be independent, but equal values all round alike."""
+    has_equal_values = change.layout == "expanded" or pattern_of(change).repeats
+    return has_equal_values and fault.bounds is not None and not fault.bounds.unexplained
+
+
+def is_slight(change: Change, evidence: Evidence) -> bool:
+    """A divergence that nobody would call a bug, and that must not end the search for one."""
+    is_excused = all(is_more_accurate_than_reference(one) or is_only_one_sided(change, one) for one in evidence.faults)
+    return is_excused or judge(evidence).severity == "negligible"
+
+
+def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
+    """A kernel that was written for one dtype may return that one, and round as its own arithmetic does."""
+    rewrite = evidence.rewrite
+    is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
+    has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)
+    return change.dtype is not None and (is_about_as_accurate or has_own_dtype)
