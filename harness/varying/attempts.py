@@ -28,6 +28,7 @@ from .describing import describe
 from .indices import IndexFinder
 from .inputs import Inputs, NotApplicable, make_inputs
 from .sides import Sides
+from .values import NOT_FINITE
 
 Outcome = Literal["passed", "failed", "refused", "undecided", "invalid"]
 
@@ -115,7 +116,7 @@ class Attempts:
     def rests_on_nan(self, change: Change, seen: Observation, evidence: Evidence) -> bool:
         if validity.is_ordinary(change) or not evidence.faults:
             return False
-        has_nan = change.values == "nan" or not validity.is_finite(seen)
+        has_nan = change.values in NOT_FINITE or not validity.is_finite(seen)
         return has_nan and all(map(validity.is_undefined_beside_nan, evidence.faults))
 
     def examine(self, change: Change) -> Evidence | None:

@@ -7,6 +7,7 @@ import torch
 from ..core import policy
 from ..core.evidence import Evidence, Output
 from ..core.judge import judge
+from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.variants import Change
 from ..numerics.observe import Observation
 from ..numerics.tensors import is_castable
@@ -35,15 +36,18 @@ def may_overflow(change: Change) -> bool:
 
 
 def is_undefined_beside_nan(fault: Output) -> bool:
-    """A NaN has no derivative, and of several NaN none is the largest."""
+    """Neither NaN nor inf has a derivative, and of several NaN none is the largest."""
     return fault.differences is not None and (fault.role == "gradient" or fault.type.startswith("int"))
 
 
-def is_more_accurate_than_reference(fault: Output) -> bool:
-    figures = fault.differences
-    if figures is None or figures.eager_error is None or figures.compiled_error is None:
+def is_as_accurate_as_reference(fault: Output) -> bool:
+    """Against float64, both as a whole and in the element that is furthest off."""
+    worst = fault.bounds.worst if fault.bounds else None
+    if worst is None or worst.reference is None or fault.differences is None:
         return False
-    return figures.alike_finite and figures.compiled_error < figures.eager_error
+    exact = float(worst.reference)
+    is_as_near = abs(float(worst.compiled) - exact) <= abs(float(worst.eager) - exact)
+    return is_as_near and fault.differences.alike_finite and is_as_accurate_as_eager(fault.differences)
 
 
 def is_only_one_sided(change: Change, fault: Output) -> bool:
@@ -54,7 +58,7 @@ def is_only_one_sided(change: Change, fault: Output) -> bool:
 
 def is_slight(change: Change, evidence: Evidence) -> bool:
     """A divergence that nobody would call a bug, and that must not end the search for one."""
-    is_excused = all(is_more_accurate_than_reference(one) or is_only_one_sided(change, one) for one in evidence.faults)
+    is_excused = all(is_as_accurate_as_reference(one) or is_only_one_sided(change, one) for one in evidence.faults)
     return is_excused or judge(evidence).severity == "negligible"
 
 

@@ -106,6 +106,7 @@ PATTERNS = {
         "integers at the limits of their dtype", integers=lambda draw: draw.extremes(0), may_overflow=True
     ),
 }
+NOT_FINITE = ("nan", "inf", "-inf")
 # What a mask or an index becomes, from its lowest and its highest value.
 WITHIN_RANGE: dict[str, Callable[[Draw, float, float], torch.Tensor]] = {
     "zeros": lambda draw, low, high: draw.zeros() + low,

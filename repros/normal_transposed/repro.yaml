@@ -4,4 +4,4 @@ matrix:
   dtypes: [float32]
   flags: [default]
 expected:
-  - {verdict: crashes}
+  - {torch: ">=2.9", verdict: crashes}
