@@ -118,6 +118,28 @@ def test_a_variant_that_kills_the_worker_is_narrowed_and_saved(tmp_path):
     assert (unknown["verdict"], "Its tensors are x." in unknown["reason"]) == ("broken", True)
 
 
+def test_a_variant_counts_even_if_the_time_is_up_when_it_dies_or_hangs(tmp_path):
+    code = """
+    def f(x):
+        return x * 2
+    def kernel(x):
+        if x.shape[1] != 32:
+            time.sleep({})
+            os.abort()
+        return x * 2
+    def build():
+        global CANDIDATE
+        CANDIDATE = kernel
+        return f
+    """
+    write_bundle(tmp_path / "repros/dies", code.format(5), "settings: {candidate: hand_written}")
+    write_bundle(tmp_path / "repros/hangs", code.format(999), "settings: {candidate: hand_written}")
+    options = Options(results=tmp_path / "results", torch=[NEW], timeout=5, varying=VaryOptions(budget=5))
+    with contextlib.chdir(tmp_path), open_planner(options, RunOptions()) as planner:
+        records = planner.runner.run(planner.plan([]).cells)
+    assert [record.verdict for record in records] == ["crashes", "timeout"]
+
+
 def test_verify_finds_the_neighbour_that_a_fix_misses(tmp_path):
     code = f"""
     IS_OLD = torch.__version__.startswith("{OLD}")

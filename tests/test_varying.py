@@ -305,3 +305,23 @@ def test_a_program_that_draws_other_random_numbers_is_not_varied(torch, x):
 
     result = repromatrix.check(dropping, (x,), backend="aot_eager", backward=True, vary=True)
     assert (result.verdict, result.variants) == ("inconclusive", None)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda torch: torch.rand(3).to(torch.float8_e4m3fn),
+        lambda torch: torch.rand(6, dtype=torch.complex64).conj(),
+        lambda torch: torch.rand(3) > 0.5,
+        lambda torch: torch.arange(6).to(torch.uint16),
+        lambda torch: torch.tensor(2.0),
+        lambda torch: torch.rand(0, 2),
+        lambda torch: torch.rand(1).expand(6),
+        lambda torch: torch.eye(2).to_sparse(),
+        lambda torch: {"a": [torch.nn.Parameter(torch.rand(2)), None], 3: "text"},
+        lambda torch: 7,
+    ],
+)
+def test_every_kind_of_argument_can_be_varied_or_is_left_alone(torch, make):
+    result = repromatrix.check(lambda x: [x, 1], (make(torch),), candidate=lambda x: [x, 1], vary=True)
+    assert (result.verdict, result.variants["undecided"]) == ("identical", 0), result

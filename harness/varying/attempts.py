@@ -60,6 +60,12 @@ class Tried:
     verdict: Verdict
 
     @property
+    def was_stopped(self) -> bool:
+        """By a fault of the machine, or because the candidate hangs."""
+        hangs = self.verdict == "timeout" and self.evidence.stage is Stage.COMPILED
+        return hangs or judge(self.evidence).cause is not None
+
+    @property
     def key(self) -> FailureKey:
         return FailureKey.of(self.verdict, self.evidence)
 

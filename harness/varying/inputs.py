@@ -107,7 +107,8 @@ class InputMaker:
         change = self.change
         generator = seeded(self.seed, change.values, change.draw, argument.number, len(self.made))
         tensor = self.with_sizes(self.copy(given), argument, generator)
-        if change.dtype and not argument.is_index:
+        leaves_bounds = argument.bounds is not None and change.dtype is not None and "int" in change.dtype
+        if change.dtype and not argument.is_index and not leaves_bounds:
             tensor = self.note("dtype", tensor, cast(tensor, getattr(torch, change.dtype)))
         is_meant = change.argument in (None, argument.number)
         if change.values and (is_meant or change.layout):

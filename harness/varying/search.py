@@ -95,6 +95,8 @@ class Search:
 
     def run(self) -> Evidence:
         attempt = self.attempts.attempt
+        for earlier in list(self.attempts.log.known.values()):  # With the time up, the plan may not reach them again.
+            attempt(earlier.change)
         self.trials = [attempt(Change(values="fresh", draw=number)) for number in range(self.variation.trials)]
         for change in self.variation.changes:
             attempt(change)
@@ -106,6 +108,8 @@ class Search:
 
     def explore(self) -> None:
         is_known_to_fail = self.given.outcome == "failed"
+        if self.with_outcome("failed") and not is_known_to_fail:
+            return
         for change in Plan(self.attempts, self.has_time).changes(is_brief=is_known_to_fail):
             if not self.has_time() and repr(change) not in self.attempts.log.known:
                 break
@@ -138,13 +142,14 @@ class Search:
         """The given input must not hide a variant with a worse verdict, so that takes its place.
 
         An extreme variant often leaves a result to rounding alone, which is as good as undefined. So an undecided one
-        counts only if it is like the given input, or was asked for by name.
+        counts only if it is like the given input, was asked for by name, or never came to an end.
         """
         given = self.given
         if given.verdict in FAILING:
             return given
         ordinary = [one for one in self.variants if one.change.is_like_given or one.change in self.variation.changes]
-        undecided = [tried for tried in ordinary if tried.outcome == "undecided" and tried.verdict not in FAILING]
+        undecided = [tried for tried in self.variants if tried.was_stopped]
+        undecided += [tried for tried in ordinary if tried.outcome == "undecided" and tried.verdict not in FAILING]
         rounded = [tried for tried in self.with_outcome("passed") if tried.verdict == "rounding"]
         worse = [*self.failures(), *(undecided if given.verdict in CLEAN else [])]
         worse += rounded if given.verdict == "identical" and self.variation.explores else []

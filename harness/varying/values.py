@@ -161,8 +161,10 @@ def drawn_values(name: str, draw: Draw, argument: Argument) -> torch.Tensor | No
     if old.dtype in INTEGERS:
         values = pattern.integers(draw) if pattern.integers else None
         return values.abs() if values is not None and old.dtype == torch.uint8 else values
+    if pattern.floats is None or old.dtype not in FLOATS:
+        return None
     is_additive_mask = not bool(argument.given.isfinite().all())
-    return pattern.floats(draw) if pattern.floats and old.dtype in FLOATS and not is_additive_mask else None
+    return None if is_additive_mask else pattern.floats(draw)
 
 
 def within_bounds(values: torch.Tensor, bounds: tuple[float, float] | None) -> torch.Tensor:
