@@ -325,3 +325,15 @@ def test_a_program_that_draws_other_random_numbers_is_not_varied(torch, x):
 def test_every_kind_of_argument_can_be_varied_or_is_left_alone(torch, make):
     result = repromatrix.check(lambda x: [x, 1], (make(torch),), candidate=lambda x: [x, 1], vary=True)
     assert (result.verdict, result.variants["undecided"]) == ("identical", 0), result
+
+
+def test_the_operands_of_an_unchecked_index_stay_as_they_are(torch, x):
+    def lookup(x, mask, index):
+        return torch.ops.aten._unsafe_masked_index(x, mask, [index], 0)
+
+    def checked(x, mask, index):
+        return x[index * mask[:, 0]] * mask
+
+    index = torch.tensor([9, 0, 8, 3, 1, 7])
+    result = repromatrix.check(lookup, (x, (index < 4)[:, None], index), candidate=checked, vary=True)
+    assert result.verdict == "identical"

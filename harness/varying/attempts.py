@@ -92,7 +92,8 @@ class Attempts:
             return [replace(one, is_index=not is_castable(one.given)) for one in arguments]
         self.is_given_finite = validity.is_finite(seen)
         self.is_on_gpu = bool(seen.devices - {"cpu"})
-        return [replace(one, is_index=one.number in finder.found) for one in arguments]
+        marked = [replace(one, is_index=one.number in finder.found) for one in arguments]
+        return [replace(one, is_pinned=True) if one.number in finder.unchecked else one for one in marked]
 
     def inputs(self, change: Change) -> Inputs:
         return make_inputs(self.sides.calls, self.arguments, self.parameters, change, self.seed)

@@ -18,6 +18,7 @@ INDEX_PARAMETERS = {
 }
 # These take a count or an index as their first operand, or hand a value to Python.
 READ_THEIR_OPERAND = {"_local_scalar_dense", "bincount", "one_hot"}
+UNCHECKED = ("_unsafe_index", "_unsafe_masked_index")
 CASTS = {"_to_copy", "copy_"}
 
 
@@ -32,6 +33,7 @@ class IndexFinder(DispatchMode):
             self.by_digest.setdefault(digest(argument.given), set()).add(argument.number)
         self.sources = torch.utils.weak.WeakTensorKeyDictionary()
         self.found: set[int] = set()
+        self.unchecked: set[int] = set()  # No error would show that a change has put an index out of range.
 
     def sources_of(self, tensor: torch.Tensor) -> set[int]:
         if tensor not in self.sources:
@@ -47,6 +49,8 @@ class IndexFinder(DispatchMode):
         is_custom = func.namespace not in ("aten", "prims")
         for key, operand in operands:
             sources = self.sources_of(operand)
+            if name.startswith(UNCHECKED):
+                self.unchecked |= sources
             selects = key in INDEX_PARAMETERS or name in READ_THEIR_OPERAND or is_custom
             if selects and not is_inexact_type(operand) and operand.dtype != torch.bool:
                 self.found |= sources
