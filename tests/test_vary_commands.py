@@ -72,7 +72,7 @@ def test_large_shapes_are_scaled_down_and_a_reference_alone_is_compiled(tmp_path
     (tmp_path / "helper.py").write_text("def softmax(x):\n    assert x.device.type == 'cuda'\n    return x.softmax(-1)")
     candidate = "import helper\nclass ModelNew(nn.Module):\n    forward = lambda self, x: helper.softmax(x)\n"
     (tmp_path / "kernel.py").write_text(HEADER + FORM.format(candidate=candidate))
-    (tmp_path / "alone.py").write_text(HEADER + FORM.format(candidate=""))
+    (tmp_path / f"{'a' * 90}.py").write_text(HEADER + FORM.format(candidate=""))
     cuda = "ModelNew = torch.utils.cpp_extension.load_inline('k', '', cuda_sources='__global__ void k() {}').k"
     (tmp_path / "cuda.py").write_text(HEADER + FORM.format(candidate=cuda))
     (tmp_path / "half.py").write_text(HEADER + candidate)
@@ -80,9 +80,9 @@ def test_large_shapes_are_scaled_down_and_a_reference_alone_is_compiled(tmp_path
     done = cli_json(
         "run", *sorted(tmp_path.glob("[akc]*.py")), "half.py", *ON, "--no-vary", "--flags", "eager", cwd=tmp_path
     )
-    found = {cell["repro"]: cell for cell in done["cells"]}
+    found = {cell["repro"][:6]: cell for cell in done["cells"]}
     assert {name: cell["verdict"] for name, cell in found.items()} == {
-        "alone": "identical",
+        "aaaaaa": "identical",
         "cuda": "skipped",
         "kernel": "identical",
     }

@@ -5,10 +5,13 @@ import ctypes
 import os
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import repromatrix
 from helpers import verdicts_of
+from repromatrix.core.evidence import Aggregate, Bounds, Element, Output
+from repromatrix.core.variants import Change
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 CACHE = {}
@@ -337,3 +340,16 @@ def test_the_operands_of_an_unchecked_index_stay_as_they_are(torch, x):
     index = torch.tensor([9, 0, 8, 3, 1, 7])
     result = repromatrix.check(lookup, (x, (index < 4)[:, None], index), candidate=checked, vary=True)
     assert result.verdict == "identical"
+
+
+@pytest.mark.parametrize(("compiled", "is_slight"), [("2e-4", True), ("1e-2", False), ("nan", False)])
+def test_equal_values_may_take_a_result_that_is_truly_zero_a_little_beyond_its_bound(torch, compiled, is_slight):
+    from repromatrix.varying.validity import is_only_one_sided
+
+    bounds = Bounds(1, 0, 1e-4, 1e-4, 1e-4, None, Element([0], "1e-6", compiled, "0", 1e-4), vanishes=True)
+    fault = Output(0, "out", "output", True, False, None, None, None, bounds=bounds)
+    assert is_only_one_sided(Change(values="equal"), fault) == is_slight
+    assert not is_only_one_sided(Change(values="signed"), fault)
+    for test, is_excused in (("offset", True), ("rms", False)):
+        whole = replace(fault, bounds=replace(bounds, unexplained=0, aggregate=Aggregate(test, 2.0, 1.0)))
+        assert is_only_one_sided(Change(values="positive", scale=1e-8), whole) == is_excused

@@ -51,9 +51,20 @@ def is_as_accurate_as_reference(fault: Output) -> bool:
 
 
 def is_only_one_sided(change: Change, fault: Output) -> bool:
-    """Replays take rounding errors to be independent, but equal values all round alike."""
+    """Replays take rounding errors to be independent, but equal values all round alike.
+
+    Any variant may lead to such values within a program, as a tiny input does beside a bias.
+    """
     has_equal_values = change.layout == "expanded" or pattern_of(change).repeats
-    return has_equal_values and fault.bounds is not None and not fault.bounds.unexplained
+    bounds = fault.bounds
+    if bounds is None:
+        return False
+    if not bounds.unexplained:
+        return has_equal_values or (bounds.aggregate is not None and bounds.aggregate.test in ("scale", "offset"))
+    worst = bounds.worst  # A result that is truly zero consists of those errors, so its elements show them too.
+    if not has_equal_values or not bounds.vanishes or worst is None:
+        return False
+    return abs(float(worst.compiled) - float(worst.eager)) <= policy.NOISE_TAIL * (worst.bound or 0)
 
 
 def is_slight(change: Change, evidence: Evidence) -> bool:

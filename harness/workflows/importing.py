@@ -33,7 +33,14 @@ from ..hosts.execution.runner import Runner
 from ..sources.scripts import compiles_on
 
 NEEDS_TORCHRUN = re.compile(r"\b((LOCAL_)?RANK|WORLD_SIZE|MASTER_ADDR)\b")
+LONGEST_NAME = 80
 ONE_RANK = "It was run as the one rank of `torchrun --nproc-per-node 1`."
+
+
+def name_of_file(path: Path) -> str:
+    """A name that is too long for a repro is cut, and ends in a digest that keeps it apart from others."""
+    stem = path.stem
+    return stem if len(stem) <= LONGEST_NAME else f"{stem[: LONGEST_NAME - 9]}-{digest_of(stem)[:8]}"
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class GivenScript:
 
     @property
     def name(self) -> str:
-        return Path(self.spec.path).stem
+        return name_of_file(Path(self.spec.path))
 
     def unrecorded(self, manifest: Manifest | None = None) -> Bundle:
         """The repro that it is where nothing could be recorded, or before anything has been."""

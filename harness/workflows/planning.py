@@ -35,7 +35,7 @@ from ..sources import archives
 from ..sources.arguments import Arguments, bundles_in, read_arguments
 from ..sources.kernels import is_kernel_file
 from ..sources.scripts import declared_requirements, read_script
-from .importing import GivenScript, Importer
+from .importing import GivenScript, Importer, name_of_file
 from .kernel_import import KernelImporter
 
 
@@ -174,7 +174,7 @@ class Planner:
 
     def source(self, path: Path, argument: str) -> GivenScript:
         try:
-            names.label(path.stem)
+            names.label(name_of_file(path))
         except ValueError as error:
             raise InputError(f"{argument}: {error}") from error
         text = read_script(path)
