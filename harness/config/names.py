@@ -14,6 +14,7 @@ from .document import spelling
 OLDEST = Version("2.4.0")
 CHANNELS = ("latest", "nightly", "rc")
 DTYPES = ("native", "float64", "float32", "bfloat16", "float16")
+LONGEST_NAME = 80
 DTYPE_SPELLINGS = {
     **{name: name for name in DTYPES},
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
@@ -80,8 +81,8 @@ def release(value: Any) -> str:
 def label(value: object) -> str:
     """A name that can stand in a cell's id."""
     text = spelling(value)
-    if not text or len(text) > 80 or re.search(r"[/\\\x00-\x1f]", text) or text.startswith("."):
-        raise ValueError(f"{text!r} cannot be a name: use 1 to 80 characters, no slash and no leading dot.")
+    if not text or len(text) > LONGEST_NAME or re.search(r"[/\\\x00-\x1f]", text) or text.startswith("."):
+        raise ValueError(f"{text!r} cannot be a name: use 1 to {LONGEST_NAME} characters, no slash and no leading dot.")
     return text
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 
 from ..comparison import Request, examine
@@ -52,7 +50,7 @@ class BundleSides(Sides):
         calls = self.stored_calls(inputs)
         if not inputs.float_dtype and not inputs.parameters:
             return self.given.with_calls(calls)
-        program = copy.copy(self.given.program.with_calls(calls))
+        program = self.given.program.with_calls(calls)
         program.dtype = inputs.float_dtype or program.dtype
         return self.given.of_program(program)
 

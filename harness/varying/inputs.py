@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.variants import Change
-from ..numerics.tensors import FLOATS, Converter, cast_values
+from ..numerics.tensors import FLOATS, Converter, cast_values, is_inexact_type
 from ..subjects.codec import TAG, StoredCall
 from .arguments import Argument, Path, map_call
 from .layouts import SHARED, laid_out
@@ -159,7 +159,7 @@ def like(given: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """On the given tensor's device, and requiring a gradient if that does."""
     if given.device != values.device:
         values = Converter(str(given.device))(values)
-    return values.requires_grad_(given.requires_grad and (values.is_floating_point() or values.is_complex()))
+    return values.requires_grad_(given.requires_grad and is_inexact_type(values))
 
 
 def earlier_like(argument: Argument, arguments: list[Argument]) -> Argument | None:

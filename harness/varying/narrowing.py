@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..core.judge import judge
 from ..core.variants import Change, Resize
 from ..core.words import sentences
+from ..numerics.tensors import dtype_name
 from .attempts import Attempts, Tried
 from .describing import axis_name
 
@@ -156,7 +157,7 @@ class Narrowing:
 
     def contrast_dtypes(self) -> None:
         change = self.failure.change
-        dtypes = {str(one.given.dtype).removeprefix("torch.") for one in self.attempts.arguments if not one.is_index}
+        dtypes = {dtype_name(one.given.dtype) for one in self.attempts.arguments if not one.is_index}
         if self.attempts.sides.is_hand_written or self.attempts.sides.is_cast or not (change.dtype or len(dtypes) == 1):
             return
         for dtype in OTHER_DTYPES.get(change.dtype or min(dtypes), ()):

@@ -15,6 +15,7 @@ from pathlib import Path
 from ..cells.cell import Cell
 from ..config.bundle import Bundle, Script, load_bundle, write_meta
 from ..config.document import Document
+from ..config.names import LONGEST_NAME
 from ..config.schema import ReportedOn, ReproFile
 from ..core import script_words, words
 from ..core.evidence import ScriptRun
@@ -33,7 +34,6 @@ from ..hosts.execution.runner import Runner
 from ..sources.scripts import compiles_on
 
 NEEDS_TORCHRUN = re.compile(r"\b((LOCAL_)?RANK|WORLD_SIZE|MASTER_ADDR)\b")
-LONGEST_NAME = 80
 ONE_RANK = "It was run as the one rank of `torchrun --nproc-per-node 1`."
 
 

@@ -54,8 +54,9 @@ class PoolSettings:
 
 def variants_so_far(folder: Path) -> str:
     with contextlib.suppress(OSError):
-        if tried := (folder / "attempts").read_bytes().count(b'"evidence": {') - 1:
-            return f"{count(tried, 'variant')} so far, " if tried > 0 else ""
+        tried = (folder / "attempts").read_bytes().count(b'"evidence": {') - 1
+        if tried > 0:
+            return f"{count(tried, 'variant')} so far, "
     return ""
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...cells.cell import Cell
 from ...config.bundle import load_bundle, own_files, write_meta
+from ...config.names import DTYPES
 from ...core.evidence import Evidence, Rewrite
 from ...core.flags import is_hand_written
 from ...core.jobs import Attempt, RunCell
@@ -23,7 +24,6 @@ from .pool import WorkerPool
 from .scratch import copy_files
 from .task import Outcome, Task, evidence_of
 
-FLOAT_DTYPES = ("float64", "float32", "bfloat16", "float16")
 ALLOWANCE = 2  # Times the budget, beyond the cell's timeout: narrowing takes half as much again.
 
 
@@ -57,7 +57,7 @@ def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evi
 
 
 def dtype_of(cell: Cell, variant: FailingVariant) -> str:
-    return variant.recipe.dtype if variant.recipe.dtype in FLOAT_DTYPES else cell.dtype
+    return variant.recipe.dtype if variant.recipe.dtype in DTYPES else cell.dtype
 
 
 def meta_of(cell: Cell, variant: FailingVariant) -> dict[str, object]:
