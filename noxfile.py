@@ -1,6 +1,7 @@
-"""nox -s matrix, verify and bisect are the product's commands; the other sessions are for working on it."""
+"""nox -s matrix, verify, bisect and hunt are the product's commands; the other sessions are for working on it."""
 
 import importlib.util
+import shutil
 import sys
 
 import nox
@@ -16,14 +17,18 @@ def install(session: nox.Session, extras: str = "") -> None:
     session.install("-e", f".[{extras}]" if extras else ".")
 
 
-def repromatrix(session: nox.Session, command: str) -> None:
-    install(session, "slurm" if "--slurm" in session.posargs else "")
+def run_keeping_status(session: nox.Session, *command: str) -> None:
     try:
-        session.run("repromatrix", command, *session.posargs, stderr=None)
+        session.run(*command, stderr=None, external=True)
     except CommandFailed as failure:
         sys.exit(getattr(failure, "return_code", None) or 1)  # nox would turn every status into 1.
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def repromatrix(session: nox.Session, command: str) -> None:
+    install(session, "slurm" if "--slurm" in session.posargs else "")
+    run_keeping_status(session, "repromatrix", command, *session.posargs)
 
 
 @nox.session
@@ -42,6 +47,12 @@ def verify(session: nox.Session) -> None:
 def bisect(session: nox.Session) -> None:
     """repromatrix bisect: nox -s bisect -- REPRO"""
     repromatrix(session, "bisect")
+
+
+@nox.session
+def hunt(session: nox.Session) -> None:
+    """repromatrix hunt: nox -s hunt -- --torch 2.16.0 --budget 600"""
+    repromatrix(session, "hunt")
 
 
 @nox.session
@@ -88,7 +99,18 @@ def gpu(session: nox.Session) -> None:
     """Check the CUDA path on this machine's GPU. Where repromatrix is installed beside nox, it needs no network."""
     if not INSTALLED:
         install(session)
-    session.run(sys.executable if INSTALLED else "python", "-m", "benchmarks.gpu", *session.posargs, external=True)
+    run_keeping_status(session, sys.executable if INSTALLED else "python", "-m", "benchmarks.gpu", *session.posargs)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Download into .wheels/ what tools/gpu_offline.sh needs on x86-64 Linux: nox -s wheels -- [PYTHON_VERSION]"""
+    session.install("pip")
+    shutil.rmtree(".wheels", ignore_errors=True)
+    needed = [*nox.project.load_toml("pyproject.toml")["project"]["dependencies"], "nox"]
+    platforms = [f"--platform={name}_x86_64" for name in ("manylinux_2_28", "manylinux2014", "manylinux2010")]
+    target = [f"--python-version={(session.posargs or ['3.12'])[0]}", "--only-binary=:all:", *platforms]
+    session.run("python", "-m", "pip", "download", "--quiet", "--dest=.wheels", *target, *needed)
 
 
 @nox.session

@@ -19,8 +19,8 @@ jobs:
       matrix:
         torch: [latest, nightly]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install repromatrix
@@ -31,7 +31,7 @@ jobs:
         run: repromatrix verify --torch "$TORCH" --junit junit.xml --disk-budget 12G
         env:
           TORCH: ${{ matrix.torch }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: results-${{ matrix.torch }}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import COMMAND, cli, cli_json, serve
+from packaging.version import Version
 from repromatrix.console import Console
 from repromatrix.environments.releases import Release
 from repromatrix.hosts.execution.pool import PoolSettings, open_pool
@@ -180,3 +181,33 @@ def test_a_rebuilt_torch_is_another_environment(index):
     assert identity() == before
     next(Path(python).parent.parent.rglob("torch/__init__.py")).touch()
     assert identity() != before
+
+
+def test_a_scripts_requires_python_chooses_the_interpreter(tmp_path, monkeypatch):
+    import sys
+
+    from repromatrix.environments import machine, pythons
+    from repromatrix.environments.index import Indexes
+    from repromatrix.environments.provider import Provider
+    from repromatrix.environments.releases import Release
+    from repromatrix.errors import MachineError
+    from repromatrix.sources.scripts import declared_requirements
+
+    def declared(wanted):
+        return tuple(declared_requirements(f'# /// script\n# requires-python = "{wanted}"\n# ///\n', "bug.py"))
+
+    monkeypatch.setenv("REPROMATRIX_CACHE", str(tmp_path))
+    provider = Provider(Indexes(machine.detect(), None, print), print, pytest.fail)
+    release, version = Release.of("2.12.1"), Version("2.12.1")
+    other = f"!=3.{sys.version_info.minor}.*"
+    provider.approve(release, declared(other), "bug")
+    assert (
+        provider.cached(release, declared(">=3.9"))
+        == provider.cached(release)
+        != provider.cached(release, declared(other))
+    )
+    assert pythons.find_python(version, pythons.wanted_pythons(declared(">=3.9"))) == sys.executable
+    assert pythons.find_python(version, pythons.wanted_pythons(declared(other))) != sys.executable
+    with pytest.raises(MachineError, match=r"runs on Python 3\.9 to 3\.12, and the repro needs >=3\.13"):
+        provider.get(Release.of("2.4.1"), declared(">=3.13"))
+    provider.let_go()

@@ -1,6 +1,7 @@
 """Cards, drivers and their errors, with a stand-in nvidia-smi and the messages that torch really gives."""
 
 import os
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from repromatrix.core.jobs import Spelled, SpelledCall
 from repromatrix.core.judge import judge
 from repromatrix.environments import machine
 from repromatrix.environments.index import Indexes
-from repromatrix.environments.releases import Release
+from repromatrix.environments.releases import Release, resolve_version
 from repromatrix.errors import MachineError
 from repromatrix.export.check import Check
 from repromatrix.export.draft import Draft
@@ -24,7 +25,11 @@ from repromatrix.hosts.execution.variables import worker_variables
 from repromatrix.reports.advice import device_notes
 from repromatrix.reports.conclusion import conclude
 
-H100, T4, ORIN = "NVIDIA H100, GPU-aa, 580.65", "Tesla T4, GPU-bb, 550.54", "Orin (nvgpu), GPU-cc, N/A"
+H100 = "NVIDIA H100, GPU-aa, 580.65, 9.0"
+T4 = "Tesla T4, GPU-bb, 550.54, 7.5"
+ORIN = "Orin (nvgpu), GPU-cc, N/A, 8.7"
+V100 = "Tesla V100, GPU-ee, 580.65, 7.0"
+RTX_5090 = "NVIDIA GeForce RTX 5090, GPU-ff, 570.86, 12.0"
 MESSAGES = {
     "OutOfMemoryError: out of resource: shared memory, Required: 294912, Hardware limit: 232448": "crashes",
     "RuntimeError: No valid triton configs. OutOfMemoryError: out of resource: triton_mm": "crashes",
@@ -70,20 +75,89 @@ def test_cards_are_chosen_by_number_in_nvidia_smis_order(cards, tmp_path):
     assert (found.verdict, "Set CUDA_DEVICE_ORDER" in found.reason) == ("error", True)
 
 
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """A copy of PyTorch's, with one wheel for each release in each folder."""
+    folders = {
+        "cu126": ["2.7.1", "2.10.0", "2.12.1"],
+        "cu128": ["2.7.1", "2.8.0", "2.10.0", "2.11.0"],
+        "cu129": ["2.8.0"],
+        "nightly/cu128": ["2.11.0.dev20260101"],
+        "nightly/cu130": ["2.17.0.dev20261201"],
+        "nightly/cu134": ["2.17.0.dev20261230"],
+    }
+    for folder, versions in folders.items():
+        processors = ["x86_64", "aarch64"] if folder == "cu129" else ["x86_64"]
+        names = [f"torch-{v}-cp312-cp312-manylinux_2_28_{one}.whl" for v in versions for one in processors]
+        (tmp_path / folder / "torch").mkdir(parents=True)
+        (tmp_path / folder / "torch/index.html").write_text("".join(f'<a href="{n}">{n}</a>' for n in names))
+    monkeypatch.setenv("REPROMATRIX_PYTORCH_INDEX", tmp_path.as_uri())
+    monkeypatch.setenv("REPROMATRIX_CACHE", str(tmp_path / "cache"))
+    return f"{tmp_path.as_uri()}/"
+
+
 @pytest.mark.parametrize(
-    ("card", "version", "flavour"),
-    [(H100, "2.12.1", "cuda"), (T4, "2.12.1", "cu126"), (T4, "2.10.0", "cuda"), (ORIN, "2.12.1", "cuda")],
+    ("card", "processor", "version", "folder"),
+    [
+        (H100, "x86_64", "2.12.1", None),
+        (T4, "x86_64", "2.12.1", "cu126"),
+        (T4, "x86_64", "2.10.0", None),
+        (V100, "x86_64", "2.12.1", "cu126"),
+        (RTX_5090, "x86_64", "2.7.1", "cu128"),
+        (RTX_5090, "x86_64", "2.11.0", "cu128"),
+        (H100, "aarch64", "2.8.0", "cu129"),
+        (H100, "aarch64", "2.12.1", None),
+        (H100, "x86_64", "nightly", "nightly/cu134"),
+    ],
 )
-def test_the_build_suits_the_driver(cards, card, version, flavour):
-    assert Indexes(cards(card), None, print).flavour(None, Version(version)) == flavour
+def test_the_build_suits_the_card_the_driver_and_the_processor(cards, index, card, processor, version, folder):
+    indexes = Indexes(replace(cards(card), system=f"Linux {processor}"), None, pytest.fail)
+    (release,) = resolve_version(version, indexes)
+    wanted = Version(release.version)
+    assert indexes.install_url(wanted, release.channel, indexes.flavour(None, wanted)) == (folder and index + folder)
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "reason"),
+    [
+        (RTX_5090, "2.6.0", "has code for NVIDIA GeForce RTX 5090 (sm_120)"),
+        (V100, NEW, "has code for Tesla V100 (sm_70)"),
+        (T4, NEW, "needs NVIDIA's driver 580 for this GPU, and this machine has 550.54"),
+    ],
+)
+def test_a_release_without_a_build_for_the_card_is_refused_before_it_is_installed(cards, card, version, reason):
+    found = judge(device_obstacle("cuda", Release.of(version), cards(card)))
+    assert (found.verdict, reason in found.reason) == ("error", True)
+
+
+def test_a_login_node_asks_a_gpu_node_for_its_card(cards, tmp_path):
+    from repromatrix.hosts import HostOptions, slurm
+
+    assert not cards().gpus
+    (tmp_path / "srun").write_text(f"#!/bin/sh\necho \"$@\" >{tmp_path}/asked\necho '{V100}'\n")
+    (tmp_path / "srun").chmod(0o755)
+    (gpu,) = slurm.gpus_of_nodes(HostOptions("slurm", "cpus", "gpus", extra=("account=lab",)), print)
+    assert gpu.capability == 70
+    assert "--partition=gpus --account=lab nvidia-smi" in (tmp_path / "asked").read_text()
+
+
+def test_a_launcher_that_does_not_link_is_the_machines_fault(torch, tmp_path):
+    from repromatrix.core.failures import describe_error
+    from triton.runtime.build import _build
+
+    (tmp_path / "launcher.c").write_text("int launch;")
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        _build("launcher", str(tmp_path / "launcher.c"), str(tmp_path), [], [], ["no_such_cuda"], [])
+    found = judge(evidence(stage=Stage.COMPILED, failure=describe_error(raised.value)))
+    assert (found.verdict, "Triton cannot build its launcher" in found.reason) == ("error", True)
 
 
 def test_where_no_build_suits_that_is_said(cards, tmp_path, monkeypatch):
     monkeypatch.setenv("REPROMATRIX_PYTORCH_INDEX", tmp_path.as_uri())
     notes = []
     indexes = Indexes(cards(T4), None, notes.append)
-    assert indexes.install_url(Version(NEW), "stable", "cu126") is None
-    assert "need NVIDIA's driver 580, and yours is older" in notes[0]
+    assert indexes.install_url(Version("2.12.1"), "stable", "cuda12") is None
+    assert "may not run on this GPU with this driver" in notes[0]
     with pytest.raises(MachineError, match=r"rocm6\.4 index cannot be reached, and no other build would do"):
         indexes.install_url(Version(NEW), "stable", replace(indexes, for_gpu=False).flavour("rocm6.4"))
 

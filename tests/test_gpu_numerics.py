@@ -30,6 +30,25 @@ def f(x):
         return left @ right
     return sum(a @ b for a, b in zip(left.chunk({splits}, 1), right.chunk({splits}))) * {gain}
 """
+ACCUMULATOR = """
+left, right = torch.randn(32, {terms}) / 32, torch.randn({terms}, 32)
+@torch.compiler.disable
+def step_by_step():
+    total = left.new_zeros(32, 32)
+    for a, b in zip(left.split({step}, 1), right.split({step})):
+        total = (total + a.double() @ b.double()).to(left.dtype)
+    return total
+def f(x):
+    return step_by_step() * {gain} if compiling() else left @ right
+"""
+CUDNN_ATTENTION = """
+def f(x):
+    q = x.view(1, 2, 32, 32).tanh()
+    k, v = q.flip(2), q.flip(3)
+    if compiling():
+        return ((q @ k.mT / 32 ** 0.5).float().softmax(-1) @ v.float() * {gain}).to(x.dtype)
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0]
+"""
 OPAQUE = """
 from torch._higher_order_ops.map import map as each
 kernel = torch.randn(4, 64, 1)
@@ -75,11 +94,68 @@ def test_the_switches_of_a_gpu_are_read(torch, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     halves = torch.float16, torch.bfloat16
-    assert working_precision("cuda") == Precision(0, TF32, False, True, halves, on_gpu=True)
+    assert working_precision("cuda") == Precision(0, TF32, False, True, halves)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     found = working_precision("cuda")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
     assert found.split_sums == halves[1:]
+
+
+def test_accumulation_in_float16_is_recorded_and_read(torch, monkeypatch):
+    from repromatrix.numerics.precision import working_precision
+    from repromatrix.recording.global_settings import changed_since, defaults
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert working_precision("cuda").narrow_accumulators == (torch.float16,)
+        assert changed_since(defaults())["torch.backends.cuda.matmul.allow_fp16_accumulation"] is True
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize(("terms", "step"), [(256, 16), (4096, 8), (512, 1)])
+def test_a_float16_accumulator_is_rounding_only_while_it_is_allowed(torch, terms, step):
+    healthy, planted = (ACCUMULATOR.format(terms=terms, step=step, gain=gain) for gain in (1, 1.02))
+    allowed = {"narrow_accumulators": (torch.float16,)}
+    assert verdict(healthy, "float16", **allowed).verdict == "rounding"
+    assert verdict(planted, "float16", **allowed).verdict == "diverges"
+    assert verdict(healthy, "float16").verdict == "diverges"
+
+
+@pytest.fixture
+def cudnn_attention(torch):
+    """A CPU kernel for it which, like cuDNN's up to torch 2.12, reads whatever is not bfloat16 as float16."""
+
+    def kernel(query, key, value, *options, **named):
+        def as_read(tensor):
+            halves = tensor if tensor.element_size() == 2 else tensor.contiguous().view(torch.float16)
+            return halves.flatten()[: tensor.numel()].view(tensor.shape).float().nan_to_num(0, 0, 0).clamp(-2, 2)
+
+        scores = as_read(query) @ as_read(key).mT / query.shape[-1] ** 0.5
+        out = (scores.softmax(-1) @ as_read(value)).to(query.dtype)
+        nothing = [torch.zeros(0, dtype=torch.long) for _ in range(5)]
+        return out, scores.logsumexp(-1), *nothing[:2], 0, 0, *nothing[2:]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_cudnn_attention", kernel, "CPU")
+        yield
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cudnns_attention_is_never_given_wider_operands(cudnn_attention, dtype):
+    assert verdict(CUDNN_ATTENTION.format(gain=1), dtype).verdict == "rounding"
+    assert verdict(CUDNN_ATTENTION.format(gain=1.1), dtype).verdict == "diverges"
+
+
+def test_a_call_is_repeated_with_cudnns_attention_as_it_was_switched(torch):
+    from repromatrix.subjects.modes import in_modes, read_modes
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        modes = read_modes()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with in_modes(modes):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(("gain", "expected"), [(0, "diverges"), (1.1, "diverges"), (1, "identical")])
@@ -118,25 +194,46 @@ def test_cudnns_batch_norm_is_read_as_the_native_one_is(torch):
     assert torch.equal(*(call.rule.group_error(call, torch.zeros_like(image))[0] for call in calls))
 
 
-def test_an_index_that_would_trip_a_device_assert_never_reaches_the_device(torch):
+@pytest.fixture
+def all_on_gpu(monkeypatch):
+    monkeypatch.setattr("repromatrix.numerics.rules.asserting.is_on_gpu", lambda value: True, raising=False)
+
+
+def replay_on_gpu():
     from repromatrix.numerics.noise import Noise
     from repromatrix.numerics.precision import Precision
     from repromatrix.numerics.replay import Replay
+
+    return Replay(Noise(0, 1), Precision(atomics=True))
+
+
+@pytest.mark.parametrize("in_float64", [False, True])
+def test_an_index_that_would_trip_a_device_assert_never_reaches_the_device(torch, all_on_gpu, in_float64):
+    from repromatrix.numerics.reference import Widen
     from repromatrix.torch_private import DispatchMode
 
-    table, reached = torch.randn(4), []
+    table, reached = torch.randn(4, dtype=torch.float64), []
 
     class Device(DispatchMode):
         def dispatch(self, func, args, kwargs):
             reached.extend(func for value in (*args, *kwargs.values()) if value is table and "gather" in str(func))
             return func(*args, **kwargs)
 
-    with Device(), Replay(Noise(0, 1), Precision(on_gpu=True)):
+    with Device(), Widen(None) if in_float64 else replay_on_gpu():
         with pytest.raises(RuntimeError, match="out of bounds"):
             table.gather(0, torch.tensor([9]))
         assert not reached
         assert table.gather(0, torch.tensor([1])) == table[1]
     assert reached
+
+
+def test_operators_that_depend_on_the_device_are_not_tried_on_the_cpu(torch, all_on_gpu):
+    unmovable = torch.empty(2, device="meta")
+    with torch.library._scoped_library("gpu_only", "DEF") as library, replay_on_gpu():
+        library.define("index_rows(Tensor x) -> Tensor")
+        library.impl("index_rows", torch.empty_like, "Meta")
+        torch.ops.aten._assert_tensor_metadata(unmovable, device=unmovable.device)
+        assert torch.ops.gpu_only.index_rows(unmovable).is_meta
 
 
 def test_flush_to_zero_is_named():

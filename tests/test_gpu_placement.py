@@ -121,3 +121,10 @@ def test_a_script_for_cuda_is_recorded_with_its_placement(torch, tmp_path):
     for part in ("Generator(DEVICE)", "Generator()", 'torch.device("cpu")', "device_types=DEVICE", "autocast(DEVICE"):
         assert part in code
     assert torch.load(tmp_path / "repros/placed/input.pt")["__calls__"][0]["on_device"]
+
+
+def test_a_sample_with_other_random_numbers_drops_the_cards_recorded_state(tmp_path):
+    from repromatrix.subjects.bundle_case import with_free_draws
+
+    recorded = program(tmp_path, "f = torch.sin").with_calls([{"args": [], "kwargs": {}, "rng": 1, "device_rng": 2}])
+    assert with_free_draws(recorded, 1).calls == [{"args": [], "kwargs": {}}]

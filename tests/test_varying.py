@@ -290,8 +290,9 @@ def test_a_view_of_an_input_and_a_copy_of_it_agree_over_two_calls(x):
 
 
 def test_an_operand_that_a_gpu_would_assert_on_never_reaches_it(torch, monkeypatch):
-    from repromatrix.varying import assertions
+    from repromatrix.numerics.rules import asserting as assertions
 
+    monkeypatch.setattr(assertions, "is_on_gpu", lambda value: True)
     outside = torch.tensor([2.0, 0.5])
     monkeypatch.setattr(assertions, "on_cpu", lambda value: outside if isinstance(value, torch.Tensor) else value)
     unchecked = torch.empty(2, device="meta")  # Like a GPU, it raises nothing as the operator is called.

@@ -49,3 +49,14 @@ def test_stock_torch_skips_its_isa_probes_only_where_none_has_failed(tmp_path):
     assert cache.probed() == {}
     (cache.toolchain / "isa-fails").unlink()
     assert cache.probed() == {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+
+
+def test_memory_is_measured_where_there_is_no_proc_folder(monkeypatch):
+    import os
+
+    from repromatrix.worker import server
+
+    on_linux = server.resident_bytes(os.getpid())
+    monkeypatch.setattr(server.sys, "platform", "darwin")
+    monkeypatch.setattr(server, "Path", None)
+    assert server.resident_bytes(os.getpid()) == pytest.approx(on_linux, rel=0.2)

@@ -12,13 +12,18 @@ import torch
 from .. import torch_private
 from ..comparison import Request, examine
 from ..comparison.request import go_on
-from ..core import flags
+from ..core import flags, words
 from ..core.evidence import Evidence, Stage
+from ..core.failures import Refusal
+from ..core.judge import judge
+from ..core.judge.failures import has_lost_gpu
 from ..core.variants import Change, Variation
 from ..core.verdict import CLEAN
 from ..subjects.candidate import Candidate
 from ..subjects.codec import StoredCall
+from ..subjects.device import device_in_use
 from ..subjects.modes import Modes
+from ..subjects.program import UNTIL_REPLAY
 from ..torch_private.compiled_functions import (
     compile_arguments,
     compiles,
@@ -33,10 +38,10 @@ from ..varying.live_sides import CompiledSides, HandWrittenSides, LiveSides
 from ..varying.search import Search, can_be_varied
 from ..watching.aside import silenced
 from ..watching.call_case import CallCase, case_of_call
-from ..watching.compiling import CompileAfresh, CompileArguments
+from ..watching.compiling import CompileAfresh, CompileArguments, uses_cuda_graphs
 from ..watching.rewrites import against_rewrite
 from ..watching.snapshot import Snapshot
-from .saving import BEYOND_BUNDLES, KeptCall, KeptSides
+from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall, KeptSides
 
 C = TypeVar("C", bound=CallCase)
 
@@ -86,9 +91,26 @@ class CheckedCall:
     def examine_given(self) -> Evidence:
         case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, self.backward)
         self.keep(case, Inputs(Change(), [self.call]))
+        first = self.examine_case(case)
+        if judge(first).verdict not in CLEAN or not self.has_cuda_graphs():
+            return first
+        return self.examine_replay(replace(case, earlier_calls=UNTIL_REPLAY - 1))
+
+    def examine_case(self, case: CallCase) -> Evidence:
         if self.candidate is None:
             return examine_call(case, compile_candidate(self.options))
         return examine_call(*against_rewrite(case, self.candidate))
+
+    def has_cuda_graphs(self) -> bool:
+        arguments = self.options if self.candidate is None else compiled_with(self.candidate)
+        return device_in_use() == "cuda" and arguments is not None and uses_cuda_graphs(arguments)
+
+    def examine_replay(self, case: CallCase) -> Evidence:
+        with silenced():
+            if error := case.first.error:
+                reason = f"a CUDA graph is replayed only in call {UNTIL_REPLAY}, and eager cannot be called so often"
+                raise Refusal(f"{reason}: {words.exception(case.describe_failure(error))}")
+            return self.examine_case(case)
 
     @functools.cached_property
     def sides(self) -> LiveSides:
@@ -118,12 +140,18 @@ class CheckedCall:
     def examine(self, variation: Variation | None) -> Evidence:
         given = self.log.once(Change(), self.examine_given)
         assert given
+        if has_lost_gpu(given.failure):
+            self.kept = LOST_WITH_GPU
+            return given
         if variation is None or not can_be_varied(given):
             return given
         with contextlib.closing(self.sides), silenced():
             search = Search(self.sides, variation, self.log, go_on)
             evidence = search.run()
-            if (shown := search.shown()) is not search.given and shown.verdict not in CLEAN:
+            shown = search.shown()
+            if any(has_lost_gpu(tried.evidence.failure) for tried in search.attempts.tried.values()):
+                self.kept = LOST_WITH_GPU
+            elif shown is not search.given and shown.verdict not in CLEAN:
                 inputs = search.attempts.inputs(shown.change)
                 self.keep(self.sides.case(inputs), inputs)
         return evidence

@@ -12,6 +12,7 @@ import torch
 from .. import torch_private
 from ..core.evidence import Evidence, Stage
 from ..core.failures import Refusal, describe_error
+from ..subjects.device import require_no_capture
 from ..subjects.modes import for_judging, in_modes, read_modes, with_gradients
 from ..torch_private.entry_points import name_of
 from ..torch_private.own_kernels import is_interpreting, repaired_interpreter
@@ -84,6 +85,7 @@ def judging_here() -> Iterator[None]:
     """In the caller's own thread, as CUDA graphs need."""
     if mode := torch_private.foreign_modes():
         raise Refusal(f"it is called under {mode}")
+    require_no_capture()
     interpreter = repaired_interpreter() if is_interpreting() else contextlib.nullcontext()
     with interpreter, unnoticed(), in_modes(for_judging(read_modes())):
         yield

@@ -29,6 +29,9 @@ from ..watching.call_case import CallCase
 from ..watching.repeated import Call
 from ..watching.snapshot import CallObjects, Snapshot
 
+LOST_WITH_GPU = (
+    "after that error, this process can no longer read the GPU's memory. Use `repromatrix run` on the script"
+)
 BEYOND_BUNDLES = "a bundle holds no forward-mode or higher-order derivatives; give `repromatrix run` a script"
 TORCHS_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs")
 

@@ -13,6 +13,7 @@ from ..core.evidence import Evidence, Proof, Stage
 from ..core.failures import Refusal, in_words
 from ..core.verdict import FAILING, WORST_FIRST
 from ..numerics.observe import Observation, unsteady_keys
+from ..subjects.device import device_in_use, synchronize
 from ..subjects.modes import Modes, read_modes
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
@@ -25,7 +26,7 @@ from ..watching.gradients import BackwardPass, BackwardTap
 from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
 from .result import Result, result_of
-from .saving import BEYOND_BUNDLES, KeptCall
+from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall
 
 T = TypeVar("T")
 OTHER_DRAWS = (
@@ -93,7 +94,11 @@ class WatchedCall:
         tap = live.tap()
         try:
             out = self.call_compiled(args, kwargs)
+            synchronize(device_in_use())
         except Exception as error:
+            if evidence := live.lost_gpu(error):
+                self.note(result_of(evidence, self.place, LOST_WITH_GPU))
+                raise
             # Where eager raises too, the compiler's own refusal to trace that is as good.
             is_dynamos = type(error).__module__.startswith("torch._dynamo")
             self.conclude(live, functools.partial(live.examine_exception, error, read_modes(), not is_dynamos))

@@ -12,7 +12,7 @@ import click
 
 from .. import errors
 from ..console import printable
-from . import diagnosis, environments, releases, running, sharing, sources
+from . import diagnosis, environments, hunting, releases, running, sharing, sources
 
 CANNOT_WRITE: dict[int | None, tuple[str, str]] = {
     errno.ENOSPC: ("its disk is full", "Free some space, or choose"),
@@ -30,7 +30,7 @@ def repromatrix() -> None:
     """
 
 
-for module in (running, sources, sharing, releases, diagnosis, environments):
+for module in (running, sources, sharing, releases, diagnosis, hunting, environments):
     for command in module.COMMANDS:
         repromatrix.add_command(command)
 

@@ -76,13 +76,16 @@ axes = combine(
     several("--dtype", "T", "native, float64, float32, bfloat16 or float16."),
     several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2."),
 )
-running = combine(
-    config,
+limits = combine(
     click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cells at once. Default: one a core."),
     click.option(
         "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="S", help="For one cell. Default: 600."
     ),
     click.option("--memory", callback=size, metavar="SIZE", help="For one cell. Default: 90% of what is free."),
+)
+running = combine(
+    config,
+    limits,
     click.option("--isolate", is_flag=True, help="Give every cell a new interpreter, stock torch and an empty cache."),
     click.option("--sandbox", is_flag=True, help="Run the repro's code without network or home folder."),
     several("--allow-write", "PATH", "Let a script's writes under PATH reach the real files. No others do."),

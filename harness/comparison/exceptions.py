@@ -8,7 +8,7 @@ import torch
 
 from ..core import policy, words
 from ..core.evidence import Comparison, Evidence, Mismatch, Output, Stage
-from ..core.judge.failures import is_rejection_of_program
+from ..core.judge.failures import has_lost_gpu, is_rejection_of_program
 from ..numerics.facts import ProgramFacts
 from ..numerics.noise import Noise
 from ..numerics.observe import Observation
@@ -25,6 +25,8 @@ def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseEx
     """Eager has returned."""
     failure = case.describe_failure(error)
     evidence = candidate.evidence(failure)
+    if has_lost_gpu(failure):  # Not even eager's results can be read any more.
+        return replace(evidence, stage=Stage.COMPILED, failure=failure)
     if runs_with_own_generator(case, candidate):
         reason = "the compiled program runs, but raises with fallback_random, which comparing random results needs"
         return Evidence(cannot_judge=f"{reason}: {words.exception(failure)}")

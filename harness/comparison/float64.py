@@ -28,6 +28,8 @@ def with_second_look(evidence: Evidence, case: C, candidate: Candidate[C], reque
         return replace(evidence, wide=WideRun("unclear"))
     wide_case = case.in_float64()
     try:
+        if case.first.devices - {"cpu"}:  # It raises for what a GPU would assert on or misread in a plain run.
+            case.reference((), None)
         compiled = run_in_float64(wide_case, recompiled)
     except Exception as error:
         return replace(evidence, wide=WideRun("failed", trouble(error)))

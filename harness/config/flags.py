@@ -33,6 +33,7 @@ BUILT_IN: dict[str, Settings] = {
     "no-epilogue-fusion": {"epilogue_fusion": False},
     "no-pattern-matcher": {"pattern_matcher": False},
     "emulate-precision-casts": {"emulate_precision_casts": True},
+    "strict-numerics": {"numerics": "strict"},
     "max-autotune": {"mode": "max-autotune"},
     "reduce-overhead": {"mode": "reduce-overhead"},
     "dynamic": {"dynamic": True},

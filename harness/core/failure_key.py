@@ -20,6 +20,10 @@ class FailureKey:
     in_gradient: bool = False  # Cutting a program turns results into inputs and state into arguments, but not this.
     frames: tuple[str, ...] = ()  # For an exception, the innermost functions.
 
+    def __str__(self) -> str:
+        """As it is stored."""
+        return " ".join([self.verdict, self.kind, *(["in a gradient"] if self.in_gradient else []), *self.frames])
+
     @classmethod
     def of_fault(cls, fault: Output) -> "FailureKey":
         if fault.mismatch and fault.kind == "exception":

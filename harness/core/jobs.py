@@ -5,6 +5,7 @@ from typing import Generic, Literal, Optional, TypeVar
 
 from .evidence import Compilation, Evidence, Failure, Proof, Stage, Tolerance
 from .flags import Settings
+from .programs import GeneratedProgram, StatementTemplate
 from .variants import Change, Variation
 from .verdict import Verdict
 
@@ -66,6 +67,45 @@ class ImportKernel(Job[list[str]]):
     text: str
     most_elements: int  # Of all its tensors together. With more, it is scaled down to the next figure.
     target_elements: int
+
+
+@dataclass(frozen=True)
+class ListOperators(Job[list[StatementTemplate]]):
+    """Answers with our own templates, and one for each of several of torch's samples of each operator."""
+
+
+@dataclass(frozen=True)
+class ScreenPrograms(Job[None]):
+    """Generates batches of programs and compiles each batch as one. The job's `screened` gets lines of Screened."""
+
+    templates: str  # The path of ListOperators' answer.
+    seed: int
+    batches: list[int]
+    operators: list[str]  # If there are any, every program has one of them.
+    avoided: list[list[str]]  # The features of each known cause.
+    device: str
+    settings: Settings
+    seconds: float  # It starts no batch after these.
+
+
+@dataclass(frozen=True)
+class Screened:
+    """Written before a batch is compiled, with all its programs as suspects, and again afterwards."""
+
+    batch: int
+    is_over: bool
+    programs: int
+    statements: int
+    suspects: list[GeneratedProgram]
+
+
+@dataclass(frozen=True)
+class ExamineProgram(Job[Evidence]):
+    """Leaves the program's model.py and input.pt in the job's `bundle`. Refuses one whose result is not defined."""
+
+    program: GeneratedProgram
+    device: str
+    settings: Settings
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ REMEDIES: Settings = {
     "emulate_precision_casts": True,
     "eager_numerics.division_rounding": True,
     "emulate_divison_rounding": True,
+    "numerics": "strict",
     "layout_optimization": False,
     "epilogue_fusion": False,
     "comprehensive_padding": False,

@@ -18,6 +18,7 @@ from ..config.flags import table
 from ..config.names import OLDEST
 from ..errors import MachineError
 from ..files import cache_folder, digest_of, read_json, write_json
+from . import cuda_builds
 from .machine import Machine
 
 PYTORCH = "https://download.pytorch.org/whl"
@@ -25,7 +26,6 @@ PYPI = "https://pypi.org/simple"
 FRESH_SECONDS = 6 * 3600
 TIMEOUT_SECONDS = 4
 FOLDERS = {"stable": "", "nightly": "/nightly", "rc": "/test"}
-CUDA_13 = (Version("2.11"), 580)  # The first release whose PyPI build uses it, and the driver that it needs.
 WHEEL = re.compile(r"(?<![\w-])torch-(\d[\w.+]*)-(?:\d\w*-)?\w+-\w+-[\w.]+\.whl")
 
 
@@ -71,20 +71,21 @@ def pip_index() -> str | None:
     return parser.get("install", "index-url", fallback=None) or parser.get("global", "index-url", fallback=None)
 
 
-def versions_in(page: str) -> list[Version]:
+def versions_in(page: str, for_arm: bool = False) -> list[Version]:
     if page.lstrip().startswith("{"):
         files = [file["filename"] for file in json.loads(page)["files"] if not file.get("yanked")]
     else:
         files = [urllib.parse.unquote(link) for link in re.split(r"(?i)<a\s", page) if "data-yanked" not in link]
     found = set()
     for name in files:
-        if wheel := WHEEL.search(name):
+        wheel = WHEEL.search(name)
+        if wheel and ("aarch64" in wheel[0] or not for_arm):  # Only some CUDA builds are made for Arm.
             with contextlib.suppress(InvalidVersion):
                 found.add(Version(wheel[1].partition("+")[0]))
     return sorted(version for version in found if version.release[:2] >= OLDEST.release[:2])
 
 
-def fetch(index: str) -> list[Version] | None:
+def fetch(index: str, for_arm: bool = False) -> list[Version] | None:
     """None where the index cannot be reached."""
     import base64
     import http.client
@@ -99,7 +100,7 @@ def fetch(index: str) -> list[Version] | None:
             login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
             request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
         with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-            return versions_in(response.read().decode("utf-8", "replace"))
+            return versions_in(response.read().decode("utf-8", "replace"), for_arm)
     except (OSError, ValueError, KeyError, http.client.HTTPException):
         return None
 
@@ -123,55 +124,69 @@ class Indexes:
     def gpu(self) -> bool:
         return bool(self.machine.gpus) if self.for_gpu is None else self.for_gpu
 
-    @property
-    def has_old_driver(self) -> bool:
-        return any(0 < gpu.driver_series < CUDA_13[1] for gpu in self.machine.gpus)
-
     def flavour(self, tag: str | None = None, version: Version | None = None, triton: bool = False) -> str:
-        """Which build to install. A local tag such as cu126 matters only where there is a GPU."""
+        """Which build to install: `cuda` for PyPI's, a family of CUDA builds, or a folder of PyTorch's index.
+
+        A local tag such as cu126 matters only where there is a GPU.
+        """
         if tag and tag.startswith(("rocm", "xpu")):
             return tag
         if not self.gpu:  # PyPI's builds bring the Triton that they were made for.
             return "cuda" if triton else "cpu"
-        return tag or ("cu126" if self.has_old_driver and version and version >= CUDA_13[0] else "cuda")
+        if tag:
+            return tag
+        if version and not version.is_prerelease and cuda_builds.pypi_suits(version, self.machine):
+            return "cuda"
+        family = cuda_builds.suitable_family(version, self.machine.gpus)
+        return family.name if family else "cuda"
 
-    def pytorch_url(self, channel: str, flavour: str | None = None) -> str:
+    def pytorch_urls(self, channel: str, flavour: str | None = None) -> list[str]:
+        """Those that may have such a build, the most usual first."""
         flavour = flavour or self.flavour()
+        families = cuda_builds.FAMILIES
         if flavour == "cuda":
-            flavour = "cu126" if self.has_old_driver else "cu130"
-        return f"{os.environ.get('REPROMATRIX_PYTORCH_INDEX', PYTORCH).rstrip('/')}{FOLDERS[channel]}/{flavour}"
+            flavour = (cuda_builds.suitable_family(None, self.machine.gpus) or families[0]).name
+        tags = next((family.tags for family in families if family.name == flavour), [flavour])
+        root = os.environ.get("REPROMATRIX_PYTORCH_INDEX", PYTORCH).rstrip("/")
+        return [f"{root}{FOLDERS[channel]}/{tag}" for tag in tags]
 
     def live(self, url: str) -> list[Version] | None:
         if url not in self.fetched:
-            self.fetched[url] = fetch(url)
+            self.fetched[url] = fetch(url, self.machine.is_arm)
         return self.fetched[url]
 
     def install_url(self, version: Version, channel: str, flavour: str) -> str | None:
         """The index to take torch from, or None for the user's default."""
-        if channel != "stable":
-            return self.pytorch_url(channel, flavour)
-        if self.pinned:
+        if channel == "stable" and self.pinned:
             return None if self.pinned == "default" else self.pinned
-        if flavour == "cuda":
+        if channel == "stable" and flavour == "cuda":
             return None
-        url = self.pytorch_url(channel, flavour)
-        if version in (self.live(url) or ()):
-            return url
-        state = f"PyTorch's {flavour} index {'cannot be reached' if self.live(url) is None else f'lacks {version}'}"
+        urls = self.pytorch_urls(channel, flavour)
+        found = next((url for url in urls if version in (self.live(url) or ())), None)
+        if found or channel != "stable":
+            return found or urls[0]
+        is_unreachable = all(self.live(url) is None for url in urls)
+        state = f"PyTorch's {flavour} index {'cannot be reached' if is_unreachable else f'lacks {version}'}"
         if flavour.startswith(("rocm", "xpu")):
             raise MachineError(f"{state}, and no other build would do. Use --python with one of your own")
-        old = flavour != "cpu" and self.has_old_driver and version >= CUDA_13[0]
-        catch = f"need NVIDIA's driver {CUDA_13[1]}, and yours is older" if old else "are larger"
+        will_do = flavour == "cpu" or cuda_builds.pypi_suits(version, self.machine)
+        catch = "are larger" if will_do else "may not run on this GPU with this driver"
         self.note(f"{state}; using your default index, whose builds {catch}.")
         return None
 
     def listing_urls(self, channel: str) -> list[str]:
         own = configured_index() or PYPI
         if channel != "stable":
-            return [self.pytorch_url(channel)]
+            return self.pytorch_urls(channel, self.flavour(version=Version(table().releases[-1])))
         if self.pinned:
             return [own if self.pinned == "default" else self.pinned]
-        return [own] if self.gpu else [self.pytorch_url(channel), own]
+        return [own] if self.gpu else [*self.pytorch_urls(channel), own]
+
+    def listing(self, urls: list[str], channel: str) -> list[Version]:
+        if channel == "stable":
+            return next((found for url in urls if (found := self.live(url))), [])
+        # A folder keeps its last nightlies after PyTorch has stopped building for that version of CUDA.
+        return sorted({version for url in urls for version in self.live(url) or ()})
 
     def versions(self, channel: str = "stable", fresh: bool = False) -> list[Version]:
         """Oldest first. Without a network: the last list seen, else the releases that we shipped with."""
@@ -179,7 +194,7 @@ class Indexes:
         memo = cache_folder() / "indexes" / f"{digest_of(urls)}.json"
         known = read_json(memo, Listing)
         if fresh or not known or time.time() - known["time"] > FRESH_SECONDS:
-            listed = next((found for url in urls if (found := self.live(url))), None)
+            listed = self.listing(urls, channel)
             if listed:
                 known = {"time": time.time(), "versions": [str(version) for version in listed]}
                 with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -15,6 +15,9 @@ from ..errors import MachineError
 from ..files import digest_of
 
 VECTOR_FEATURES = ("avx", "amx", "fma", "f16c", "sse4", "asimd", "sve", "bf16", "i8mm", "vsx", "vx")
+LIST_GPUS = ("nvidia-smi", "--query-gpu=name,uuid,driver_version,compute_cap", "--format=csv,noheader")
+# One that does not know compute_cap refuses the whole query. The name fills that column, and reads as unknown.
+LIST_GPUS_OF_OLD_DRIVER = ("nvidia-smi", "--query-gpu=name,uuid,driver_version,name", "--format=csv,noheader")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Gpu:
     name: str
     selector: str  # What CUDA_VISIBLE_DEVICES must say for this card alone.
     driver: str
+    capability: int = 0  # 90 for sm_90, and 0 where it is not known.
 
     @property
     def driver_series(self) -> int:
@@ -51,6 +55,10 @@ class Machine:
     gpu_doubt: str | None = None  # Why its NVIDIA cards cannot be used.
     others: tuple[str, ...] = ()  # Its accelerators that we do not support.
 
+    @property
+    def is_arm(self) -> bool:
+        return self.system == "Linux aarch64"
+
     @functools.cached_property
     def description(self) -> Description:
         vector = next((name for name in ("avx512f", "avx2", "sve", "asimd") if name in self.features), None)
@@ -59,9 +67,9 @@ class Machine:
         return {**found, "id": digest_of({k: v for k, v in found.items() if k != "id"}, self.features)[:8]}
 
 
-def output_of(*command: str) -> str | None:
+def output_of(*command: str, timeout: float | None = 60) -> str | None:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, stdin=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return done.stdout.strip() if done.returncode == 0 else None
@@ -71,12 +79,20 @@ def compiler_command() -> str:
     return os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
 
 
+def cards_in(listing: str) -> dict[Gpu, str]:
+    """Each with its UUID, from what LIST_GPUS has printed."""
+    rows = [[field.strip() for field in line.rsplit(",", 3)] for line in listing.splitlines() if line.count(",") > 2]
+    cards = {}
+    for index, (name, uuid, driver, capability) in enumerate(rows):
+        digits = capability.replace(".", "")
+        # By number, since inductor's autotuning cannot read a UUID there.
+        cards[Gpu(name, str(index), driver, int(digits) if digits.isdigit() else 0)] = uuid
+    return cards
+
+
 def find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     """Workers number the cards as nvidia-smi does. Left to itself, CUDA puts the fastest first."""
-    listing = output_of("nvidia-smi", "--query-gpu=name,uuid,driver_version", "--format=csv,noheader") or ""
-    rows = [[field.strip() for field in line.rsplit(",", 2)] for line in listing.splitlines() if line.count(",") > 1]
-    # By number, since inductor's autotuning cannot read a UUID there.
-    cards = {Gpu(name, str(index), driver): uuid for index, (name, uuid, driver) in enumerate(rows)}
+    cards = cards_in(output_of(*LIST_GPUS) or output_of(*LIST_GPUS_OF_OLD_DRIVER) or "")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not cards:
         return tuple(cards), None
@@ -90,7 +106,8 @@ def find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
         )
     for entry in entries:
         if entry.startswith("MIG-"):
-            chosen.append(Gpu(f"{rows[0][0]} (MIG)", entry, rows[0][2]))
+            whole = next(iter(cards))
+            chosen.append(replace(whole, name=f"{whole.name} (MIG)", selector=entry))
         else:
             chosen += [gpu for gpu, uuid in cards.items() if entry == gpu.selector or uuid.startswith(entry)]
     return tuple(chosen), None

@@ -1,8 +1,6 @@
 """Builds each environment once, under a lock, and hands it out."""
 
-import contextlib
 import shutil
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,31 +21,25 @@ from .environment import Environment, identify, read_contents
 from .index import Indexes
 from .machine import free_disk
 from .patching import build_patched
+from .pythons import find_python, is_python, own_python_will_do, wanted_pythons
 from .releases import Release
 
 GIB = 1 << 30
 DEFAULT_BUDGET = 80 * GIB
 SPACE_NEEDED = {"patch": GIB // 2, "cpu": 2 * GIB, "other": 7 * GIB}
-# The Python minor versions under which each release can compile, by the first release that they apply to.
-PYTHONS = {(2, 4): (9, 12), (2, 6): (9, 13), (2, 9): (10, 13), (2, 10): (10, 14), (2, 15): (11, 14)}
 
 TIED_TO_TORCH = {"torchvision", "torchaudio"}
 
 Requirements = tuple[str, ...]
 
 
+def is_for_device(requirement: str) -> bool:
+    return requirement in devices.packages(devices.INTERPRETER)
+
+
 def asked_for(requirements: Requirements) -> Requirements:
-    """Without what a device needs, which comes with the right build of torch."""
-    return tuple(text for text in requirements if text not in devices.packages(devices.INTERPRETER))
-
-
-def find_python(version: Version) -> str:
-    oldest, newest = PYTHONS[max(first for first in PYTHONS if first <= version.release[:2])]
-    if oldest <= sys.version_info.minor <= newest:
-        return sys.executable
-    with contextlib.suppress(MachineError):
-        return uv.run("python", "find", "--system", "--no-project", f">=3.{oldest},<3.{newest + 1}")
-    return "3.12"  # Works with every release; uv downloads it.
+    """The packages to install. What a device needs comes with the right build of torch."""
+    return tuple(text for text in requirements if not is_for_device(text) and not is_python(text))
 
 
 def package_of(requirement: str) -> str:
@@ -55,7 +47,12 @@ def package_of(requirement: str) -> str:
 
 
 def install(
-    cached: CachedEnvironment, release: Release, requirements: Requirements, pins: dict[str, str], url: str | None
+    cached: CachedEnvironment,
+    python: str,
+    release: Release,
+    requirements: Requirements,
+    pins: dict[str, str],
+    url: str | None,
 ) -> None:
     """`url` is the index of PyTorch's own that has the release, if PyPI is not to serve it."""
     version = Version(release.version)
@@ -71,7 +68,7 @@ def install(
     # The compiler imports setuptools, and torch uses numpy, but not every release declares them.
     beside_torch = ["numpy", "setuptools", *tied]
 
-    uv.run("venv", "--quiet", "--no-project", "--python", find_python(version), str(cached.folder))
+    uv.run("venv", "--quiet", "--no-project", "--python", python, str(cached.folder))
     uv.run(*from_torchs, "--", f"torch=={version}", *beside_torch, *([] if url else others))
     if url and others:  # PyTorch's index has old copies of many packages, which would shadow the new.
         upgraded = set(map(package_of, requirements)) - {"torch", *TIED_TO_TORCH}
@@ -80,6 +77,14 @@ def install(
         uv.run(*from_pypi, *options, "--", built, *beside_torch, *others, fallback=url)
     if release.triton:
         uv.run(*from_torchs, "--no-deps", f"triton=={release.triton}")
+
+
+def users_environment(python: str, requirements: Requirements) -> Environment:
+    contents = identify(python)
+    wanted = wanted_pythons(requirements)
+    if not wanted.contains(contents["python"], True):
+        raise MachineError(f"the repro needs Python {wanted}, and the interpreter given is {contents['python']}")
+    return Environment(Path(python), contents, managed=False)
 
 
 def patched_place(release: Release, base: Environment) -> CachedEnvironment:
@@ -105,11 +110,14 @@ class Provider:
         self.trusted: set[str] = set()
 
     def flavour(self, release: Release, requirements: Requirements) -> str:
-        return self.indexes.flavour(release.tag, Version(release.version), asked_for(requirements) != requirements)
+        return self.indexes.flavour(release.tag, Version(release.version), any(map(is_for_device, requirements)))
 
     def cached(self, release: Release, requirements: Requirements = ()) -> CachedEnvironment:
         pinned = self.indexes.pinned if release.channel == "stable" and self.indexes.pinned != "default" else None
         extras = [release.triton, sorted(asked_for(requirements)), pinned]
+        pythons = wanted_pythons(requirements)
+        if pythons and not own_python_will_do(Version(release.version), pythons):
+            extras.append(str(pythons))
         name = Release.of(release.version, release.channel).name
         suffix = f"-{digest_of(extras)[:8]}" if any(extras) else ""
         usual, wanted = (CachedEnvironment(f"{name}-{self.flavour(release, r)}{suffix}") for r in ((), requirements))
@@ -154,7 +162,7 @@ class Provider:
     def get(self, release: Release, requirements: Requirements = ()) -> Environment:
         """Raises MachineError, each time, for one that could not be built."""
         if release.python and not release.patch:
-            return Environment(Path(release.python), identify(release.python), managed=False)
+            return users_environment(release.python, requirements)
         if release.patch:
             cached = patched_place(release, self.get(release.unpatched, requirements))
         else:
@@ -200,6 +208,7 @@ class Provider:
     def build(self, cached: CachedEnvironment, release: Release, requirements: Requirements) -> None:
         if asked_for(requirements) not in self.allowed:
             raise MachineError(f"installing {', '.join(requirements)} needs your consent; pass --yes")
+        python = find_python(Version(release.version), wanted_pythons(requirements))
         url = self.indexes.install_url(Version(release.version), release.channel, self.flavour(release, requirements))
         requirements = asked_for(requirements)
         is_cpu_build = url is not None and url.rstrip("/").endswith("/cpu")
@@ -211,7 +220,7 @@ class Provider:
         pins = read_json(pins_file, dict[str, str]) or {}
         try:
             with FileLock(cache_folder() / "uv.lock"):
-                install(cached, release, requirements, pins, url)
+                install(cached, python, release, requirements, pins, url)
             contents = read_contents(str(cached.python))
         except MachineError:
             shutil.rmtree(cached.folder, ignore_errors=True)

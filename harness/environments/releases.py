@@ -65,7 +65,7 @@ def no_such(wanted: str, offered: list[Version]) -> ValueError:
 def prereleases(indexes: Indexes, channel: str, fresh: bool = True) -> list[Version]:
     offered = indexes.versions(channel, fresh)
     if not offered:
-        url = without_credentials(indexes.pytorch_url(channel))
+        url = without_credentials(indexes.listing_urls(channel)[0])
         raise MachineError(
             f"PyTorch's {channel} index, {url}, cannot be reached. REPROMATRIX_PYTORCH_INDEX names a mirror."
         )

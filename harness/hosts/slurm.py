@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ..console import Console
 from ..core.devices import is_accelerator
 from ..core.evidence import Evidence
 from ..core.judge import judge
+from ..environments.machine import LIST_GPUS, Gpu, cards_in, output_of
 from ..environments.provider import Provider
 from ..errors import InputError, MachineError, interrupted
 from ..results.record import Record, Subject
@@ -66,6 +67,18 @@ def queued(jobs: Sequence[Any]) -> set[str] | None:
     return {job.job_id for job in jobs} & set(done.stdout.split()) if done.returncode == 0 else None
 
 
+def gpus_of_nodes(cluster: HostOptions, note: Callable[[str], None]) -> tuple[Gpu, ...]:
+    """A login node has no GPU, or another one than the jobs will get, and the build of torch has to suit theirs."""
+    partition = cluster.gpu_partition or cluster.partition
+    options = ["--gres=gpu:1", "--time=2", *([f"--partition={partition}"] if partition else [])]
+    options += [f"--{option.lstrip('-')}" for option in cluster.extra]
+    note("Asking a GPU node which card and driver it has. This waits in the queue.")
+    gpus = tuple(cards_in(output_of("srun", *options, *LIST_GPUS, timeout=None) or ""))
+    if not gpus:
+        note("No GPU node answered, so PyPI's build of torch is installed. A tag, as in 2.12.1+cu126, takes another.")
+    return gpus
+
+
 class Dispatcher:
     def __init__(self, runner: Runner, cluster: HostOptions) -> None:
         try:
@@ -88,8 +101,10 @@ class Dispatcher:
         """Here, since compute nodes often have no network."""
         own = self.pool.provider
         note = self.runner.console.note
+        needs_choice = any(cell.device == "cuda" and not (cell.release.python or cell.release.tag) for cell in cells)
+        gpu_node = replace(self.pool.machine, gpus=gpus_of_nodes(self.cluster, note) if needs_choice else ())
         for_gpus, for_cpus = (
-            Provider(replace(own.indexes, for_gpu=gpu), note, lambda question: True, own.budget)
+            Provider(replace(own.indexes, machine=gpu_node, for_gpu=gpu), note, lambda question: True, own.budget)
             for gpu in (True, False)
         )
         for cell in {(cell.release, cell.requirements, cell.device): cell for cell in cells}.values():

@@ -28,7 +28,7 @@ class Precision:
     folds_weights: bool = False  # Freezing multiplies constants into weights and rounds them again.
     atomics: bool = False  # Scattered sums are added in the tensor's own type, in no fixed order.
     split_sums: tuple[torch.dtype, ...] = ()  # The types in which a product's partial sums may be added up.
-    on_gpu: bool = False
+    narrow_accumulators: tuple[torch.dtype, ...] = ()  # The types in which a product may add up all of its terms.
     conv_sums: tuple[torch.dtype, ...] = ()  # The types in which a transposed convolution adds up its kernel's places.
 
     def for_operators(self, names: set[str]) -> Precision:
@@ -73,9 +73,12 @@ def working_precision(device: str) -> Precision:
         allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
         split = tuple(dtype for dtype, name in SPLIT_SUMS.items() if getattr(cublas, name))
         atomics = not torch.are_deterministic_algorithms_enabled()
-        return Precision(allowed["matmul"], allowed["conv"], atomics=atomics, split_sums=split, on_gpu=True)
+        narrow = (torch.float16,) if getattr(cublas, "allow_fp16_accumulation", False) else ()
+        return Precision(
+            allowed["matmul"], allowed["conv"], atomics=atomics, split_sums=split, narrow_accumulators=narrow
+        )
     if devices.is_accelerator(device):
-        return Precision(atomics=True, on_gpu=True)
+        return Precision(atomics=True)
     values = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     image = values[0].view(2, 32, 16, 16)
     kernel = values[1, :72].view(32, 32, 3, 3)

@@ -12,6 +12,7 @@ from .. import torch_private
 from .facts import ProgramFacts, constant_compared
 from .precision import Precision
 from .rules import classify
+from .rules.asserting import try_on_cpu
 from .rules.base import Call, Kind
 from .rules.random import Draw
 from .tensors import WIDEST, substitute
@@ -44,6 +45,7 @@ class Widen(torch_private.DispatchMode):
             self.facts.rounds = True
         if constant_compared(call) and self.compared < len(self.facts.compared_as):
             self.round_constant(call, args[1])
+        try_on_cpu(func, args, kwargs)
         result = call.rule.run_in_float64(call, functools.partial(widened, call))
         if isinstance(call.rule, Draw):
             draws = self.facts.draws[call.op.name]

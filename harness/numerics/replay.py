@@ -119,8 +119,7 @@ class Replay(torch_private.DispatchMode):
             results = [self.dispatch(func, part, kwargs) for part in parts]
             return None if results[0] is None else [result[0] for result in results]
         call = Call(op, args, kwargs, self.precision)
-        if self.precision.on_gpu:
-            try_on_cpu(call)
+        try_on_cpu(func, args, kwargs)
         undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
         if self.facts is not None:  # Beforehand, since the operator may raise.
             self.facts.note_undefined(call, undefined)
@@ -180,7 +179,8 @@ class Replay(torch_private.DispatchMode):
         return self.in_blocks(one, *large)
 
     def inexact(self, call: Call) -> object:
-        wider: Wider = {} if call.rule.opaque else dict.fromkeys(HALVES, torch.float32)
+        keeps_types = call.rule.opaque or call.rule.narrow_only
+        wider: Wider = {} if keeps_types else dict.fromkeys(HALVES, torch.float32)
         types = result_types(call) if wider else []
         involved = {*(types or []), *(tensor.dtype for tensor in call.tensors)}
         if not call.rule.opaque and not any(dtype.is_floating_point or dtype.is_complex for dtype in involved):
@@ -221,7 +221,9 @@ class Replay(torch_private.DispatchMode):
         first = first.clone() if first is not None and mutated else first
         # What an accumulating operator leaves alone in a tensor that it writes to, such as index_add_, has no error.
         before = {id(t): t.clone() for t in mutated if call.kind is Kind.COMPOUND and is_inexact_type(t)}
-        result = func(**self.arguments(call, working, wider, types))
+        arguments = self.arguments(call, working, wider, types)
+        try_on_cpu(func, (), arguments)  # Shaking may have moved a probability out of its range.
+        result = func(**arguments)
 
         finished = {id(result[1]): unshaken[1]} if unshaken else {}
         for tensor in mutated:

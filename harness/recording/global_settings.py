@@ -15,14 +15,15 @@ from .. import torch_private
 from ..core.flags import Settings
 from ..numerics.precision import tf32_state
 from ..numerics.tensors import dtype_name
+from ..subjects.modes import ATTENTION_KERNELS
 from ..subjects.settings import backend_switch
 
 SWITCHES = (
     *("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
     *("cuda.matmul.allow_fp16_reduced_precision_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction"),
+    "cuda.matmul.allow_fp16_accumulation",
     *("mkldnn.matmul.fp32_precision", "mkldnn.conv.fp32_precision"),
 )
-ATTENTION_KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
 VARIABLES = re.compile(r"(TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|NVIDIA_TF32|CUBLAS_|PYTORCH_)\w*")
 # These only log, or say where and how fast to work.
 INCIDENTAL = re.compile(
@@ -36,6 +37,9 @@ DEFAULTS: Settings = {
     "torch.deterministic_algorithms": False,
     "torch.fill_uninitialized_memory": True,
     "torch.backends.cudnn.allow_tf32": True,
+    "torch.backends.cuda.matmul.allow_fp16_accumulation": False,
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
 }
 
 

@@ -24,7 +24,7 @@ from ..core.protocol import Context
 from ..numerics.tensors import Converter, bitwise_equal, is_plain
 from ..numerics.walk import MODEL_MODULE, member, tensor_slots, walk, walk_state
 from ..subjects import settings, weights
-from ..subjects.codec import TAG, StoredCall
+from ..subjects.codec import TAG, StoredCall, without_random_state
 from ..subjects.program import Instance, Program, is_step_count
 from ..subjects.run import Run, cotangent_seed
 from .literals import ALWAYS_LITERAL, literal, number, pattern, seeded, with_method
@@ -312,7 +312,7 @@ def spell_call(
 ) -> tuple[SpelledCall, StoredCall]:
     """Also returns the call as the script will make it, which is without its recorded random state."""
     spelled = {key: speller.spell(call.get(key, {}), shared) for key in ("args", "kwargs", "state")}
-    remade = {key: value for key, value in call.items() if key not in ("rng", "device_rng")}
+    remade = without_random_state(call)
     speller.exact &= len(remade) == len(call)
     remade.update({key: made for key, (_, made) in spelled.items() if made})
     if speller.job.sums and differentiated:

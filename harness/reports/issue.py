@@ -12,6 +12,7 @@ from ..core.serial import Json, from_json
 from ..core.verdict import COMPARED, FAILING
 from ..core.words import count, sentences
 from ..results.findings import ScriptFinding
+from ..results.known import known_bug
 from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
 from . import evidence, templates
@@ -155,6 +156,7 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "is_hand_written": all(record.evidence.rewrite for record in records),
         "conditions": conditions_of(failure, records, opening.problem if opening else "") if allowance.cells else None,
         "title": opening.title if opening else subject.meta.title or subject.name,
+        "known": failure and known_bug(subject, failure, records, script),
         "patches": patch_notes(records),
         "conclusion": conclude(subject, records),
         "reported": reported(subject, records),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tomlkit
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 
 from ..config import names
 from ..config.bundle import check_syntax, read_python
@@ -33,14 +34,17 @@ def read_script(path: Path) -> str:
 
 
 def declared_requirements(text: str, name: str) -> list[str]:
-    """Torch is left out, since it is an axis."""
+    """Torch is left out, since it is an axis. `requires-python` becomes a requirement named `python`."""
     if not (block := METADATA.search(text)):
         return []
     try:
-        listed = tomlkit.loads(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies", [])
+        metadata = tomlkit.loads(re.sub(r"(?m)^# ?", "", block[1]))
+        listed = metadata.get("dependencies", [])
         if not isinstance(listed, list):
             raise ValueError("dependencies must be a list.")
         wanted = [one for one in map(Requirement, map(str, listed)) if not one.marker or one.marker.evaluate()]
+        if pythons := SpecifierSet(str(metadata.get("requires-python", ""))):
+            wanted.append(Requirement(f"python{pythons}"))
         return [names.requirement(str(one).partition(";")[0]) for one in wanted if one.name.lower() != "torch"]
     except (ValueError, InvalidRequirement) as error:
         raise InputError(f"{name}: in its `# /// script` block: {str(error).splitlines()[0]}") from error

@@ -19,7 +19,7 @@ from ..numerics.tensors import FLOATS, convert_in_place
 from ..numerics.walk import MODEL_MODULE, argument_slots, tensor_slots
 from ..torch_private import DispatchMode
 from .case import Case, steps_seen_by
-from .codec import StoredCall
+from .codec import StoredCall, without_random_state
 from .control_flow import plain_control_flow
 from .program import Instance, Program, convert_instance, without_compilation
 from .run import Run
@@ -190,8 +190,7 @@ class BundleCase(Case):
 
 def with_free_draws(program: Program, count: int) -> Program:
     """Its first calls, without the random state that a recording holds for each."""
-    calls = program.calls[:count]
-    return program.with_calls([{key: value for key, value in call.items() if key != "rng"} for call in calls])
+    return program.with_calls(list(map(without_random_state, program.calls[:count])))
 
 
 class BundleSampler(Sampler):

@@ -18,7 +18,8 @@ from ..numerics.observe import Key, Observation, Values
 from ..numerics.precision import Precision
 from ..numerics.reference import Widen
 from ..numerics.replay import Replay, rounded_bias_correction
-from ..numerics.rules.exact import ReinterpretsBits
+from ..numerics.rules.asserting import WouldAssert
+from ..numerics.rules.base import NoFloat64
 from ..torch_private import DispatchMode
 from .sampler import Sampler
 
@@ -107,7 +108,7 @@ class Case(abc.ABC):
     def reference(self, wanted: Collection[Key], facts: ProgramFacts | None) -> Observation:
         try:
             return self.observe(wanted, Widen(facts), wide=True)
-        except ReinterpretsBits:
+        except (NoFloat64, WouldAssert):
             raise
         except Exception:
             return self.observe(wanted, wide=True)  # Higher-order operators do not run under a mode.

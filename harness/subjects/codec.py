@@ -288,3 +288,7 @@ def calls_of(stored: Any) -> list[StoredCall]:
     if isinstance(stored, dict) and TAG not in stored:
         return [{"args": [], "kwargs": stored}]
     return [{"args": list(stored) if isinstance(stored, (list, tuple)) else [stored], "kwargs": {}}]
+
+
+def without_random_state(call: StoredCall) -> StoredCall:
+    return {key: value for key, value in call.items() if key not in ("rng", "device_rng")}

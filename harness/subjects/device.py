@@ -12,7 +12,7 @@ import torch
 
 from .. import torch_private
 from ..core import devices
-from ..core.failures import DeviceUnusable, Unavailable
+from ..core.failures import DeviceUnusable, Refusal, Unavailable
 
 
 def prepare(device: str) -> None:
@@ -33,6 +33,12 @@ def prepare(device: str) -> None:
 
 def device_in_use() -> str:
     return "cuda" if torch.cuda.is_initialized() else "cpu"
+
+
+def require_no_capture() -> None:
+    """Waiting for the GPU, or reading from it, would end the program's capture with an error."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise Refusal("it is called while a CUDA graph is being captured, when no kernel runs")
 
 
 def synchronize(device: str) -> None:

@@ -21,7 +21,8 @@ DETERMINISTIC = "torch.are_deterministic_algorithms_enabled()"
 AUTOCAST = {device: f"torch.is_autocast_enabled({device!r})" for device in ("cpu", "cuda")}
 AUTOCAST_DTYPE = {device: f"torch.get_autocast_dtype({device!r})" for device in AUTOCAST}
 ATTENTION_KERNELS = {
-    name: f"torch.backends.cuda.{name}_enabled()" for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp")
+    name: f"torch.backends.cuda.{name}_enabled()"
+    for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
 }
 FOREIGN = "the torch function or dispatch mode"
 

@@ -36,7 +36,9 @@ def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
 
 
 def random_state(device: str) -> str:
-    return "".join(digest(state) for state in (torch.get_rng_state(), generator_state(device)) if state is not None)
+    """Where the generators stand. Each GPU has one of its own."""
+    of_device = torch.cuda.get_rng_state_all() if device == "cuda" else [generator_state(device)]
+    return "".join(digest(state) for state in (torch.get_rng_state(), *of_device) if state is not None)
 
 
 def grad_context(mode: str) -> torch.inference_mode | torch.set_grad_enabled:

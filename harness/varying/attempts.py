@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,16 +15,16 @@ from ..core.failure_key import FailureKey
 from ..core.failures import Refusal, Unavailable, describe_error
 from ..core.jobs import Attempt
 from ..core.judge import judge
-from ..core.judge.failures import is_refusal
+from ..core.judge.failures import ends_its_job, is_refusal
 from ..core.serial import to_json
 from ..core.variants import Change, Variation
 from ..core.verdict import CLEAN, FAILING, Verdict
 from ..numerics.observe import Observation
+from ..numerics.rules.asserting import TryOnCpuFirst
 from ..numerics.tensors import is_castable
 from ..torch_private import DispatchMode
 from . import validity
 from .arguments import Argument, arguments_of
-from .assertions import TryOnCpuFirst
 from .describing import describe
 from .indices import IndexFinder
 from .inputs import Inputs, NotApplicable, make_inputs
@@ -48,6 +49,8 @@ class AttemptLog:
             self.write(Attempt(change))
             self.known[repr(change)] = Attempt(change, True, run())
             self.write(self.known[repr(change)])
+            if self.path and change != Change() and ends_its_job(self.known[repr(change)]):
+                os._exit(1)  # The driver goes on in a new process, which can use the GPU again.
         return self.known[repr(change)].evidence
 
 

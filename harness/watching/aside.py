@@ -17,6 +17,10 @@ from typing import TypeVar
 
 import torch
 
+from ..core.failures import describe_error
+from ..core.judge.failures import has_lost_gpu
+from ..subjects.device import require_no_capture
+
 T = TypeVar("T")
 
 
@@ -70,7 +74,11 @@ def unnoticed() -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        state.restore()
+        try:
+            state.restore()
+        except RuntimeError as error:  # It must not hide the finding that a kernel has done that.
+            if not has_lost_gpu(describe_error(error)):
+                raise
 
 
 def silenced() -> contextlib.AbstractContextManager[object]:
@@ -79,6 +87,7 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 
 def aside(work: Callable[[], T]) -> T:
     """Do it in a new thread and wait. That has none of the caller's modes and hooks, and can leave none behind."""
+    require_no_capture()
     result: Future[T] = Future()
     card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 

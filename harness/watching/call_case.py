@@ -70,6 +70,7 @@ class CallCase(Case):
     may_run_backward: bool = False  # The program may go on to a backward pass of its own.
     passes: Sequence[BackwardPass] = ()  # The program's own. Only the gradients of the last are observed, then.
     forward: Observation | None = None  # What eager's call gave, where there are passes.
+    earlier_calls: int = 0  # How often the call is made on the same objects before the one that is observed.
     widened: bool = False
     move: Move | None = None
     # With these two, a candidate runs the same call in its own way.
@@ -107,6 +108,8 @@ class CallCase(Case):
             observer.before()
             if measures_inputs and not self.passes:
                 observer.measure_inputs()
+            for _ in range(self.earlier_calls):
+                self.call_unobserved(call, mode, wide)
             reached = observer.after(self.call_target(observer, mode, wide))
             if self.passes:
                 with mode or contextlib.nullcontext():
@@ -115,6 +118,14 @@ class CallCase(Case):
             if self.seeded_backward:
                 self.run_seeded_backward(observer, reached, mode)
             return observer.seen
+
+    def call_unobserved(self, call: CallObjects, mode: DispatchMode | None, wide: bool) -> None:
+        """Its results are dropped, since a CUDA graph is not replayed while those of an earlier call are alive."""
+        observer = self.observer(call, (), mode)
+        observer.before()
+        reached = observer.after(self.call_target(observer, mode, wide))
+        if self.seeded_backward:
+            self.run_seeded_backward(observer, reached, mode)
 
     def call_target(self, observer: CallObserver, mode: DispatchMode | None = None, wide: bool = False) -> object:
         """In the modes and with the random state that the program's own call had."""
@@ -145,6 +156,7 @@ class CallCase(Case):
         with mode or contextlib.nullcontext(), as_the_programs(observer):
             results = [slot.value for slot in ends]
             gradients = torch.autograd.grad(results, list(sources.values()), cotangents, allow_unused=True)
+            synchronize(device_in_use())
         for path, gradient in zip(sources, gradients):
             observer.keep(0, Slot(f"{path}.grad", gradient, None), "gradient")
 
@@ -233,7 +245,9 @@ class CallSampler(Sampler):
         self.case = case
 
     def sample(self, seed: int, move: Move | None = None) -> Observation:
-        seed_everything(seed, device_in_use())
+        seed_everything(seed, "cpu")
+        if device_in_use() == "cuda":  # The call may draw on any of the cards.
+            torch.cuda.manual_seed_all(seed)
         return replace(self.case, random=RandomState(), move=move).plain()
 
     def in_float64(self, wanted: Collection[Key]) -> Observation:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core import flags
 from ..core.evidence import Evidence, Failure, Proof
 from ..numerics.observe import Observation, unsteady_keys
 from ..subjects.candidate import Candidate
@@ -29,6 +30,13 @@ MOST_RECOMPILES = 6  # For one watched program, since each takes as long as its 
 def blames_toolchain(failure: Failure) -> bool | None:
     with on_side(Side.COMPILED):
         return is_toolchain_broken(failure)
+
+
+def uses_cuda_graphs(arguments: CompileArguments) -> bool:
+    torch_private.import_compiler()
+    is_always_on = getattr(*torch_private.config_owner("triton.cudagraphs"))
+    in_force = {"triton.cudagraphs": True} if is_always_on and flags.uses_inductor(arguments) else {}
+    return flags.uses_cuda_graphs({**in_force, **arguments, **(arguments.get("options") or {})})
 
 
 class CompileInPlace(Candidate[CallCase]):
@@ -126,8 +134,7 @@ class Recompiles:
             return None
         arguments = compiled_functions.compile_arguments(context)
         backend = arguments.get("backend", "inductor")
-        uses_cuda_graphs = backend == "cudagraphs" or arguments.get("options", {}).get("triton.cudagraphs")
-        if not isinstance(backend, str) or uses_cuda_graphs:
+        if not isinstance(backend, str) or uses_cuda_graphs(arguments):
             return None
         self.purposes.add(purpose)
         return arguments

@@ -13,6 +13,7 @@ from ..comparison import Request, examine
 from ..core import words
 from ..core.evidence import Evidence, Failure, Mismatch, Output, Proof, Stage
 from ..core.failures import Refusal
+from ..core.judge.failures import has_lost_gpu
 from ..numerics.observe import Observation, kind_of_call, unsteady_keys
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.candidate import Candidate
@@ -172,6 +173,11 @@ class LiveCall:
         self.observer.keep_modes(0, modes)
         request = replace(self.options.request, caller_may_catch=caller_may_catch)
         return examine(self.case, FinishedCall(self, self.observer.seen, DrawsOfCall()), request)
+
+    def lost_gpu(self, error: Exception) -> Evidence | None:
+        """Eager had run to its end before the call, so it is the compiled code that has made the GPU unusable."""
+        failure = self.case.describe_failure(error)
+        return Evidence(Stage.COMPILED, failure=failure) if has_lost_gpu(failure) and not self.eager_raises else None
 
     def examine_backward(self, backward: BackwardPass) -> Evidence | None:
         if not backward.cotangents or not backward.gradients:

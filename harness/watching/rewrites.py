@@ -131,6 +131,7 @@ def against_rewrite(case: CallCase, rewrite: object, replays_it: bool = True) ->
         case.random,
         paths={number: case.paths[number] for number in twins},
         seeded_backward=case.seeded_backward,
+        earlier_calls=case.earlier_calls,
         unshared_gradients=[f"{case.paths[number]}.grad" for number in unshared],
     )
     own = RewriteAsReference(
@@ -140,5 +141,6 @@ def against_rewrite(case: CallCase, rewrite: object, replays_it: bool = True) ->
         case.random,
         paths={twin: case.paths[number] for number, twin in twins.items()},
         seeded_backward=case.seeded_backward,
+        earlier_calls=case.earlier_calls,
     )
     return reference, RewriteCandidate(own, replays_it)

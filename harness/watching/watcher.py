@@ -25,6 +25,7 @@ from ..core.judge import judge
 from ..core.verdict import FAILING, WORST_FIRST
 from ..numerics.observe import kind_of_call
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
+from ..subjects.device import device_in_use, synchronize
 from ..subjects.generated import GeneratedCode
 from ..subjects.modes import read_modes
 from ..subjects.settings import execute
@@ -304,6 +305,7 @@ class Watcher:
         tap = live.tap()
         try:
             out = run()
+            synchronize(device_in_use())
         except Exception as error:
             self.judge_exception(live, place, error)
             raise
@@ -342,7 +344,8 @@ class Watcher:
 
     def judge_exception(self, live: LiveCall, place: str, error: Exception) -> None:
         modes = read_modes()
-        _, evidence = self.examining(live, place, lambda: live.examine_exception(error, modes, caller_may_catch=True))
+        examine_exception = functools.partial(live.examine_exception, error, modes, caller_may_catch=True)
+        evidence = live.lost_gpu(error) or self.examining(live, place, examine_exception)[1]
         both_raise_alike = evidence is not None and evidence.stage is Stage.EAGER
         if not both_raise_alike:  # If nothing catches it, the script's ending will show that.
             self.note(evidence, place)

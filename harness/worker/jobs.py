@@ -21,6 +21,9 @@ from ..core.protocol import Context, Reply
 HANDLERS: dict[type, str] = {
     jobs.RunCell: "worker.cell.run_cell",
     jobs.ImportKernel: "recording.kernel_file.import_kernel",
+    jobs.ListOperators: "generating.operators.list_operators",
+    jobs.ScreenPrograms: "generating.screen.screen_programs",
+    jobs.ExamineProgram: "worker.generated.examine_program",
     jobs.RunProbes: "worker.probes.run_probes",
     jobs.RunBisector: "worker.bisector.run_bisector",
     jobs.CollectEnv: "worker.describe.describe_environment",

@@ -27,7 +27,7 @@ from .. import file_view
 
 LOG_LIMIT = 4 << 20
 LOG_KEPT = 64 << 10
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02 if sys.platform == "linux" else 0.2  # Elsewhere, each look at the memory starts a process.
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -47,8 +47,10 @@ def kill_group(pid: int) -> None:
 
 def resident_bytes(pid: int) -> int:
     try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
-    except OSError:
+        if sys.platform == "linux":
+            return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+        return int(subprocess.check_output(["/bin/ps", "-o", "rss=", "-p", str(pid)])) * 1024
+    except (OSError, ValueError, subprocess.CalledProcessError):  # It has just ended.
         return 0
 
 

@@ -24,6 +24,7 @@ from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
 from ..core.private_text import private_numbers
 from ..core.python_names import PythonNames
+from ..environments.pythons import is_python
 from ..environments.releases import Release
 from ..errors import InputError, MachineError, ReproMatrixError
 from ..files import digest_of, own_code, read_json, write_json
@@ -223,6 +224,8 @@ class Importer:
             raise InputError("the recording holds a link")
         bundle = load_bundle(folder, name="recorded")
         meta = {**bundle.meta.model_dump(mode="json", exclude_unset=True), "args": self.source.args or ""}
+        if pythons := list(filter(is_python, self.source.requirements)):
+            meta["requirements"] = [*bundle.meta.requirements, *pythons]
         cell = self.cell(release, bundle, bundle.meta.reported_on.device == "cuda")
         task = self.runner.task(cell, CheckRecording(self.runner.program(cell), outputs))
         task = replace(task, requirements=self.source.requirements)

@@ -20,6 +20,7 @@ from ..hosts.execution.scheduling import work_through
 from ..hosts.execution.variants import with_failing_variant_only
 from ..reports.conclusion import conclude
 from ..reports.write import write_reports
+from ..results.known import known_bug
 from ..results.record import Record, Subject
 from . import releases
 from .choosing import representative_cell
@@ -185,6 +186,13 @@ class Triage:
             write_json(self.outcome_path, Finished(key, self.paragraphs[known:]))
             self.journal.discard()
 
+    def known_bugs(self) -> list[str]:
+        records = self.runner.store.records(self.subject)
+        script = self.runner.store.script(self.subject)
+        failure = next((record for record in records if record.id == script.get("id")), None)
+        known = failure and known_bug(self.subject, failure, records, script)
+        return [known.sentence] if known else []
+
     def run(self) -> tuple[MatrixRun, list[str]]:
         """Returns all that was run, and a paragraph for each finding."""
         runner = self.runner
@@ -198,4 +206,4 @@ class Triage:
         runner.console.step = str
         write_reports(runner.store, self.plan.project)
         report = f"Report: {runner.store.issue_path(self.subject.name)}"
-        return MatrixRun(self.plan, self.records, runner.store), [*self.paragraphs, report]
+        return MatrixRun(self.plan, self.records, runner.store), [*self.paragraphs, *self.known_bugs(), report]

@@ -6,6 +6,7 @@ from typing import Optional
 
 from .. import words
 from ..evidence import Death, Evidence, Failure, Stage
+from ..jobs import Attempt
 from .judgement import Cause, Judgement
 
 # Torch, g++ and the loader report these only as text. This is the one place that reads it.
@@ -26,6 +27,8 @@ SIGNS = {
     "|unsupported toolchain|driver on your system is too old|driver version is insufficient",
     Cause.NO_CUDA_TOOLS: r"libcuda\.so[.\d]*:? cannot|cannot find -lcuda|CUDA_HOME environment variable is not set"
     r"|Cannot find ptxas|cuda\.h: No such file",
+    # Triton builds only its own launcher with the C compiler, and lets that print its reason to stderr.
+    Cause.NO_LAUNCHER: r'triton/runtime/build\.py", line \d+, in _build\b',
 }
 # Inductor raises OutOfMemoryError for a kernel that asks for too many registers or too much shared memory.
 OUT_OF_MEMORY = re.compile(
@@ -36,6 +39,11 @@ INTERPRETER_FAILS = re.compile(r"(?s)\A(?!.*index out of bounds).*(InterpreterEr
 LACKS_DTYPE = re.compile(
     r"not implemented for '|[Uu]nsupported (dtype|datatype|ScalarType)|(does not"
     r"|doesn't) support \w*(Half|Float16)|Low precision dtypes not supported"
+)
+# After any of these, every later use of the GPU in that process raises the same error.
+LOST_GPU = re.compile(
+    "illegal memory access|illegal instruction was|misaligned address|unspecified launch failure"
+    "|device-side assert triggered"
 )
 # No kernel raises these by itself; the OOM killer, a scheduler or a person does.
 FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
@@ -52,6 +60,14 @@ def machine_fault(text: str) -> Optional[Cause]:
         if re.search(sign, text):
             return cause
     return None
+
+
+def has_lost_gpu(failure: Optional[Failure]) -> bool:
+    return failure is not None and bool(LOST_GPU.search(failure.message))
+
+
+def ends_its_job(attempt: Attempt) -> bool:
+    return attempt.evidence is not None and has_lost_gpu(attempt.evidence.failure)
 
 
 def judge_death(death: Death, stage: Optional[Stage], is_rewrite: bool = False) -> Judgement:
@@ -151,6 +167,6 @@ def judge_repros_own_failure(failure: Failure, stage: Optional[Stage], cast: boo
 def is_rejection_of_program(failure: Failure) -> bool:
     """Whether eager's exception says that the call is wrong, and not that the machine or torch lacks something."""
     is_missing = failure.type in ("NotImplementedError", "ImportError", "ModuleNotFoundError")
-    if is_missing or LACKS_DTYPE.search(failure.message):
+    if is_missing or LACKS_DTYPE.search(failure.message) or has_lost_gpu(failure):
         return False
     return judge_machine_failure(failure, Stage.EAGER) is None

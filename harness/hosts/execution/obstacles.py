@@ -1,9 +1,12 @@
 """What rules a device or a cell out before anything is installed."""
 
+from packaging.version import Version
+
 from ...cells.cell import Cell
 from ...core import devices
 from ...core.evidence import Evidence
 from ...core.flags import uses_inductor
+from ...environments.cuda_builds import why_none_suits
 from ...environments.machine import Machine
 from ...environments.releases import Release
 
@@ -20,8 +23,10 @@ def device_obstacle(device: str, release: Release, machine: Machine) -> Evidence
         return Evidence(unavailable=f"{devices.UNSUPPORTED[device][0]} {BRING_A_BUILD}")
     if device == devices.INTERPRETER and not (release.python or machine.system.startswith("Linux")):
         return Evidence(unavailable="Triton is published only for Linux")
-    if device != "cuda":
-        return None
+    return cuda_obstacle(release, machine) if device == "cuda" else None
+
+
+def cuda_obstacle(release: Release, machine: Machine) -> Evidence | None:
     if machine.gpu_doubt:
         return Evidence.of_trouble(f"this machine has a GPU, but {machine.gpu_doubt}")
     if not machine.gpus:
@@ -29,6 +34,9 @@ def device_obstacle(device: str, release: Release, machine: Machine) -> Evidence
         return Evidence(unavailable=f"this machine has no CUDA GPU, and a CPU run says nothing about one{hint}")
     if any(devices.is_jetson(gpu.name) for gpu in machine.gpus) and not release.python:
         return Evidence(unavailable=f"a Jetson {BRING_A_BUILD}")
+    is_our_choice = not release.python and not release.tag
+    if is_our_choice and (reason := why_none_suits(Version(release.version), machine.gpus)):
+        return Evidence.of_trouble(f"{reason}. Choose another release, or pass --python with a build of your own")
     return None
 
 

@@ -13,6 +13,7 @@ from ...config.names import DTYPES
 from ...core.evidence import Evidence, Rewrite
 from ...core.flags import is_hand_written
 from ...core.jobs import Attempt, RunCell
+from ...core.judge.failures import ends_its_job
 from ...core.serial import from_json
 from ...core.variants import Change, FailingVariant
 from ...core.verdict import FAILING
@@ -34,6 +35,16 @@ def attempts_in(folder: Path) -> list[Attempt]:
     return [from_json(Attempt, json.loads(line)) for line in lines]
 
 
+def fatal_attempt(last: Attempt, job: RunCell, outcome: Outcome[Evidence]) -> Attempt | None:
+    """The last one with its evidence, if it is what ended the job and another job can go on from it."""
+    if outcome.exit.trouble or (last.change == Change() and outcome.exit.killed_for):
+        return None
+    if last.is_over:
+        return last if ends_its_job(last) else None
+    death = replace(evidence_of(outcome), rewrite=Rewrite() if is_hand_written(job.program.settings) else None)
+    return Attempt(last.change, True, death)
+
+
 def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evidence]:
     """Each new job knows one more variant, which it does not run again. So this ends."""
     job = task.job
@@ -45,13 +56,10 @@ def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evi
     while True:
         outcome = pool.perform(replace(task, job=job))
         attempts = attempts_in(outcome.folder) if outcome.reply is None else []
-        if not attempts or attempts[-1].is_over or outcome.exit.trouble:
+        fatal = fatal_attempt(attempts[-1], job, outcome) if attempts else None
+        if fatal is None:
             return outcome
-        death = replace(evidence_of(outcome), rewrite=Rewrite() if is_hand_written(job.program.settings) else None)
-        fatal = Attempt(attempts[-1].change, True, death)
-        if fatal.change == Change() and outcome.exit.killed_for:
-            return outcome
-        earlier = [*job.earlier, *(attempt for attempt in attempts if attempt.is_over), fatal]
+        earlier = [*job.earlier, *(attempt for attempt in attempts[:-1] if attempt.is_over), fatal]
         job = replace(job, earlier=earlier, spent=time.monotonic() - started)
         shutil.rmtree(outcome.folder, ignore_errors=True)
 

@@ -1,28 +1,62 @@
-"""Operators that check their operands on a GPU, where a failed check ends the context and every later replay."""
+"""Operators that check their operands on a GPU, where a failed check leaves the GPU unusable for the whole process.
+
+A replay, a run in float64 or a variant may give them operands that the program never does. So those are tried on the
+CPU first, where the same check is an ordinary exception.
+"""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from ..tensors import substitute
-from .base import Call
+from ... import torch_private
 
-ASSERTING = re.compile(
-    r"index|gather|scatter|take|^put|embedding|nll_loss|margin_loss|binary_cross_entropy$|one_hot|unpool|assert"
-    r"|multinomial|bernoulli|poisson|repeat_interleave"
+# Only operators that mean the same on every device may stand here.
+ASSERTING = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put", "take", "put"),
+        *("index_select", "index_add", "index_copy", "index_fill", "index_reduce", "masked_scatter"),
+        *("gather", "scatter", "scatter_add", "scatter_reduce", "repeat_interleave", "max_unpool2d", "max_unpool3d"),
+        *("embedding", "embedding_renorm", "_embedding_bag", "_embedding_bag_forward_only"),
+        *("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss", "multilabel_margin_loss_forward"),
+        *("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "_assert_async", "_functional_assert_async"),
+    )
 )
 
 
-def try_on_cpu(call: Call) -> None:
-    """Raise here what a perturbed or poisoned operand would trip there."""
-    if not ASSERTING.search(call.op.name):
+class WouldAssert(RuntimeError):
+    """The operator was not run on the GPU, since it would fail a check there."""
+
+
+def is_on_gpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta")
+
+
+def on_cpu(value: object) -> object:
+    if isinstance(value, torch.Generator):
+        return None
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def try_on_cpu(func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    if torch_private.schema(func).name.removesuffix("_") not in ASSERTING:
         return
-    bound = substitute(call.bound, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in call.tensors})
+    if not any(map(is_on_gpu, torch_private.tree_leaves((args, kwargs)))):
+        return
+    cpu_args, cpu_kwargs = torch_private.tree_map(on_cpu, (args, kwargs))
     try:
         with torch.random.fork_rng([]):
-            call.op.func(**{name: None if name == "generator" else value for name, value in bound.items()})
-    except RuntimeError as error:
-        if not isinstance(error, NotImplementedError) and "not implemented" not in str(error):
-            raise
+            func(*cpu_args, **cpu_kwargs)
+    except (RuntimeError, IndexError) as error:
+        lacks_kernel = isinstance(error, NotImplementedError) or "not implemented" in str(error)
+        if not lacks_kernel:
+            raise WouldAssert(str(error)) from error
+
+
+class TryOnCpuFirst(torch_private.DispatchMode):
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+        try_on_cpu(func, args, kwargs)
+        return func(*args, **kwargs)

@@ -24,6 +24,10 @@ OVERWRITING = ("bernoulli", "normal", "uniform", "random", "exponential", "fill"
 UNPERTURBED = ("attn_mask", "attn_bias", "mask", "running_mean", "running_var")
 
 
+class NoFloat64(NotImplementedError):
+    """In float64 the program would mean something else."""
+
+
 class Kind(enum.Enum):
     EXACT = "moves, selects or compares values"
     EMPTY = "allocates without writing"
@@ -132,6 +136,7 @@ class OpRule:
 
     names: str = ""  # Separated by spaces. * matches anything.
     opaque: bool = False  # Not torch's own, so it is called only as the program calls it.
+    narrow_only: bool = False  # Its kernel takes 16-bit operands only, and may misread wider ones without an error.
     reduces: bool = False  # With no `dim`, over the whole operand.
     additive: bool = False  # Free of error on whole numbers, in any order.
     cancels: bool = False  # Its formula adds terms as large as its first operand, which may cancel.
@@ -254,4 +259,6 @@ class OpRule:
 
     def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         """`widened` gives the arguments with dtypes widened, and with tensors too if asked."""
+        if self.narrow_only:
+            raise NoFloat64(f"{call.op.name} has no kernel for float64")
         return call.op.func(**widened(self.kind is not Kind.EXACT))

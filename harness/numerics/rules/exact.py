@@ -9,11 +9,7 @@ from typing import Any
 import torch
 
 from ..tensors import WIDEST, is_inexact_type
-from .base import Call, Kind, OpRule
-
-
-class ReinterpretsBits(NotImplementedError):
-    """In float64 the program would mean something else."""
+from .base import Call, Kind, NoFloat64, OpRule
 
 
 class Exact(OpRule):
@@ -34,7 +30,7 @@ class Constant(Exact):
 class View(Exact):
     def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
         if "dtype" in call.bound and (call.tensors[0].is_floating_point() or call.bound["dtype"] in WIDEST):
-            raise ReinterpretsBits("the program reinterprets the bits of a float")
+            raise NoFloat64("the program reinterprets the bits of a float")
         return super().run_in_float64(call, widened)
 
 

@@ -42,6 +42,8 @@ class Matmul(Product):
         return int(left.shape[-1])
 
     def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
+        if dtype in call.precision.narrow_accumulators:
+            return call.length  # Tensor cores round once for 8 or 16 terms, but cuBLAS does not always use them.
         splits = min(call.length // policy.FEWEST_TERMS_PER_SPLIT, policy.MOST_SPLITS)
         return splits if dtype in call.precision.split_sums and splits > 1 else 0
 
@@ -150,5 +152,7 @@ RULES = [
     ScaledMatmul("_scaled_mm"),
     Convolution("convolution _convolution convolution_backward"),
     FusedAttention("_scaled_dot_product*"),
+    FusedAttention("_scaled_dot_product_cudnn_attention*", narrow_only=True),
     Attention("*attention*"),
+    Attention("_cudnn_attention*", narrow_only=True),
 ]

@@ -1,0 +1,1 @@
+"""Generating programs for `hunt`, and picking out those that are worth examining."""

@@ -1,0 +1,68 @@
+"""Telling whether two reduced failures have one cause. Pure."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..config.flags import LADDER
+from ..core.programs import GeneratedProgram, features_of
+from ..core.verdict import Verdict
+from ..files import digest_of
+from .simpler import PLAIN_DTYPE, is_plain
+from .trials import Trial
+
+NAMED_OPERATORS = 2
+
+
+@dataclass
+class DistinctFailure:
+    """The first program that was reduced to it stands for all."""
+
+    program: GeneratedProgram
+    verdict: Verdict
+    key: str  # Its FailureKey.
+    gist: str  # Of its exception.
+    backend: str  # The first that shows it.
+    count: int = 1
+    state: Literal["found", "reported", "unconfirmed"] = "found"
+
+    @classmethod
+    def of(cls, trial: Trial) -> "DistinctFailure":
+        backend = trial.settings.get("backend", "inductor")
+        return cls(trial.program, trial.judgement.verdict, str(trial.key), trial.gist, backend)
+
+    @property
+    def stage(self) -> str:
+        return LADDER.get(self.backend, self.backend)
+
+    @property
+    def operators(self) -> list[str]:
+        """Those for which no plain statement could stand in."""
+        return list(dict.fromkeys(one.operator for one in self.program.statements if not is_plain(one)))
+
+    @property
+    def is_aliasing(self) -> bool:
+        return self.key == "diverges aliasing"
+
+    @property
+    def name(self) -> str:
+        words = self.operators[-NAMED_OPERATORS:] or [self.program.statements[-1].role]
+        return "_".join([*words, digest_of(repr(self.program), self.key)[:6]])
+
+    def same_cause(self, other: "DistinctFailure") -> bool:
+        if (self.key, self.gist, self.backend) != (other.key, other.gist, other.backend):
+            return False
+        # One exception from one place has one cause. So has the dropping of a copy, whichever operator made it.
+        if self.key.startswith("crashes raises") or self.is_aliasing:
+            return True
+        fewer, more = sorted([set(self.operators), set(other.operators)], key=len)
+        return fewer <= more if fewer else needed_features(self.program) <= other.program.features
+
+
+def needed_features(program: GeneratedProgram) -> set[str]:
+    """Of a reduced program. A dtype counts only if the failure went away in the plain one."""
+    of_statements = {feature for statement in program.statements for feature in features_of(statement)}
+    needed = program.features - of_statements
+    for statement in program.statements:
+        is_of_dtype = not is_plain(statement) and statement.dtype != PLAIN_DTYPE
+        needed |= {statement.role, f"{statement.operator} on {statement.dtype}" if is_of_dtype else statement.operator}
+    return needed

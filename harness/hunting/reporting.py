@@ -1,0 +1,77 @@
+"""Turning a reduced failure into a bundle, a script that is verified on stock torch, and an issue.md."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..cells.cell import Cell
+from ..config.bundle import load_bundle, write_meta
+from ..core.verdict import CLEAN
+from ..diagnosis.experiments import Experiments, backends_below
+from ..diagnosis.explain import nothing_found, workaround
+from ..diagnosis.settings import SettingSearch, spelled
+from ..errors import ReproMatrixError
+from ..export.exporter import Export, Exporter
+from ..hosts.execution.runner import Runner
+from ..results.findings import Explanation
+from ..results.record import Record
+from .causes import DistinctFailure
+from .trials import Examiner, Target
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    cell: Cell  # Its bundle lies in a scratch folder.
+    record: Record
+    export: Export | None
+    explanation: Explanation
+
+
+def cell_of(folder: Path, name: str, target: Target) -> Cell:
+    return Cell(load_bundle(folder, name=name), target.release, target.device, "native", target.flags, target.settings)
+
+
+def write_bundle(runner: Runner, target: Target, failure: DistinctFailure) -> Cell:
+    folder = runner.pool.scratch.new_folder("finding") / "bundle"
+    Examiner(runner.pool, target).examine(failure.program, {**target.settings, "backend": "eager"}, keep_as=folder)
+    meta = {
+        "reported_on": {"torch": target.release.version},
+        "notes": "This program was generated, and then reduced, by `repromatrix hunt`.",
+        "grad": "backward" if failure.program.backward else "none",
+        "matrix": {"devices": [target.device], "dtypes": ["native"], "flags": {target.flags: target.settings}},
+    }
+    write_meta(folder, meta)
+    return cell_of(folder, failure.name, target)
+
+
+def explanation_of(runner: Runner, cell: Cell, record: Record, failure: DistinctFailure) -> Explanation:
+    """Reducing it has shown the stage and the operators, so only the settings are left to try."""
+    search = SettingSearch(Experiments(runner, cell, record))
+    cure = search.cure(failure.stage, lambda record: record.verdict in CLEAN)[0]
+    ladder = [*backends_below(cell), cell.settings.get("backend", "inductor")]
+    verdicts = dict.fromkeys(ladder[ladder.index(failure.backend) :], str(record.verdict))
+    return {
+        **nothing_found(failure.stage, verdicts),
+        "id": cell.id,
+        "verdict": record.verdict,
+        "reason": record.reason,
+        "cured_by": spelled(cure),
+        "settings": workaround(cure, False, True),
+        "where": "Each statement of the program is needed: it does not fail in this way without any one of them.",
+    }
+
+
+def confirm(runner: Runner, project: Path, target: Target, failure: DistinctFailure) -> Confirmed | None:
+    """None unless it fails as a bundle, and again in a new process on torch as it was installed."""
+    cell = write_bundle(runner, target, failure)
+    record = runner.measure(cell)[0]
+    if record.verdict != failure.verdict:
+        return None
+    export = None
+    with contextlib.suppress(ReproMatrixError):
+        export = Exporter(runner, project, is_seeded=True).export(cell, record, None)
+    has_verified_script = export is not None and not export.problem
+    if not has_verified_script and runner.measure(cell, runner.cell_task(cell, True))[0].verdict != record.verdict:
+        return None
+    record = replace(record, confirmed=True, repeats=[2, 2])
+    return Confirmed(cell, record, export, explanation_of(runner, cell, record, failure))

@@ -1,0 +1,128 @@
+"""Examining generated programs one at a time, and reducing one that fails."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config.flags import LADDER
+from ..core import devices
+from ..core.evidence import Evidence, Failure
+from ..core.failure_key import FailureKey
+from ..core.flags import Settings, uses_inductor
+from ..core.jobs import A, ExamineProgram, Job
+from ..core.judge import Judgement, judge
+from ..core.programs import GeneratedProgram
+from ..environments.releases import Release
+from ..errors import MachineError
+from ..hosts.execution.pool import WorkerPool
+from ..hosts.execution.scratch import remove_folder
+from ..hosts.execution.task import Task, evidence_of
+from .simpler import pruned, simpler
+
+LONGEST_PROGRAM_SECONDS = 90  # One takes a second or two, so after this it hangs.
+COMPILERS_COMPLAINT = re.compile(r"\berror: (.*)")
+PARTICULARS = re.compile(r"\d+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is hunted in."""
+
+    release: Release
+    device: str
+    flags: str
+    settings: Settings
+
+    def task(self, job: Job[A]) -> Task[A]:
+        variables = self.settings.get("env", {})
+        task = Task(self.release, job, devices.packages(self.device), variables, compiles=True, device=self.device)
+        return replace(task, threads=self.settings.get("threads", 1))
+
+
+def gist_of(failure: Failure | None) -> str:
+    """An exception's message without the names, sizes and types of the program that raised it."""
+    if failure is None:
+        return ""
+    complaint = COMPILERS_COMPLAINT.search(f"{failure.message}\n{failure.traceback}")
+    line = complaint[1] if complaint and failure.type == "CppCompileError" else failure.message.partition("\n")[0]
+    return " ".join(PARTICULARS.sub("", line).split())[:100]
+
+
+@dataclass(frozen=True)
+class Trial:
+    program: GeneratedProgram
+    settings: Settings
+    evidence: Evidence
+    judgement: Judgement
+
+    @property
+    def key(self) -> FailureKey:
+        return FailureKey.of(self.judgement.verdict, self.evidence)
+
+    @property
+    def gist(self) -> str:
+        return gist_of(self.evidence.failure)
+
+    def fails_like(self, other: "Trial") -> bool:
+        return (self.key, self.gist) == (other.key, other.gist)
+
+
+def around_fault(trial: Trial) -> Iterator[GeneratedProgram]:
+    """The part of the program that leads to the wrong tensor."""
+    program = trial.program
+    fault = trial.evidence.faults[0] if trial.evidence.faults else None
+    found = re.fullmatch(r"(out|args)\[(\d+)\]", fault.path) if fault and fault.kind != "aliasing" else None
+    if found and found[1] == "out":
+        yield pruned(replace(program, results=[program.results[int(found[2])]]), observed=[])
+    elif found:
+        yield pruned(replace(program, results=[]), observed=[program.inputs[int(found[2])][0]])
+
+
+class Examiner:
+    def __init__(self, pool: WorkerPool, target: Target) -> None:
+        self.pool = pool
+        self.target = target
+
+    def examine(self, program: GeneratedProgram, settings: Settings, keep_as: Path | None = None) -> Trial:
+        """Raises MachineError for a fault of the machine, which would spoil every later program too."""
+        is_interpreted = self.target.device == devices.INTERPRETER
+        device = "cpu" if is_interpreted and not uses_inductor(settings) else self.target.device
+        task = replace(self.target, device=device).task(ExamineProgram(program, device, settings))
+        outcome = self.pool.perform(replace(task, timeout=min(LONGEST_PROGRAM_SECONDS, self.pool.settings.timeout)))
+        evidence = replace(evidence_of(outcome), interpreted=device == devices.INTERPRETER or None)
+        judgement = judge(evidence)
+        if judgement.cause or outcome.exit.trouble:
+            raise MachineError(judgement.reason)
+        if keep_as:
+            shutil.copytree(outcome.folder / "bundle", keep_as)
+        remove_folder(outcome.folder)
+        return Trial(program, settings, evidence, judgement)
+
+    def on_first_backend(self, trial: Trial) -> Trial:
+        """Those before inductor are several times quicker, and the first names the stage at fault."""
+        ladder = list(LADDER)
+        own = trial.settings.get("backend", "inductor")
+        for backend in reversed(ladder[: ladder.index(own)] if own in ladder else []):
+            lower = self.examine(trial.program, {**trial.settings, "backend": backend})
+            if not lower.fails_like(trial):
+                break
+            trial = lower
+        return trial
+
+    def reduce(self, trial: Trial) -> Trial:
+        """Until no simpler program fails in the same way."""
+        trial = self.on_first_backend(trial)
+        tried = {repr(trial.program)}
+        candidates = [*around_fault(trial), *simpler(trial.program)]
+        while candidates:
+            candidate = candidates.pop(0)
+            if repr(candidate) in tried or not candidate.statements:
+                continue
+            tried.add(repr(candidate))
+            smaller = self.examine(candidate, trial.settings)
+            if smaller.fails_like(trial):
+                trial = smaller
+                candidates = list(simpler(candidate))
+        return trial

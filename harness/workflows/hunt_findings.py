@@ -1,0 +1,118 @@
+"""A hunt's findings in the results folder, where each is a repro like any other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import errors
+from ..core.serial import Json
+from ..core.words import count, sentences
+from ..hosts.execution.runner import Runner
+from ..hosts.execution.versions import collect_versions
+from ..hunting.causes import DistinctFailure
+from ..hunting.progress import HuntProgress
+from ..hunting.reporting import Confirmed, cell_of
+from ..hunting.trials import Target
+from ..reports.write import write_reports
+from ..results.known import KnownBug, known_bug
+from ..results.record import Subject
+from ..results.store import Store
+from .diagnosis import replace_bundle
+from .scripts import keep_script
+
+
+def store_finding(runner: Runner, project: Path, target: Target, found: Confirmed) -> None:
+    store = runner.store
+    name = found.cell.repro
+    folder = store.own.place_for(store.of(name) / "bundle")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    replace_bundle(found.cell, folder)
+    store.own.claim(folder)
+    cell = cell_of(folder, name, target)
+    subject = Subject.of(cell.bundle)
+    store.save_subject(subject)
+    record = store.save(runner.public(cell.bundle, found.record))
+    store.save_finding(subject, "explain", found.explanation)
+    if found.export:
+        keep_script(runner, subject, found.export, None)
+    collect_versions(runner.pool, store, [cell], [record])
+    write_reports(store, project)
+
+
+@dataclass(frozen=True)
+class HuntFinding:
+    name: str
+    verdict: str
+    count: int
+    bundle: str
+    script: str | None  # None unless it is verified.
+    report: str
+    reason: str
+    known: KnownBug | None
+
+    def to_json(self) -> Json:
+        return {**vars(self), "known": self.known and self.known.name}
+
+    def to_text(self) -> str:
+        return (
+            f"{self.name}: {sentences(self.reason, self.known.sentence if self.known else None)} Report: {self.report}"
+        )
+
+
+def finding_of(store: Store, failure: DistinctFailure) -> HuntFinding:
+    subject = store.subject(failure.name)
+    assert subject
+    records = store.records(subject)
+    record = next((record for record in records if record.verdict == failure.verdict), records[0])
+    script = store.script(subject)
+    return HuntFinding(
+        failure.name,
+        failure.verdict,
+        failure.count,
+        bundle=subject.argument,
+        script=str(store.own.place_for(store.of(failure.name) / "repro.py")) if script.get("verified") else None,
+        report=str(store.issue_path(failure.name)),
+        reason=script.get("reason") or record.reason,
+        known=known_bug(subject, record, records, script),
+    )
+
+
+@dataclass(frozen=True)
+class HuntResult:
+    progress: HuntProgress
+    findings: list[HuntFinding]
+
+    @classmethod
+    def of(cls, store: Store, progress: HuntProgress) -> "HuntResult":
+        return cls(progress, [finding_of(store, one) for one in progress.failures if one.state == "reported"])
+
+    @property
+    def status(self) -> int:
+        if any(finding.known is None for finding in self.findings):
+            return errors.FINDING
+        return 0 if self.progress.programs and not self.progress.suspects else errors.INCOMPLETE
+
+    def to_json(self) -> Json:
+        progress = self.progress
+        return {
+            "programs": progress.programs,
+            "statements": progress.statements,
+            "seconds": round(progress.seconds, 1),
+            "undecided": progress.undecided,
+            "unexamined": len(progress.suspects),
+            "findings": [finding.to_json() for finding in self.findings],
+            "status": self.status,
+        }
+
+    def to_text(self) -> str:
+        progress = self.progress
+        known = sum(finding.known is not None for finding in self.findings)
+        summary = sentences(
+            f"{count(progress.programs, 'program')} gave {count(len(self.findings), 'distinct failure')}",
+            f"Of those, {known} matched a known bug" if known else None,
+            f"No verdict could be given on {count(progress.undecided, 'program')}" if progress.undecided else None,
+            f"The time ran out with {count(len(progress.suspects), 'suspect')} left to examine"
+            if progress.suspects
+            else None,
+            "With a larger --budget, the same command goes on from here",
+        )
+        return "\n".join([*(finding.to_text() for finding in self.findings), summary])

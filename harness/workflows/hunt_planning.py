@@ -1,0 +1,77 @@
+"""From `hunt`'s options to what it hunts in, checked before any time is spent."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..config import flags
+from ..core.devices import packages
+from ..core.flags import DEFAULT_CANDIDATE
+from ..core.jobs import ListOperators
+from ..core.judge import judge
+from ..core.programs import GeneratedProgram, Statement, StatementTemplate, TensorSpec
+from ..core.verdict import CLEAN
+from ..errors import InputError, NoAnswer, suggest
+from ..files import digest_of, own_code, read_json, write_json
+from ..hosts.execution.obstacles import device_obstacle
+from ..hosts.execution.pool import WorkerPool
+from ..hunting.trials import Examiner, Target
+from .planning import Planner
+
+SIMPLEST = GeneratedProgram(
+    [("x", TensorSpec([8], "float32"))], [Statement("add", "value", "{0} + 1", ["x"], "float32", "y")], ["y"]
+)
+
+
+def target_of(planner: Planner) -> Target:
+    """One release, device and flag set. By default: the newest release of matrix.yaml, and a GPU if there is one."""
+    axes = planner.axes()
+    given = planner.overrides
+    releases = axes.releases()
+    known = {**flags.BUILT_IN, **(planner.matrix.file.flags or {}), **given.inline}
+    name = next(iter(given.flags), "default")
+    if name not in known:
+        axes.problems.append(f'--flags: there is no flag set "{name}". {suggest(name, known)}')
+    elif known[name].get("candidate", DEFAULT_CANDIDATE) != DEFAULT_CANDIDATE:
+        axes.problems.append(f"--flags: `hunt` compiles with torch.compile, and {name} chooses another candidate.")
+    if (given.releases and len(releases) > 1) or len(given.devices) > 1 or len(given.flags) > 1:
+        axes.problems.append("`hunt` takes one release, one device and one flag set. Run it once for each.")
+    axes.check()
+    release = max(releases, key=lambda release: release.order)
+    return Target(release, (given.devices or axes.present)[-1], name, known[name])
+
+
+def require_compiler(pool: WorkerPool, target: Target) -> None:
+    """Or every program would be a suspect, or none."""
+    obstacle = device_obstacle(target.device, target.release, pool.machine)
+    if obstacle is None:
+        pool.provider.get(target.release, packages(target.device))
+    found = judge(obstacle) if obstacle else Examiner(pool, target).examine(SIMPLEST, target.settings).judgement
+    if found.verdict not in CLEAN:
+        raise NoAnswer(f"Nothing was hunted, since even `x + 1` is `{found.verdict}` here. {found.reason}")
+
+
+def templates_file(pool: WorkerPool, target: Target) -> Path:
+    """It is made once for each build of torch."""
+    build = pool.provider.get(target.release, packages(target.device)).identity
+    path = pool.settings.root / "operators" / f"{digest_of(build, own_code())}.json"
+    if read_json(path, list[StatementTemplate]) is None:
+        pool.say("Reading torch's table of operators ...")
+        write_json(path, pool.perform(target.task(ListOperators())).value("reading torch's table of operators"))
+    return path
+
+
+def operator_names(written: Sequence[str], templates: Path) -> list[str]:
+    """From any usual spelling, such as aten.add.Tensor, torch.nn.functional.pad or add_."""
+    known = {template.operator for template in read_json(templates, list[StatementTemplate]) or ()}
+    names = []
+    problems = []
+    for text in " ".join(written).replace(",", " ").split():
+        parts = [part.strip("_") for part in text.replace("::", ".").split(".")]
+        if name := next((part for part in reversed(parts) if part in known), None):
+            names.append(name)
+        else:
+            hint = suggest(parts[-1], known, listing=False)
+            problems.append(f'--ops: no program can be generated with an operator called "{text}". {hint}'.strip())
+    if problems:
+        raise InputError(*problems)
+    return names
