@@ -121,3 +121,10 @@ def table(session: nox.Session) -> None:
     for kind in ("matrix", "repro"):
         with open(f"schemas/{kind}.schema.json", "w") as file:
             session.run("repromatrix", "schema", kind, stdout=file, stderr=None)
+
+
+@nox.session
+def catalogue(session: nox.Session) -> None:
+    """Make the catalogue of known bugs again from repros/, or only the entries of the bundles named."""
+    install(session)
+    session.run("python", "tools/make_catalogue.py", *session.posargs)

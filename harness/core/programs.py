@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Optional
 
 Role = Literal["view", "value", "write"]
+FIRST_LINE = 5  # Of the body, in a program's source.
 INPUT_NAMES = ("x", "y", "z", "w")
 VALUE_NAMES = [letter for letter in string.ascii_lowercase[:20] if letter not in "fil"]
 
@@ -75,6 +76,11 @@ class GeneratedProgram:
         parameters = ", ".join(names[name] for name, _ in self.inputs)
         body = textwrap.indent("\n".join(lines), "    ")
         return f"import torch\n\n\ndef f({parameters}):\n{body}\n\n\ndef build():\n    return f\n"
+
+    def statements_at(self, line: int) -> list[Statement]:
+        """The one that stands on this line of its source, if any does."""
+        on_each_line = [statement for statement in self.statements for _ in statement.text.split("\n")]
+        return on_each_line[line - FIRST_LINE :][:1] if line >= FIRST_LINE else []
 
     @property
     def features(self) -> set[str]:

@@ -33,7 +33,7 @@ from .defined import gradients, load
 from .grow import Style, Vocabulary, grow
 from .tensors import make_calls
 
-BATCH_SIZE = 12
+BATCH_SIZE = 8
 GRAPH_CACHES = ("fx_graph_cache", "functorch.enable_autograd_cache")
 STYLES = (*[Style()] * 3, Style(backward=True), *[Style()] * 3, Style(second_call=True))  # By the batch's number.
 MOST_SUSPECTS = 3  # Then the job ends, so that the next can avoid their causes.

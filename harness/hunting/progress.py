@@ -10,6 +10,7 @@ from .causes import DistinctFailure, needed_features
 @dataclass
 class HuntProgress:
     seconds: float = 0.0
+    screening_seconds: float = 0.0  # Added up over the jobs that generate and compile batches.
     batches_handed_out: int = 0
     open_batches: list[int] = field(default_factory=list)  # Handed out, and not screened yet.
     programs: int = 0

@@ -36,7 +36,7 @@ def write_bundle(runner: Runner, target: Target, failure: DistinctFailure) -> Ce
     Examiner(runner.pool, target).examine(failure.program, {**target.settings, "backend": "eager"}, keep_as=folder)
     meta = {
         "reported_on": {"torch": target.release.version},
-        "notes": "This program was generated, and then reduced, by `repromatrix hunt`.",
+        "notes": "This program was generated, and then reduced, by repromatrix's hunt command.",
         "grad": "backward" if failure.program.backward else "none",
         "matrix": {"devices": [target.device], "dtypes": ["native"], "flags": {target.flags: target.settings}},
     }

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..core.programs import GeneratedProgram, Role, Statement, TensorSpec
 
+Step = tuple[str, GeneratedProgram]  # A name for the change, and the program that it gives.
 PLAIN_DTYPE = "float32"
 # What stands in for a statement whose own operator does not matter.
 PLAIN: dict[Role, str] = {"write": "{0}.add_(1)", "value": "{0} + 2", "view": "{0}[1:]"}
@@ -60,25 +61,6 @@ def as_input(program: GeneratedProgram, statement: Statement) -> GeneratedProgra
     return replace(without(program, statement), inputs=[*program.inputs, (statement.target, statement.result)])
 
 
-def with_one_result(program: GeneratedProgram) -> Iterator[GeneratedProgram]:
-    if len(program.results) > 1:
-        for result in program.results:
-            yield pruned(replace(program, results=[result]), observed=[])
-
-
-def shorter(program: GeneratedProgram) -> Iterator[GeneratedProgram]:
-    """From the last statement on, since cutting there removes most."""
-    for result in program.results:
-        yield pruned(replace(program, results=[other for other in program.results if other != result]))
-    for statement in reversed(program.statements):
-        if statement.target is None:
-            yield pruned(without(program, statement))
-            continue
-        if statement.target not in program.results:
-            yield pruned(as_input(program, statement))
-        yield pruned(bypassed(program, statement))
-
-
 def with_inputs(program: GeneratedProgram, **changes: str | None) -> GeneratedProgram:
     def changed(spec: TensorSpec) -> TensorSpec:
         return spec if spec.values is not None else replace(spec, **changes)  # type: ignore[arg-type]
@@ -96,21 +78,51 @@ def with_plain_dtype(program: GeneratedProgram) -> GeneratedProgram:
     return replace(with_inputs(program, dtype=PLAIN_DTYPE), statements=statements)
 
 
-def without_traits(program: GeneratedProgram) -> Iterator[GeneratedProgram]:
-    yield replace(program, resized=None)
-    yield replace(program, backward=False)
-    yield with_inputs(program, view=None)
-    yield with_inputs(program, layout=None)
-    yield with_plain_dtype(program)
+def alone(program: GeneratedProgram, statement: Statement) -> GeneratedProgram:
+    """With inputs in place of all that it reads."""
+    specs = dict(program.inputs)
+    specs.update({one.target: one.result for one in program.statements if one.target and one.result})
+    inputs = [(name, replace(specs[name], view=None)) for name in dict.fromkeys(statement.operands)]
+    return replace(
+        program, inputs=inputs, statements=[statement], results=[statement.target] if statement.target else []
+    )
 
 
-def plainer(program: GeneratedProgram) -> Iterator[GeneratedProgram]:
-    """One statement alone is the cause, whatever it is."""
-    for statement in program.statements if len(program.statements) > 1 else ():
+def quicker(program: GeneratedProgram) -> Iterator[Step]:
+    yield "one call", replace(program, resized=None)
+    yield "no backward", replace(program, backward=False)
+
+
+def shorter(program: GeneratedProgram) -> Iterator[Step]:
+    """From the last statement on, since cutting there removes most."""
+    for result in program.results if len(program.results) > 1 else ():
+        yield f"only {result}", pruned(replace(program, results=[result]), observed=[])
+    for result in program.results:
+        yield f"no {result}", pruned(replace(program, results=[other for other in program.results if other != result]))
+    for statement in reversed(program.statements):
+        if statement.target is None:
+            yield f"no {statement}", pruned(without(program, statement))
+            continue
+        if statement.target not in program.results:
+            yield f"given {statement.target}", pruned(as_input(program, statement))
+        yield f"past {statement.target}", pruned(bypassed(program, statement))
+
+
+def with_plainer_inputs(program: GeneratedProgram) -> Iterator[Step]:
+    yield "no aliases", with_inputs(program, view=None)
+    yield "contiguous", with_inputs(program, layout=None)
+    yield "plain dtype", with_plain_dtype(program)
+
+
+def with_plainer_statements(program: GeneratedProgram) -> Iterator[Step]:
+    """An operator that a plain one can stand in for has no part in the cause."""
+    for statement in program.statements:
         plain = replace(statement, operator=statement.role, text=PLAIN[statement.role], operands=statement.operands[:1])
-        yield pruned(replace(program, statements=[plain if one is statement else one for one in program.statements]))
+        statements = [plain if one is statement else one for one in program.statements]
+        yield f"plain {statement}", pruned(replace(program, statements=statements))
 
 
-def simpler(program: GeneratedProgram) -> Iterator[GeneratedProgram]:
-    for step in (with_one_result, shorter, without_traits, plainer):
-        yield from (candidate for candidate in step(program) if candidate.statements and candidate != program)
+def simpler(program: GeneratedProgram) -> list[Step]:
+    kinds = (quicker, shorter, with_plainer_inputs, with_plainer_statements)
+    steps = (step for kind in kinds for step in kind(program))
+    return [(change, candidate) for change, candidate in steps if candidate.statements and candidate != program]

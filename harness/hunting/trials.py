@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,11 +18,13 @@ from ..errors import MachineError
 from ..hosts.execution.pool import WorkerPool
 from ..hosts.execution.scratch import remove_folder
 from ..hosts.execution.task import Task, evidence_of
-from .simpler import pruned, simpler
+from .simpler import alone, pruned, simpler
 
 LONGEST_PROGRAM_SECONDS = 90  # One takes a second or two, so after this it hangs.
 COMPILERS_COMPLAINT = re.compile(r"\berror: (.*)")
-PARTICULARS = re.compile(r"\d+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+")
+PARTICULARS = re.compile(
+    r"\d+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+|\b(Bool|Byte|Char|Short|Int|Long|Half|BFloat16|Float|Double)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,21 @@ class Trial:
         return (self.key, self.gist) == (other.key, other.gist)
 
 
-def around_fault(trial: Trial) -> Iterator[GeneratedProgram]:
-    """The part of the program that leads to the wrong tensor."""
+def guesses(trial: Trial) -> list[GeneratedProgram]:
+    """Most failures need one statement: the one that raises, or the last that leads to the wrong tensor."""
     program = trial.program
+    if trial.evidence.failure:
+        lines = re.findall(r'model\.py", line (\d+), in f\b', trial.evidence.failure.traceback)
+        return [alone(program, one) for line in lines[-1:] for one in program.statements_at(int(line))]
     fault = trial.evidence.faults[0] if trial.evidence.faults else None
     found = re.fullmatch(r"(out|args)\[(\d+)\]", fault.path) if fault and fault.kind != "aliasing" else None
-    if found and found[1] == "out":
-        yield pruned(replace(program, results=[program.results[int(found[2])]]), observed=[])
-    elif found:
-        yield pruned(replace(program, results=[]), observed=[program.inputs[int(found[2])][0]])
+    if found is None:
+        return []
+    if found[1] == "out":
+        part = pruned(replace(program, results=[program.results[int(found[2])]]), observed=[])
+    else:
+        part = pruned(replace(program, results=[]), observed=[program.inputs[int(found[2])][0]])
+    return [alone(part, part.statements[-1]), part] if part.statements else []
 
 
 class Examiner:
@@ -112,17 +119,18 @@ class Examiner:
         return trial
 
     def reduce(self, trial: Trial) -> Trial:
-        """Until no simpler program fails in the same way."""
+        """Until no simpler program fails in the same way. A change that has lost the failure once is tried last."""
         trial = self.on_first_backend(trial)
         tried = {repr(trial.program)}
-        candidates = [*around_fault(trial), *simpler(trial.program)]
-        while candidates:
-            candidate = candidates.pop(0)
-            if repr(candidate) in tried or not candidate.statements:
-                continue
+        in_vain: set[str] = set()
+        steps = [*(("guess", guess) for guess in guesses(trial)), *simpler(trial.program)]
+        while steps:
+            change, candidate = steps.pop(0)
+            smaller = None if repr(candidate) in tried else self.examine(candidate, trial.settings)
             tried.add(repr(candidate))
-            smaller = self.examine(candidate, trial.settings)
-            if smaller.fails_like(trial):
+            if smaller and smaller.fails_like(trial):
                 trial = smaller
-                candidates = list(simpler(candidate))
-        return trial
+                steps = sorted(simpler(candidate), key=lambda step: step[0] in in_vain)
+            else:
+                in_vain.add(change)
+        return self.on_first_backend(trial)

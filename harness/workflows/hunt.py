@@ -104,6 +104,7 @@ class Hunt:
             outcome.value("generating programs")
         remove_folder(outcome.folder)
         with self.lock:
+            self.progress.screening_seconds += outcome.exit.after or 0
             for batch in screened:
                 self.progress.note_batch(batch)
             if outcome.reply is None and (not screened or screened[-1].is_over):

@@ -97,6 +97,7 @@ class HuntResult:
             "programs": progress.programs,
             "statements": progress.statements,
             "seconds": round(progress.seconds, 1),
+            "screening_seconds": round(progress.screening_seconds, 1),
             "undecided": progress.undecided,
             "unexamined": len(progress.suspects),
             "findings": [finding.to_json() for finding in self.findings],
