@@ -71,7 +71,8 @@ def beside(seconds: str) -> None:
     before = cpu_seconds()
     ours = hunt(RELEASE, seconds, "0", "--jobs", "1")
     hits = [(one["verdict"] if one["script"] else "inconclusive", one["reason"]) for one in ours["findings"]]
-    rates = f"{ours['statements'] / ours['screening_seconds']:.1f}, or {ours['statements'] / (cpu_seconds() - before):.1f} in all"
+    screening = ours["statements"] / ours["screening_seconds"]
+    rates = f"{screening:.1f}, or {ours['statements'] / (cpu_seconds() - before):.1f} in all"
     show("hunt", ours["programs"], hits, rates)
 
     simple = other_fuzzer(interpreter(), PROGRAMS / "simple_fuzzer.py", 0, seconds, FOLDER / f"simple-{seconds}")

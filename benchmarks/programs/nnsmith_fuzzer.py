@@ -64,7 +64,9 @@ def main(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     programs = 0
     hits = []
-    for seed in itertools.takewhile(lambda seed: time.monotonic() < deadline, itertools.count(1)):
+    for seed in itertools.count(1):
+        if time.monotonic() > deadline:
+            break
         try:
             program = generate(kind, operators, seed)
         except Exception:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ from ..numerics.rules.base import Call, Kind
 from ..numerics.tensors import dtype_name, is_plain, tensors_in
 from .tensors import DTYPES, make_calls
 
+MODULE = "generated_programs"
 MOST_ELEMENTS = 5000
 LARGEST_VALUE = 30_000  # Far from where a signed integer of 32 bits overflows, and within float16.
 NUDGE = 1e-4
@@ -73,7 +76,8 @@ def require_ordinary(value: object) -> None:
 
 
 def load(program: GeneratedProgram, file: str = "model.py") -> Callable[..., object]:
-    scope: dict[str, Any] = {"__name__": "generated"}
+    """Dynamo imports a function's module by name, so there has to be one."""
+    scope = vars(sys.modules.setdefault(MODULE, types.ModuleType(MODULE)))
     exec(compile(program.source, file, "exec"), scope)
     function: Callable[..., object] = scope["f"]
     return function

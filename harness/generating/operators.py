@@ -34,6 +34,7 @@ LEFT_OUT = re.compile(
             r"^_|^jiterator|^test|^torch\.",  # Not public.
             r"empty|^resize|^masked\.|max_unpool|_shift$|ctc_loss",  # Partly undefined, in ways that no rule names.
             r"as_strided",  # It reads a layout that the compiler is free to choose.
+            r"unsafe",  # Torch promises nothing once the results are written to.
             r"^linalg\.(?!vector_norm|cross|diagonal|vecdot|vander)|svd|qr|^lu|pca_",  # Not unique, or
             r"cholesky|inverse|logdet|triangular_solve|matrix_exp",  # ill-conditioned on arbitrary values.
         )

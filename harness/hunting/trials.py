@@ -21,9 +21,10 @@ from ..hosts.execution.task import Task, evidence_of
 from .simpler import alone, pruned, simpler
 
 LONGEST_PROGRAM_SECONDS = 90  # One takes a second or two, so after this it hangs.
+GIST_WORDS = 8
 COMPILERS_COMPLAINT = re.compile(r"\berror: (.*)")
 PARTICULARS = re.compile(
-    r"\d+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+|\b(Bool|Byte|Char|Short|Int|Long|Half|BFloat16|Float|Double)\b"
+    r"\d+|=\S+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+|\b(Bool|Byte|Char|Short|Int|Long|Half|BFloat16|Float|Double)\b"
 )
 
 
@@ -48,7 +49,8 @@ def gist_of(failure: Failure | None) -> str:
         return ""
     complaint = COMPILERS_COMPLAINT.search(f"{failure.message}\n{failure.traceback}")
     line = complaint[1] if complaint and failure.type == "CppCompileError" else failure.message.partition("\n")[0]
-    return " ".join(PARTICULARS.sub("", line).split())[:100]
+    line = line.partition("{")[0]  # What follows lists the program's own nodes or tensors.
+    return " ".join(PARTICULARS.sub("", line).split()[:GIST_WORDS])
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,9 @@ class Speller:
         has_own_storage = not tensor.storage_offset() and tensor.untyped_storage().data_ptr() not in shared
         own = self.own_tensor(tensor) if has_own_storage else None
         text, made = own or self.view_of_storage(tensor)
+        if tensor.untyped_storage().data_ptr() in shared:
+            # In a bundle, arguments that share memory have no base, and AOTAutograd treats those otherwise than views.
+            text = with_method(text, "detach()")
         if own and moves:
             text = self.moved(text, made)
         if tensor.requires_grad:
