@@ -7,6 +7,8 @@ import pytest
 from helpers import NEW, OLD, ROOT, cli, cli_json, evidence, record, subject
 from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Comparison, Failure, Mismatch, Output
+from repromatrix.core.failure_key import innermost_frames
+from repromatrix.core.failures import describe_error
 from repromatrix.core.programs import GeneratedProgram, Statement, StatementTemplate, TensorSpec
 from repromatrix.files import write_json
 from repromatrix.hosts.execution.runner import RunOptions
@@ -248,3 +250,14 @@ def test_the_command_uses_torchs_own_operators_and_does_not_repeat_a_finished_hu
     first, again = (cli_json(*options, "--ops", "aten.logcumsumexp.default", cwd=tmp_path) for _ in range(2))
     assert first["programs"] == again["programs"] > 0
     assert first["findings"] == []
+
+
+def test_the_length_of_a_message_does_not_change_a_failures_key():
+    scope = {}
+    source = "def outer(n, size): outer(n - 1, size) if n else inner(size)\n"
+    source += "def inner(size): raise ValueError('x\\n' * size)"
+    exec(compile(source, "/site-packages/torch/deep.py", "exec"), scope)
+    for depth, size in ((1, 1), (1, 9000), (2, 4500), (2, 30000)):
+        with pytest.raises(ValueError, match="x") as raised:
+            scope["outer"](depth, size)
+        assert innermost_frames(describe_error(raised.value)) == ("outer", "inner", "inner")

@@ -33,6 +33,17 @@ class DeviceUnusable(Exception):
     """The machine has the device and the build was made for it, but the two do not work together."""
 
 
+def shortened(text: str) -> str:
+    """Its start and its end stay. So do its innermost frames, which tell failures apart, however long the message."""
+    if len(text) <= 12000:
+        return text
+    innermost = max(text.rfind('\n  File "'), 4000)
+    if innermost > len(text) - 8000:
+        return f"{text[:2000]}\n[...]\n{text[-10000:]}"
+    start = text[:6000] if innermost == 4000 else f"{text[:2000]}\n[...]\n{text[innermost - 2000 : innermost + 2000]}"
+    return f"{start}\n[...]\n{text[-6000:]}"
+
+
 def describe_error(error: BaseException, *values: object) -> Failure:
     """Name the innermost cause, which identifies a failure better than the wrappers around it.
 
@@ -52,8 +63,7 @@ def describe_error(error: BaseException, *values: object) -> Failure:
         text += f"{subprocess.CalledProcessError(cause.returncode, '...')}\n"
     message = str(inner).strip()
     private = private_strings(error, f"{message}\n{text}", values) if CONCEALS in os.environ else []
-    text = text if len(text) <= 12000 else f"{text[:2000]}\n[...]\n{text[-10000:]}"
-    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", text, private or None)
+    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", shortened(text), private or None)
 
 
 def in_words(error: Exception) -> str:

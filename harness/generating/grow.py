@@ -25,6 +25,9 @@ DTYPE_WEIGHTS = {
 }
 LOWEST_VALUES = (-3, -3, 0, 1, 1, 100)
 VIEWS_OF_FIRST_INPUT = ("{0}", "{0}[1:]", "{0}.detach()", "{0}.transpose(0, -1)")
+# For one program, the weights of our views, values and writes, and of torch's sampled values and writes. Wrong results
+# come mostly of views and writes, and torch's operators take several times as long to compile.
+MIXES = (*[(3, 3, 3, 0.2, 0.3)] * 3, (1, 2, 1, 4, 1), (1, 1, 0.2, 7, 0.5))
 LENGTHS = (6, 12)
 TRIES = 60
 RECENT = 3  # Most statements continue from one of this many latest tensors.
@@ -49,10 +52,6 @@ class Vocabulary:
         others = [template for template in chosen if template.role != "write"] or chosen
         self.groups = [*(of_role(idioms, role) for role in ("view", "value", "write")), others]
         self.groups.append(of_role(chosen, "write") or chosen)
-
-    def weights(self, draw: random.Random) -> list[float]:
-        """Of the groups, for one program. Bugs in writes and bugs in operators need different programs."""
-        return draw.choice([[3, 3, 3, 0.5, 0.5], [1, 2, 1, 4, 1], [1, 1, 0.2, 7, 0.5]])
 
 
 class Grower:
@@ -189,7 +188,7 @@ def grow(seed: str, style: Style, vocabulary: Vocabulary) -> GeneratedProgram | 
     """The same for the same seed and release."""
     draw = random.Random(seed)
     grower = Grower(draw, style)
-    weights = vocabulary.weights(draw)
+    weights = draw.choice(MIXES[-2:] if vocabulary.wanted else MIXES)
     length = draw.randint(*LENGTHS)
     for _ in range(TRIES):
         if len(grower.statements) < length:

@@ -22,7 +22,8 @@ from .simpler import alone, pruned, simpler
 
 LONGEST_PROGRAM_SECONDS = 90  # One takes a second or two, so after this it hangs.
 GIST_WORDS = 8
-COMPILERS_COMPLAINT = re.compile(r"\berror: (.*)")
+WRAPPED_MESSAGE = re.compile(r"""(?:: error: |: got \w+\(['"])(.*)""")  # The C++ compiler's, or a meta kernel's.
+BLAMED_OPERATOR = re.compile(r"Error in op: (\S+)")  # By a failed check of an operator's strides.
 PARTICULARS = re.compile(
     r"\d+|=\S+|'[^']*'|‘[^’]*’|\(.*\)|\[.*\]|torch\.\w+|\b(Bool|Byte|Char|Short|Int|Long|Half|BFloat16|Float|Double)\b"
 )
@@ -47,10 +48,11 @@ def gist_of(failure: Failure | None) -> str:
     """An exception's message without the names, sizes and types of the program that raised it."""
     if failure is None:
         return ""
-    complaint = COMPILERS_COMPLAINT.search(f"{failure.message}\n{failure.traceback}")
-    line = complaint[1] if complaint and failure.type == "CppCompileError" else failure.message.partition("\n")[0]
+    text = f"{failure.message}\n{failure.traceback}" if failure.type == "CppCompileError" else failure.message
+    wrapped = WRAPPED_MESSAGE.search(text)
+    line = wrapped[1] if wrapped else text.partition("\n")[0]
     line = line.partition("{")[0]  # What follows lists the program's own nodes or tensors.
-    return " ".join(PARTICULARS.sub("", line).split()[:GIST_WORDS])
+    return " ".join([*PARTICULARS.sub("", line).split()[:GIST_WORDS], *BLAMED_OPERATOR.findall(text)[:1]])
 
 
 @dataclass(frozen=True)
