@@ -33,7 +33,7 @@ def failure_of(bundle: Bundle) -> Expectation | None:
 def fixed_in(releases: str) -> str | None:
     having = [release for release in table().releases if not releases or in_range(release, releases)]
     later = table().releases[table().releases.index(having[-1]) + 1 :]
-    return later[0] if later else None
+    return later[0].removesuffix(".0") if later else None
 
 
 def describe(planner: Planner, bundle: Bundle, releases: str, scratch: Path) -> KnownBug:
