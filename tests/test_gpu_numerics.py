@@ -45,8 +45,9 @@ CUDNN_ATTENTION = """
 def f(x):
     q = x.view(1, 2, 32, 32).tanh()
     k, v = q.flip(2), q.flip(3)
-    if compiling():
-        return ((q @ k.mT / 32 ** 0.5).float().softmax(-1) @ v.float() * {gain}).to(x.dtype)
+    if compiling() or x.element_size() > 2:  # As scaled_dot_product_attention chooses another kernel for wide types.
+        weights = (q @ k.mT / 32 ** 0.5).double().softmax(-1)
+        return (weights @ v.double() * ({gain} if compiling() else 1)).to(x.dtype)
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0]
 """
 OPAQUE = """
@@ -143,7 +144,12 @@ def cudnn_attention(torch):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_cudnns_attention_is_never_given_wider_operands(cudnn_attention, dtype):
+def test_cudnns_attention_is_never_given_wider_operands(torch, cudnn_attention, dtype):
+    operands = torch.randn(3, 1, 2, 32, 32).tanh().to(getattr(torch, dtype))
+    eager = torch.ops.aten._scaled_dot_product_cudnn_attention(*operands, None, True)[0]
+    with replay_on_gpu():
+        replayed = torch.ops.aten._scaled_dot_product_cudnn_attention(*operands, None, True)[0]
+    assert 0 < (replayed - eager).abs().max() < 0.02
     assert verdict(CUDNN_ATTENTION.format(gain=1), dtype).verdict == "rounding"
     assert verdict(CUDNN_ATTENTION.format(gain=1.1), dtype).verdict == "diverges"
 
