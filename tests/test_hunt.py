@@ -148,6 +148,15 @@ def test_the_search_avoids_only_what_a_cause_needs():
     assert not progress.is_avoided(failure("flip", dtype="uint8").program)
 
 
+def test_a_failure_of_plain_statements_neither_ends_the_search_nor_hides_others():
+    lines = [("view", "slice", "{0}[1:]", "x"), ("write", "add", "{0}.add_(1)", "0")]
+    progress = HuntProgress()
+    for more in ([], [("value", "neg", "-{0}", "0")], []):
+        progress.note_failure(replace(failure(), program=program(*lines, *more)))
+    assert [one.count for one in progress.failures] == [2, 1]
+    assert not progress.is_avoided(program(*lines))
+
+
 def test_an_exceptions_gist_has_no_sizes_or_types():
     texts = [f"size {size} of (3, {size}) does not fit {kind}" for size, kind in ((4, "Long"), (70, "Float"))]
     assert len({gist_of(Failure("RuntimeError", text, "f", "")) for text in texts}) == 1

@@ -10,6 +10,6 @@ fi
 
 packages=$(mktemp -d)
 trap 'rm -rf "$packages"' EXIT
-python3 -m pip install --quiet --disable-pip-version-check --no-index --no-cache-dir --find-links .wheels \
-  --target "$packages" . nox
+python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-cache-dir \
+  --no-index --find-links .wheels --target "$packages" . nox
 PYTHONPATH=$packages python3 -m nox -s gpu -- --python python3 "$@"

@@ -7,6 +7,7 @@ from typing import Literal, Optional
 
 Role = Literal["view", "value", "write"]
 FIRST_LINE = 5  # Of the body, in a program's source.
+ALIASED = "aliased inputs"
 INPUT_NAMES = ("x", "y", "z", "w")
 VALUE_NAMES = [letter for letter in string.ascii_lowercase[:20] if letter not in "fil"]
 
@@ -44,6 +45,12 @@ class Statement:
     dtype: str  # Of its first operand.
     target: Optional[str] = None  # A write has none.
     result: Optional[TensorSpec] = None  # An input that could stand in for the target.
+    is_sampled: bool = False  # From torch's table.
+
+    @property
+    def kind(self) -> str:
+        """One bug seldom takes every way of writing a common operator, as with `x * 1` and `x * y`."""
+        return f"{self.operator} as {self.role}" if self.is_sampled else self.text
 
     def source(self, names: dict[str, str]) -> str:
         text = self.text.format(*(names[operand] for operand in self.operands))
@@ -89,11 +96,11 @@ class GeneratedProgram:
         traits = {
             "backward": self.backward,
             "second call": self.resized is not None,
-            "aliased inputs": any(spec.view for _, spec in self.inputs),
+            ALIASED: any(spec.view for _, spec in self.inputs),
             "strided input": any(spec.layout for _, spec in self.inputs),
         }
         return found | {trait for trait, has_it in traits.items() if has_it}
 
 
 def features_of(statement: Statement) -> set[str]:
-    return {statement.role, statement.operator, f"{statement.operator} on {statement.dtype}"}
+    return {statement.role, statement.operator, statement.kind, f"{statement.kind} on {statement.dtype}"}

@@ -148,6 +148,7 @@ class Grower:
             operands = self.operands(template)
             dtype = dtype_name(self.scope[operands[0]].dtype)
             statement = Statement(template.operator, template.role, template.text, operands, dtype)
+            statement = replace(statement, is_sampled=bool(template.operands))
             (self.add_write if template.role == "write" else self.add_value)(statement)
 
     def program(self, statements: list[Statement]) -> GeneratedProgram:

@@ -19,6 +19,7 @@ from ..core.jobs import ListOperators
 from ..core.programs import StatementTemplate, TensorSpec
 from ..core.protocol import Context
 from ..numerics.tensors import dtype_name, tensors_in
+from ..subjects.device import seed_everything
 from ..torch_private.opinfo import operator_table
 from .idioms import IDIOMS
 from .tensors import DTYPES
@@ -124,7 +125,7 @@ def templates_of(info: Any) -> list[StatementTemplate]:
         return []
     samples: list[Any] = []
     with contextlib.suppress(Exception):  # Some need a package that is not installed.
-        torch.manual_seed(0)
+        seed_everything(0)
         samples += itertools.islice(info.sample_inputs("cpu", dtype), SAMPLES_READ)
     groups = [found for sample in samples if (found := templates_of_sample(info, sample, dtype, dtypes))]
     groups.sort(key=lambda group: math.prod(group[0].operands[0].shape))  # Of those written alike, the largest stays.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..config.flags import LADDER
-from ..core.programs import GeneratedProgram, features_of
+from ..core.programs import ALIASED, GeneratedProgram, features_of
 from ..core.verdict import Verdict
 from ..files import digest_of
 from .simpler import PLAIN_DTYPE, is_plain
@@ -40,6 +40,11 @@ class DistinctFailure:
         return list(dict.fromkeys(one.operator for one in self.program.statements if not is_plain(one)))
 
     @property
+    def can_be_avoided(self) -> bool:
+        """Nearly every program has all the features of one that is made of plain statements."""
+        return bool(self.operators) or ALIASED in self.program.features
+
+    @property
     def is_aliasing(self) -> bool:
         return self.key == "diverges aliasing"
 
@@ -55,7 +60,7 @@ class DistinctFailure:
         if self.key.startswith("crashes raises") or self.is_aliasing:
             return True
         fewer, more = sorted([set(self.operators), set(other.operators)], key=len)
-        return fewer <= more if fewer else needed_features(self.program) <= other.program.features
+        return fewer <= more if fewer else needed_features(self.program) == needed_features(other.program)
 
 
 def needed_features(program: GeneratedProgram) -> set[str]:
@@ -63,6 +68,8 @@ def needed_features(program: GeneratedProgram) -> set[str]:
     of_statements = {feature for statement in program.statements for feature in features_of(statement)}
     needed = program.features - of_statements
     for statement in program.statements:
-        is_of_dtype = not is_plain(statement) and statement.dtype != PLAIN_DTYPE
-        needed |= {statement.role, f"{statement.operator} on {statement.dtype}" if is_of_dtype else statement.operator}
+        if is_plain(statement):
+            needed.add(statement.role)
+        else:
+            needed.add(statement.kind if statement.dtype == PLAIN_DTYPE else f"{statement.kind} on {statement.dtype}")
     return needed

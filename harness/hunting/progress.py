@@ -31,7 +31,7 @@ class HuntProgress:
 
     def note_failure(self, failure: DistinctFailure) -> None:
         features = sorted(needed_features(failure.program))
-        if features not in self.avoided:
+        if failure.can_be_avoided and features not in self.avoided:
             self.avoided.append(features)
         if same := next((known for known in self.failures if known.same_cause(failure)), None):
             same.count += 1

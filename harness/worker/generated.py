@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 
 import torch
 
@@ -32,4 +33,4 @@ def examine_program(job: ExamineProgram, context: Context) -> Evidence:
     torch.save({"__calls__": [{"args": arguments} for arguments in make_calls(program)]}, folder / "input.pt")
     keep_kernels_in_job(context)
     spec = ProgramSpec(str(folder), job.device, settings=job.settings, grad="backward" if program.backward else "none")
-    return run_cell(RunCell(spec, losses=False), context)
+    return run_cell(RunCell(spec, losses=False), replace(context, shared=None))  # No other job has its program.

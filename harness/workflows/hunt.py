@@ -64,6 +64,7 @@ class Hunt:
         self.taken: list[object] = []  # The batches, suspects and failures that a thread is working on.
         self.started = time.monotonic() - self.progress.seconds
         self.last_said = time.monotonic()
+        self.has_failed = False
 
     @property
     def seconds_left(self) -> float:
@@ -155,13 +156,18 @@ class Hunt:
         return functools.partial(self.screen, self.take_batches())
 
     def work(self, thread: int) -> None:
-        while True:
+        """Whatever ends one thread with an exception ends the others after their step."""
+        while not self.has_failed:
             with self.lock:
                 self.save()
                 step = self.next_step()
             if step is None:
                 return
-            step()
+            try:
+                step()
+            except BaseException:
+                self.has_failed = True
+                raise
 
     def run(self) -> HuntProgress:
         self.runner.store.open()
