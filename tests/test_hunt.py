@@ -94,6 +94,15 @@ def test_what_torch_leaves_open_is_no_program(torch, lines, reason):
         require_defined(program(*lines))
 
 
+def test_no_program_writes_to_an_expanded_input(torch):
+    from repromatrix.generating.defined import NotDefined, require_defined
+
+    write = ("write", "", "{0}[0] = 3", "x")
+    require_defined(program(write))
+    with pytest.raises(NotDefined, match="expanded input"):
+        require_defined(program(write, x=replace(MATRIX, layout="expanded")))
+
+
 def test_a_gradient_at_a_kink_is_not_judged(torch):
     from repromatrix.generating.defined import NotDefined, require_differentiable
 

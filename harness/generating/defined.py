@@ -96,10 +96,14 @@ def run_statements(program: GeneratedProgram, arguments: list[torch.Tensor]) -> 
     """Returns the results."""
     names = program.names
     scope: dict[str, Any] = {"torch": torch, **dict(zip(names.values(), arguments))}
+    expanded = [argument for argument in arguments if 0 in argument.stride()]
+    versions = list(map(torch_private.version_counter, expanded))
     for statement in program.statements:
         with OnlyDefined():
             exec(statement.source(names), scope)
         require_ordinary(scope[names[statement.target or statement.operands[0]]])
+    if versions != list(map(torch_private.version_counter, expanded)):
+        raise NotDefined("it writes to a part of an expanded input, which torch warns against")
     return [scope[names[result]] for result in program.results]
 
 
