@@ -8,6 +8,10 @@ import hypothesis
 import pytest
 from helpers import CACHE, SAMPLE, import_torch, warm_parents
 
+LONGEST_FILES = (
+    *("as_written", "parity", "faults", "diagnosis", "manual", "gate", "watch", "check", "matrix", "vary_commands"),
+    *("patch", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "numerics", "varying", "limits"),
+)
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -52,7 +56,9 @@ def project(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Coverage sees only this process, and would slow down the tests that take longest."""
-    for item in items:
+    """The longest files go first, so that no core ends up waiting for one."""
+    order = {f"test_{name}": number for number, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+    for item in items:  # Coverage sees only this process, and would slow down the tests that take longest.
         if item.get_closest_marker("workers") or item.get_closest_marker("slow"):
             item.add_marker("no_cover")
