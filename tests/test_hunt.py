@@ -15,7 +15,7 @@ from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.hunting.causes import DistinctFailure, needed_features
 from repromatrix.hunting.progress import HuntProgress
 from repromatrix.hunting.simpler import pruned, simpler
-from repromatrix.hunting.trials import gist_of
+from repromatrix.hunting.trials import Trial, gist_of
 from repromatrix.reports.issue import render_issue
 from repromatrix.results.known import catalogue, known_bug
 from repromatrix.results.store import Store
@@ -23,6 +23,7 @@ from repromatrix.workflows.hunt import Hunt, HuntOptions
 from repromatrix.workflows.hunt_findings import HuntResult
 from repromatrix.workflows.hunt_planning import target_of
 from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.core.judge import judge
 
 MATRIX = TensorSpec([4, 6], "float32", lowest=-3)
 
@@ -164,6 +165,16 @@ def test_a_failure_of_plain_statements_neither_ends_the_search_nor_hides_others(
         progress.note_failure(replace(failure(), program=program(*lines, *more)))
     assert [one.count for one in progress.failures] == [2, 1]
     assert not progress.is_avoided(program(*lines))
+
+
+def test_memory_that_is_newly_shared_and_memory_that_no_longer_is_are_two_failures():
+    def trial(*sides):
+        fault = Output.of_mismatch(0, "out", "output", Mismatch("aliasing", *sides, "args[0]"))
+        found = evidence(comparison=Comparison.of_faults([fault]))
+        return Trial(failure("clone").program, {}, found, judge(found))
+
+    assert trial("separate", "shared").fails_like(trial("separate", "shared"))
+    assert not trial("separate", "shared").fails_like(trial("shared", "separate"))
 
 
 def test_an_exceptions_gist_has_no_sizes_or_types():

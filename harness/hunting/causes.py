@@ -20,7 +20,7 @@ class DistinctFailure:
     program: GeneratedProgram
     verdict: Verdict
     key: str  # Its FailureKey.
-    gist: str  # Of its exception.
+    gist: str
     backend: str  # The first that shows it.
     count: int = 1
     state: Literal["found", "reported", "unconfirmed"] = "found"
@@ -56,7 +56,7 @@ class DistinctFailure:
     def same_cause(self, other: "DistinctFailure") -> bool:
         if (self.key, self.gist, self.backend) != (other.key, other.gist, other.backend):
             return False
-        # One exception from one place has one cause. So has the dropping of a copy, whichever operator made it.
+        # One exception from one place has one cause. So has a copy that is dropped or added, whatever its operator.
         if self.key.startswith("crashes raises") or self.is_aliasing:
             return True
         fewer, more = sorted([set(self.operators), set(other.operators)], key=len)

@@ -68,7 +68,9 @@ class Trial:
 
     @property
     def gist(self) -> str:
-        return gist_of(self.evidence.failure)
+        """What tells failures of one key apart: an exception's message, or whether memory is newly shared."""
+        mismatch = self.evidence.faults[0].mismatch if self.evidence.faults else None
+        return mismatch.compiled if mismatch and mismatch.kind == "aliasing" else gist_of(self.evidence.failure)
 
     def fails_like(self, other: "Trial") -> bool:
         return (self.key, self.gist) == (other.key, other.gist)
