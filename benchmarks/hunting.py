@@ -1,7 +1,7 @@
 """What `hunt` finds, and how quickly.
 
 python -m benchmarks.hunting seeds RELEASE SECONDS SEED...  each seed's findings, and how many a later release fixes
-python -m benchmarks.hunting beside SECONDS                 beside two other fuzzers, each with one process at a time
+python -m benchmarks.hunting beside SECONDS [FUZZER...]     beside two other fuzzers, each with one process at a time
 
 Results stay in .nox/hunting. A hit of another fuzzer is real if repromatrix finds that it diverges or crashes.
 """
@@ -66,21 +66,35 @@ def show(name: str, programs: int, hits: list[tuple[str, str]], rate: str) -> No
         print(f"    {name}: {verdict}: {reason[:200]}", file=sys.stderr)
 
 
-def beside(seconds: str) -> None:
-    row("fuzzer", "programs", "reports", "real", "false alarms", "statements a CPU-second")
+def show_hunt(seconds: str) -> None:
     before = cpu_seconds()
     ours = hunt(RELEASE, seconds, "0", "--jobs", "1")
     hits = [(one["verdict"] if one["script"] else "inconclusive", one["reason"]) for one in ours["findings"]]
     screening = ours["statements"] / ours["screening_seconds"]
-    rates = f"{screening:.1f}, or {ours['statements'] / (cpu_seconds() - before):.1f} in all"
-    show("hunt", ours["programs"], hits, rates)
+    show(
+        "hunt",
+        ours["programs"],
+        hits,
+        f"{screening:.1f}, or {ours['statements'] / (cpu_seconds() - before):.1f} in all",
+    )
 
+
+def show_simple(seconds: str) -> None:
     simple = other_fuzzer(interpreter(), PROGRAMS / "simple_fuzzer.py", 0, seconds, FOLDER / f"simple-{seconds}")
     cells = verdicts([str(path) for path in sorted((FOLDER / f"simple-{seconds}").iterdir())], RELEASE)
     show("simple", simple["programs"], [(cell["verdict"], cell["reason"]) for cell in cells], f"{simple['rate']:.1f}")
 
+
+def show_nnsmith(seconds: str) -> None:
     nnsmith = other_fuzzer(interpreter("nnsmith"), PROGRAMS / "nnsmith_fuzzer.py", seconds)
     show("NNSmith", nnsmith["programs"], nnsmith["hits"], "")
+
+
+def beside(seconds: str, *names: str) -> None:
+    fuzzers = {"hunt": show_hunt, "simple": show_simple, "nnsmith": show_nnsmith}
+    row("fuzzer", "programs", "reports", "real", "false alarms", "statements a CPU-second")
+    for name in names or fuzzers:
+        fuzzers[name](seconds)
 
 
 if __name__ == "__main__":
