@@ -9,6 +9,7 @@ from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Comparison, Failure, Mismatch, Output
 from repromatrix.core.failure_key import innermost_frames
 from repromatrix.core.failures import describe_error
+from repromatrix.core.judge import judge
 from repromatrix.core.programs import GeneratedProgram, Statement, StatementTemplate, TensorSpec
 from repromatrix.files import write_json
 from repromatrix.hosts.execution.runner import RunOptions
@@ -23,7 +24,6 @@ from repromatrix.workflows.hunt import Hunt, HuntOptions
 from repromatrix.workflows.hunt_findings import HuntResult
 from repromatrix.workflows.hunt_planning import target_of
 from repromatrix.workflows.planning import Options, open_planner
-from repromatrix.core.judge import judge
 
 MATRIX = TensorSpec([4, 6], "float32", lowest=-3)
 
