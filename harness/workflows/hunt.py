@@ -26,7 +26,7 @@ from ..hunting.causes import DistinctFailure
 from ..hunting.progress import HuntProgress
 from ..hunting.reporting import confirm
 from ..hunting.trials import LONGEST_PROGRAM_SECONDS, Examiner, Target
-from .hunt_findings import finding_of, store_finding
+from .hunt_findings import finding_of, is_stored, store_finding
 
 BATCHES_A_JOB = 24
 SECONDS_A_JOB = 20
@@ -172,9 +172,8 @@ class Hunt:
     def run(self) -> HuntProgress:
         self.runner.store.open()
         for failure in self.progress.failures:
-            subject = self.runner.store.subject(failure.name)
-            if failure.state == "reported" and not (subject and self.runner.store.records(subject)):
-                failure.state = "found"  # Its folder has been deleted.
+            if failure.state == "reported" and not is_stored(self.runner.store, failure):
+                failure.state = "found"
         if self.progress.seconds:
             self.runner.console.say(f"This hunt has run for {duration(self.progress.seconds)} already.")
         jobs = self.runner.pool.jobs

@@ -58,6 +58,12 @@ class HuntFinding:
         )
 
 
+def is_stored(store: Store, failure: DistinctFailure) -> bool:
+    """Its folder may have been deleted since."""
+    subject = store.subject(failure.name) if store.of(failure.name).is_dir() else None
+    return bool(subject and store.records(subject))
+
+
 def finding_of(store: Store, failure: DistinctFailure) -> HuntFinding:
     subject = store.subject(failure.name)
     assert subject
