@@ -8,9 +8,11 @@ import hypothesis
 import pytest
 from helpers import CACHE, SAMPLE, import_torch, warm_parents
 
-LONGEST_FILES = (
+FIRST_FILES = (
+    "numerics",  # Later files reuse its cells. If one of them measured those first, coverage would not see that.
+    # The longest go next, so that no core ends up waiting for one.
     *("as_written", "parity", "faults", "diagnosis", "manual", "gate", "watch", "check", "matrix", "vary_commands"),
-    *("patch", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "numerics", "varying", "limits"),
+    *("patch", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "varying", "limits"),
 )
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.
@@ -56,8 +58,7 @@ def project(tmp_path, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no core ends up waiting for one."""
-    order = {f"test_{name}": number for number, name in enumerate(LONGEST_FILES)}
+    order = {f"test_{name}": number for number, name in enumerate(FIRST_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
     for item in items:  # Coverage sees only this process, and would slow down the tests that take longest.
         if item.get_closest_marker("workers") or item.get_closest_marker("slow"):
