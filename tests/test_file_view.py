@@ -218,3 +218,25 @@ def test_in_the_sandbox_each_execution_starts_afresh_too(tmp_path):
     (tmp_path / "case.py").write_text(HEADER + code)
     found = cells("case.py", "--torch", NEW, "--sandbox", cwd=tmp_path, status=0)["case"]
     assert found["evidence"]["script"]["ending"]["status"] == 0
+
+
+def test_a_folder_that_is_deleted_while_the_view_is_built_is_left_out(top):
+    needs_namespaces()
+    if os.geteuid() != 0:
+        pytest.skip("setting this up needs root")
+    (top / "project/vanishing").mkdir()
+    for path in (top, *top.rglob("*")):
+        os.chown(path, NOBODY, NOBODY)
+    deleting = """
+bind = linux.bind
+def bind_too_late(source, target, **options):
+    if target.name == "vanishing":
+        os.rmdir(top / "project/vanishing")
+    bind(source, target, **options)
+linux.bind = bind_too_late
+"""
+    code = (
+        ENTER.replace("file_view.enter(", f"{deleting}file_view.enter(") + "print(os.getcwd() == str(top / 'project'))"
+    )
+    done = subprocess.run([sys.executable, "-c", code, top, "beside a mount"], capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr

@@ -182,6 +182,7 @@ class OverlayView:
                     self.copier.copy_or_link(entry, rebuilt / entry.name, self.originals)
             linux.bind(rebuilt, below(self.root, folder))
             for entry in subfolders:
-                linux.bind(below(self.originals, entry), below(self.root, entry))
+                with contextlib.suppress(FileNotFoundError):  # Another process has deleted it, as is common in /tmp.
+                    linux.bind(below(self.originals, entry), below(self.root, entry))
         for entry in subfolders:
             self.cover(entry, self.mounts.get(entry, True))
