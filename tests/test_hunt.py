@@ -84,6 +84,7 @@ def test_chosen_operators_are_in_every_program(grow):
         ([("value", "", "{0}.to(torch.uint8)", "x")], "out-of-range value"),
         ([("value", "", "{0}.flatten().argsort()", "x")], "ties"),
         ([("value", "", "torch.rand_like({0})", "x")], "rand_like"),
+        ([("value", "", "torch.native_batch_norm({0}.t(), {0}[0], None, None, None, True, 0, 1)[0]", "x")], "not fit"),
         ([("value", "", "{0}.log()", "x")], "not finite"),
         ([("value", "", "{0}.view(5)", "x")], "eager raises"),
     ],

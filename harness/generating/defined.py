@@ -54,11 +54,21 @@ def leaves_graph(call: Call) -> bool:
     return torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
 
 
+def has_unchecked_sizes(call: Call) -> bool:
+    """The kernels of batch norm leave it to their caller to give one parameter for each channel."""
+    if "batch_norm" not in call.op.name or "input" not in call.bound:
+        return False
+    parameters = tensors_in([call.bound.get(name) for name in ("weight", "bias", "running_mean", "running_var")])
+    return any(parameter.shape != call.bound["input"].shape[1:2] for parameter in parameters)
+
+
 class OnlyDefined(torch_private.DispatchMode):
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
         call = Call(classify(func), args, kwargs, Precision())
         if call.kind is Kind.RANDOM or leaves_graph(call):
             raise NotDefined(f"it calls {call.op.name}")
+        if has_unchecked_sizes(call):
+            raise NotDefined(f"it gives {call.op.name} sizes that do not fit")
         if call.kind is not Kind.EMPTY and (undefined := call.rule.undefined(call)):
             raise NotDefined(f"its result is undefined for {undefined.reason}")
         for target in call.mutated:
