@@ -52,6 +52,12 @@ def read_json(path: Path, kind: type[T]) -> T | None:
         return None
 
 
+def read_log(path: Path, kind: type[T]) -> list[T]:
+    """A job's file of one JSON value a line. A line that a death has cut short is left out."""
+    lines = path.read_text().split("\n")[:-1] if path.is_file() else []
+    return [from_json(kind, json.loads(line)) for line in lines]
+
+
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(DIGESTED.encode(parts).encode()).hexdigest()[:20]
 

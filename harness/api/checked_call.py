@@ -92,7 +92,7 @@ class CheckedCall:
         case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, self.backward)
         self.keep(case, Inputs(Change(), [self.call]))
         first = self.examine_case(case)
-        if judge(first).verdict not in CLEAN or not self.has_cuda_graphs():
+        if not self.has_cuda_graphs() or judge(first).verdict not in CLEAN:
             return first
         return self.examine_replay(replace(case, earlier_calls=UNTIL_REPLAY - 1))
 

@@ -11,7 +11,7 @@ from .running import shard_number
 @click.command()
 @options.releases
 @options.device
-@options.several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2.")
+@options.flags
 @options.several("--ops", "NAMES", "Only programs with one of these operators: amin,cumsum.")
 @click.option("--budget", type=options.SECONDS, default=600, metavar="S", help="Seconds in all. Default: 600.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The same seed gives the same programs.")

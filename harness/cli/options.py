@@ -71,10 +71,11 @@ releases = combine(
     patch,
 )
 device = several("--device", "D", "cpu, cuda or triton-interpreter; with --python, also rocm, xpu or mps.")
+flags = several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2.")
 axes = combine(
     device,
     several("--dtype", "T", "native, float64, float32, bfloat16 or float16."),
-    several("--flags", "NAME", "A flag set's name, or one written out: epilogue_fusion=false,threads=2."),
+    flags,
 )
 limits = combine(
     click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Cells at once. Default: one a core."),

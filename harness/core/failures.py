@@ -37,11 +37,14 @@ def shortened(text: str) -> str:
     """Its start and its end stay. So do its innermost frames, which tell failures apart, however long the message."""
     if len(text) <= 12000:
         return text
-    innermost = max(text.rfind('\n  File "'), 4000)
+    innermost = text.rfind('\n  File "')
     if innermost > len(text) - 8000:
-        return f"{text[:2000]}\n[...]\n{text[-10000:]}"
-    start = text[:6000] if innermost == 4000 else f"{text[:2000]}\n[...]\n{text[innermost - 2000 : innermost + 2000]}"
-    return f"{start}\n[...]\n{text[-6000:]}"
+        parts = [text[:2000], text[-10000:]]
+    elif innermost <= 4000:
+        parts = [text[:6000], text[-6000:]]
+    else:
+        parts = [text[:2000], text[innermost - 2000 : innermost + 2000], text[-6000:]]
+    return "\n[...]\n".join(parts)
 
 
 def describe_error(error: BaseException, *values: object) -> Failure:

@@ -54,8 +54,9 @@ def sharing(tensors: Seen) -> list[int]:
 def is_close(eager: torch.Tensor, compiled: torch.Tensor) -> bool:
     if (eager.shape, eager.dtype) != (compiled.shape, compiled.dtype):
         return False
-    if torch.equal(eager, compiled) or not eager.is_floating_point():
-        return bool(torch.equal(eager, compiled))
+    is_equal = bool(torch.equal(eager, compiled))
+    if is_equal or not eager.is_floating_point():
+        return is_equal
     tolerance = 0.03 if eager.element_size() == 2 else 1e-3
     return bool((eager - compiled).abs().max() <= tolerance * (eager.abs().max() + 0.01))
 

@@ -4,7 +4,6 @@ Each thread takes the most urgent step: report a new failure, else reduce a susp
 """
 
 import functools
-import json
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,11 +13,10 @@ from pathlib import Path
 from ..console import duration
 from ..core.jobs import Screened, ScreenPrograms
 from ..core.programs import GeneratedProgram
-from ..core.serial import from_json
 from ..core.verdict import CLEAN, FAILING
 from ..core.words import count
 from ..errors import MachineError
-from ..files import digest_of, read_json, write_json
+from ..files import digest_of, read_json, read_log, write_json
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from ..hosts.execution.scratch import remove_folder
@@ -43,9 +41,7 @@ class HuntOptions:
 
 def batches_in(folder: Path) -> list[Screened]:
     """The last word on each. If a batch has killed the job or hung, all of its programs are suspects."""
-    path = folder / "screened"
-    lines = path.read_text().split("\n")[:-1] if path.is_file() else []
-    return list({batch.batch: batch for batch in (from_json(Screened, json.loads(line)) for line in lines)}.values())
+    return list({batch.batch: batch for batch in read_log(folder / "screened", Screened)}.values())
 
 
 class Hunt:

@@ -1,6 +1,5 @@
 """A cell's variants on the driver's side: going on after one has killed the worker, and saving those that fail."""
 
-import json
 import shutil
 import tempfile
 import time
@@ -14,11 +13,10 @@ from ...core.evidence import Evidence, Rewrite
 from ...core.flags import is_hand_written
 from ...core.jobs import Attempt, RunCell
 from ...core.judge.failures import ends_its_job
-from ...core.serial import from_json
 from ...core.variants import Change, FailingVariant
 from ...core.verdict import FAILING
 from ...errors import InputError, NoAnswer
-from ...files import digest_of
+from ...files import digest_of, read_log
 from ...results.record import Record
 from ...results.store import Store
 from .pool import WorkerPool
@@ -26,13 +24,6 @@ from .scratch import copy_files
 from .task import Outcome, Task, evidence_of
 
 ALLOWANCE = 2  # Times the budget, beyond the cell's timeout: narrowing takes half as much again.
-
-
-def attempts_in(folder: Path) -> list[Attempt]:
-    """A line that a death has cut short is left out."""
-    path = folder / "attempts"
-    lines = path.read_text().split("\n")[:-1] if path.is_file() else []
-    return [from_json(Attempt, json.loads(line)) for line in lines]
 
 
 def fatal_attempt(last: Attempt, job: RunCell, outcome: Outcome[Evidence]) -> Attempt | None:
@@ -55,7 +46,7 @@ def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evi
     started = time.monotonic()
     while True:
         outcome = pool.perform(replace(task, job=job))
-        attempts = attempts_in(outcome.folder) if outcome.reply is None else []
+        attempts = read_log(outcome.folder / "attempts", Attempt) if outcome.reply is None else []
         fatal = fatal_attempt(attempts[-1], job, outcome) if attempts else None
         if fatal is None:
             return outcome
