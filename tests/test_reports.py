@@ -181,6 +181,14 @@ def test_the_conclusion_claims_only_what_ran(cells, device, sentence):
     assert conclude(subject(reported_on={"device": device}), records) == sentence
 
 
+@pytest.mark.parametrize(("older", "newer"), [("diverges", "identical"), ("identical", "crashes")])
+def test_a_long_list_of_releases_names_its_oldest_and_its_newest(older, newer):
+    records = [record(older if minor < 10 else newer, f"2.{minor}.0") for minor in range(5, 16)]
+    sentence = conclude(subject(), records)
+    assert "2.5.0, 2.9.0 and 3 releases between them" in sentence
+    assert "2.10.0, 2.15.0 and 4 releases between them" in sentence
+
+
 def test_the_grid_marks_flags_without_effect_and_keeps_machines_apart():
     def cell(flags, digest, **more):
         return record(flags=flags, evidence=Evidence(compilation=Compilation(digest)), **more)

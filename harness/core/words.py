@@ -38,6 +38,14 @@ def listing(items: Iterable[str]) -> str:
     return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
 
 
+def release_listing(releases: Iterable[str]) -> str:
+    """They come oldest first. A long list keeps its ends, since a reader looks for the newest."""
+    unique = list(dict.fromkeys(releases))
+    if len(unique) > LISTED_ITEMS:
+        return f"{unique[0]}, {unique[-1]} and {len(unique) - 2} releases between them"
+    return listing(unique)
+
+
 def number(value: Union[float, str, None], digits: int = 2) -> str:
     if value is None:
         return "inf"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..core.devices import INTERPRETER, UNSUPPORTED, is_jetson
 from ..core.verdict import CLEAN, COMPARED
-from ..core.words import count, listing, share
+from ..core.words import count, listing, release_listing, share
 from ..results.record import Record, Subject
 
 INTERPRETED = (
@@ -47,8 +47,9 @@ def what_was_checked(records: Sequence[Record]) -> str:
         return ""
     roles = {output.role for record in passed for output in record.evidence.outputs}
     seen = listing(text for role, text in SEEN.items() if role in roles or role == "output")
-    text = f"The {seen} were compared in {count(len(passed), 'combination')}, on torch {listing(r.env for r in passed)}"
-    text += f", on {listing(record.device for record in passed)}."
+    releases = release_listing(record.env for record in passed)
+    devices = listing(record.device for record in passed)
+    text = f"The {seen} were compared in {count(len(passed), 'combination')}, on torch {releases}, on {devices}."
     if measured := [record.resolution for record in passed if record.resolution]:
         return (
             f"{text} Each comparison would have detected a relative error of {share(max(measured))} in a whole result."

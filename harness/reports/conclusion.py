@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from ..core import reasons, script_words
 from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE
-from ..core.words import count, listing, sentences
+from ..core.words import count, listing, release_listing, sentences
 from ..results.record import Record, Subject
 
 NOT_WORTH_FILING = "This is not worth filing."
@@ -41,10 +41,11 @@ def failures(records: Sequence[Record], ran: list[Record]) -> list[str]:
     clauses = []
     for verdict, verb in (("diverges", "diverges from eager"), ("crashes", "crashes")):
         if found := [record for record in failing if record.verdict == verdict]:
-            clauses.append(f"{verb} on torch {listing(record.env for record in found)}{scope(found, ran)}")
+            releases = release_listing(record.env for record in found)
+            clauses.append(f"{verb} on torch {releases}{scope(found, ran)}")
     texts = [f"The compiled program {', and '.join(clauses)}."]
     if clean := clean_releases(list(dict.fromkeys(record.env for record in records)), ran):
-        texts.append(f"It passes on {listing(clean)}.")
+        texts.append(f"It passes on {release_listing(clean)}.")
     confirmations = {record.confirmed for record in failing}
     if False in confirmations and True not in confirmations:
         texts.append("The failure is flaky: it did not always show again in a new process.")
