@@ -273,7 +273,7 @@ def test_a_program_that_kills_the_process_is_a_suspect_and_the_search_goes_on(tm
 
 @pytest.mark.workers
 def test_the_command_uses_torchs_own_operators_and_does_not_repeat_a_finished_hunt(tmp_path):
-    options = ["hunt", "--torch", NEW, "--device", "cpu", "--flags", "eager", "--budget", 0.5, "-j", 1]
+    options = ["hunt", "--torch", NEW, "--device", "cpu", "--flags", "Eager", "--budget", 0.5, "-j", 1]
     refused = cli(*options, "--ops", "logcumsumexpp", cwd=tmp_path, status=2)
     assert 'Did you mean "logcumsumexp"?' in refused.stderr
     assert "one release" in cli(*options, "--torch", OLD, cwd=tmp_path, status=2).stderr

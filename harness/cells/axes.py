@@ -79,13 +79,17 @@ class AxisChooser:
         return self.common
 
     def flag_sets(self, bundle: Bundle, others: dict[str, Settings]) -> dict[str, Settings]:
-        own = bundle.meta.matrix.flags
-        shared = self.matrix.file.flags
+        own = bundle.meta.matrix.flags or {}
+        shared = self.matrix.file.flags or {}
         if not self.overrides.flags:
             return own or shared or {"default": {}}
-        known = {**flags.BUILT_IN, **others, **(shared or {}), **(own or {}), **self.overrides.inline}
+        return self.named_flag_sets(self.overrides.flags, {**others, **shared, **own})
+
+    def named_flag_sets(self, wanted: Sequence[str], defined: dict[str, Settings]) -> dict[str, Settings]:
+        """`defined` are the sets that files define, beside the built-in ones and those of the command line."""
+        known = {**flags.BUILT_IN, **defined, **self.overrides.inline}
         chosen = {}
-        for name in self.overrides.flags:
+        for name in wanted:
             spelled = name if name in known else next((key for key in known if key.lower() == name.lower()), None)
             if spelled is None:
                 self.problems.append(f'--flags: there is no flag set "{name}". {suggest(name, known)}')

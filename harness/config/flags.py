@@ -218,3 +218,10 @@ def spell(settings: Settings) -> str:
     return ", ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
     )
+
+
+def backends_below(settings: Settings) -> list[str]:
+    """Those that stop at an earlier stage than the one that the settings choose, the earliest first."""
+    ladder = list(LADDER)
+    own = settings.get("backend", "inductor")
+    return ladder[: ladder.index(own)] if own in ladder else ladder[:-1]

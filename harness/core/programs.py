@@ -2,6 +2,7 @@
 
 import string
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Optional
 
@@ -100,6 +101,10 @@ class GeneratedProgram:
             "strided input": any(spec.layout for _, spec in self.inputs),
         }
         return found | {trait for trait, has_it in traits.items() if has_it}
+
+    def has_any_cause(self, causes: Iterable[list[str]]) -> bool:
+        """Each cause is the list of the features that it needs."""
+        return any(map(self.features.issuperset, causes))
 
 
 def features_of(statement: Statement) -> set[str]:

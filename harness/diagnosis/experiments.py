@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
-from ..config.flags import LADDER
+from ..config.flags import backends_below
 from ..core import policy
 from ..core.devices import INTERPRETER
 from ..core.evidence import Output
@@ -47,13 +47,6 @@ def same_failure(original: Record, record: Record, may_show_in: Callable[[str], 
         return record.failure_key == original.failure_key
     may_show_in = may_show_in or original.evidence.faults[0].path.__eq__
     return any(may_show_in(fault.path) for fault in faults_like(original, record))
-
-
-def backends_below(cell: Cell) -> list[str]:
-    """Those that stop at an earlier stage than the cell's own, the earliest first."""
-    ladder = list(LADDER)
-    own = cell.settings.get("backend", "inductor")
-    return ladder[: ladder.index(own)] if own in ladder else ladder[:-1]
 
 
 def with_backend(cell: Cell, backend: str) -> Cell:
@@ -117,7 +110,7 @@ class Experiments:
 
     def use_first_backend(self) -> None:
         """Go on with the earliest backend that shows the failure. Those before inductor are several times quicker."""
-        for backend in reversed(backends_below(self.cell)):
+        for backend in reversed(backends_below(self.cell.settings)):
             lower = with_backend(self.cell, backend)
             record = self.run(lower)
             if not same_failure(self.record, record):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..config.flags import LADDER
+from ..config.flags import LADDER, backends_below
 from ..core import words
 from ..core.flags import Settings
 from ..core.jobs import RunBisector
@@ -12,7 +12,7 @@ from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.findings import Diagnosis, Explanation, Location
 from ..results.record import Record
-from .experiments import Experiments, OutOfTime, backends_below, same_failure, with_backend
+from .experiments import Experiments, OutOfTime, same_failure, with_backend
 from .locate import FailingPart, locate_failure, location
 from .rounding import locate_rounding
 from .settings import SettingSearch, as_python, spelled
@@ -30,7 +30,7 @@ def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tu
     """The first stage at which it shows, and each backend's verdict."""
     cell = experiments.cell
     own = cell.settings.get("backend", "inductor")
-    below = backends_below(cell)
+    below = backends_below(cell.settings)
     tried = [with_backend(cell, backend) for backend in below]
     records = dict(zip(below, work_through(tried, experiments.run, experiments.pool.jobs), strict=True))
     first = next((backend for backend, record in records.items() if shows(record)), own)

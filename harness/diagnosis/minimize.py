@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..cells.cell import Cell
+from ..config.flags import backends_below
 from ..core import syntax
 from ..core.flags import WHAT_IS_COMPARED, Settings
 from ..core.jobs import Inspect
@@ -14,7 +15,7 @@ from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
 from . import edits
-from .experiments import Experiments, backends_below, same_failure, with_backend
+from .experiments import Experiments, same_failure, with_backend
 from .parts import narrow_to_submodule
 from .reductions import Reduction, Trace, materialise, trace
 from .shrink import halves, shrink
@@ -93,7 +94,7 @@ class Minimiser:
         """
         if not self.shows_failure(reduction, record):
             return False
-        earlier = backends_below(self.cell)[-1:]
+        earlier = backends_below(self.cell.settings)[-1:]
         if record.verdict == "crashes" or not earlier:
             return True
         return not self.shows_failure(reduction, self.experiments.run(with_backend(self.make(reduction), earlier[0])))

@@ -43,7 +43,7 @@ Seen = list[torch.Tensor]  # A call's results, its arguments afterwards, and the
 def batch_of(job: ScreenPrograms, number: int, vocabulary: Vocabulary) -> list[GeneratedProgram]:
     style = STYLES[number % len(STYLES)]
     grown = (grow(f"{job.seed}/{number}/{place}", style, vocabulary) for place in range(BATCH_SIZE))
-    return [one for one in grown if one and not any(map(one.features.issuperset, job.avoided))]
+    return [one for one in grown if one and not one.has_any_cause(job.avoided)]
 
 
 def sharing(tensors: Seen) -> list[int]:

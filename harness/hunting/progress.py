@@ -27,7 +27,7 @@ class HuntProgress:
         self.suspects += batch.suspects
 
     def is_avoided(self, program: GeneratedProgram) -> bool:
-        return any(map(program.features.issuperset, self.avoided))
+        return program.has_any_cause(self.avoided)
 
     def note_failure(self, failure: DistinctFailure) -> None:
         features = sorted(needed_features(failure.program))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.bundle import load_bundle, write_meta
+from ..config.flags import backends_below
 from ..core.verdict import CLEAN
-from ..diagnosis.experiments import Experiments, backends_below
+from ..diagnosis.experiments import Experiments
 from ..diagnosis.explain import nothing_found, workaround
 from ..diagnosis.settings import SettingSearch, spelled
 from ..errors import ReproMatrixError
@@ -48,7 +49,7 @@ def explanation_of(runner: Runner, cell: Cell, record: Record, failure: Distinct
     """Reducing it has shown the stage and the operators, so only the settings are left to try."""
     search = SettingSearch(Experiments(runner, cell, record))
     cure = search.cure(failure.stage, lambda record: record.verdict in CLEAN)[0]
-    ladder = [*backends_below(cell), cell.settings.get("backend", "inductor")]
+    ladder = [*backends_below(cell.settings), cell.settings.get("backend", "inductor")]
     verdicts = dict.fromkeys(ladder[ladder.index(failure.backend) :], str(record.verdict))
     return {
         **nothing_found(failure.stage, verdicts),

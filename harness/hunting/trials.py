@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..config.flags import LADDER
+from ..config.flags import backends_below
 from ..core import devices
 from ..core.evidence import Evidence, Failure
 from ..core.failure_key import FailureKey
@@ -115,9 +115,7 @@ class Examiner:
 
     def on_first_backend(self, trial: Trial) -> Trial:
         """Those before inductor are several times quicker, and the first names the stage at fault."""
-        ladder = list(LADDER)
-        own = trial.settings.get("backend", "inductor")
-        for backend in reversed(ladder[: ladder.index(own)] if own in ladder else []):
+        for backend in reversed(backends_below(trial.settings)):
             lower = self.examine(trial.program, {**trial.settings, "backend": backend})
             if not lower.fails_like(trial):
                 break

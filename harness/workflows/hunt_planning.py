@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config import flags
 from ..core.devices import packages
 from ..core.flags import DEFAULT_CANDIDATE
 from ..core.jobs import ListOperators
@@ -27,17 +26,16 @@ def target_of(planner: Planner) -> Target:
     axes = planner.axes()
     given = planner.overrides
     releases = axes.releases()
-    known = {**flags.BUILT_IN, **(planner.matrix.file.flags or {}), **given.inline}
-    name = next(iter(given.flags), "default")
-    if name not in known:
-        axes.problems.append(f'--flags: there is no flag set "{name}". {suggest(name, known)}')
-    elif known[name].get("candidate", DEFAULT_CANDIDATE) != DEFAULT_CANDIDATE:
-        axes.problems.append(f"--flags: `hunt` compiles with torch.compile, and {name} chooses another candidate.")
+    flag_sets = axes.named_flag_sets(given.flags or ["default"], planner.matrix.file.flags or {})
+    for name, settings in flag_sets.items():
+        if settings.get("candidate", DEFAULT_CANDIDATE) != DEFAULT_CANDIDATE:
+            axes.problems.append(f"--flags: `hunt` compiles with torch.compile, and {name} chooses another candidate.")
     if (given.releases and len(releases) > 1) or len(given.devices) > 1 or len(given.flags) > 1:
         axes.problems.append("`hunt` takes one release, one device and one flag set. Run it once for each.")
     axes.check()
     release = max(releases, key=lambda release: release.order)
-    return Target(release, (given.devices or axes.present)[-1], name, known[name])
+    ((name, settings),) = flag_sets.items()
+    return Target(release, (given.devices or axes.present)[-1], name, settings)
 
 
 def require_compiler(pool: WorkerPool, target: Target) -> None:
