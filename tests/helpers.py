@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import http.server
 import io
 import json
@@ -34,6 +35,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
 CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()  # Never the user's own.
 OLDEST, OLD, NEW = "2.4.1", "2.12.1", "2.16.0"
+YOUNG_OBJECTS = 50_000  # At Python's own threshold, a tenth of torch's time is garbage collection.
 COMMAND = [sys.executable, "-m", "repromatrix"]
 MACHINE = {"id": "0a0a0a0a", "system": "Linux", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
 COUNTED = (lambda one: one.differs, lambda one: one.is_fault, lambda one: one.differs and one.only_open)
@@ -129,7 +131,7 @@ def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
     variables = {**os.environ, "PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain")}
     variables.pop("TORCHINDUCTOR_VEC_ISA_OK", None)
-    command = [python(release), "-c", HEADER + textwrap.dedent(code)]
+    command = [python(release), "-c", f"import gc\ngc.disable()\n{HEADER}{textwrap.dedent(code)}"]
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
@@ -142,6 +144,8 @@ def import_torch():
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "plain")
     # Otherwise every process that compiles first starts several more, each of which imports torch.
     os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Or torch's idle threads would spin on the core of the other tests.
+    gc.set_threshold(YOUNG_OBJECTS)
     with mock.patch.object(sys, "dont_write_bytecode", False):
         __import__("repromatrix.worker.cell")
 

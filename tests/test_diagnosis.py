@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, with_torch, write_bundle
+from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, write_bundle
 from repromatrix.diagnosis.experiments import Experiments
 from repromatrix.diagnosis.explain import workaround
 from repromatrix.diagnosis.locate import locate_failure
@@ -109,7 +109,7 @@ def test_a_failure_that_vanishes_under_tracing_is_narrowed_to_its_submodule(tmp_
         ("torch.cat([x * 0 + 2**30, x[:1]])" + ".neg().neg()" * 8 + ".relu()", 21, 24, [65, 2]),
     ],
 )
-def test_minimize_singles_out_the_faulty_operation(tmp_path, program, operations, most_runs, shape):
+def test_minimize_singles_out_the_faulty_operation(torch, tmp_path, program, operations, most_runs, shape):
     write_bundle(
         tmp_path / "repros/bug", f"f = lambda x: {program}", f"settings: {{{RELU}}}\nexpected: {{verdict: diverges}}"
     )
@@ -117,7 +117,7 @@ def test_minimize_singles_out_the_faulty_operation(tmp_path, program, operations
     assert (found["before"], found["after"]) == (operations, 1)
     assert ".relu()" in found["code"]
     assert int(re.search(r"in (\d+) runs. The result was confirmed", found["summary"])[1]) <= most_runs
-    assert with_torch("print(list(torch.load('small/input.pt')[0].shape))", tmp_path).strip() == str(shape)
+    assert list(torch.load(tmp_path / "small/input.pt")[0].shape) == shape
 
 
 def test_a_failure_that_vanishes_under_tracing_is_explained_and_cut_as_source(tmp_path):

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 import repromatrix
 from cases import CASES
-from helpers import NEW, SAMPLE, run_python, write_bundle
+from helpers import NEW, SAMPLE, YOUNG_OBJECTS, run_python, write_bundle
 from parity import NAMES, write_program
 from repromatrix.core.verdict import WORST_FIRST
 from repromatrix.hosts.execution.runner import RunOptions
@@ -20,7 +20,12 @@ from repromatrix.workflows.planning import Options, open_planner
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 SUITE = """
-import importlib, pytest, torch
+import gc, importlib, pytest
+gc.set_threshold({young_objects})
+import torch, torch._inductor.compile_fx
+from repromatrix.torch_private import shortcuts
+shortcuts.skip_guard_timing()
+gc.freeze()
 @pytest.mark.parametrize("name", {names})
 def test(name):
     torch.compiler.reset()
@@ -95,7 +100,7 @@ class TestPlugin:
     @pytest.fixture(scope="class")
     @staticmethod
     def found(torch, programs):
-        (programs / "test_suite.py").write_text(SUITE.format(names=NAMES))
+        (programs / "test_suite.py").write_text(SUITE.format(names=NAMES, young_objects=YOUNG_OBJECTS))
         (programs / "conftest.py").write_text(CONFTEST)
         run_python(torch, programs, "-m", "pytest", "--repromatrix", "--tb=no", "test_suite.py")
         return json.loads((programs / "found.json").read_text())

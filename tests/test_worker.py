@@ -11,9 +11,10 @@ pytestmark = pytest.mark.workers
 def test_shortcuts_leave_the_vector_isa_and_the_cache_key_as_torch_has_them(tmp_path, release):
     """Of the processes with shortcuts, the first remembers the key, and the second is handed it."""
     code = """
-    os.environ.update(REPROMATRIX_TOOLCHAIN=".", TORCHINDUCTOR_VEC_ISA_OK="1")
+    os.environ["REPROMATRIX_TOOLCHAIN"] = "."
     from torch._inductor import codecache, config, cpu_vec_isa
     from harness.torch_private import shortcuts
+    cpu_vec_isa.VecISA.check_build = lambda self, code: True  # Each real probe would import torch anew.
     for short in (False, True, True):
         if os.fork():
             os.wait()
