@@ -42,10 +42,14 @@ class KnownBug:
     fixed_in: str | None
 
     @property
+    def state(self) -> str:
+        """It follows the word "which"."""
+        return f"was fixed in torch {self.fixed_in}" if self.fixed_in else "no release is known to fix"
+
+    @property
     def sentence(self) -> str:
-        state = f"was fixed in torch {self.fixed_in}" if self.fixed_in else "no release is known to fix"
         evidence = "It fails in the same way, with the same operators and on the same releases,"
-        return f"{evidence} as the known bug {self.name}, which {state}. See {self.issue} before you file it."
+        return f"{evidence} as the known bug {self.name}, which {self.state}. See {self.issue} before you file it."
 
     def is_in(self, record: Record) -> bool:
         return not self.releases or in_range(record.torch, self.releases)
