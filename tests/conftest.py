@@ -6,7 +6,7 @@ import sys
 
 import hypothesis
 import pytest
-from helpers import CACHE, SAMPLE, import_torch, warm_parents
+from helpers import CACHE, SAMPLE, import_torch, session, warm_parents
 
 FIRST_FILES = (
     "numerics",  # Later files reuse its cells. If one of them measured those first, coverage would not see that.
@@ -16,13 +16,14 @@ FIRST_FILES = (
 )
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.
+os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # As workers have it: far fewer page faults.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def parents():
-    with warm_parents():
+    with session, warm_parents():
         yield
 
 

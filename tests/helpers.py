@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -25,6 +26,7 @@ from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
 from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
 from repromatrix.core.jobs import RunScript, TryScript
+from repromatrix.environments.releases import Release
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
 from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.privacy import paths
@@ -35,6 +37,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
 CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()  # Never the user's own.
 OLDEST, OLD, NEW = "2.4.1", "2.12.1", "2.16.0"
+IMPORTED = NEW if sys.version_info >= (3, 11) else OLD  # The release that tests import into their own process.
 YOUNG_OBJECTS = 50_000  # At Python's own threshold, a tenth of torch's time is garbage collection.
 COMMAND = [sys.executable, "-m", "repromatrix"]
 MACHINE = {"id": "0a0a0a0a", "system": "Linux", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
@@ -43,6 +46,7 @@ HEADER = (
     "import os, sys, time\nimport torch\nimport torch.nn.functional as F\n"
     "from torch import nn\ncompiling = torch.compiler.is_compiling\n"
 )
+session = contextlib.ExitStack()  # What stays open until the last test has ended.
 
 
 @contextlib.contextmanager
@@ -127,9 +131,27 @@ def python(release=NEW):
     return cli("envs", "path", release, env={"REPROMATRIX_CACHE": str(CACHE)}, status=0).stdout.strip()
 
 
+@functools.cache
+def cache_variables(release=NEW):
+    """They keep a torch outside the workers out of the user's cache.
+
+    Inductor keeps its precompiled headers in TMPDIR. Each takes ten seconds to build, so the workers' are used.
+    """
+    with mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)), open_pool(PoolSettings(), Console()) as pool:
+        cache = pool.cache_for(pool.provider.get(Release.of(release)), {})
+    session.enter_context(cache.enter())
+    return {"TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain"), "TMPDIR": str(cache.toolchain)}
+
+
+def plain_python(*arguments, cwd, release=NEW, **variables):
+    """A release's own interpreter, as a reader of a report would run it."""
+    variables = {**os.environ, **cache_variables(release), **variables}
+    return subprocess.run([python(release), *arguments], cwd=cwd, env=variables, capture_output=True, text=True)
+
+
 def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain")}
+    variables = {**os.environ, **cache_variables(release), "PYTHONPATH": str(ROOT)}
     variables.pop("TORCHINDUCTOR_VEC_ISA_OK", None)
     command = [python(release), "-c", f"import gc\ngc.disable()\n{HEADER}{textwrap.dedent(code)}"]
     done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
@@ -139,15 +161,18 @@ def with_torch(code, cwd, release=NEW):
 
 def import_torch():
     """Into this process, from the environment that the product builds with this same Python."""
-    release = NEW if sys.version_info >= (3, 11) else OLD
-    sys.path.append(str(next(Path(python(release)).parents[1].glob("lib/*/site-packages"))))
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(CACHE / "plain")
+    sys.path.append(str(next(Path(python(IMPORTED)).parents[1].glob("lib/*/site-packages"))))
+    caches = cache_variables(IMPORTED)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches["TORCHINDUCTOR_CACHE_DIR"]
     # Otherwise every process that compiles first starts several more, each of which imports torch.
     os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Or torch's idle threads would spin on the core of the other tests.
+    # Or torch's idle threads would spin on the core of the other tests.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     gc.set_threshold(YOUNG_OBJECTS)
-    with mock.patch.object(sys, "dont_write_bytecode", False):
+    with mock.patch.object(sys, "dont_write_bytecode", False), mock.patch.object(tempfile, "tempdir", caches["TMPDIR"]):
         __import__("repromatrix.worker.cell")
+    # It has been read. Saved bundles would record it, and each would then need a worker and a cache of its own.
+    del os.environ["OMP_WAIT_POLICY"]
 
 
 def copy_package(folder):
@@ -237,5 +262,5 @@ def run_python(torch, folder, *arguments):
     """With torch on its path, after this environment's own packages."""
     path = os.pathsep.join([*filter(None, sys.path[1:]), str(Path(torch.__file__).parents[1])])
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, env={**variables, "PYTHONPATH": path}, capture_output=True, text=True)
+    variables.update(cache_variables(IMPORTED), PYTHONPATH=path)
+    return subprocess.run([sys.executable, *arguments], cwd=folder, env=variables, capture_output=True, text=True)

@@ -1,10 +1,8 @@
 """Exported scripts: as short as the failure allows, failing with the bug, and passing without it."""
 
-import subprocess
-
 import pytest
 from cases import CASES
-from helpers import HEADER, NEW, cli, python, write_bundle
+from helpers import HEADER, NEW, cli, plain_python, write_bundle
 
 pytestmark = pytest.mark.workers
 FAILS = "expected: {verdict: diverges}\n"
@@ -96,7 +94,7 @@ def test_a_file_is_loaded_only_where_the_values_matter_and_the_script_works_as_a
     done = cli("export", "bug.py", "--torch", NEW, "--pytest", "-o", "test_bug.py", cwd=tmp_path, status=0)
     assert "loads from test_bug_tensors.pt" in done.stdout
     test = "import test_bug; test_bug.test_bug()"
-    plain = subprocess.run([python(), "-c", test], cwd=tmp_path, capture_output=True, text=True)
+    plain = plain_python("-c", test, cwd=tmp_path)
     assert "Mismatched elements: 1 / 5000" in plain.stderr
 
 

@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import NEW, OLD, ROOT, SAMPLE, cells, cli, cli_json, python, with_torch, write_bundle
+from helpers import NEW, OLD, ROOT, SAMPLE, cells, cli, cli_json, plain_python, python, with_torch, write_bundle
 
 pytestmark = pytest.mark.workers
 EAGER = "settings: {backend: eager}\n"
@@ -59,7 +59,7 @@ def test_a_second_run_repeats_nothing_and_an_edit_only_its_own_cells(folder):
 
 def test_torchs_bisector_can_choose_the_backend_of_an_exported_script(folder):
     script = folder / "results/norm_size1_shape/repro.py"
-    done = subprocess.run([python(OLD), script], capture_output=True, text=True, env={"TORCH_BISECT_BACKEND": "eager"})
+    done = plain_python(script, cwd=folder, release=OLD, TORCH_BISECT_BACKEND="eager")
     assert done.returncode == 0, done.stderr
     assert len(script.read_text().splitlines()) <= 15
 

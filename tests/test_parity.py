@@ -20,7 +20,8 @@ from repromatrix.workflows.planning import Options, open_planner
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 SUITE = """
-import gc, importlib, pytest
+import gc, importlib, os, pytest
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 gc.set_threshold({young_objects})
 import torch, torch._inductor.compile_fx
 from repromatrix.torch_private import shortcuts

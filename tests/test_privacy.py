@@ -2,13 +2,12 @@
 
 import ast
 import json
-import subprocess
 import textwrap
 import zipfile
 from unittest import mock
 
 import pytest
-from helpers import HEADER, NEW, cli, python
+from helpers import HEADER, NEW, cli, plain_python
 from repromatrix.core.evidence import Evidence, Stage
 from repromatrix.core.failures import CONCEALS, describe_error
 from repromatrix.core.judge import judge
@@ -123,7 +122,7 @@ def test_no_command_shares_a_private_value_and_the_script_still_fails(folders):
     assert leaks(shared, *outputs) == {}
     assert "Before you post" not in (shared / "results/train/issue.md").read_text()
 
-    done = subprocess.run([python(), "repro.py"], cwd=shared, capture_output=True, text=True)
+    done = plain_python("repro.py", cwd=shared)
     assert (done.returncode, "AssertionError" in done.stderr) == (1, True), done.stderr
     assert "diverges" in cli("run", "train.zip", "--torch", NEW, "--no-script", "--results", "again", cwd=shared).stdout
 

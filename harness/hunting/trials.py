@@ -40,8 +40,8 @@ class Target:
 
     def task(self, job: Job[A]) -> Task[A]:
         variables = self.settings.get("env", {})
-        task = Task(self.release, job, devices.packages(self.device), variables, compiles=True, device=self.device)
-        return replace(task, threads=self.settings.get("threads", 1))
+        task = Task(self.release, job, devices.packages(self.device), variables, device=self.device)
+        return replace(task, compiles=uses_inductor(self.settings), threads=self.settings.get("threads", 1))
 
 
 def gist_of(failure: Failure | None) -> str:
