@@ -1,5 +1,6 @@
 """`watch` in this process, and the pytest plugin in others."""
 
+import ctypes
 import logging
 import os
 import re
@@ -162,6 +163,27 @@ def test_a_call_that_a_copy_cannot_stand_for_raises_no_alarm(torch, x):
     with repromatrix.watch() as seen:
         torch.compile(lambda x: x.sin() + is_original(x), backend="eager")(x)
     assert verdicts(seen) == ["inconclusive"]
+
+
+@pytest.mark.parametrize(("copies_are_true", "verdict"), [(True, "diverges"), (False, "inconclusive")])
+def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(torch, x, copies_are_true, verdict):
+    """New memory holds the same bytes for every copy of the call, and other ones for the call itself."""
+    address, mallopt, perturb = x.data_ptr(), ctypes.CDLL(None).mallopt, -6
+
+    @torch.compiler.disable
+    def allocate(x):
+        is_original = x.data_ptr() == address
+        mallopt(perturb, 0xC0 + is_original)
+        fresh = torch.empty_like(x)
+        mallopt(perturb, 0)
+        return torch.cat([fresh, x + (is_original and not copies_are_true)])
+
+    def f(x):
+        return torch.cat([allocate(x), x + (torch.compiler.is_compiling() and copies_are_true)])
+
+    with repromatrix.watch() as seen:
+        torch.compile(f, backend="eager")(x)
+    assert verdicts(seen) == [verdict]
 
 
 def test_an_interrupt_leaves_the_jobs_variables_its_own(torch, x):

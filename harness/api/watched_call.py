@@ -12,19 +12,20 @@ from ..comparison import examine
 from ..core.evidence import Evidence, Proof, Stage
 from ..core.failures import Refusal, in_words
 from ..core.verdict import FAILING, WORST_FIRST
-from ..numerics.observe import Observation, unsteady_keys
+from ..numerics.observe import Observation
 from ..subjects.device import device_in_use, synchronize
 from ..subjects.modes import Modes, read_modes
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import CompiledObject
 from ..watching import routing
-from ..watching.aside import Side, aside, on_side, silenced, this_thread, unnoticed
-from ..watching.call_case import ProgramRaised, generators
+from ..watching.aside import aside, this_thread
+from ..watching.call_case import generators
 from ..watching.compiling import blames_toolchain
 from ..watching.gradients import BackwardPass, BackwardTap
 from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
 from ..watching.snapshot import Snapshot
+from .copies import copies_are_true
 from .result import Result, result_of
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall
 
@@ -185,23 +186,3 @@ def examine_new_compile(live: LiveCall, jobs_results: Observation) -> Evidence:
     if afresh is None or not afresh.repeats(live.case, jobs_results):
         raise Refusal(OTHER_DRAWS)
     return examine(live.case.with_all_gradients(), afresh, live.options.request)
-
-
-def copies_are_true(live: LiveCall) -> bool:
-    """Whether eager does on the original what it did on the copy. It is tried only where that changes nothing."""
-    on_copy = live.case.first
-    compiled = live.observer.seen
-    if compiled.error:
-        return True
-    if {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
-        return not live.eager_raises
-    observer = live.case.observer(live.snapshot.original, None)
-    with unnoticed(), silenced(), on_side(Side.EAGER):
-        try:
-            observer.before()
-            observer.after(live.case.call_target(observer))
-        except ProgramRaised as raised:
-            return type(raised.seen.error) is type(on_copy.error)
-        except Exception:
-            return False
-    return not live.eager_raises and not unsteady_keys(on_copy, observer.seen)

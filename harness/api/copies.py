@@ -1,0 +1,57 @@
+"""Whether the copies of a watched call stand for the call itself. Only then can they show that it is wrong."""
+
+from __future__ import annotations
+
+from ..comparison import Request, examine
+from ..core.evidence import Evidence, Failure, Proof
+from ..numerics.observe import Observation
+from ..subjects.candidate import Candidate
+from ..watching.aside import Side, aside, on_side, silenced, unnoticed
+from ..watching.call_case import CallCase, ProgramRaised
+from ..watching.live_call import LiveCall
+
+
+class EagerOnOriginal(Candidate[CallCase]):
+    """Eager's results on the job's own objects."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+    def run(self, case: CallCase) -> Observation:
+        return self.seen
+
+    def evidence(self, failure: Failure | None) -> Evidence:
+        return Evidence(proof=Proof())
+
+
+def copies_are_true(live: LiveCall) -> bool:
+    """Whether eager does on the original what it did on the copy. It is tried only where that changes nothing."""
+    on_copy = live.case.first
+    compiled = live.observer.seen
+    if compiled.error:
+        return True
+    if {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
+        return not live.eager_raises
+    try:
+        on_original = run_on_original(live)
+        return not live.eager_raises and aside(lambda: agrees_where_defined(live.case, on_original))
+    except ProgramRaised as raised:
+        return type(raised.seen.error) is type(on_copy.error)
+    except Exception:
+        return False
+
+
+def run_on_original(live: LiveCall) -> Observation:
+    observer = live.case.observer(live.snapshot.original, None)
+    with unnoticed(), silenced(), on_side(Side.EAGER):
+        observer.before()
+        observer.after(live.case.call_target(observer))
+    return observer.seen
+
+
+def agrees_where_defined(case: CallCase, on_original: Observation) -> bool:
+    """Two runs may find the same bytes in uninitialised memory, and the third others."""
+    comparison = examine(case, EagerOnOriginal(on_original), Request(tests_generator=False)).comparison
+    if comparison is None or comparison.faulty_outputs:
+        return False
+    return comparison.differing_outputs == comparison.open_outputs
