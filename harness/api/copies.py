@@ -3,25 +3,10 @@
 from __future__ import annotations
 
 from ..comparison import Request, examine
-from ..core.evidence import Evidence, Failure, Proof
 from ..numerics.observe import Observation
-from ..subjects.candidate import Candidate
 from ..watching.aside import Side, aside, on_side, silenced, unnoticed
 from ..watching.call_case import CallCase, ProgramRaised
-from ..watching.live_call import LiveCall
-
-
-class EagerOnOriginal(Candidate[CallCase]):
-    """Eager's results on the job's own objects."""
-
-    def __init__(self, seen: Observation) -> None:
-        self.seen = seen
-
-    def run(self, case: CallCase) -> Observation:
-        return self.seen
-
-    def evidence(self, failure: Failure | None) -> Evidence:
-        return Evidence(proof=Proof())
+from ..watching.live_call import KnownResults, LiveCall
 
 
 def copies_are_true(live: LiveCall) -> bool:
@@ -51,7 +36,7 @@ def run_on_original(live: LiveCall) -> Observation:
 
 def agrees_where_defined(case: CallCase, on_original: Observation) -> bool:
     """Two runs may find the same bytes in uninitialised memory, and the third others."""
-    comparison = examine(case, EagerOnOriginal(on_original), Request(tests_generator=False)).comparison
+    comparison = examine(case, KnownResults(on_original), Request(tests_generator=False)).comparison
     if comparison is None or comparison.faulty_outputs:
         return False
     return comparison.differing_outputs == comparison.open_outputs

@@ -50,22 +50,29 @@ class DrawsOfCall:
     are_imposed: bool = False  # We have put eager's generator in place of inductor's.
 
 
-class FinishedCall(Candidate[CallCase]):
-    """The program has run it already, so only a new compile can run anything else."""
+class KnownResults(Candidate[CallCase]):
+    """The results of a run that is over. Nothing more can be run."""
 
-    def __init__(self, live: LiveCall, seen: Observation, draws: DrawsOfCall) -> None:
-        self.live = live
+    def __init__(self, seen: Observation) -> None:
         self.seen = seen
-        self.draws = draws
-        self.must_draw_as_eager = draws.must_be_eagers
-        self.uses_eagers_generator = live.case.first.random
-        self.folds_weights = compiled_functions.folds_weights(live.subject.context)
 
     def run(self, case: CallCase) -> Observation:
         return self.seen
 
     def evidence(self, failure: Failure | None) -> Evidence:
         return Evidence(proof=Proof())  # Only the watcher knows what dynamo did.
+
+
+class FinishedCall(KnownResults):
+    """The program has run it already, so only a new compile can run anything else."""
+
+    def __init__(self, live: LiveCall, seen: Observation, draws: DrawsOfCall) -> None:
+        super().__init__(seen)
+        self.live = live
+        self.draws = draws
+        self.must_draw_as_eager = draws.must_be_eagers
+        self.uses_eagers_generator = live.case.first.random
+        self.folds_weights = compiled_functions.folds_weights(live.subject.context)
 
     def recompiled(self) -> CompileAfresh | None:
         return self.live.compile_afresh(purpose=object(), has_own_generator=False)
