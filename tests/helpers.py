@@ -144,17 +144,16 @@ def cache_variables(release=NEW):
 
 
 def plain_python(*arguments, cwd, release=NEW, **variables):
-    """A release's own interpreter, as a reader of a report would run it."""
+    """A release's own interpreter, as a reader of a report would run it. A variable that is None is unset."""
     variables = {**os.environ, **cache_variables(release), **variables}
+    variables = {name: value for name, value in variables.items() if value is not None}
     return subprocess.run([python(release), *arguments], cwd=cwd, env=variables, capture_output=True, text=True)
 
 
 def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
-    variables = {**os.environ, **cache_variables(release), "PYTHONPATH": str(ROOT)}
-    variables.pop("TORCHINDUCTOR_VEC_ISA_OK", None)
-    command = [python(release), "-c", f"import gc\ngc.disable()\n{HEADER}{textwrap.dedent(code)}"]
-    done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
+    script = f"import gc\ngc.disable()\n{HEADER}{textwrap.dedent(code)}"
+    done = plain_python("-c", script, cwd=cwd, release=release, PYTHONPATH=str(ROOT), TORCHINDUCTOR_VEC_ISA_OK=None)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
