@@ -177,7 +177,8 @@ UNJUDGED = {
 
 def watched(code, **ways):
     from repromatrix.subjects.generated import GeneratedCode
-    from repromatrix.torch_private.entry_points import CompiledObject, name_of
+    from repromatrix.torch_private.compiled_object import CompiledObject
+    from repromatrix.torch_private.entry_points import name_of
     from repromatrix.watching.watcher import Watcher
 
     log = types.SimpleNamespace(tally=Tally(), moment=Moment(), compiling=contextlib.nullcontext)

@@ -18,7 +18,7 @@ from ..torch_private.entry_points import name_of
 from ..torch_private.own_kernels import is_interpreting, repaired_interpreter
 from ..varying.attempts import AttemptLog
 from ..watching import routing
-from ..watching.aside import Side, on_side, unnoticed
+from ..watching.aside import Side, judging_lock, on_side, unnoticed
 from ..watching.compiling import CompileArguments
 from .checked_call import CheckedCall, compiled_with
 from .onnx_session import SessionCaller, is_session
@@ -125,7 +125,7 @@ def check(
         candidate = candidate if callable(candidate) else SessionCaller(candidate, program)
 
     checked = CheckedCall(program, candidate, call, modes, backward, options, AttemptLog(None))
-    with routing.judging, routing.diversion, on_side(Side.COMPILED), progress(place, checked.log):
+    with judging_lock, routing.diversion, on_side(Side.COMPILED), progress(place, checked.log):
         try:
             with judging_here():
                 evidence = checked.examine(variation)

@@ -15,7 +15,7 @@ def copies_are_true(live: LiveCall) -> bool:
     compiled = live.observer.seen
     if compiled.error:
         return True
-    if {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
+    if live.snapshot.has_open_files or {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
         return not live.eager_raises
     try:
         on_original = run_on_original(live)
@@ -28,7 +28,7 @@ def copies_are_true(live: LiveCall) -> bool:
 
 def run_on_original(live: LiveCall) -> Observation:
     observer = live.case.observer(live.snapshot.original, None)
-    with unnoticed(), silenced(), on_side(Side.EAGER):
+    with unnoticed(), silenced(), on_side(Side.EAGER), live.case.guarded():
         observer.before()
         observer.after(live.case.call_target(observer))
     return observer.seen

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core import words
 from ..core.evidence import Evidence
 from ..core.judge import judge
-from ..core.serial import Json
+from ..core.serial import Json, to_json
 from ..core.variants import variants_to_json
 from ..core.verdict import CLEAN, FAILING, Severity, Verdict
 from .saving import KeptCall
@@ -34,6 +34,7 @@ class Result:
     severity: Severity | None = None
     place: str = ""
     variants: Json | None = field(default=None, compare=False)  # As a cell's, where the input was varied.
+    limitations: list[Json] = field(default_factory=list, compare=False)  # As a cell's.
     _call: KeptCall | str = field(default="the call could not be copied", compare=False)  # Or why it is not kept.
 
     def __bool__(self) -> bool:
@@ -67,4 +68,5 @@ def result_of(evidence: Evidence, place: str, call: KeptCall | str) -> Result:
         evidence = replace(evidence, failed_checks=failed_checks())
     found = judge(evidence)
     variants = variants_to_json(evidence.variants, lambda bundle: None) if evidence.variants else None
-    return Result(found.verdict, found.reason, found.resolution, found.severity, place, variants, call)
+    limitations = to_json(found.limitations)
+    return Result(found.verdict, found.reason, found.resolution, found.severity, place, variants, limitations, call)

@@ -24,7 +24,7 @@ from ..recording.recording import Recording
 from ..subjects.modes import for_judging, in_modes
 from ..torch_private.entry_points import name_of
 from ..watching import routing
-from ..watching.aside import Side, on_side, silenced, unnoticed
+from ..watching.aside import Side, judging_lock, on_side, silenced, unnoticed
 from ..watching.call_case import CallCase
 from ..watching.repeated import Call
 from ..watching.snapshot import CallObjects, Snapshot
@@ -77,7 +77,7 @@ class KeptCall:
         existed = path.exists()
         for route in ("from its source", "as a trace"):
             try:
-                with routing.judging, routing.diversion, on_side(Side.EAGER), unnoticed(), silenced():
+                with judging_lock, routing.diversion, on_side(Side.EAGER), unnoticed(), silenced():
                     differing = self.write(path, traced=route == "as a trace")
             except Exception as error:
                 problems += [f"{route}, {in_words(error)}"]

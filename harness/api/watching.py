@@ -6,7 +6,6 @@ import collections
 import contextlib
 import logging
 import os
-import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +17,9 @@ from ..torch_private.entry_points import name_of
 from ..watching import routing
 from ..watching.compiling import Recompiles
 from ..watching.live_call import LiveOptions
-from ..watching.snapshot import Snapshot
 from ..watching.watcher import users_line
 from .result import Result, free_folder
-from .watched_call import WatchedCall
+from .watched_call import PendingCalls, WatchedCall
 
 log = logging.getLogger("repromatrix")
 
@@ -37,9 +35,8 @@ class Watch:
         self._save = save
         self._recompiles = Recompiles()
         self._counts = collections.Counter[str]()
-        self._copies = weakref.WeakSet[Snapshot]()  # Of calls whose backward pass may still come.
+        self._pending = PendingCalls()
         self._kept: set[str] = set()
-        self._open = True
 
     def __repr__(self) -> str:
         counts = collections.Counter(result.verdict for result in self.results)
@@ -65,9 +62,10 @@ class Watch:
                 self.results.append(result)
             self.results[index[0]] = self._keep(result)
 
-        room = self._memory - sum(copy.size for copy in self._copies)
-        call = WatchedCall(function, f"compiled call {self.calls} ({line})", report, lambda: self._open)
-        return call.run(args, kwargs, LiveOptions(recompiles=self._recompiles, memory=room), self._copies.add)
+        room = self._memory - sum(copy.size for copy in self._pending.copies)
+        options = LiveOptions(recompiles=self._recompiles, memory=room)
+        call = WatchedCall(function, f"compiled call {self.calls} ({line})", options, report, self._pending)
+        return call.make(args, kwargs)
 
     def _keep(self, result: Result) -> Result:
         """Copies are large, so only the first finding of each kind holds on to one."""
@@ -91,7 +89,7 @@ def watching(seen: Watch) -> Iterator[Watch]:
         try:
             yield seen
         finally:
-            seen._open = False  # noqa: SLF001
+            seen._pending.is_open = False  # noqa: SLF001
             with contextlib.suppress(ValueError):  # A forked child has none.
                 routing.receivers.remove(receiver)
 

@@ -91,7 +91,18 @@ running = combine(
     click.option("--sandbox", is_flag=True, help="Run the repro's code without network or home folder."),
     several("--allow-write", "PATH", "Let a script's writes under PATH reach the real files. No others do."),
     several("--with", "PACKAGE", "A package that a script needs.", "requirements"),
+    click.option(
+        "--with-requirements",
+        "requirements_files",
+        type=PATH,
+        multiple=True,
+        metavar="FILE",
+        help="The packages of a requirements.txt. Its torch is left to the matrix.",
+    ),
     click.option("--args", metavar="STRING", help="A script's own arguments, split as a shell would."),
+    click.option(
+        "--nproc", type=click.IntRange(1, 64), metavar="N", help="Start a script on N ranks, as torchrun does."
+    ),
     several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one."),
     click.option("-y", "--yes", is_flag=True, help="Agree to install requirements and to run code from a URL."),
     index,

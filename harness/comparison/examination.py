@@ -14,6 +14,7 @@ from ..subjects.case import C
 from .exceptions import examine_candidates_exception, examine_eagers_exception
 from .float64 import with_second_look
 from .losses import measure_losses
+from .operator_rules import with_broken_rule
 from .randomness import with_random_numbers
 from .request import Request
 from .rewrites import with_accuracy
@@ -57,6 +58,8 @@ def with_further_evidence(
         evidence = with_random_numbers(evidence, case, candidate, compiled, request)
     if candidate.is_rewrite and evidence.faults and not evidence.generator:
         evidence = with_symptoms(with_accuracy(evidence, case, candidate, compiled), case.first, compiled)
+    if evidence.faults and not candidate.is_rewrite:
+        evidence = with_broken_rule(evidence, case)
     return evidence
 
 

@@ -17,6 +17,7 @@ from ..numerics.precision import Precision
 from ..numerics.replay import Replay
 from ..subjects.candidate import Candidate
 from ..subjects.case import C, Case
+from .operator_rules import with_broken_rule
 from .request import Request
 from .sides import describe_eager, run_candidate
 
@@ -30,6 +31,8 @@ def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseEx
     if runs_with_own_generator(case, candidate):
         reason = "the compiled program runs, but raises with fallback_random, which comparing random results needs"
         return Evidence(cannot_judge=f"{reason}: {words.exception(failure)}")
+    if not candidate.is_rewrite:
+        evidence = with_broken_rule(evidence, case)
     return replace(
         evidence,
         stage=Stage.COMPILED,

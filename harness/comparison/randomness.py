@@ -20,7 +20,8 @@ def with_random_numbers(
     evidence: Evidence, case: C, candidate: Candidate[C], compiled: Observation, request: Request
 ) -> Evidence:
     faults = evidence.faults
-    if faults and (candidate.must_draw_as_eager or not follow_from_other_draws(faults, case, compiled)):
+    must_draw_as_eager = candidate.must_draw_as_eager and not case.first.draws_from_numpy
+    if faults and (must_draw_as_eager or not follow_from_other_draws(faults, case, compiled)):
         return evidence
     if faults:
         evidence = replace(evidence, generator=GeneratorTest(0, None, other_draws=True))

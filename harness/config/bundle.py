@@ -58,6 +58,10 @@ class Bundle:
     def is_script_only(self) -> bool:
         return self.script is not None and not self.script.recorded
 
+    @property
+    def ranks(self) -> int | None:
+        return self.script.spec.ranks if self.script else None
+
     def require_files(self) -> None:
         if self.script and not self.script.recorded:
             raise NoAnswer(

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ..core.evidence import Limitation
 from ..core.flags import Settings
 from ..core.verdict import Verdict
 from ..errors import InputError, suggest
@@ -167,6 +168,7 @@ class ReproFile(Model):
     source: Text | None = Field(default=None, description="Where it was reported.")
     reported_on: ReportedOn = Field(default_factory=ReportedOn)
     notes: AnyNumber[Text] = Field(default=[], description="Shown in reports.")
+    limitations: AnyNumber[Limitation] = Field(default=[], description="How it falls short of its original program.")
     args: Text | None = Field(default=None, description="Those of the script that it was recorded from.")
     train: bool | None = Field(default=False, description="null leaves each module in the mode that build() gave it.")
     grad: Annotated[Literal["none", "inference", "enabled", "backward"], BeforeValidator(grad_mode)] = "none"

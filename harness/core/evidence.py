@@ -5,7 +5,7 @@ where it is not finite, which JSON cannot say.
 """
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Optional
 
 from .serial import FLAT, stored_as
@@ -18,6 +18,21 @@ MismatchKind = Literal[
     "shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph", "mode", "memory"
 ]
 AggregateTest = Literal["rms", "scale", "offset", "spread"]
+LimitationKind = Literal[
+    "eager_fallback",
+    "device",
+    "size",
+    "ranks",
+    "calls",
+    "python",
+    "gradients",
+    "configurations",
+    "variants",
+    "random_numbers",
+    "recording",
+    "results",
+    "bound",
+]
 
 
 class Stage(enum.Enum):
@@ -54,6 +69,7 @@ class Death:
     killed_for: Optional[Limit] = None
     after: Optional[float] = None  # Seconds.
     trouble: Optional[str] = None  # The machine's or our own failure, which kept the job from running.
+    eager_raises: Optional[str] = None  # The type of the exception with which the same call ends in eager.
 
 
 @dataclass(frozen=True)
@@ -193,6 +209,7 @@ class Comparison:
     replays: int = 0
     problems: Problems = Problems()
     overflows: bool = False
+    other_strides: Optional[list[str]] = None  # The results that have them. That is no fault.
     coarsest: Optional[float] = None  # The largest resolution of any result.
     largest_fault: Optional[float] = None  # The largest size.
 
@@ -228,6 +245,35 @@ class EagerRun:
 
 
 @dataclass(frozen=True)
+class Limitation:
+    """One way in which what was compared falls short of the user's program."""
+
+    kind: LimitationKind
+    text: str  # Whole sentences.
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    place: str  # The name of a file, and a line.
+    reason: str  # In dynamo's words.
+
+
+@dataclass(frozen=True)
+class CompiledShare:
+    """The operators of a compiled call that ran in graphs, and those that ran in eager between them."""
+
+    operators: int
+    eager_operators: int
+    layers: int  # Linear layers and convolutions, which are among the operators.
+    eager_layers: int
+    breaks: list[GraphBreak]  # Those after which most ran in eager.
+
+    @property
+    def all_operators(self) -> int:
+        return self.operators + self.eager_operators
+
+
+@dataclass(frozen=True)
 class Proof:
     """A candidate's word on whether it, and not eager, produced the other side."""
 
@@ -235,6 +281,7 @@ class Proof:
     lacking: Optional[str] = None  # Why agreement would prove nothing.
     caveat: Optional[str] = None
     whole: bool = True  # False where some calls ran in eager.
+    share: Optional[CompiledShare] = None
 
 
 @dataclass(frozen=True)
@@ -388,6 +435,8 @@ class Evidence:
     symptoms: Optional[list[str]] = None  # What a hand-written candidate was seen to do wrong, in sentences.
     losses: Optional[Losses] = None
     undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
+    broken_rule: Optional[str] = None  # One of torch's, on which compiling relies, and how the program breaks it.
+    limitations: Optional[list[Limitation]] = None  # Those of substitutions. The judge works out the others.
     failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
     trials: Optional[Trials] = None
     failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
@@ -405,6 +454,10 @@ class Evidence:
     def of_trouble(cls, trouble: str) -> "Evidence":
         """For a cell that the machine kept from running."""
         return cls(death=Death(None, trouble=trouble))
+
+    def limited_by(self, *limitations: Limitation) -> "Evidence":
+        known = dict.fromkeys([*(self.limitations or ()), *limitations])
+        return replace(self, limitations=list(known) or None)
 
     @property
     def outputs(self) -> list[Output]:
@@ -428,6 +481,16 @@ class Evidence:
     def is_of_variant(self) -> bool:
         """Whether it comes from a generated input, and not from the given one."""
         return bool(self.failing_trial or self.inconclusive_trial or (self.variants and self.variants.shown))
+
+    @property
+    def compared_calls(self) -> int:
+        if self.script and self.script.judged:
+            return self.script.judged
+        return self.eager.calls if self.eager else 0
+
+    @property
+    def layers_in_eager(self) -> int:
+        return self.proof.share.eager_layers if self.proof and self.proof.share else 0
 
     @property
     def partly_eager(self) -> bool:

@@ -21,6 +21,10 @@ class Refusal(Exception):
     """The job's input cannot be used. The message names the cause and the way out."""
 
 
+class CannotRepeat(Refusal):
+    """Running this call again would change the program that made it. The message begins with "it"."""
+
+
 class Unavailable(Exception):
     """This release or machine lacks something that the job needs."""
 

@@ -30,6 +30,10 @@ def is_installed(path: str) -> bool:
     return path.startswith((STANDARD_LIBRARY, f"{PACKAGE}/")) or "/site-packages/" in path or "/dist-packages/" in path
 
 
+def is_standard(path: str) -> bool:
+    return path.startswith("<frozen") or (path.startswith(STANDARD_LIBRARY) and "-packages/" not in path)
+
+
 def is_users(namespace: Mapping[str, object]) -> bool:
     """Takes a module's globals. A notebook's or a prompt's have no file."""
     file = namespace.get("__file__")

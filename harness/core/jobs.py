@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Optional, TypeVar
 
-from .evidence import Compilation, Evidence, Failure, Proof, Stage, Tolerance
+from .evidence import Compilation, CompiledShare, Evidence, Failure, Limitation, Proof, Stage, Tolerance
 from .flags import Settings
 from .programs import GeneratedProgram, StatementTemplate
 from .variants import Change, Variation
@@ -60,8 +60,8 @@ class RunCell(Job[Evidence]):
 
 
 @dataclass(frozen=True)
-class ImportKernel(Job[list[str]]):
-    """Writes model.py and input.pt for a file in KernelBench's form. Answers with notes for the report."""
+class ImportKernel(Job[list[Limitation]]):
+    """Writes model.py and input.pt for a file in KernelBench's form."""
 
     path: str
     text: str
@@ -187,7 +187,8 @@ class ScriptSpec:
     text: str  # As Python, whatever the file is.
     args: list[str] = field(default_factory=list)
     pretend_gpu: bool = False  # Whether torch.cuda.is_available() is true to it even where there is none.
-    one_rank: bool = False  # Whether it gets the variables that torchrun would set.
+    one_rank: bool = False  # Whether it gets the variables that torchrun would set, although nobody asked for ranks.
+    ranks: Optional[int] = None  # From --nproc.
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,8 @@ class WatchScript(Job[None]):
     # What an earlier run met and could not judge, since that has to begin before the call.
     new_graphs: list[str] = field(default_factory=list)  # The calls that compiled one.
     transforms: list[str] = field(default_factory=list)  # The lines that apply torch.func to a compiled function.
+    has_random_graphs: bool = False  # In a call that is compared by its graphs.
+    traces: bool = False  # It ends at the first graph that fails, and leaves that as trace.json and values.pt.
 
 
 @dataclass
@@ -223,6 +226,9 @@ class Moment:
     calls: int = 0
     judged: int = 0
     compiled: int = 0
+    # Of the call that is being made.
+    eager_raises: Optional[str] = None
+    broken_rule: Optional[str] = None
 
 
 @dataclass
@@ -244,6 +250,9 @@ class Tally:
     tests_left_out: int = 0
     new_graphs: list[str] = field(default_factory=list)  # As in WatchScript.
     transforms: list[str] = field(default_factory=list)
+    has_random_graphs: bool = False
+    limitations: list[Limitation] = field(default_factory=list)  # One of each kind, from any call.
+    share: Optional[CompiledShare] = None  # Of the call that left most to eager.
 
 
 @dataclass(frozen=True)
@@ -375,6 +384,15 @@ class TracedCall:
 
 
 @dataclass(frozen=True)
+class FailingTrace:
+    """Of the first graph of a script that fails."""
+
+    call: TracedCall
+    settings: Settings
+    is_packaged: bool  # Whether it ran as an AOTInductor package.
+
+
+@dataclass(frozen=True)
 class TraceCall(Job[TracedCall]):
     program: ProgramSpec
     call: Optional[int]  # None: the last.
@@ -400,7 +418,7 @@ class TracedTensors:
 class WriteVariant(Job[None]):
     """The tensor files of a smaller bundle: from a trace's values, or else from the program's own."""
 
-    program: ProgramSpec
+    program: Optional[ProgramSpec]  # None with a trace.
     target: str
     calls: list[int]
     sizes: dict[int, int]

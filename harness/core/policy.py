@@ -19,6 +19,8 @@ NARROW_ROUNDOFF = 1e-5
 VANISHING_SHARE = 1e-3
 # A result whose bound is this far below the program's other values is zero but for rounding. It is 1e6 u of float64.
 NEGLIGIBLE_BESIDE_PROGRAM = 1e-10
+# Of a call's operators. With fewer in graphs, or with any linear layer or convolution outside them, a pass says so.
+MOSTLY_COMPILED = 0.9
 # One near tie may be the whole of an integer result with fewer elements than this.
 FEW_INTEGERS = 16
 # Errors against float64 that are within this factor of each other count as equal.
@@ -120,6 +122,8 @@ FEW_OUTCOMES = 6
 UNLIKELY_OUTCOMES = 1e-4
 # In u: how far an outcome may be from a variant's through rounding alone.
 OUTCOME_ROUNDOFFS = 16
+# In grey levels. A resized pixel this near to a tie may be rounded either way: float32 coordinates move it that far.
+RESIZE_TIE = 0.02
 # Seconds between two readings of the fast clock: more than any compile takes.
 CLOCK_LEAP = 1_000
 # A GPU's sums differ from run to run too, but by less than this share of their size. The clock's leap moves far more.

@@ -15,11 +15,10 @@ from .evidence import (
     GeneratorTest,
     Mismatch,
     Output,
-    Proof,
     Rewrite,
 )
 from .verdict import Severity
-from .words import count, largest_difference, number, sentences, share, told_apart, when
+from .words import count, largest_difference, listing, number, sentences, share, told_apart, when
 
 SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
 NOUNS = {"output": "result", "gradient": "gradient", "input": "value of", "state": "value of"}
@@ -250,13 +249,10 @@ def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
 
 
 def generator(evidence: Evidence) -> Optional[str]:
-    if (test := evidence.generator) is None or evidence.faults:
+    if (test := evidence.generator) is None or test.problem or evidence.faults:
         return None
-    compared = "Both sides used eager's random numbers."
-    if test.problem:
-        return f"{compared} The compiler's own could not be tested ({test.problem})."
     masks = ", and the backward pass uses those of the forward pass" if test.same_mask else ""
-    return f"{compared} The compiler's own are distributed alike over {test.runs} runs{masks}."
+    return f"The compiler's own random numbers are distributed like eager's over {test.runs} runs{masks}."
 
 
 def rounding(comparison: Comparison, run: EagerRun) -> str:
@@ -288,21 +284,11 @@ def rounding(comparison: Comparison, run: EagerRun) -> str:
     )
 
 
-def caveats(comparison: Comparison, proof: Proof) -> Iterator[str]:
-    """What was not seen, not compiled, or judged by a weaker check."""
-    problems = comparison.problems
-    weaker = "This is a weaker check than usual:"
-    if comparison.differing_outputs and problems.replays:
-        bound = (
-            "a fixed multiple of the dtype's precision" if problems.reference else "eager's own error against float64"
-        )
-        yield f"{weaker} the effect of rounding could not be measured ({problems.replays}), so the bound is {bound}."
-    elif comparison.differing_outputs and problems.reference:
-        yield f"{weaker} the program could not be run in float64 ({problems.reference})."
-    if comparison.unobserved:
-        yield f"These could not be compared: {', '.join(comparison.unobserved[:3])}."
-    if proof.caveat:
-        yield proof.caveat
+def other_strides(evidence: Evidence) -> Optional[str]:
+    results = evidence.comparison.other_strides if evidence.comparison else None
+    if not results or evidence.faults:
+        return None
+    return f"The strides differ in {listing(results)}. Torch allows that, but a later view() may fail on one side."
 
 
 def failing_trial(evidence: Evidence) -> Optional[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Optional
 
 from . import words
-from .evidence import Ending, ScriptRun
+from .evidence import Ending, Limitation, ScriptRun
 from .verdict import CLEAN, FAILING, Verdict
 
 TOO_TIGHT = (
@@ -21,9 +21,6 @@ WRITE_REFUSED = (
     "repromatrix keeps a script from changing your files, and that may have refused a write. If the script may write "
     "there, pass --allow-write with that path."
 )
-# How two notes of a recorded bundle begin.
-CALLS_LEFT_OUT = "Only the first"
-BUNDLE_DIFFERS = "In eager this bundle differs from its script"
 # Modules whose package is known to have another name, or the same. Any other name would be a guess.
 PACKAGES = {
     **{"yaml": "pyyaml", "PIL": "pillow", "cv2": "opencv-python-headless", "sklearn": "scikit-learn"},
@@ -87,36 +84,18 @@ def write_refused(script: ScriptRun) -> str:
     return words.sentences(f"The script {ended(script.ending)}", WRITE_REFUSED)
 
 
-def gap_in_bundle(notes: Sequence[str], beyond_bundles: bool) -> Optional[str]:
+def gap_in_bundle(limitations: Sequence[Limitation], beyond_bundles: bool) -> Optional[str]:
     """Why a script's bundles do not stand for all that it does."""
     if beyond_bundles:
         return "a bundle holds no forward-mode or higher-order derivatives, nor a transform around the call"
-    if any(note.startswith(BUNDLE_DIFFERS) for note in notes):
-        return "its bundle gives other results in eager"
-    return "its bundle has only some of its calls" if any(note.startswith(CALLS_LEFT_OUT) for note in notes) else None
+    kinds = {limitation.kind for limitation in limitations}
+    if "recording" in kinds:
+        return "its bundle does not hold all that it depends on"
+    return "its bundle has only some of its calls" if "calls" in kinds else None
 
 
 def until_then(script: ScriptRun) -> Optional[str]:
     return f"Until then, {words.count(script.judged, 'compiled call')} had been compared." if script.judged else None
-
-
-def not_seen(script: ScriptRun) -> list[str]:
-    """What a run without a finding says nothing about."""
-    found = []
-    if script.judged < script.calls:
-        found.append(f"Only {script.judged:,} of the script's {script.calls:,} compiled calls were compared.")
-    if script.ending.status and script.ending.is_like(script.without_compiler):
-        found.append("The script also fails without torch.compile, and any calls after that point were not made.")
-    if script.tests_left_out:
-        found.append(f"{words.count(script.tests_left_out, 'test')} with fixtures could not be run.")
-    return found
-
-
-def limits(script: ScriptRun) -> list[str]:
-    notes = not_seen(script)
-    if script.fallback_random and script.verdict is None and not script.tested_generator:
-        notes.append("Both sides used eager's random numbers, and inductor's own were not tested.")
-    return notes
 
 
 def origin(place: Optional[str]) -> str:
@@ -160,14 +139,9 @@ def withheld(script: ScriptRun) -> Optional[str]:
     return asked if options else None
 
 
-def caveats(script: ScriptRun) -> list[Optional[str]]:
-    moved = "The script was written for CUDA, and the device was changed to cpu."
-    return [withheld(script), moved if script.device_changed else None]
-
-
 def beside_bundle(script: ScriptRun, verdict: Verdict, remark_on_check: str) -> list[Optional[str]]:
     """Where the verdict is the bundle's, what the script's own run adds to it."""
-    notes = [remark_on_check, *limits(script), withheld(script)] if verdict in CLEAN else [withheld(script)]
+    notes = [remark_on_check, withheld(script)] if verdict in CLEAN else [withheld(script)]
     if verdict in FAILING and script.verdict in CLEAN:
         notes.append("This shows in the calls that were recorded from the script, but not in the script as written.")
     if verdict in CLEAN and script.verdict in ("error", "timeout", "broken"):

@@ -30,7 +30,6 @@ def summary(variants: Variants) -> str:
         what_was_tried(variants),
         what_was_refused(variants),
         f"{variants.undecided:,} could not be decided, and say nothing either way." if variants.undecided else None,
-        None if variants.finished or variants.failed else "The time ran out before the rest; --budget allows more.",
     )
 
 

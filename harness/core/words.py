@@ -1,5 +1,6 @@
 """Figures and short phrases, written in one way wherever they appear."""
 
+import re
 import signal
 from collections.abc import Iterable, Sequence
 from typing import Optional, Union
@@ -16,6 +17,8 @@ STAGES: dict[Optional[Stage], str] = {
 }
 LOWER_CASE_NAMES = ("torch", "repromatrix", "cuda", "cpu")
 LISTED_ITEMS = 4
+ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")  # Of an object. It differs from run to run.
+COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def sentence(text: str) -> str:
@@ -91,7 +94,14 @@ def exception(failure: Failure) -> str:
     message = conceal(failure.message, failure.private or ())
     first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [f"in {failure.function}"]
     complaints = [line.partition("error: ")[2] for line in rest if "error: " in line]
-    return f"{failure.type}: {': '.join([first, *filter(None, complaints[:1])])[:300]}"
+    text = ADDRESS.sub("", ": ".join([first, *filter(None, complaints[:1])]))
+    return f"{failure.type}: {visible(text)[:300]}"
+
+
+def visible(text: str) -> str:
+    """Without a terminal's colours. Any other character that cannot be seen is written as Python escapes it."""
+    letters = COLOUR.sub("", text)
+    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in letters)
 
 
 def when(output: Output, run: Optional[EagerRun]) -> str:

@@ -211,9 +211,8 @@ def materialise(runner: Runner, cell: Cell, traced: Trace | None, reduction: Red
     kept = cell.bundle.meta.model_dump(mode="json", include=kept_keys, exclude_defaults=True)
     axes = {"devices": [cell.device], "dtypes": [dtype], "flags": ["default"]}
     write_meta(folder, {**kept, **new_keys, "settings": reduction.settings, "matrix": axes})
-    job = WriteVariant(
-        runner.program(cell), str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors
-    )
+    original = None if tensors else runner.program(cell)
+    job = WriteVariant(original, str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors)
     task = replace(runner.task(cell, job), writes=(folder,))
     runner.pool.perform(task).value("writing a smaller bundle")
     return replace(cell, bundle=load_bundle(folder, name=cell.repro), dtype=dtype, flags="default", flag_set={})

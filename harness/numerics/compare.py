@@ -88,6 +88,7 @@ def summarise(pairing: Pairing, findings: Findings, options: CompareOptions) -> 
         replays=findings.replays,
         problems=findings.problems,
         overflows=findings.overflows,
+        other_strides=pairing.other_strides()[:LISTED] or None,
         coarsest=max((resolution for resolution in resolutions if resolution is not None), default=None),
         largest_fault=max(map(size_of_fault, faults), default=None),
     )

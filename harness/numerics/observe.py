@@ -26,6 +26,7 @@ class Observation:
     values: Values = field(default_factory=dict)
     roles: dict[Key, Role] = field(default_factory=dict)
     traits: dict[Key, str] = field(default_factory=dict)
+    strides: dict[Key, tuple[int, ...]] = field(default_factory=dict)  # Of results, in dimensions where they matter.
     aliases: dict[tuple[int, str, str], bool] = field(default_factory=dict)  # True: merely handed through.
     modes: dict[Key, object] = field(default_factory=dict)  # As each call left them, by the expression that reads one.
     error: BaseException | None = None  # What a call raised. Only `modes` is filled in, then.
@@ -36,6 +37,7 @@ class Observation:
     dtypes: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     random: bool = False
+    draws_from_numpy: bool = False  # Compiled code takes those numbers from torch's generator.
     streams: list[str] = field(default_factory=list)  # Where each call left the random generators.
     scale: float = 0.0  # The largest RMS of a floating input.
     size: int = 0  # In bytes: the inputs, state and results of the largest call.
@@ -67,7 +69,8 @@ class Observation:
         return replace(self, traits={}, aliases={**eager.aliases, **self.aliases})
 
     def digest(self) -> str:
-        total = hashlib.sha256(repr((sorted(self.traits.items()), sorted(self.aliases), self.unobserved)).encode())
+        forms = sorted(self.traits.items()), sorted(self.aliases), self.strides, self.unobserved
+        total = hashlib.sha256(repr(forms).encode())
         for key, value in self.values.items():
             total.update(f"{key}{digest(value) if isinstance(value, torch.Tensor) else repr(value)}".encode())
         return total.hexdigest()

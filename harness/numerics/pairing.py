@@ -118,6 +118,11 @@ class Pairing:
                 faults.append(Output.of_mismatch(*key, "output", Mismatch("traits", traits, self.compiled.traits[key])))
         return faults
 
+    def other_strides(self) -> list[str]:
+        """The paths of the results that have them."""
+        differing = (key for key, own in self.eager.strides.items() if self.compiled.strides.get(key, own) != own)
+        return list(dict.fromkeys(path for _, path in differing))
+
     def aliasing_faults(self, left_out: Collection[Key]) -> list[Output]:
         faults = []
         for call, path, other in sorted(self.eager.aliases.keys() ^ self.compiled.aliases.keys()):

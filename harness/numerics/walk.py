@@ -12,6 +12,7 @@ import keyword
 import logging
 import operator
 import pathlib
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from .uncopied import Uncopied
 
 PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
 PRINTABLE = (torch.dtype, torch.device, torch.layout, torch.memory_format, enum.Enum, range, slice, bytearray)
@@ -209,6 +211,9 @@ def walk(value: Any, path: str, seen: dict[int, object] | None = None, put: Sett
     """Yield a slot for every tensor, plain value and container. With `seen`, shared objects are entered once."""
 
     def visit(value: object, path: str, put: Setter | None, holder: object, above: tuple[int, ...]) -> Iterator[Slot]:
+        if type(value) is Uncopied:
+            yield Slot(path, Opaque(value.__class__.__name__), None, holder)
+            return
         leaf = simple(value := torch_private.unwrapped(value))
         if leaf is not NotImplemented:
             yield Slot(path, leaf, put, holder)
@@ -259,6 +264,18 @@ def gradient_slots(slots: list[Slot]) -> list[Slot]:
         if tensor.requires_grad and tensor.is_leaf and id(tensor) not in found:
             found[id(tensor)] = Slot(f"{slot.path}.grad", tensor.grad, functools.partial(setattr, tensor, "grad"))
     return list(found.values())
+
+
+def optimized_slots(slots: list[Slot]) -> list[Slot]:
+    """A slot for each parameter that only an optimizer leads to, as where its step alone is compiled."""
+    known = {id(slot.value) for slot in tensor_slots(slots)}
+    optimizers = {id(slot.holder): slot for slot in slots if isinstance(slot.holder, torch.optim.Optimizer)}
+    found: list[Slot] = []
+    for slot in optimizers.values():
+        path = re.split(r"\.(?:param_groups|state)\[", slot.path)[0]
+        for number, group in enumerate(slot.holder.param_groups):
+            found += walk(group["params"], f"{path}.param_groups[{number}]['params']")
+    return [slot for slot in tensor_slots(found) if id(slot.value) not in known]
 
 
 def tangent_slots(slots: list[Slot]) -> list[Slot]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..core.jobs import Digests
+from ..core.serial import to_json
 from ..numerics.tensors import digest
 from ..numerics.walk import Label, Opaque, Slot
 from ..subjects.codec import StoredCall
@@ -109,6 +110,8 @@ class RecordedBundle:
             torch.save(self.state_dict, folder / "sd.pt")
         # JSON is YAML too, and this side has no YAML library.
         lines = [
-            f"{key}: {json.dumps(value)}" for key, value in {"format": 1, **self.meta}.items() if value not in ({}, [])
+            f"{key}: {json.dumps(value)}"
+            for key, value in to_json({"format": 1, **self.meta}).items()
+            if value not in ({}, [])
         ]
         (folder / "repro.yaml").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core.evidence import Limitation
 from ..core.failures import Refusal
 from ..core.flags import Settings
 from ..numerics.tensors import Converter
@@ -18,10 +19,11 @@ from .graph import GraphStep, steps_of
 from .recording import CallLog, undisturbed
 from .writer import blank
 
-FROZEN = (
-    "Traced with torch.export, which freezes the path taken through Python code, non-tensor arguments, shapes, "
-    "train or eval mode, and explicit dtypes. Objects are passed and returned as their tensors. A bug in dynamo's "
-    "handling of the original Python code cannot show here."
+FROZEN = Limitation(
+    "python",
+    "The program was traced with torch.export, which freezes the path taken through Python code, non-tensor arguments, "
+    "shapes, train or eval mode, and explicit dtypes. Objects are passed and returned as their tensors. A bug in "
+    "dynamo's handling of the original Python code cannot show here.",
 )
 
 
@@ -134,5 +136,5 @@ class ExportRecording(CallLog):
         )
         saved = {name: tensor for name, (tensor, _) in self.weights.items()}
         return RecordedBundle(
-            code, self.calls, saved, {"settings": self.settings, "notes": [FROZEN]}, set(), self.outputs
+            code, self.calls, saved, {"settings": self.settings, "limitations": [FROZEN]}, set(), self.outputs
         )

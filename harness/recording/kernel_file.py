@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..core.evidence import Stage
+from ..core.evidence import Limitation, Stage
 from ..core.failures import Refusal, describe_error
 from ..core.jobs import ImportKernel
 from ..core.protocol import Context
@@ -40,9 +40,9 @@ def build():
 """
 
 
-def note_on(sizes: dict[int, int]) -> str:
+def limitation_of(sizes: dict[int, int]) -> Limitation:
     changes = ", ".join(f"{old:,} to {new:,}" for old, new in sizes.items())
-    return f"Its shapes are too large to judge here, so these sizes were scaled down: {changes}."
+    return Limitation("size", f"Its shapes are too large to judge here, so these sizes were scaled down: {changes}.")
 
 
 def inputs_of(source: KernelSource, sizes: dict[int, int]) -> object:
@@ -56,7 +56,7 @@ def inputs_of(source: KernelSource, sizes: dict[int, int]) -> object:
         raise Refusal(f"get_inputs() fails with {exception(describe_error(error))}") from error
 
 
-def import_kernel(job: ImportKernel, context: Context) -> list[str]:
+def import_kernel(job: ImportKernel, context: Context) -> list[Limitation]:
     context.enter(Stage.LOAD)
     sys.path.insert(0, str(Path(job.path).parent))
     sys.dont_write_bytecode = True
@@ -68,4 +68,4 @@ def import_kernel(job: ImportKernel, context: Context) -> list[str]:
     torch.save(tuple(Encoder(lambda value: None)(list(inputs))), context.path("input.pt"))
     build = BUILD_BOTH if PythonNames(job.text).defines("ModelNew") else BUILD
     context.path("model.py").write_text(f"{source.with_sizes(sizes).rstrip()}\n{build}", encoding="utf-8")
-    return [note_on(sizes)] if sizes else []
+    return [limitation_of(sizes)] if sizes else []

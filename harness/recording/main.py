@@ -14,10 +14,17 @@ from typing import Any
 
 from ..core.jobs import ScriptSpec
 
-ONE_RANK = {
-    **{"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"},
-    **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"},
-}
+
+def rank_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """As torchrun sets them on one machine."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
+        "GROUP_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 def become_main(script: ScriptSpec, args: list[str]) -> dict[str, object]:
@@ -25,13 +32,12 @@ def become_main(script: ScriptSpec, args: list[str]) -> dict[str, object]:
     module = types.ModuleType("__main__")
     folder = os.path.dirname(script.path)
     vars(module).update(__file__=script.path, __builtins__=builtins)
-    os.chdir(folder)
     sys.modules["__main__"] = module
     sys.argv = [script.path, *args]
     sys.dont_write_bytecode = True
     sys.path.insert(0, folder)
     use_text(script)
-    os.environ.update({**ONE_RANK, **os.environ} if script.one_rank else {})
+    os.environ.update({**rank_variables(0, 1, port=0), **os.environ} if script.one_rank else {})
     return vars(module)
 
 

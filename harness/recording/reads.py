@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..core.files import PACKAGE, STANDARD_LIBRARY, is_installed, stamp
+from ..core.files import PACKAGE, is_installed, is_standard, stamp
 from ..core.jobs import Read
 from ..core.protocol import Context
 from ..core.serial import to_json
@@ -25,10 +25,6 @@ SYSTEM = ("/proc/", "/sys/", "/dev/", f"{PACKAGE}/")
 TORCHS_OWN = ("torch", "functorch", "torchgen", "triton", "sympy", "numpy", __name__.partition(".")[0])
 READ_THROUGH_PYTHON = (*TORCHS_OWN, "yaml", "markupsafe")  # Other native code may open files unseen.
 OUTSIDE = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect", "sqlite3.connect")
-
-
-def is_standard(path: str) -> bool:
-    return path.startswith("<frozen") or (path.startswith(STANDARD_LIBRARY) and "-packages/" not in path)
 
 
 def asker(frame: Any) -> str:
@@ -46,6 +42,7 @@ class ReadLog:
         self.originals = Originals(context)
         self.seen: set[tuple[str, str]] = set()
         self.inside = threading.local()
+        self.is_on = False
         variables = type(os.environ)
         self.patches: list[tuple[Any, str, Any, Any]] = [
             (os, name, getattr(os, name), self.looking(getattr(os, name))) for name in ("stat", "lstat", "access")
@@ -72,17 +69,19 @@ class ReadLog:
         return from_file
 
     def patch(self, on: bool) -> None:
+        self.is_on = on
         for owner, name, real, ours in self.patches:
             setattr(owner, name, ours if on else real)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Dynamo would trace into our functions. Eager has made the same call by then."""
+        was_on = self.is_on
         self.patch(False)
         try:
             yield
         finally:
-            self.patch(True)
+            self.patch(was_on)
 
     def note(self, kind: Any, name: str) -> None:
         if (kind, name) not in self.seen:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.evidence import Limitation
 from ..core.failures import Refusal
 from ..core.flags import HAND_WRITTEN, Settings
 from ..core.jobs import Digests
 from ..core.python_names import PythonNames
-from ..core.script_words import CALLS_LEFT_OUT
 from ..numerics.observe import fingerprint, kind_of_call
 from ..numerics.tensors import Converter, bitwise_equal, digest
 from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
@@ -54,7 +54,7 @@ class CallLog:
     def __init__(self) -> None:
         self.calls: list[StoredCall] = []
         self.outputs: Digests = []
-        self.notes: list[str] = []
+        self.limitations: list[Limitation] = []
         self.used_gpu = self.differentiable = False
 
     def open_call(self, args: object, kwargs: dict[str, object]) -> StoredCall:
@@ -179,9 +179,8 @@ class Recording(CallLog):
         room = 1 if kind in self.kinds else ROOM_FOR_NEW_KINDS
         self.kinds.add(kind)
         if len(self.calls) >= room * MOST_CALLS or self.bytes > room * MOST_BYTES:
-            first = f"{CALLS_LEFT_OUT} {len(self.calls)} calls were kept, and later ones with a new kind of tensor."
-            first += " Calls are numbered as they were kept."
-            self.notes = self.notes or [first]
+            kept = f"Only the first {len(self.calls)} calls were recorded, and later ones with a new kind of tensor."
+            self.limitations = self.limitations or [Limitation("calls", f"{kept} Calls are numbered as recorded.")]
             return None
         call = self.open_call(args, kwargs)
         had = set(self.writer.roots)
@@ -257,6 +256,7 @@ class Recording(CallLog):
         saved.update({key: copy(t) for key, t in own.items() if isinstance(t, torch.Tensor) and id(t) not in snapshots})
         children = [m for m in model.modules() if m is not model or result == self.entry] if model is not None else []
         modes = {module.training for module in children} or {False}
-        meta = {"train": modes.pop() if len(modes) == 1 else None, "settings": self.settings, "notes": self.notes}
+        meta = {"train": modes.pop() if len(modes) == 1 else None, "settings": self.settings}
+        meta["limitations"] = self.limitations
         code = self.writer.source.render(title, result)
         return RecordedBundle(code, self.calls, saved, meta, self.writer.source.packages, self.outputs)

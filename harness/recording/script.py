@@ -185,6 +185,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     tree = syntax.parse(script.text, script.path)
     rewrite.number_lambdas(tree)
     args = script.args if context.gpu else without_gpu.on_cpu(script.args)
+    os.chdir(os.path.dirname(script.path))
     namespace = main.become_main(script, args)
     catalog = Catalog(tree, namespace)
     recorder = Recorder(catalog, context)
@@ -234,7 +235,7 @@ def write_repro(context: Context, recorder: Recorder, key: object, number: int, 
         return RecordedRepro(problem=recorder.problems[key])
     try:
         bundle = recording.bundle("Recorded from a script by repromatrix.")
-        bundle.meta["notes"] = [*notes, *bundle.meta["notes"]]
+        bundle.meta["notes"] = notes
         if recorder.catalog.placement.wants_cuda or recording.used_gpu:
             bundle.meta["reported_on"] = {"device": "cuda"}
         bundle.write(context.path(str(number)))

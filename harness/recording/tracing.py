@@ -21,12 +21,13 @@ from ..core.failures import Refusal
 from ..core.jobs import Step, TraceCall, TracedCall, TracedValue
 from ..core.protocol import Context
 from ..numerics.observe import root
-from ..numerics.tensors import Converter, dtype_name, is_plain, tensors_in
-from ..numerics.walk import argument_slots, tensor_slots, walk
+from ..numerics.tensors import Converter, is_plain, tensors_in
+from ..numerics.walk import Slot, argument_slots, tensor_slots, walk
 from ..subjects import settings
 from ..subjects.program import Program
 from ..subjects.run import Run
 from .catalog import Catalog
+from .global_settings import autocast_dtype
 from .graph import spell
 from .source import Source
 
@@ -53,8 +54,10 @@ def argument(value: Any, names: dict[int, str], subscript: bool = False) -> str:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, filename: str, labels: dict[int, str]) -> None:
+    def __init__(self, filename: str, labels: dict[int, str], keeps_state_apart: bool = True) -> None:
         super().__init__()
+        self.keeps_state_apart = keeps_state_apart  # Otherwise parameters become inputs.
+        self.autocast: str | None = None  # Under which any step ran.
         self.filename = filename
         self.labels = labels  # The state's tensors, by id.
         self.library = Source(Catalog(ast.Module([], []), {}))
@@ -63,7 +66,6 @@ class Tracer(TorchFunctionMode):
         self.values: dict[str, torch.Tensor] = {}
         self.described: dict[str, TracedValue] = {}
         self.steps: list[Step] = []
-        self.by_path: dict[str, str] = {}  # The names of the call's results, inputs and state.
         self.given = Converter("cpu", copy=True)
         self.bytes = 0
 
@@ -116,8 +118,9 @@ class Tracer(TorchFunctionMode):
         return (frame.f_lineno, linecache.getline(self.filename, frame.f_lineno).strip()) if frame else (None, "")
 
     def name_given(self, tensor: torch.Tensor) -> None:
-        name = self.name(tensor, self.labels.get(id(tensor), "x"), self.given)
-        if isinstance(tensor, torch.nn.Parameter):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        name = self.name(tensor, self.labels.get(id(tensor), "weight" if is_parameter else "x"), self.given)
+        if is_parameter and self.keeps_state_apart:
             self.described[name] = replace(self.described[name], kind="parameter")
         elif id(tensor) in self.labels:
             self.described[name] = replace(self.described[name], kind="buffer")
@@ -137,6 +140,13 @@ class Tracer(TorchFunctionMode):
         statement = f"{left} = {expression}" if any(are_new) else expression
         defines = [name for name in targets if name != "_"]
         self.steps.append(Step(operator, statement, defines, uses, mutated, *self.place()))
+        self.autocast = self.autocast or autocast_dtype()
+
+    def traced_call(self, reached: list[Slot], calls: int, grad: str) -> TracedCall:
+        """`reached` are the call's results, inputs and state."""
+        names = {slot.path: self.names[id(slot.value)] for slot in reached if id(slot.value) in self.names}
+        outputs = [name for path, name in names.items() if root(path) == "out"]
+        return TracedCall(self.steps, outputs, self.described, calls, grad, self.autocast, names)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
@@ -162,6 +172,7 @@ def trace_call(job: TraceCall, context: Context) -> TracedCall:
     program = Program(job.program)
     instance = program.instantiate()
     tracers: list[Tracer] = []
+    reached: list[list[Slot]] = []
 
     def traced(*args: object, **kwargs: object) -> object:
         state = tensor_slots(instance.state())
@@ -169,8 +180,7 @@ def trace_call(job: TraceCall, context: Context) -> TracedCall:
         tracer = Tracer(str(program.folder / "model.py"), labels)
         with tracer:
             result = instance.entry(*args, **kwargs)
-        slots = tensor_slots([*walk(result, "out"), *argument_slots(args, kwargs), *state])
-        tracer.by_path = {slot.path: tracer.names[id(slot.value)] for slot in slots if id(slot.value) in tracer.names}
+        reached.append(tensor_slots([*walk(result, "out"), *argument_slots(args, kwargs), *state]))
         tracers.append(tracer)
         return result
 
@@ -180,14 +190,4 @@ def trace_call(job: TraceCall, context: Context) -> TracedCall:
     tracer = tracers[chosen]
     alike = [other.values for other in tracers if other.steps == tracer.steps]
     torch.save(alike, context.path("values.pt"))
-    call = program.calls[chosen]
-    autocast = program.autocast(call)
-    return TracedCall(
-        steps=tracer.steps,
-        outputs=[name for path, name in tracer.by_path.items() if root(path) == "out"],
-        values=tracer.described,
-        calls=len(alike),
-        grad=program.grad_mode(call),
-        autocast=dtype_name(autocast) if autocast else None,
-        names=tracer.by_path,
-    )
+    return tracer.traced_call(reached[chosen], len(alike), program.grad_mode(program.calls[chosen]))

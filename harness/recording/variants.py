@@ -54,6 +54,7 @@ def from_trace(traced: TracedTensors, numbers: list[int], folder: Path, reshape:
 
 def from_bundle(job: WriteVariant, folder: Path, reshape: Reshaper) -> None:
     """The same tensors for edited source. The weights of layers that are gone are dropped."""
+    assert job.program
     original = Path(job.program.folder)
     calls = calls_of(load_tensor_file(original / "input.pt"))
     torch.save({"__calls__": [reshape(calls[number]) for number in job.calls]}, folder / "input.pt")

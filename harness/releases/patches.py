@@ -43,6 +43,10 @@ class CellPair:
     def doubt_about_fix(self) -> str | None:
         if self.patched.evidence.partly_eager and not self.without.evidence.partly_eager:
             return "It passes with the patch, but part of the program then runs in eager."
+        if self.patched.evidence.layers_in_eager > self.without.evidence.layers_in_eager:
+            return "It passes with the patch, but more of the program then runs in eager."
+        if unvaried := [one.text for one in self.patched.limitations if one.kind == "variants"]:
+            return sentences("The given input passes with the patch, but --vary gave no answer", *unvaried)
         if self.changes_eager:
             return "It passes with the patch, but the patch also changes eager's result, which is the reference."
         return None
@@ -64,11 +68,9 @@ def effect_of_patch(pairs: list[CellPair], is_named: bool) -> tuple[Status, str,
     if doubt := next(filter(None, (pair.doubt for pair in pairs)), None):
         return "could not tell", doubt, errors.INCOMPLETE
     if failing:
-        return (
-            "fixed",
-            sentences("It passes with the patch, and fails as follows without it", failing[0].without.reason),
-            0,
-        )
+        limitations = [limitation.text for limitation in failing[0].patched.limitations]
+        reason = sentences("It passes with the patch, and fails as follows without it", failing[0].without.reason)
+        return "fixed", sentences(reason, *(text for text in limitations if text not in reason)), 0
     return effect_without_failure(pairs, is_named)
 
 

@@ -7,14 +7,6 @@ from ..core.verdict import CLEAN, COMPARED
 from ..core.words import count, listing, release_listing, share
 from ..results.record import Record, Subject
 
-INTERPRETED = (
-    f"On {INTERPRETER}, inductor's Triton kernels ran in Triton's interpreter, against eager on the CPU. That shows "
-    "the logic of the generated code. It does not show a GPU's rounding, races, matmul templates or cuBLAS."
-)
-INTERPRETED_KERNEL = (
-    "The candidate's kernels ran in Triton's interpreter, against the reference on the CPU. That shows their logic. "
-    "It does not show a GPU's rounding or races."
-)
 SEEN = {"output": "results", "gradient": "gradients", "input": "changes to inputs", "state": "changes to state"}
 
 
@@ -23,15 +15,9 @@ def device_notes(records: Sequence[Record]) -> list[str]:
     ran = [record for record in records if record.verdict in COMPARED]
     untested = [UNSUPPORTED[record.device][0] for record in ran if record.device in UNSUPPORTED]
     untested += ["Jetson" for r in ran if r.device == "cuda" and is_jetson(r.machine["gpu"] or "")]
-    notes = (
-        [f"repromatrix has never been tested on {listing(untested)}, so treat its verdicts there with care."]
-        if untested
-        else []
-    )
-    interpreted = [
-        INTERPRETED_KERNEL if one.evidence.rewrite else INTERPRETED for one in ran if one.device == INTERPRETER
-    ]
-    return notes + interpreted[:1]
+    if not untested:
+        return []
+    return [f"repromatrix has never been tested on {listing(untested)}, so treat its verdicts there with care."]
 
 
 def patch_notes(records: Sequence[Record]) -> list[str]:

@@ -1,14 +1,16 @@
 """The sentence that a report opens with."""
 
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
-from ..core import reasons, script_words
+from ..core import reasons
+from ..core.evidence import LimitationKind
 from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE
 from ..core.words import count, listing, release_listing, sentences
 from ..results.record import Record, Subject
 
-NOT_WORTH_FILING = "This is not worth filing."
+NAMED_LIMITATIONS = 3
 
 
 def scope(failing: list[Record], ran: list[Record]) -> str:
@@ -57,43 +59,36 @@ def as_close_as_eager(records: list[Record]) -> bool:
     return all(differences and is_as_accurate_as_eager(differences) for differences in figures)
 
 
-def no_failure(ran: list[Record]) -> str:
+def extent(ran: list[Record]) -> str:
+    """What was run, as the end of a sentence."""
+    calls = {record.evidence.compared_calls for record in ran}
+    varied = [record.evidence.variants for record in ran if record.evidence.variants]
+    if tried := min((variants.tried for variants in varied), default=0):
+        return f"for the given input and {count(tried, 'variant')} of it"
+    if len(calls) == 1 and (number := calls.pop()) > 1:
+        return f"in {number:,} calls, for these shapes and dtypes"
+    return "for these shapes and dtypes"
+
+
+def agreement(ran: list[Record], sides: str) -> str:
     verdicts = {record.verdict for record in ran}
     if "rounding" in verdicts:
         is_close = as_close_as_eager([record for record in ran if record.verdict == "rounding"])
-        accuracy = ", and is about as close to float64 as eager is" if is_close else ""
-        return f"The compiled program differs from eager only by rounding{accuracy}."
-    if any(record.evidence.comparison and record.evidence.comparison.unobserved for record in ran):
-        return "There is no difference in what could be compared, but that was not everything."
-    if "unstable" in verdicts:
-        return "The compiled program differs from eager only where the result is undefined."
-    return "The compiled results are bitwise equal to eager's."
+        accuracy = ", and are about equally close to float64" if is_close else ""
+        return f"{sides} agree within rounding {extent(ran)}{accuracy}."
+    if any(
+        record.verdict == "unstable" and record.evidence.comparison.differing_outputs
+        for record in ran
+        if record.evidence.comparison
+    ):
+        return f"{sides} differ only where the result is undefined, {extent(ran)}."
+    return f"{sides} agree bit for bit {extent(ran)}."
 
 
-def is_thorough(record: Record) -> bool:
-    evidence = record.evidence
-    comparison = evidence.comparison
-    if evidence.partly_eager:
-        return False
-    if comparison is None:
-        return True
-    script = evidence.script if evidence.is_of_script else None
-    has_untested_generator = script and script.fallback_random and not script.tested_generator
-    has_weaker_check = comparison.differing_outputs and (comparison.problems.replays or comparison.problems.reference)
-    return not (has_untested_generator or has_weaker_check or comparison.unobserved)
-
-
-def not_seen(subject: Subject, records: Sequence[Record]) -> list[str]:
-    """Where a run was cut short, its passes claim only what it saw."""
-    runs = [run for record in records if (run := record.evidence.script) and run.verdict != "skipped"]
-    found = [limit for run in runs for limit in script_words.not_seen(run)][:1]
-    if not runs and any(note.startswith(script_words.CALLS_LEFT_OUT) for note in subject.meta.notes):
-        found.append("Only some of the script's calls were recorded and compared.")
-    if not runs and any(note.startswith(script_words.BUNDLE_DIFFERS) for note in subject.meta.notes):
-        found.append(
-            "Only a recording of the script was compared, and in eager that gives other results than the script."
-        )
-    return found
+def limitations_in(records: Sequence[Record]) -> list[str]:
+    """One of each kind, in the words of the newest release that has it."""
+    by_kind = {one.kind: one.text for record in records for one in reversed(record.limitations)}
+    return [by_kind[kind] for kind in get_args(LimitationKind) if kind in by_kind]
 
 
 def nothing_decided(records: Sequence[Record]) -> list[str]:
@@ -103,13 +98,16 @@ def nothing_decided(records: Sequence[Record]) -> list[str]:
     return [f"Nothing was compared (the verdict is {first.verdict}).", first.reason]
 
 
-def passes(subject: Subject, ran: list[Record], is_whole: bool) -> list[str]:
-    """`is_whole` says that every cell answered, on the device of the report."""
-    if limits := not_seen(subject, ran):
-        return [limits[0], "Nothing is wrong in what was compared.", no_failure(ran)]
-    is_patched = any("patch" in record.environment for record in ran)
-    is_settled = is_whole and not subject.is_part and not is_patched and all(map(is_thorough, ran))
-    return [no_failure(ran), NOT_WORTH_FILING] if is_settled else [no_failure(ran)]
+def passes(ran: list[Record]) -> list[str]:
+    """What was not compared goes first, so that nobody reads the pass as one of the whole program."""
+    is_rewrite = all(record.evidence.rewrite for record in ran)
+    sides = "the candidate and the reference" if is_rewrite else "compiled and eager"
+    limitations = limitations_in(ran)
+    if not limitations:
+        return [agreement(ran, sides)]
+    unnamed = len(limitations) - NAMED_LIMITATIONS
+    more = [f"The report lists {count(unnamed, 'more limitation')}."] if unnamed > 0 else []
+    return [*limitations[:NAMED_LIMITATIONS], *more, f"In what was compared, {agreement(ran, sides)}"]
 
 
 def missing_device(subject: Subject, records: Sequence[Record]) -> str | None:
@@ -133,7 +131,7 @@ def conclude(subject: Subject, records: Sequence[Record]) -> str:
     text = conclusion_of(subject, records)
     if not all(record.evidence.rewrite for record in records):
         return text
-    return reasons.of_rewrite(text.removesuffix(NOT_WORTH_FILING).strip())
+    return reasons.of_rewrite(text)
 
 
 def conclusion_of(subject: Subject, records: Sequence[Record]) -> str:
@@ -147,4 +145,4 @@ def conclusion_of(subject: Subject, records: Sequence[Record]) -> str:
     gaps = f"{count(len(unanswered), 'combination')} gave no answer ({verdicts})." if unanswered else None
     if any(record.verdict in FAILING for record in ran):
         return sentences(*failures(records, ran), elsewhere, gaps)
-    return sentences(elsewhere, *passes(subject, ran, is_whole=not missing and not unanswered), gaps)
+    return sentences(elsewhere, *passes(ran), gaps)

@@ -17,7 +17,7 @@ from ..results.record import Record, Subject
 from ..results.store import FINDINGS, Store
 from . import evidence, templates
 from .advice import device_notes, patch_notes, what_to_try, what_was_checked
-from .conclusion import conclude
+from .conclusion import conclude, limitations_in
 from .grid import build_grid, machine_labels, machine_name
 from .opening import opening_of
 from .variants import conditions_of
@@ -25,6 +25,7 @@ from .variants import conditions_of
 T = TypeVar("T")
 BODY_LIMIT = 65_536
 OWN_WORDS = 2_500  # Left free for the reporter.
+PATCH_FILE = "PATCH.diff"  # The reader has it under a name of their own, and knows it by its SHA-256.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def repeated(option: str, values: Iterable[str]) -> list[str]:
 def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> str:
     ran = [record for record in records if record.verdict in COMPARED] or records
     command = ["repromatrix", "run", f"./{subject.argument}" if subject.argument.startswith("-") else subject.argument]
+    if any("patch" in record.environment for record in ran):
+        command += ["--patch", PATCH_FILE]
     for axis in ("torch", "device", "dtype"):
         command += repeated(f"--{axis}", list(dict.fromkeys(getattr(record, axis) for record in ran))[:most])
     flag_sets = list({record.flags: record.flag_set for record in ran}.items())[:most]
@@ -71,6 +74,7 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     if subject.script and subject.meta.args:
         command.append(f"--args={subject.meta.args}")
     if subject.script:
+        command += ["--nproc", str(subject.script.ranks)] if subject.script.ranks else []
         command += repeated("--with", subject.script.requirements)
         command += repeated("--env", subject.script.variables)
     return shlex.join(command)[:4000]
@@ -148,6 +152,8 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
     has_script = findings["script"] and findings["script"]["script"]
     versions = next(filter(None, map(store.versions, chosen)), None)
     script = store.script(subject)
+    conclusion = conclude(subject, records)
+    limitations = [text for text in limitations_in(records) if text not in conclusion]
     failure = shown_failure(chosen, records, script)
     opening = failure and opening_of(failure, records, script, findings["explain"], findings["bisect"])
     return {
@@ -158,12 +164,12 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "title": opening.title if opening else subject.meta.title or subject.name,
         "known": failure and known_bug(subject, failure, records, script),
         "patches": patch_notes(records),
-        "conclusion": conclude(subject, records),
+        "conclusion": conclusion,
         "reported": reported(subject, records),
         "failing": any(record.verdict in FAILING for record in records),
         "checked": what_was_checked(records),
         "to_try": what_to_try(subject, records),
-        "notes": trim.some([*device_notes(records), *subject.meta.notes], allowance.lines, "note"),
+        "notes": trim.some([*limitations, *device_notes(records), *subject.meta.notes], allowance.lines, "note"),
         "grid": grid,
         "flag_sets": trim.some(
             [(name, spell(settings)) for name, settings in flag_sets.items() if settings],

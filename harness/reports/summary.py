@@ -11,7 +11,7 @@ from ..results.expectations import is_surprise
 from ..results.record import Record, Subject
 from . import evidence, markdown, templates
 from .advice import patch_notes
-from .conclusion import missing_device, not_seen
+from .conclusion import limitations_in, missing_device
 from .grid import by_release, keep_worst, machine_name, worst
 from .markdown import Markdown
 from .title import symptom
@@ -59,7 +59,7 @@ def remark(subject: Subject, records: Sequence[Record]) -> str:
         variants = failing[-1].evidence.variants
         condition = f" with {variants.shown}" if variants and variants.shown else ""
         return sentences(f"It {symptom(failing[-1])}{condition}", "That is flaky" if is_flaky else None)
-    return sentences(*not_seen(subject, [record for record in records if record.verdict in CLEAN]))
+    return sentences(*limitations_in([record for record in records if record.verdict in CLEAN])[:1])
 
 
 def missing_devices(results: Results) -> list[str]:

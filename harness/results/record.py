@@ -9,7 +9,7 @@ from ..config.bundle import Bundle
 from ..config.names import DTYPES
 from ..config.schema import ReproFile
 from ..core.devices import stands_for
-from ..core.evidence import Evidence
+from ..core.evidence import Evidence, Limitation
 from ..core.failure_key import FailureKey
 from ..core.flags import Settings, is_hand_written
 from ..core.serial import Json, to_json
@@ -46,6 +46,7 @@ class Record:
     seconds: float = 0.0
     resolution: float | None = None
     severity: Severity | None = None
+    limitations: list[Limitation] = field(default_factory=list)
     cached: bool = field(default=False, compare=False)
 
     @property
@@ -80,7 +81,7 @@ class Record:
 
     def to_json(self) -> Json:
         fields = {name: value for name, value in vars(self).items() if name != "cached"}
-        return {"format": FORMAT, "id": self.id, **fields, "evidence": to_json(self.evidence)}
+        return {"format": FORMAT, "id": self.id, **to_json(fields)}
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class ScriptOptions:
 
     requirements: list[str]
     variables: list[str]  # Their names only.
+    ranks: int | None = None
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,8 @@ class Subject:
     def of(cls, bundle: Bundle) -> "Subject":
         bundle = bundle.origin or bundle
         files = [name for name in ("input.pt", "sd.pt") if (bundle.folder / name).exists()]
-        script = (
-            ScriptOptions(list(bundle.script.requirements), list(bundle.script.variables)) if bundle.script else None
-        )
+        given = bundle.script
+        script = ScriptOptions(list(given.requirements), list(given.variables), bundle.ranks) if given else None
         files = [] if bundle.is_script_only else files
         meta = bundle.meta.model_copy(update={"args": public_arguments(bundle)}) if bundle.meta.args else bundle.meta
         argument = public_argument(bundle.argument)

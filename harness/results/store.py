@@ -12,6 +12,7 @@ Every file is written beside its place and renamed, so readers, and other runs, 
 import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -19,7 +20,9 @@ from ..config import names
 from ..config.schema import ReproFile
 from ..core.devices import DEVICES
 from ..core.files import write_atomically
+from ..core.judge.limitations import limitations_of
 from ..core.serial import Json, from_json
+from ..core.verdict import COMPARED
 from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from ..privacy.paths import scrub, scrub_values
@@ -56,6 +59,8 @@ def read_record(path: Path) -> Record | None:
         return None
     try:
         record = from_json(Record, stored)
+        if "limitations" not in stored and record.verdict in COMPARED:
+            record = replace(record, limitations=limitations_of(record.evidence))
         for name in (record.repro, record.env, record.flags, record.machine["id"]):
             names.label(name)
         parse_version(record.torch)

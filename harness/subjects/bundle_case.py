@@ -18,9 +18,9 @@ from ..numerics.precision import Precision, working_precision
 from ..numerics.tensors import FLOATS, convert_in_place
 from ..numerics.walk import MODEL_MODULE, argument_slots, tensor_slots
 from ..torch_private import DispatchMode
+from ..torch_private.control_flow import plain_control_flow
 from .case import Case, steps_seen_by
 from .codec import StoredCall, without_random_state
-from .control_flow import plain_control_flow
 from .program import Instance, Program, convert_instance, without_compilation
 from .run import Run
 from .sampler import Move, Sampler
@@ -163,7 +163,7 @@ class BundleCase(Case):
         program = self.program.in_float64() if wide else self.program
         run = Run(program, self.instance(), mode=mode, wanted=wanted, follows=follows, step_of=steps_seen_by(mode))
         width = self.widened(run.instance) if wide else contextlib.nullcontext()
-        with width, plain_control_flow(run.instance.namespace):
+        with width, plain_control_flow():
             return run.observe()
 
     @contextlib.contextmanager

@@ -70,6 +70,8 @@ class Observer:
                 layout = "" if value.layout == torch.strided else f", {value.layout}"
                 self.seen.traits[key] = f"on {value.device.type}{layout}, requires_grad={value.requires_grad}"
                 self.seen.differentiable += [key] if value.requires_grad else []
+                if is_plain(value) and value.numel():
+                    self.seen.strides[key] = tuple(step for step, size in zip(value.stride(), value.shape) if size > 1)
             if self.step_of and (step := self.step_of(value)):
                 self.seen.steps[key] = step
             value = dense(value).clone() if copy else dense(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -39,6 +40,16 @@ def random_state(device: str) -> str:
     """Where the generators stand. Each GPU has one of its own."""
     of_device = torch.cuda.get_rng_state_all() if device == "cuda" else [generator_state(device)]
     return "".join(digest(state) for state in (torch.get_rng_state(), *of_device) if state is not None)
+
+
+def numpy_state() -> object:
+    """Where NumPy's global generator stands."""
+    state = getattr(sys.modules.get("numpy.random"), "get_state", lambda: None)()
+    return (state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else None
+
+
+class generator(list[object]):
+    """What a generator has yielded. It has that type's name, so that another kind of iterator differs from it."""
 
 
 def grad_context(mode: str) -> torch.inference_mode | torch.set_grad_enabled:
@@ -179,6 +190,7 @@ class Run(Observer):
         device = self.instance.device
         autocast = self.program.autocast(call)
         drawn = random_state(device)
+        of_numpy = numpy_state()
         with contextlib.ExitStack() as stack:
             stack.enter_context(grad_context(self.program.grad_mode(call)))
             if autocast:
@@ -191,11 +203,12 @@ class Run(Observer):
                 stack.enter_context(self.mode)
             out = (self.instance.entry if self.function is None else self.function)(*args, **kwargs)
             if isinstance(out, types.GeneratorType):
-                out = list(out)
+                out = generator(out)
             self.keep_modes(number, read_modes())
         synchronize(device)
         self.seen.streams.append(random_state(device))
-        self.seen.random |= self.seen.streams[-1] != drawn
+        self.seen.draws_from_numpy |= of_numpy is not None and numpy_state() != of_numpy
+        self.seen.random |= self.seen.streams[-1] != drawn or self.seen.draws_from_numpy
         return list(walk(out, "out"))
 
     def backward(self, results: list[Slot], of_sum: bool) -> None:

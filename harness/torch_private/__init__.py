@@ -302,6 +302,17 @@ def dynamo() -> Any:
     return importlib.import_module("torch._dynamo")
 
 
+def plain_call(function: Callable[..., Any], *args: object) -> Any:
+    return function(*args)
+
+
+@functools.cache
+def untraced_call() -> Callable[..., Any]:
+    """As `plain_call`, with dynamo switched off for all that it calls."""
+    untraced: Callable[..., Any] = dynamo().disable(plain_call)
+    return untraced
+
+
 def optional(module: str, name: str) -> Any:
     """A class or function that only some releases have."""
     try:
@@ -365,17 +376,6 @@ def lookup_backend(name: str) -> Any:
 
 def kernels_generated() -> int:
     return int(importlib.import_module("torch._inductor.metrics").generated_kernel_count)
-
-
-def control_flow_owners(name: str) -> list[object]:
-    """The loaded modules through which users reach `cond` or `while_loop`."""
-    homes = (
-        "torch",
-        "torch._higher_order_ops",
-        f"torch._higher_order_ops.{name}",
-        "functorch.experimental.control_flow",
-    )
-    return [module for home in homes if (module := sys.modules.get(home)) and hasattr(module, name)]
 
 
 def clear_counters() -> None:

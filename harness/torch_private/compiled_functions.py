@@ -96,13 +96,20 @@ def graphs_compiled() -> int:
     return int(dynamo().utils.counters.get("stats", {}).get("unique_graphs", 0))
 
 
+seen_from_start = weakref.WeakSet[types.FunctionType]()
+
+
 class CompiledFunction:
-    def __init__(self, function: types.FunctionType) -> None:
+    def __init__(self, function: types.FunctionType, is_new: bool) -> None:
         self.context = context_of(function)
         self.first_frame = vars(function)[ORIGINAL]
         self.compiled = types.FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
         self.eager = unwrapped(function)
         self.made_graph = False  # In a call that was seen.
+        # Only the graphs that dynamo makes from now on report their runs.
+        self.has_unseen_graphs = not is_new and function not in seen_from_start and self.has_graph()
+        if not self.has_unseen_graphs:
+            seen_from_start.add(function)
 
     def entries(self) -> list[list[Any]]:
         """Dynamo's, for each frame in which it may begin."""
@@ -159,21 +166,22 @@ def diverted_to(divert: Callable[[CompiledFunction, object, dict[str, object]], 
     context = dynamo().eval_frame._TorchDynamoContext
     make = context.__call__
     diverted = weakref.WeakSet[types.FunctionType]()
-    inner = [c for c in make.__code__.co_consts if getattr(c, "co_name", None) in ("compile_wrapper", "_fn")]
+    constants = getattr(make, "intercepts", make).__code__.co_consts
+    inner = [code for code in constants if getattr(code, "co_name", None) in ("compile_wrapper", "_fn")]
     if len(inner) != 1:
         raise RuntimeError(f"repromatrix does not know how torch {torch.__version__} wraps a compiled function")
     never_trace(divert.__code__)
 
-    def adopt(function: Any) -> None:
+    def adopt(function: Any, is_new: bool = False) -> None:
         if getattr(function, "__code__", None) is inner[0] and compiles(context_of(function)):
-            function.__kwdefaults__ = {"_divert": divert, "_function": CompiledFunction(function)}
+            function.__kwdefaults__ = {"_divert": divert, "_function": CompiledFunction(function, is_new)}
             function.__code__ = diverting_code(inner[0])
             diverted.add(function)
 
     def make_diverted(self: object, target: object) -> object:
         made = make(self, target)
         if is_compiling_for_user():
-            adopt(made)
+            adopt(made, is_new=True)
         return made
 
     try:

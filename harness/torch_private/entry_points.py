@@ -4,53 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
-import tempfile
+import sys
 import types
 import weakref
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from . import unwrapped
+from .compiled_functions import compiles
+from .compiled_object import CallWatcher, CompiledObject, callable_like
+from .export_points import Exports
 from .interceptor import Function, Interceptor, Kind
 
-
-@dataclass
-class CompiledObject:
-    """One compiled object."""
-
-    eager: Any  # What it should equal. None where that is not known.
-    name: str
-    by_dynamo: bool = False  # Whose counters then have to show that anything was compiled.
-    is_graph: bool = False  # It may return a list for a tuple, and the other way round.
-    boxed: bool = False  # It takes one list of arguments, and empties it.
-    hides_state: bool = False  # It has its own copy of the parameters and buffers.
-    has_autograd: bool = True
-    returns_pullback: bool = False  # Its second result is a function, which is judged when it is called.
-    context: object = None  # Dynamo's, which says how it was compiled.
-
-    def arguments(self, args: Any) -> Any:
-        return tuple(args[0]) if self.boxed else args
-
-    def results(self, out: Any) -> object:
-        if self.returns_pullback:
-            return [out[0], *out[2:]]
-        return list(out) if self.is_graph and isinstance(out, tuple) else out
-
-
-class CallWatcher(Protocol):
-    @property
-    def compiles(self) -> bool: ...
-    @property
-    def judges_transforms(self) -> bool: ...
-    def judges_transform_here(self) -> bool: ...
-    def is_idle(self) -> bool: ...
-    def arguments(self, given: dict[str, Any]) -> dict[str, Any]: ...
-    def count_compiled(self) -> None: ...
-    def build(self, subject: CompiledObject, inputs: Any, make: Function) -> object: ...
-    def wrap(self, subject: CompiledObject, compiled: Function) -> Function: ...
+OURS = f"{__name__.partition('.')[0]}."
 
 
 def name_of(target: Any) -> str:
@@ -67,18 +34,18 @@ def pull_back(vjp: Function, primals: Any, options: dict[str, object], *cotangen
 class EntryPoints:
     def __init__(self, watcher: CallWatcher) -> None:
         self.watcher = watcher
-        self.built: dict[str, Any] = {}  # The eager module of each file that AOTInductor wrote.
+        self.exports = Exports(watcher)
         self.inside: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
 
     def interceptor(self) -> Interceptor:
         handlers: dict[Kind, Function] = {
             "compile": self.compile,
             "optimize": self.optimize,
+            "apply": self.apply,
             "trace": self.trace,
             "compile_graph": self.compile_graph,
             "compile_boxed_graph": functools.partial(self.compile_graph, boxed=True),
-            "compile_ahead": self.compile_ahead,
-            "load": self.load,
+            **self.exports.handlers(),
         }
         if self.watcher.judges_transforms:
             handlers.update({"transform": self.transform, "jvp": self.jvp, "vjp": self.vjp})
@@ -109,7 +76,13 @@ class EntryPoints:
 
     def optimize(self, real: Function, *args: object, **kwargs: object) -> object:
         self.watcher.arguments({"by": real.__name__})
-        return functools.partial(self.watched, make=real(*args, **kwargs))
+        return real(*args, **kwargs)
+
+    def apply(self, real: Function, context: object, model: object) -> object:
+        """What `optimize` returns is applied to a function. Lightning does so with that of a compiled module."""
+        if not compiles(context) or sys._getframe(2).f_globals.get("__name__", "").startswith(OURS):
+            return real(context, model)
+        return self.watched(model, functools.partial(real, context))
 
     def trace(self, real: Function, model: object, *args: object, **kwargs: object) -> object:
         self.watcher.arguments({"by": real.__name__})
@@ -146,52 +119,7 @@ class EntryPoints:
         subject = CompiledObject(graph, real.__name__, is_graph=True, boxed=boxed, has_autograd=not boxed)
         if isinstance(graph, torch.fx.GraphModule):  # Inductor's passes rewrite the graph in place.
             subject.eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-        compiled = self.watcher.build(
+        compiled: Any = self.watcher.build(
             subject, inputs, lambda: real(*args, **kwargs) if self.watcher.compiles else graph
         )
-        return self.callable_like(compiled, subject)
-
-    def compile_ahead(self, real: Function, *args: object, **kwargs: object) -> object:
-        program = [*args, *kwargs.values()][0]
-        eager = copy.deepcopy(program.module() if isinstance(program, torch.export.ExportedProgram) else program)
-        if self.watcher.compiles:
-            path = self.watcher.build(CompiledObject(eager, real.__name__), None, lambda: real(*args, **kwargs))
-        else:  # An empty file stands for the package.
-            path = kwargs.get("package_path") or tempfile.mkstemp(".pt2")[1]
-        self.watcher.count_compiled()
-        if isinstance(path, (str, os.PathLike)):
-            self.built[os.path.realpath(path)] = eager
-        return path
-
-    def load(self, real: Function, path: Any, *args: object, **kwargs: object) -> object:
-        eager = self.built.get(os.path.realpath(path)) if isinstance(path, (str, os.PathLike)) else None
-        subject = CompiledObject(
-            copy.deepcopy(eager), "the AOTInductor model", is_graph=True, hides_state=True, has_autograd=False
-        )
-        loaded = real(path, *args, **kwargs) if self.watcher.compiles or eager is None else eager
-        if load_constants := getattr(loaded, "load_constants", None):
-
-            def with_other_constants(*args: object, **kwargs: object) -> object:
-                subject.eager = None
-                return load_constants(*args, **kwargs)
-
-            loaded.load_constants = with_other_constants
-        return self.callable_like(loaded, subject)
-
-    def callable_like(self, compiled: Any, subject: CompiledObject) -> object:
-        """Watched, and with all of its attributes."""
-        call = self.watcher.wrap(subject, compiled)
-
-        class WatchedArtifact:
-            _boxed_call = subject.boxed
-
-            def __deepcopy__(self, memo: object) -> WatchedArtifact:
-                return self
-
-            def __call__(self, *args: Any, **kwargs: Any) -> object:
-                return call(*args, **kwargs)
-
-            def __getattr__(self, name: str) -> object:
-                return getattr(compiled, name)
-
-        return WatchedArtifact()
+        return callable_like(compiled, self.watcher.wrap(subject, compiled), subject.boxed)

@@ -14,12 +14,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
+from unittest import mock
 
 import torch
 
 from ..core.failures import describe_error
 from ..core.judge.failures import has_lost_gpu
 from ..subjects.device import require_no_capture
+from .threads import has_other_threads
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class ThreadState(threading.local):
 
 
 this_thread = ThreadState()
+judging_lock = threading.RLock()  # A program's variables may point at copies while it is held.
 
 
 @contextlib.contextmanager
@@ -49,14 +52,18 @@ def on_side(side: Side) -> Iterator[None]:
 
 
 class RandomState:
+    """Python's and NumPy's generators are left alone where another thread may be drawing from them."""
+
     def __init__(self) -> None:
-        self.python = random.getstate()
+        is_alone = not has_other_threads()
+        self.python = random.getstate() if is_alone else None
         self.cpu = torch.get_rng_state()
         self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-        self.numpy = sys.modules["numpy"].random.get_state() if "numpy.random" in sys.modules else None
+        self.numpy = sys.modules["numpy"].random.get_state() if is_alone and "numpy.random" in sys.modules else None
 
     def restore(self) -> None:
-        random.setstate(self.python)
+        if self.python is not None:
+            random.setstate(self.python)
         torch.set_rng_state(self.cpu)
         if self.cuda is not None:
             torch.cuda.set_rng_state_all(self.cuda)
@@ -81,8 +88,27 @@ def unnoticed() -> Iterator[None]:
                 raise
 
 
-def silenced() -> contextlib.AbstractContextManager[object]:
-    return contextlib.redirect_stdout(io.StringIO())
+class OthersOutput:
+    """A standard stream that leads nowhere for one thread."""
+
+    def __init__(self, stream: object) -> None:
+        self.stream = stream
+        self.silent_thread = threading.get_ident()
+        self.nowhere = io.StringIO()
+
+    def __getattr__(self, name: str) -> object:
+        is_silent = threading.get_ident() == self.silent_thread
+        return getattr(self.nowhere if is_silent else self.stream, name)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in ("stdout", "stderr"):
+            replacement = OthersOutput(getattr(sys, name))
+            stack.callback(setattr, replacement, "silent_thread", None)  # A new logging handler may have kept it.
+            stack.enter_context(mock.patch.object(sys, name, replacement))
+        yield
 
 
 def aside(work: Callable[[], T]) -> T:

@@ -12,24 +12,27 @@ import torch
 
 from ..core.devices import INTERPRETER, INTERPRETS
 from ..core.evidence import Failure
-from ..core.failures import Refusal, describe_error
+from ..core.failures import CannotRepeat, Refusal, describe_error
 from ..numerics.observe import Key, Observation, Values
 from ..numerics.precision import Precision, working_precision
+from ..numerics.uncopied import Uncopied
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.case import Case, steps_seen_by
-from ..subjects.control_flow import plain_control_flow
 from ..subjects.device import device_in_use, seed_everything, synchronize
 from ..subjects.modes import Modes, autocasts, in_float64, in_modes, read_modes
-from ..subjects.run import cotangent, random_state
+from ..subjects.run import cotangent, numpy_state, random_state
 from ..subjects.sampler import Move, Sampler
 from ..torch_private import DispatchMode
-from ..torch_private.entry_points import CompiledObject
+from ..torch_private.compiled_object import CompiledObject
+from ..torch_private.control_flow import plain_control_flow
 from ..torch_private.interceptor import Function
 from .aside import RandomState, Side, on_side
 from .call_observer import CallObserver
+from .first_run import first_run
 from .gradients import BackwardPass, Source, repeat_passes
-from .side_effects import without_writes
+from .side_effects import without_side_effects
 from .snapshot import CallObjects, Snapshot
+from .threads import has_other_threads
 
 
 class NoCollectives(DispatchMode):
@@ -65,7 +68,8 @@ class CallCase(Case):
     modes: Modes
     random: RandomState
     paths: dict[int, str] = field(default_factory=dict)  # Of the snapshot's tensors, by number.
-    may_write: bool = False  # True in a private view of the files.
+    trusts_extensions: bool = True  # Its caller has asked for it to be repeated, with whatever native code it calls.
+    follower: contextlib.AbstractContextManager[None] | None = None  # Entered around the program's own code.
     seeded_backward: bool = False  # The gradients for seeded cotangents are observed too.
     may_run_backward: bool = False  # The program may go on to a backward pass of its own.
     passes: Sequence[BackwardPass] = ()  # The program's own. Only the gradients of the last are observed, then.
@@ -83,8 +87,18 @@ class CallCase(Case):
         return CallObserver(call, self.subject, wanted, steps_seen_by(mode))
 
     def observe_first(self) -> Observation:
+        """Raises CannotRepeat."""
+        if self.snapshot.is_repeatable or self.side is not Side.EAGER:
+            return self.observe_followed(None)
+        seen = first_run(self.observe_followed, self.snapshot.variables, self.trusts_extensions)
+        if seen.error and Uncopied.__name__ in str(seen.error):  # Native code has rejected the stand-in.
+            raise CannotRepeat("it uses an object that cannot be copied")
+        self.snapshot.is_repeatable = True
+        return seen
+
+    def observe_followed(self, follower: contextlib.AbstractContextManager[None] | None) -> Observation:
         try:
-            return self.observe_copy(None, None, self.widened, measures_inputs=True)
+            return replace(self, follower=follower).observe_copy(None, None, self.widened, measures_inputs=True)
         except ProgramRaised as raised:
             return raised.seen
 
@@ -132,18 +146,21 @@ class CallCase(Case):
         call = observer.call
         self.random.restore()
         before = generators()
+        of_numpy = numpy_state()
         with contextlib.ExitStack() as stack:
             stack.enter_context(in_modes(in_float64(self.modes) if wide else self.modes))
             if mode is not None:
-                stack.enter_context(plain_control_flow({}))
+                stack.enter_context(plain_control_flow())
                 stack.enter_context(mode)
             with as_the_programs(observer):
                 target = self.build(call.target) if self.build else call.target
-                out = target(*call.args, **call.kwargs)
+                with self.follower or contextlib.nullcontext():
+                    out = target(*call.args, **call.kwargs)
                 synchronize(device_in_use())
             observer.keep_modes(0, read_modes())
         observer.seen.streams = [generators()]
-        observer.seen.random = observer.seen.streams != [before]
+        observer.seen.draws_from_numpy = numpy_state() != of_numpy and not has_other_threads()
+        observer.seen.random = observer.seen.streams != [before] or observer.seen.draws_from_numpy
         return out
 
     def run_seeded_backward(self, observer: CallObserver, reached: list[Slot], mode: DispatchMode | None) -> None:
@@ -166,8 +183,8 @@ class CallCase(Case):
         with contextlib.ExitStack() as stack:
             if self.side is Side.EAGER and has_other_ranks():
                 stack.enter_context(NoCollectives())
-            if self.side is Side.EAGER and not self.may_write:
-                stack.enter_context(without_writes())
+            if self.side is Side.EAGER:
+                stack.enter_context(without_side_effects())
             yield
 
     def path_of(self, source: Source) -> str:
@@ -245,7 +262,10 @@ class CallSampler(Sampler):
         self.case = case
 
     def sample(self, seed: int, move: Move | None = None) -> Observation:
-        seed_everything(seed, "cpu")
+        if has_other_threads():
+            torch.default_generator.manual_seed(seed)
+        else:
+            seed_everything(seed, "cpu")
         if device_in_use() == "cuda":  # The call may draw on any of the cards.
             torch.cuda.manual_seed_all(seed)
         return replace(self.case, random=RandomState(), move=move).plain()

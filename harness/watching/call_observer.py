@@ -14,7 +14,7 @@ from ..numerics.observe import Key, Observation
 from ..numerics.tensors import dense
 from ..numerics.walk import Slot, gradient_slots, tangent_slots, tensor_slots, walk
 from ..subjects.observer import Observer
-from ..torch_private.entry_points import CompiledObject
+from ..torch_private.compiled_object import CompiledObject
 from .snapshot import CallObjects
 
 
@@ -27,7 +27,9 @@ class CallObserver(Observer):
     seen: Observation = field(default_factory=Observation)
 
     def state(self) -> list[Slot]:
-        return [] if self.subject.hides_state else self.call.state()
+        if self.subject.has_own_state:
+            return []
+        return tensor_slots(self.call.state()) if self.subject.source else self.call.state()
 
     def inputs(self) -> list[Slot]:
         slots = self.call.inputs()

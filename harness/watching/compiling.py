@@ -11,13 +11,15 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import Evidence, Failure, Proof
+from ..core.evidence import CompiledShare, Evidence, Failure, Proof
 from ..numerics.observe import Observation, unsteady_keys
 from ..subjects.candidate import Candidate
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
+from ..subjects.compiled_share import ShareCounter
 from ..subjects.sampler import Sampler
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_functions import separate_compiler_state
+from ..torch_private.graphs import graph_hooks
 from ..torch_private.interceptor import Function
 from .aside import Side, on_side
 from .call_case import CallCase
@@ -44,6 +46,8 @@ class CompileInPlace(Candidate[CallCase]):
 
     def __init__(self, arguments: CompileArguments) -> None:
         self.arguments = arguments
+        self.counter: ShareCounter | None = None  # While the first run lasts.
+        self.share: CompiledShare | None = None
 
     def compiled(self, case: CallCase) -> CallCase:
         return replace(case, side=Side.COMPILED, build=self.build)
@@ -52,10 +56,17 @@ class CompileInPlace(Candidate[CallCase]):
         if isinstance(program, Repeated):
             return Repeated(self.build(program.program))
         compiled: Function = torch.compile(program, **self.arguments)
-        return compiled
+        return self.counter.counting_calls_of(compiled) if self.counter else compiled
 
     def run(self, case: CallCase) -> Observation:
-        return self.compiled(case).plain()
+        counter = self.counter = None if self.share else ShareCounter()
+        try:
+            with graph_hooks:
+                seen = self.compiled(case).plain()
+        finally:
+            self.counter = None
+        self.share = counter.share() if counter else self.share
+        return seen
 
     def sampler(self, case: CallCase) -> Sampler:
         return self.compiled(case).sampler()
@@ -63,7 +74,7 @@ class CompileInPlace(Candidate[CallCase]):
     def evidence(self, failure: Failure | None) -> Evidence:
         if failure:
             return Evidence(toolchain_broken=blames_toolchain(failure))
-        return Evidence(proof=proof_of(torch_private.compile_counters()))
+        return Evidence(proof=proof_of(torch_private.compile_counters(), self.share))
 
 
 class CompileAfresh(Candidate[CallCase]):

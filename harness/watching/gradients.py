@@ -66,8 +66,10 @@ class Flow:
 class BackwardTap:
     """The graph holds this object through its hooks, so this object must not hold the call's own nodes."""
 
-    def __init__(self, sources: dict[int, torch.Tensor]) -> None:
+    def __init__(self, sources: dict[int, torch.Tensor], within_compiled_call: bool = False) -> None:
         """Made just before the call, with the tensors that it can reach and that require a gradient."""
+        # A compiled step may make its own backward pass, and dynamo would then compile our hooks.
+        self.call = torch_private.untraced_call() if within_compiled_call else torch_private.plain_call
         with torch.enable_grad():
             edges = {number: torch.autograd.graph.get_gradient_edge(tensor) for number, tensor in sources.items()}
         self.sources = {(edge.node, edge.output_nr): number for number, edge in edges.items()}
@@ -103,8 +105,8 @@ class BackwardTap:
         while waiting:
             node = waiting.pop()
             places = [self.place_of(edge, is_own, waiting) for edge in node.next_functions]
-            node.register_prehook(functools.partial(self.guarded, self.before, node.metadata[self.mark]))
-            node.register_hook(functools.partial(self.guarded, self.after, places))
+            node.register_prehook(functools.partial(self.call, self.guarded, self.before, node.metadata[self.mark]))
+            node.register_hook(functools.partial(self.call, self.guarded, self.after, places))
 
     def place_of(self, edge: Edge, is_own: Callable[[Node], bool], waiting: list[Node]) -> Place:
         """A node that is met for the first time gets its number, and is added to `waiting`."""
@@ -139,7 +141,7 @@ class BackwardTap:
             self.passes += 1
             asked = [number for (node, _), number in self.sources.items() if torch_private.gradient_is_asked(node)]
             self.flows[task] = Flow(self.passes, torch.is_grad_enabled(), [*asked, *sorted(self.cut_off)])
-            torch_private.after_backward_pass(functools.partial(self.finish, task))
+            torch_private.after_backward_pass(functools.partial(self.call, self.finish, task))
         return self.flows[task]
 
     def before(self, number: int, gradients: Gradients) -> Gradients | None:

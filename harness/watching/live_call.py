@@ -12,7 +12,7 @@ import torch
 from ..comparison import Request, examine
 from ..core import words
 from ..core.evidence import Evidence, Failure, Mismatch, Output, Proof, Stage
-from ..core.failures import Refusal
+from ..core.failures import CannotRepeat, Refusal
 from ..core.judge.failures import has_lost_gpu
 from ..numerics.observe import Observation, kind_of_call, unsteady_keys
 from ..numerics.walk import Slot, tensor_slots
@@ -20,13 +20,14 @@ from ..subjects.candidate import Candidate
 from ..subjects.modes import GRAD, INFERENCE, Modes
 from ..subjects.run import cotangent
 from ..torch_private import compiled_functions
-from ..torch_private.entry_points import CompiledObject
+from ..torch_private.compiled_object import CompiledObject
 from .aside import RandomState
 from .call_case import CallCase, has_other_ranks
 from .call_observer import CallObserver
 from .compiling import CompileAfresh, Recompiles
 from .gradients import BackwardPass, BackwardTap, Source, cotangent_name, gradient_name
-from .snapshot import COPIES, Snapshot, require_memory
+from .snapshot import COPIES, OTHER_THREADS, Snapshot, require_memory
+from .threads import has_other_threads
 
 BYTES_TO_JUDGE = 140  # One element of a result that differs, at worst: a full envelope and its temporaries.
 
@@ -38,7 +39,6 @@ class LiveOptions:
     request: Request = field(default_factory=Request)
     recompiles: Recompiles | None = None
     memory: float = math.inf
-    may_write: bool = False  # True in a private view of the files.
     judged_pairs: set[tuple[str, str]] | None = None  # Given a set, results that were judged before are passed over.
 
 
@@ -120,7 +120,9 @@ class LiveCall:
         modes: Modes,
         options: LiveOptions,
     ) -> None:
-        """Before the program's call. Eager runs now, while whatever cannot be copied is still as that will find it."""
+        """Before the program's call. Eager runs now, to find out whether the call can be repeated."""
+        if not subject.is_graph and has_other_threads():
+            raise CannotRepeat(OTHER_THREADS)
         self.subject = subject
         self.options = options
         self.snapshot = Snapshot(subject.eager, subject.arguments(args), kwargs, options.memory)
@@ -136,7 +138,7 @@ class LiveCall:
             modes,
             RandomState(),
             paths=original.paths(self.observer.given + self.observer.held),
-            may_write=options.may_write,
+            trusts_extensions=False,
             may_run_backward=bool(self.sources) and modes[GRAD] and not modes[INFERENCE],
         )
         self.eager_raises = self.case.first.error is not None
@@ -151,7 +153,8 @@ class LiveCall:
     @property
     def kind(self) -> Hashable:
         original = self.snapshot.original
-        return id(self.subject.context), kind_of_call(original.args, original.kwargs)
+        graph = id(self.subject.eager) if self.subject.is_part else None
+        return id(self.subject.context), graph, kind_of_call(original.args, original.kwargs)
 
     def compile_afresh(self, purpose: Hashable, has_own_generator: bool) -> CompileAfresh | None:
         recompiles = self.options.recompiles
@@ -223,7 +226,9 @@ class LiveCall:
 
     def tap(self) -> BackwardTap | None:
         """Made in the program's own thread, just before its call."""
-        return BackwardTap(self.sources) if self.sources and not torch.is_inference_mode_enabled() else None
+        if not self.sources or torch.is_inference_mode_enabled():
+            return None
+        return BackwardTap(self.sources, within_compiled_call=self.subject.is_part)
 
     def follow_gradients(self, tap: BackwardTap, done: Callable[[Callable[[], BackwardPass]], None]) -> None:
         tap.attach({slot.path: slot.value for slot in tensor_slots(self.reached)}, done)

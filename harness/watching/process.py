@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 import threading
@@ -20,22 +21,25 @@ from typing import Any, NoReturn
 from unittest import mock
 
 from ..core import devices, flags, protocol, syntax
+from ..core.evidence import Failure
 from ..core.failures import OWN_FRAMES, describe_error
 from ..core.files import PACKAGE, is_users, write_atomically
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.protocol import Context
 from ..core.python_names import PythonNames
-from ..core.serial import to_json
+from ..core.serial import from_json, to_json
 from ..file_view import writes
 from ..recording import main
 from ..recording.reads import ReadLog
 from ..subjects import without_gpu
 from .imports import ImportHooks
+from .ranks import run_ranks
 
 JOB = "REPROMATRIX_WATCH"
 BOOT = PACKAGE / "worker" / "boot.py"
 SITECUSTOMIZE = f"import runpy\nrunpy.run_path({str(BOOT)!r})['load']('watching.process').watch_child()\n"
-MOMENT_SIZE = 1000
+MOMENT_SIZE = 4000
+AS_CHILD = "--child"  # Before the arguments, where the script has been started by one of its own processes.
 
 
 class Process:
@@ -138,6 +142,11 @@ def read_job() -> tuple[WatchScript, Context]:
 def watch_child() -> None:
     """Called as each Python starts that inherits the script's environment, torch's own helpers included."""
     job, context = read_job()
+    program = os.path.abspath(sys.argv[0])
+    if program == str(BOOT):
+        return
+    if program == job.script.path:  # The file may be a notebook, or have the strings that this run is to do without.
+        os.execv(sys.executable, [sys.executable, str(BOOT), "script", AS_CHILD, *sys.argv[1:]])
     process = Process(job, context, str(os.getpid()))
     run_path = runpy.run_path
 
@@ -182,10 +191,42 @@ def run_main() -> NoReturn:
     os.environ["PYTHONPATH"] = str(context.path("site"))
     args = without_gpu.on_cpu(job.script.args) if process.on_cpu else job.script.args
     process.tally.device_changed = args != job.script.args
-    namespace = main.become_main(job.script, args)
+    os.chdir(os.path.dirname(job.script.path))
+    run_to_end(process, args)
+
+
+def run_again() -> NoReturn:
+    """In a new interpreter."""
+    if sys.argv[2:3] == [AS_CHILD]:
+        run_to_end(Process(*read_job(), str(os.getpid())), sys.argv[3:])
+    run_main()
+
+
+def launch_ranks(process: Process, args: list[str], ranks: int) -> int:
+    """Returns the exit status. How the first rank to fail ended counts as the script's ending."""
+    with process.compiling():
+        failed = run_ranks(process.job.script.path, args, ranks)
+    if failed is None:
+        return 0
+    if failed.returncode < 0:
+        message = f"a rank terminated with signal {signal.Signals(-failed.returncode).name}"
+        process.tally.failure = Failure("ChildFailedError", message)
+        return 1
+    with contextlib.suppress(FileNotFoundError):
+        saved = process.context.path(f"tallies/{failed.pid}.json").read_bytes()
+        process.tally.failure = from_json(Tally, json.loads(saved)).failure
+    return failed.returncode
+
+
+def run_to_end(process: Process, args: list[str]) -> NoReturn:
+    script = process.job.script
+    namespace = main.become_main(script, args)
     process.mark()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # So that its output is in order.
-    status = execute_script(process, namespace)
+    if script.ranks and process.name == "main":
+        status = launch_ranks(process, args, script.ranks)
+    else:
+        status = execute_script(process, namespace)
     if hasattr(process, "watcher"):
         process.watcher.finish()
     process.save()
@@ -198,7 +239,7 @@ def execute_script(process: Process, namespace: dict[str, object]) -> int:
     try:
         exec(process.compile(script.text, script.path), namespace)
         moments = process.context.path("tallies").glob("*.now")
-        if not any(json.loads(path.read_bytes())["calls"] for path in moments):
+        if process.name == "main" and not any(json.loads(path.read_bytes())["calls"] for path in moments):
             main.run_tests_or_main(namespace, process.leave_out_test)
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)

@@ -72,7 +72,7 @@ class RewriteCase(CallCase):
     ) -> Observation:
         seen = super().observe_copy(wanted, mode, wide, measures_inputs)
         seen.unobserved.update({(0, path): "the candidate has no such tensor" for path in self.unshared_gradients})
-        return replace(seen, aliases={}, traits=seen.traits if self.seeded_backward else {})
+        return replace(seen, aliases={}, strides={}, traits=seen.traits if self.seeded_backward else {})
 
 
 class RewriteAsReference(RewriteCase):

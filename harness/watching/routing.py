@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import torch_private
 from ..torch_private.compiled_functions import CompiledFunction, diverted_to
-from .aside import Side, on_side, this_thread
+from ..torch_private.graphs import graph_hooks
+from .aside import Side, judging_lock, on_side, this_thread
 from .guard import NeedsCompiler, guarding
 
 Receiver = Callable[[CompiledFunction, Any, dict[str, Any]], Any]
@@ -28,6 +29,7 @@ class Diversion:
         with self.lock:
             if not self.users:
                 self.stack.enter_context(diverted_to(route))
+                self.stack.enter_context(graph_hooks)
             self.users += 1
 
     def __exit__(self, *details: object) -> None:
@@ -39,7 +41,6 @@ class Diversion:
 
 diversion = Diversion()
 receivers: list[Receiver] = []  # The innermost gets the call.
-judging = threading.RLock()  # A program's variables point at copies while it is held.
 os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
 
 
@@ -52,9 +53,9 @@ def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> obje
         if not receivers or torch_private.repeats_a_call():
             return function.compiled(*args, **kwargs)
         # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.
-        if not judging.acquire(blocking=torch_private.backward_pass() is None):
+        if not judging_lock.acquire(blocking=torch_private.backward_pass() is None):
             return function.compiled(*args, **kwargs)
         try:
             return receivers[-1](function, args, kwargs)
         finally:
-            judging.release()
+            judging_lock.release()

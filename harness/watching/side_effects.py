@@ -1,4 +1,8 @@
-"""Keeping the repetitions of a call from writing to the user's files."""
+"""Keeping the repetitions of a call from doing anything outside their copies.
+
+Python raises an audit event before whatever reaches the system, and any that is not known to be harmless ends the
+repetition. The first repetition is also followed function by function, in `first_run`.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +13,29 @@ import logging
 import os
 import sys
 import threading
+import traceback
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
+from unittest import mock
 
 from .. import torch_private
-from ..core.failures import Refusal
+from ..core.failures import CannotRepeat
 from ..core.files import WRITING
 from ..recording.reads import asker
 
-CHANGES = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink")
-PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
+HARMLESS_EVENTS = (
+    *("builtins.id", "compile", "exec", "import", "code.", "function.", "object.", "sys.", "gc.", "marshal."),
+    *("pickle.", "array.", "cpython.", "time.", "glob.", "pathlib.", "os.listdir", "os.scandir", "os.walk"),
+    *("ctypes.", "socket.gethostname"),
+)
 COMPILERS = ("torch", "triton", "filelock")  # They keep caches and start compilers, even for eager code.
-ADVICE = "which each repetition would do again. Move that out of the compiled code, or use `repromatrix run`"
 
 
 def is_file_being_written(value: object) -> bool:
-    if not isinstance(value, (io.TextIOWrapper, io.BufferedWriter, io.FileIO)):
+    if type(value) not in (io.TextIOWrapper, io.BufferedWriter, io.FileIO):
         return False
+    assert isinstance(value, io.IOBase)
     return not value.closed and value.writable() and not value.readable()
 
 
@@ -43,60 +53,73 @@ def sink_like(file: object) -> Any:
     return sink(is_text)
 
 
-class Guard(threading.local):
-    active = False
+class Repetition(threading.local):
+    is_running = False
     refused: str | None = None
+    opened: set[object] = set()  # noqa: RUF012  # The names of the files that it has opened to read.
 
 
-guard = Guard()
+repetition = Repetition()
 
 
-def refuse(doing: str) -> None:
-    guard.refused = f"it {doing}, {ADVICE}"
-    raise Refusal(guard.refused)
+def refuse(doing: str) -> NoReturn:
+    repetition.refused = f"it {doing}"
+    raise CannotRepeat(repetition.refused)
+
+
+def is_programs_doing(frame: types.FrameType) -> bool:
+    """An import is made only once, and so is a compile."""
+    frames = (outer for outer, _ in traceback.walk_stack(frame))
+    is_importing = any(outer.f_code.co_filename.startswith("<frozen importlib") for outer in frames)
+    return not is_importing and asker(frame) not in (*COMPILERS, __name__.partition(".")[0])
 
 
 def hear(event: str, details: tuple[Any, ...]) -> None:
-    if not guard.active:
+    if not repetition.is_running or event.startswith(HARMLESS_EVENTS):
         return
-    opens_to_write = event == "open" and not isinstance(details[0], int) and details[2] & WRITING
-    changes_a_file = event in CHANGES or (opens_to_write and details[0] != os.devnull)
-    if not changes_a_file and event not in PROGRAMS:
+    if event == "open" and not isinstance(details[0], int) and not details[2] & WRITING:
+        repetition.opened.add(details[0])
+    elif event == "open" and details[0] == os.devnull:
         return
-    caller = sys._getframe(1)
-    is_import = caller.f_code.co_filename.startswith("<frozen importlib")
-    is_compiling = asker(caller) in COMPILERS
-    if not is_import and not is_compiling:
-        refuse("writes to a file" if changes_a_file else "starts a program")
+    elif is_programs_doing(sys._getframe(1)):
+        refuse("writes to a file" if event == "open" else f"calls {event}")
 
 
 def before_saving(target: object) -> None:
-    if guard.active and isinstance(target, (str, os.PathLike)):
+    if repetition.is_running and isinstance(target, (str, os.PathLike)):
         refuse("writes to a file")
 
 
 @functools.cache
 def listen() -> None:
-    """For good, since an audit hook cannot be removed. It does nothing in other threads, or between calls."""
+    """An audit hook cannot be removed. This one does nothing in other threads, or between repetitions."""
     sys.addaudithook(hear)
-    torch_private.before_saving(before_saving).start()
-    handle = logging.Handler.handle
-
-    def handle_unless_repeating(handler: logging.Handler, record: logging.LogRecord) -> bool:
-        return False if guard.active else handle(handler, record)
-
-    logging.Handler.handle = handle_unless_repeating  # type: ignore[method-assign,assignment]
 
 
 @contextlib.contextmanager
-def without_writes() -> Iterator[None]:
-    """Raises Refusal before anything is written, even if the program catches that."""
-    listen()
-    guard.active = True
-    guard.refused = None
-    try:
+def without_logging() -> Iterator[None]:
+    """Other threads log as they always do."""
+    handle = logging.Logger.handle
+
+    def handle_unless_repeating(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if not repetition.is_running:
+            handle(logger, record)
+
+    with mock.patch.object(logging.Logger, "handle", handle_unless_repeating):
         yield
-    finally:
-        guard.active = False
-        if guard.refused:
-            raise Refusal(guard.refused)
+
+
+@contextlib.contextmanager
+def without_side_effects() -> Iterator[None]:
+    """Raises CannotRepeat before there is one, even if the program catches that."""
+    listen()
+    with without_logging(), torch_private.before_saving(before_saving):
+        repetition.is_running = True
+        repetition.refused = None
+        repetition.opened = set()
+        try:
+            yield
+        finally:
+            repetition.is_running = False
+            if repetition.refused:
+                raise CannotRepeat(repetition.refused)

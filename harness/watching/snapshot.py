@@ -1,7 +1,7 @@
 """A copy of all that a call can reach, from which eager can be run again and again without touching the original.
 
 Pickle finds and copies the objects. Code cannot be copied, so the variables that it reads (globals, closures, class
-attributes) are pointed at the copies for as long as a run lasts.
+attributes) are pointed at the copies for as long as a run lasts. That is done only while no other thread could look.
 """
 
 from __future__ import annotations
@@ -9,101 +9,42 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import dis
-import functools
 import io
-import logging
 import math
 import pickle
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from .. import torch_private
-from ..core.failures import Refusal
+from ..core.failures import CannotRepeat, Refusal
 from ..core.files import is_users
 from ..numerics.clock import as_it_runs_now
 from ..numerics.tensors import Converter, is_plain
-from ..numerics.walk import PRIMITIVES, RUNNERS, Slot, argument_slots, global_path, gradient_slots, walk
+from ..numerics.uncopied import Uncopied
+from ..numerics.walk import (
+    PRIMITIVES,
+    Slot,
+    argument_slots,
+    gradient_slots,
+    optimized_slots,
+    walk,
+)
 from ..torch_private.compiled_functions import compiled_later, compiles, context_of
+from .copying import CODE, Treatment, recipe_for, treatment_of, with_attributes
 from .side_effects import is_file_being_written, sink_like
+from .threads import OURS, has_other_threads
+from .variables import ABSENT, Variable, method_behind, variables_of
 
-ABSENT = object()
-OURS = f"{__name__.partition('.')[0]}."
-CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType, types.CodeType)
-SHARED = (*CODE, weakref.ref, logging.Logger, torch.jit.ScriptModule, torch.dtype, torch.device)
-COMPILERS_OWN = ("torch._dynamo", "torch._inductor", "torch._ops", "torch._library", "torch.fx", "torch.export")
 COPIES = 6  # The snapshot, the copy that runs, and a float64 one of 16-bit values.
-UNCOPIED = {types.GeneratorType: "a generator", threading.local: "thread-local state"}
-
-
-@dataclass(frozen=True)
-class Variable:
-    path: str
-    owner: Any  # A dict of globals, or whatever has it as an attribute.
-    name: str
-    users: bool = True  # Only the user's own are compared.
-
-    def get(self) -> Any:
-        with contextlib.suppress(LookupError, AttributeError, ValueError):  # The last is an empty cell's.
-            return self.owner[self.name] if isinstance(self.owner, dict) else getattr(self.owner, self.name)
-        return ABSENT
-
-    def set(self, value: Any) -> None:
-        if value is self.get():
-            return
-        if not isinstance(self.owner, dict):
-            delattr(self.owner, self.name) if value is ABSENT else setattr(self.owner, self.name, value)
-        elif value is ABSENT:
-            del self.owner[self.name]
-        else:
-            self.owner[self.name] = value
-
-
-@functools.cache
-def names_used(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Its globals, and all names including attributes."""
-    inner = [names_used(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-    return frozenset(own).union(*(one[0] for one in inner)), frozenset(code.co_names).union(*(one[1] for one in inner))
-
-
-def module_variables(module: object, path: str, names: frozenset[str], depth: int = 3) -> Iterator[Variable]:
-    if depth and isinstance(module, types.ModuleType) and is_users(vars(module)):
-        for name in sorted(names & vars(module).keys()):
-            yield Variable(f"{path}.{name}", vars(module), name)
-            yield from module_variables(vars(module)[name], f"{path}.{name}", names, depth - 1)
-
-
-def variables_of(code: Any) -> Iterator[Variable]:
-    if isinstance(code, type):
-        for name, value in vars(code).items():
-            if not name.startswith("_") and isinstance(value, (torch.Tensor, *PRIMITIVES, list, dict, set)):
-                yield Variable(f"{code.__name__}.{name}", code, name)
-        return
-    users = is_users(code.__globals__)
-    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or ()):
-        yield Variable(global_path(name), cell, "cell_contents", users)
-    if users:
-        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
-            yield Variable(f"{code.__name__}.{name}", code, name, name != "__dict__")
-        read, mentioned = names_used(code.__code__)
-        for name in sorted(read):
-            yield Variable(global_path(name), code.__globals__, name)
-            yield from module_variables(code.__globals__.get(name), name, mentioned)
-
-
-def method_behind(member: object) -> object:
-    if isinstance(member, (staticmethod, classmethod)):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
+PICKLED_AS_IS = (*PRIMITIVES, tuple, list, dict, set, frozenset, bytearray, pickle.PickleBuffer)
+OTHER_THREADS = "the job has other threads, which would see its variables while they point at copies"
 
 
 def same(value: Any) -> object:
@@ -116,54 +57,44 @@ def require_memory(needed: float, allowed: float) -> None:
         raise Refusal(f"judging it would take about {needed / 1e6:,.0f} MB, and the memory limit leaves {left}")
 
 
-def holds_its_object(function: object) -> bool:
-    """Whether it is a compiled method, which would act on the original if it were shared with a copy."""
-    return compiles(context_of(function)) and not isinstance(torch_private.unwrapped(function), CODE)
-
-
-def fill(module: torch.nn.Module, fields: dict[str, object]) -> None:
-    vars(module).update(fields)
+def is_trained(value: object) -> bool:
+    return issubclass(type(value), (torch.nn.Module, torch.optim.Optimizer))
 
 
 class Saver(pickle.Pickler):
-    """Leaves out tensors, and what is shared between the original and its copies."""
+    """Leaves out all that is not copied by pickle."""
 
     def __init__(self, file: io.BytesIO, keeps_compiled: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.keeps_compiled = keeps_compiled
         self.kept: list[Any] = []
         self.numbers: dict[int, int] = {}
+        self.withheld: set[int] = set()  # By their numbers.
         self.code: list[Any] = []  # Whose variables are still to be saved.
 
-    def is_kept(self, value: object) -> bool:
-        if isinstance(value, (torch.Tensor, *SHARED)) or value is ABSENT:
-            return not holds_its_object(value)
-        if isinstance(value, (torch.nn.Module, types.MethodType)):
-            return False
-        if (what := UNCOPIED.get(type(value))) is not None:
-            raise Refusal(f"it uses {what}, which cannot be copied")
-        if type(value).__module__.startswith(COMPILERS_OWN + RUNNERS) or type(value).__name__ == "_Environ":
-            return True
-        if hasattr(type(value), "__del__") or torch_private.is_triton_kernel(value):
-            return True  # A copy would close or free what the original owns.
-        try:
-            return isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
-        except Exception:  # A lock, a file, a process group.
-            return True
+    def treatment(self, value: object) -> Treatment:
+        """A hand-written candidate is there to be called, so it keeps its sessions, handles and libraries."""
+        treatment = treatment_of(value)
+        is_candidates_own = self.keeps_compiled and not hasattr(type(value), "__next__")
+        return Treatment.SHARE if treatment is Treatment.WITHHOLD and is_candidates_own else treatment
 
     def persistent_id(self, value: object) -> int | None:
-        if type(value) in (*PRIMITIVES, tuple, list, dict, set, frozenset, bytearray, pickle.PickleBuffer):
+        if type(value) in PICKLED_AS_IS:
             return None
         if id(value) not in self.numbers:
-            if not self.is_kept(value):
+            treatment = self.treatment(value)
+            if treatment is Treatment.COPY:
                 return None
             self.numbers[id(value)] = len(self.kept)
             self.kept.append(value)
-            self.find_code(torch_private.unwrapped(value))
+            if treatment is Treatment.WITHHOLD:
+                self.withheld.add(self.numbers[id(value)])
+            else:
+                self.find_code(torch_private.unwrapped(value))
         return self.numbers[id(value)]
 
     def find_code(self, value: object) -> None:
-        if isinstance(value, types.FunctionType) and not value.__globals__.get("__name__", "").startswith(OURS):
+        if isinstance(value, types.FunctionType) and not value.__globals__.get("__name__", "").startswith(f"{OURS}."):
             self.code.append(value)
         for cls in value.__mro__ if isinstance(value, type) else ():
             if cls not in self.code and is_users(getattr(sys.modules.get(cls.__module__), "__dict__", {})):
@@ -172,29 +103,27 @@ class Saver(pickle.Pickler):
                     self.find_code(torch_private.unwrapped(method_behind(member)))
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, types.MethodType):
-            return types.MethodType, (value.__func__, value.__self__)
-        if not isinstance(value, (torch.nn.Module, types.FunctionType)):
-            return NotImplemented
+        if not issubclass(type(value), (torch.nn.Module, types.FunctionType)):
+            return recipe_for(value)
         context = context_of(value)
         inner = torch_private.unwrapped(value)
         if isinstance(value, types.FunctionType):
             return (compiled_later, (context, inner)) if self.keeps_compiled else (same, (inner,))
         if inner is not value:
             return context if context and (self.keeps_compiled or not compiles(context)) else same, (inner,)
-        fields = dict(vars(value)) if self.keeps_compiled else torch_private.eager_fields(value)
-        # As it is: a module's own way of being pickled may retrace it, or refuse.
-        return object.__new__, (type(value),), fields, None, None, fill
+        return with_attributes(value, dict(vars(value)) if self.keeps_compiled else torch_private.eager_fields(value))
 
 
 class Loader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, kept: list[Any], tensors: dict[int, torch.Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, kept: list[Any], replaced: dict[int, object]) -> None:
         super().__init__(file)
         self.kept = kept
-        self.tensors = tensors
+        self.replaced = replaced
 
     def persistent_load(self, number: int) -> object:
-        value = self.tensors.get(number, self.kept[number])
+        if number in self.replaced:
+            return self.replaced[number]
+        value = self.kept[number]
         if isinstance(value, torch.jit.ScriptModule):
             return copy.deepcopy(value)
         return sink_like(value) if is_file_being_written(value) else as_it_runs_now(value)
@@ -255,15 +184,28 @@ class CallObjects:
     variables: list[Variable]
     leaves: dict[int, torch.Tensor]  # By the number of the tensor in the snapshot.
 
+    withheld: dict[int, object] = field(default_factory=dict)  # By id: the objects that no copy has.
+
     def inputs(self) -> list[Slot]:
         return argument_slots(self.args, self.kwargs)
 
+    def roots(self) -> Iterator[tuple[str, object]]:
+        """Of a library's closure, only a model or an optimizer counts, as in a step that a scheduler has wrapped."""
+        yield "model", getattr(self.target, "__self__", self.target)
+        for variable in self.variables:
+            if variable.users:
+                yield variable.path, variable.get()
+        for variable in self.variables:
+            value = variable.get()
+            held = value() if type(value) is weakref.ref else value
+            if not variable.users and is_trained(held):
+                yield (variable.path if held is value else f"{variable.path}()"), held
+
     def state(self) -> list[Slot]:
-        seen: dict[int, Any] = {}
-        values = [("model", getattr(self.target, "__self__", self.target))]
-        values += [(variable.path, variable.get()) for variable in self.variables if variable.users]
-        data = [(path, value) for path, value in values if value is not ABSENT and not isinstance(value, CODE)]
+        seen = dict(self.withheld)
+        data = [(path, value) for path, value in self.roots() if value is not ABSENT and not isinstance(value, CODE)]
         slots = [slot for path, value in data for slot in walk(value, path, seen)]
+        slots += optimized_slots(slots)
         return slots + gradient_slots(slots)
 
     def paths(self, slots: list[Slot]) -> dict[int, str]:
@@ -297,7 +239,11 @@ class Snapshot:
             raise Refusal("it has lazy layers without weights yet; call it once first")
         self.variables = list(variables.values())
         self.is_leaf = {n: t.is_leaf for n, t in tensors.items()}
-        self.original = CallObjects(target, args, kwargs, self.variables, tensors)
+        self.withheld = {number: type(self.kept[number]) for number in saver.withheld}
+        withheld = {id(self.kept[number]): self.kept[number] for number in saver.withheld}
+        self.original = CallObjects(target, args, kwargs, self.variables, tensors, withheld)
+        self.has_open_files = any(map(is_file_being_written, self.kept))
+        self.is_repeatable = False  # Until a run has shown that.
         self.requiring_grad = [number for number, tensor in tensors.items() if tensor.requires_grad]
         self.all_plain = all(map(is_plain, tensors.values()))
         self.size = len(self.pickled) + size_of(tensors.values())
@@ -326,12 +272,35 @@ class Snapshot:
 
     @contextlib.contextmanager
     def copy(self, dtype: torch.dtype | None = None) -> Iterator[CallObjects]:
+        """Raises CannotRepeat if the run has used an object that could not be copied."""
+        uses: list[str] = []
+        stand_ins: dict[int, object] = {number: Uncopied(kind, uses) for number, kind in self.withheld.items()}
         with self.copied_tensors(dtype) as copies, contextlib.ExitStack() as stack:
-            loader = Loader(io.BytesIO(self.pickled), self.kept, {number: copy for number, (copy, _) in copies.items()})
+            tensors = {number: copy for number, (copy, _) in copies.items()}
+            loader = Loader(io.BytesIO(self.pickled), self.kept, {**stand_ins, **tensors})
             target, args, kwargs = loader.load()
-            for variable in self.variables:
+            values = [loader.load() for _ in self.variables]
+            if has_other_threads() and not all(map(is_unchanged, self.variables, values)):
+                raise CannotRepeat(OTHER_THREADS)
+            for variable, value in zip(self.variables, values):
                 stack.callback(variable.set, variable.get())
-                variable.set(loader.load())
-            yield CallObjects(
-                target, args, kwargs, self.variables, {number: leaf for number, (_, leaf) in copies.items()}
-            )
+                variable.set(value)
+
+            leaves = {number: leaf for number, (_, leaf) in copies.items()}
+            try:
+                yield CallObjects(target, args, kwargs, self.variables, leaves)
+            finally:
+                if uses:
+                    raise CannotRepeat(uses[0])
+
+
+def is_unchanged(variable: Variable, value: object) -> bool:
+    """Whether another thread would find in this variable what it does now."""
+    current = variable.get()
+    if type(value) is not type(current):
+        return False
+    parts = value if isinstance(value, tuple) else value.values() if isinstance(value, dict) else [value]
+    is_constant = all(type(part) in PRIMITIVES for part in parts) and (
+        not variable.users or not isinstance(value, dict)
+    )
+    return value is current or (is_constant and value == current)

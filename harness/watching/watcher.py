@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
-import threading
 import time
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
@@ -18,28 +18,27 @@ from .. import torch_private
 from ..comparison import Request
 from ..core import flags
 from ..core.evidence import Evidence, Failure, Proof, Stage
-from ..core.failures import describe_error, in_words
+from ..core.failures import describe_error
 from ..core.files import is_users
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.judge import judge
+from ..core.protocol import Context
 from ..core.verdict import FAILING, WORST_FIRST
 from ..numerics.observe import kind_of_call
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
-from ..subjects.device import device_in_use, synchronize
 from ..subjects.generated import GeneratedCode
-from ..subjects.modes import read_modes
 from ..subjects.settings import execute
 from ..torch_private.compiled_functions import context_of, graphs_compiled
-from ..torch_private.entry_points import CompiledObject
+from ..torch_private.compiled_object import CompiledObject
+from ..torch_private.graphs import graph_hooks
 from ..torch_private.interceptor import Function
-from .aside import Side, aside, on_side, this_thread
-from .call_case import generators
+from .aside import Side, aside, judging_lock, on_side, this_thread
 from .compiling import Recompiles
-from .gradients import BackwardPass
-from .live_call import DrawsOfCall, LiveCall, LiveOptions
-from .substitute import run_eager, with_eager_values
+from .failing_trace import write_trace
+from .live_call import LiveCall, LiveOptions
+from .script_call import ScriptCall
 
-T = TypeVar("T")
+NO_EAGER_SIDE = "it was compiled elsewhere or has changed since, so there is no eager program to compare with"
 MOST_REASONS = 5
 MOST_NEW_GRAPHS = 100
 
@@ -63,6 +62,7 @@ def rank(evidence: Evidence) -> tuple[int, float]:
 
 
 class Log(Protocol):
+    context: Context
     tally: Tally
     moment: Moment
 
@@ -78,26 +78,25 @@ class Watcher:
         self.tally = log.tally
         self.moment = log.moment
         self.code = code
-        self.lock = threading.RLock()
         self.seconds = 0.0
         self.kinds: set[object] = set()  # Of the calls so far.
         self.proved: object = None
         self.options = LiveOptions(
             Request(tolerance=job.tolerance, for_report=True),
             recompiles=Recompiles() if job.recompiles and job.compiles else None,
-            may_write=True,
             judged_pairs=set(),
         )
 
     @contextlib.contextmanager
     def within(self, stage: Stage) -> Iterator[None]:
+        before = self.moment.stage
         self.moment.stage = stage
         self.log.mark()
         try:
             with on_side(Side.COMPILED if stage is Stage.COMPILED else Side.EAGER):
                 yield
         finally:
-            self.moment.stage = None
+            self.moment.stage = before
             self.log.mark()
 
     @property
@@ -135,10 +134,18 @@ class Watcher:
 
     @contextlib.contextmanager
     def compiler(self) -> Iterator[None]:
+        if self.job.has_random_graphs and self.job.compiles and self.job.judges:
+            self.use_eagers_generator()
         with self.within(Stage.COMPILED if self.job.compiles else Stage.EAGER), self.log.compiling():
             if statements := flags.compiler_statements(self.job.settings):
                 torch_private.import_compiler()
                 execute(statements)
+            yield
+
+    @contextlib.contextmanager
+    def exporting(self) -> Iterator[None]:
+        """What torch.export calls is not one of the script's calls, and its refusals are no crashes."""
+        with on_side(Side.COMPILED), self.log.compiling():
             yield
 
     def build(self, subject: CompiledObject, inputs: Any, make: Function) -> object:
@@ -171,42 +178,31 @@ class Watcher:
             if torch.compiler.is_dynamo_compiling():
                 return compiled(*args, **kwargs)
             runs_compiled = self.job.compiles and this_thread.side is not Side.EAGER
-            function = compiled if runs_compiled or subject.eager is None else eager
+            # An exported module is not the compiler's work, so only a run that tests our copies does without it.
+            stays = subject.eager is None or (subject.is_exported_module and not self.job.judges)
+            function = compiled if runs_compiled or stays else eager
             is_part_of_another = this_thread.side is not None or torch_private.repeats_a_call()
             # A GPU runs a backward pass in a thread of its own, for which the holder of the lock may be waiting.
-            if is_part_of_another or not self.lock.acquire(blocking=torch_private.backward_pass() is None):
+            if is_part_of_another or not judging_lock.acquire(blocking=torch_private.backward_pass() is None):
                 return function(*args, **kwargs)
             try:
                 return self.call(subject, function, args, kwargs)
             finally:
-                self.lock.release()
+                judging_lock.release()
 
         return watched
 
-    def judging(self, place: str, work: Callable[[], T]) -> T | None:
-        """None where the work could not be done. No failure of ours may reach the program."""
+    @contextlib.contextmanager
+    def judging(self) -> Iterator[None]:
         started = time.monotonic()
         try:
             with self.within(Stage.JUDGE):
-                return aside(work)
-        except Exception as error:
-            self.skip(place, in_words(error))
-            return None
+                yield
         finally:
             self.seconds += time.monotonic() - started
 
-    def examining(
-        self, live: LiveCall, place: str, work: Callable[[], Evidence | None]
-    ) -> tuple[bool, Evidence | None]:
-        """Also returns whether the work could be done."""
-
-        def examined() -> list[Evidence | None]:
-            with self.log.compiling():
-                return [work()]
-
-        outcome = self.judging(place, examined)
-        self.tally.beyond_bundles |= live.is_beyond_bundles
-        return (True, outcome[0]) if outcome else (False, None)
+    def not_reading(self) -> contextlib.AbstractContextManager[None]:
+        return self.log.compiling()  # type: ignore[no-any-return]
 
     def skip(self, place: str, why: str) -> None:
         known = self.tally.unjudged
@@ -214,14 +210,14 @@ class Watcher:
             known.append(f"{place}: {why}")
             self.log.save()
 
-    def note(self, evidence: Evidence | None, place: str) -> None:
-        if evidence is None:
-            return
-        evidence = replace(evidence, place=place)
+    def note(self, evidence: Evidence, place: str) -> None:
+        evidence = replace(evidence, place=place, broken_rule=evidence.broken_rule or self.moment.broken_rule)
         tally = self.tally
         tally.tested_generator |= bool(evidence.generator and evidence.generator.runs)
         if evidence.failure and evidence.stage is Stage.COMPILED:
             self.check_toolchain(evidence.failure)
+        known = {limitation.kind for limitation in tally.limitations}
+        tally.limitations += [limitation for limitation in evidence.limitations or () if limitation.kind not in known]
         if evidence.eager:
             tally.devices = sorted({*tally.devices, *evidence.eager.devices})
         if tally.worst is None or rank(evidence) < rank(tally.worst):
@@ -246,16 +242,6 @@ class Watcher:
         self.kinds.add(kind)
         return is_new or self.seconds < self.job.seconds
 
-    def prepare(self, subject: CompiledObject, place: str, args: Any, kwargs: dict[str, object]) -> LiveCall | None:
-        if subject.eager is None:
-            self.skip(
-                place,
-                "it was compiled elsewhere or has changed since, so there is no eager program to compare with",
-            )
-            return None
-        modes = read_modes()
-        return self.judging(place, lambda: LiveCall(subject, args, kwargs, modes, self.options))
-
     def skip_under_mode(self, place: str, mode: str) -> None:
         if mode == torch_private.TRANSFORM:
             line = users_line(torch_private.outside_transforms())
@@ -269,21 +255,28 @@ class Watcher:
         place = self.moment.place = f"compiled call {self.moment.calls} ({subject.name[:80]}{users_line()})"
         if self.job.other_random_numbers:
             change_random_numbers()
+        run = functools.partial(self.run, subject, function, args, kwargs)
         if not self.is_judging:
-            return self.run(subject, function, args, kwargs)
+            return run()
         if mode := torch_private.foreign_modes():
             self.skip_under_mode(place, mode)
-            return self.run(subject, function, args, kwargs)
+            return run()
         if not self.is_due(subject, place, args, kwargs):
-            return self.run_noting_graphs(subject, place, functools.partial(self.run, subject, function, args, kwargs))
-        live = self.prepare(subject, place, args, kwargs)
-        if live is None:
-            return self.run(subject, function, args, kwargs)
-        return self.run_and_judge(live, place, functools.partial(self.run, subject, function, args, kwargs))
+            return self.run_noting_graphs(subject, place, run)
+        if subject.eager is None:
+            self.skip(place, NO_EAGER_SIDE)
+            return run()
+
+        self.moment.broken_rule = subject.broken_rule(args, kwargs)
+        call = ScriptCall(self, subject, place)
+        try:
+            return call.run(run, args, kwargs)
+        finally:
+            self.count(call)
 
     def run(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> object:
         try:
-            with self.compiler():
+            with self.compiler(), graph_hooks if subject.context and self.job.judges else contextlib.nullcontext():
                 return function(*args, **kwargs)
         finally:
             self.prove(subject)
@@ -299,41 +292,24 @@ class Watcher:
                 self.skip(place, "it compiled a new graph after the time for judging had run out")
                 self.log.save()
 
-    def run_and_judge(self, live: LiveCall, place: str, run: Callable[[], object]) -> object:
-        if live.case.first.random and self.job.compiles:
-            self.use_eagers_generator()
-        tap = live.tap()
-        try:
-            out = run()
-            synchronize(device_in_use())
-        except Exception as error:
-            self.judge_exception(live, place, error)
-            raise
-        modes = read_modes()
-        streams = generators()
-        # A script that sets fallback_random itself asks for eager's very numbers.
-        draws = DrawsOfCall(must_be_eagers=not self.tally.fallback_random, are_imposed=self.tally.fallback_random)
-        is_judged, evidence = self.examining(
-            live, place, lambda: live.examine_return(live.observe_return(out, modes, streams), draws)
-        )
-        if not is_judged:
-            return out
-        self.count()
-        self.note(evidence, place)
-        if live.eager_raises:
-            return out
-        if live.subject.hides_state and self.job.compiles:
-            self.judging(place, live.advance)
-        if self.job.substitutes:
-            results = self.judging(place, functools.partial(run_eager, live))
-            return with_eager_values(live, out, results) if results else out
-        if tap and not (evidence and evidence.faults):
-            live.follow_gradients(tap, functools.partial(self.after_backward, live, place))
-        return out
-
-    def count(self) -> None:
-        self.moment.judged += 1
+    def count(self, call: ScriptCall) -> None:
+        self.moment.judged += call.is_judged
+        self.moment.broken_rule = self.moment.eager_raises = None
         self.log.mark()
+        share = call.share
+        known = self.tally.share
+        if share and (known is None or share.eager_operators > known.eager_operators):
+            self.tally.share = share
+            self.log.save()
+
+    def keep_trace(self, live: LiveCall, evidence: Evidence, is_backward: bool) -> None:
+        if not self.job.traces or judge(evidence).verdict not in FAILING:
+            return
+        try:
+            with self.within(Stage.JUDGE):
+                aside(lambda: write_trace(live, is_backward, self.log.context))
+        finally:
+            os._exit(1)  # Nothing more is wanted of the script.
 
     def use_eagers_generator(self) -> None:
         """Inductor's own gives other numbers from the same seed."""
@@ -341,27 +317,6 @@ class Watcher:
         if "fallback_random" not in self.job.settings and not getattr(*torch_private.config_owner("fallback_random")):
             execute(flags.compiler_statements({"fallback_random": True}))
             self.tally.fallback_random = True
-
-    def judge_exception(self, live: LiveCall, place: str, error: Exception) -> None:
-        modes = read_modes()
-        examine_exception = functools.partial(live.examine_exception, error, modes, caller_may_catch=True)
-        evidence = live.lost_gpu(error) or self.examining(live, place, examine_exception)[1]
-        both_raise_alike = evidence is not None and evidence.stage is Stage.EAGER
-        if not both_raise_alike:  # If nothing catches it, the script's ending will show that.
-            self.note(evidence, place)
-        self.count()
-
-    def after_backward(self, live: LiveCall, place: str, read: Callable[[], BackwardPass]) -> None:
-        place = f"the backward pass of {place}"
-        if this_thread.side is not None or not self.lock.acquire(blocking=False):
-            self.skip(place, "it runs within another compiled call")
-            return
-        try:
-            if self.is_judging:
-                _, evidence = self.examining(live, place, lambda: live.examine_backward(read()))
-                self.note(evidence, place)
-        finally:
-            self.lock.release()
 
     def prove(self, subject: CompiledObject) -> None:
         """A script may clear dynamo's counters, so what they once showed is kept."""

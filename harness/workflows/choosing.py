@@ -120,6 +120,5 @@ def failing_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
             f"{cell.repro} neither diverges nor crashes here ({record.id}: {record.verdict}). "
             "Name a release where it fails with --torch; `repromatrix bisect` finds them."
         )
-    require_bundle(cell, record)
     require_compiler(cell)
     return cell, record

@@ -25,6 +25,7 @@ from ..results.findings import Explanation, Minimisation
 from ..results.record import Record, Subject
 from .adding import copy_bundle
 from .choosing import require_bundle
+from .torch_only import with_torch_only
 
 FALLBACKS = 3  # Earlier reductions tried if the smallest is not confirmed.
 
@@ -50,6 +51,8 @@ def explain(
     runner: Runner, cell: Cell, record: Record, smaller: Minimised | None = None, seconds: float | None = None
 ) -> Explanation:
     """With a smaller program, the searches are made on that, for at most `seconds`."""
+    if record.evidence.is_of_script:
+        cell, record = with_torch_only(runner, cell, record)
     require_bundle(cell, record)
     if (candidate := cell.settings.get("candidate", DEFAULT_CANDIDATE)) != DEFAULT_CANDIDATE:
         raise NoAnswer(
@@ -143,6 +146,8 @@ class Shrinking:
 
 def minimize(runner: Runner, cell: Cell, record: Record, how: Shrinking) -> Minimised:
     target = how.target
+    cell, record = with_torch_only(runner, cell, record)
+    require_bundle(cell, record)
     require_outside(target, cell.bundle.folder)
     say = runner.console.say
 

@@ -18,12 +18,14 @@ from ..config.document import Document
 from ..config.names import LONGEST_NAME
 from ..config.schema import ReportedOn, ReproFile
 from ..core import script_words, words
-from ..core.evidence import ScriptRun
+from ..core.evidence import Limitation, ScriptRun
 from ..core.failures import UnprotectedFiles
 from ..core.jobs import CheckRecording, Digests, Read, RecordScript, ScriptSpec
 from ..core.judge import judge
+from ..core.judge.limitations import MOVED_TO_CPU
 from ..core.private_text import private_numbers
 from ..core.python_names import PythonNames
+from ..core.serial import to_json
 from ..environments.pythons import is_python
 from ..environments.releases import Release
 from ..errors import InputError, MachineError, ReproMatrixError
@@ -35,7 +37,7 @@ from ..hosts.execution.runner import Runner
 from ..sources.scripts import compiles_on
 
 NEEDS_TORCHRUN = re.compile(r"\b((LOCAL_)?RANK|WORLD_SIZE|MASTER_ADDR)\b")
-ONE_RANK = "It was run as the one rank of `torchrun --nproc-per-node 1`."
+ONE_RANK = Limitation("ranks", "The script is written for torchrun, and was run as one rank. --nproc N starts more.")
 
 
 def name_of_file(path: Path) -> str:
@@ -121,16 +123,14 @@ class Importer:
             private_numbers(self.runner.options.variables.values()),
         )
         read = [one for one in manifest.reads if one.kind == "variable" or not self.pool.settings.sandbox]
-        digest = digest_of(
-            first.digest, source.spec.text, source.args, source.requirements, self.runner.options.variables, read
-        )
-        notes = [*first.meta.notes, *([ONE_RANK] if manifest.spec.one_rank else [])]
+        given = source.spec.text, source.args, source.requirements, self.runner.options.variables
+        digest = digest_of(first.digest, *given, read, *filter(None, [source.spec.ranks]))
+        notes = list(first.meta.notes)
+        limitations = [*first.meta.limitations, *([ONE_RANK] if manifest.spec.one_rank else [])]
         if names := ", ".join(self.runner.options.variables):
             notes.append(f"It was run with these environment variables passed on: {names}.")
-        return [
-            replace(first, digest=digest, script=script, meta=first.meta.model_copy(update={"notes": notes})),
-            *others,
-        ]
+        meta = first.meta.model_copy(update={"notes": notes, "limitations": limitations})
+        return [replace(first, digest=digest, script=script, meta=meta), *others]
 
     def obtain(self) -> list[Bundle]:
         """A script that one release cannot run may well run on another."""
@@ -167,7 +167,7 @@ class Importer:
         if evidence.death and (evidence.death.killed_for or evidence.death.trouble):
             raise MachineError(judge(replace(evidence, script=seen)).reason)
         failure = seen.ending.failure
-        if failure and NEEDS_TORCHRUN.search(failure.message) and not spec.one_rank:
+        if failure and NEEDS_TORCHRUN.search(failure.message) and not (spec.one_rank or spec.ranks):
             return self.attempt(release, replace(spec, one_rank=True))
         # It may compile nothing unless it believes that there is a GPU.
         asks_for_gpu = PythonNames(spec.text).mentions("is_available")
@@ -178,7 +178,8 @@ class Importer:
         runs_its_calls = seen.calls and not seen.ending.status
         if not runs_its_calls and not (seen.compiled and self.has_answer_compiled(cell)):
             self.runner.show_last_output(self.source.name, seen)
-            raise InputError(words.sentences(why_nothing_compiles(spec, seen), *script_words.caveats(seen)))
+            moved = MOVED_TO_CPU if seen.device_changed else None
+            raise InputError(words.sentences(why_nothing_compiles(spec, seen), script_words.withheld(seen), moved))
         why = manifest.unrecorded or "no call through torch.compile returned in its own process"
         return self.keep(Manifest(spec, [*manifest.reads, *watched.reads], [], why, seen.device_changed), {})
 
@@ -188,6 +189,8 @@ class Importer:
         return judge(replace(watched.evidence, script=watched.script)).verdict not in ("broken", "uncompiled")
 
     def record(self, release: Release, spec: ScriptSpec) -> tuple[Manifest, dict[int, Path]]:
+        if spec.ranks:
+            return Manifest(spec, [], [], "a bundle has no ranks"), {}
         cell = self.cell(release, self.source.unrecorded(Manifest(spec, [], [], None)), on_gpu=True)
         assert cell.bundle.script
         with one_execution(self.pool, cell.bundle.script) as executed:
@@ -230,10 +233,10 @@ class Importer:
         task = self.runner.task(cell, CheckRecording(self.runner.program(cell), outputs))
         task = replace(task, requirements=self.source.requirements)
         if differing := self.pool.perform(task).value("the recorded bundle does not run"):
-            note = (
-                f"{script_words.BUNDLE_DIFFERS} in {differing[0]}, so it does not hold all that the script depends on."
+            text = (
+                f"The recording does not hold all that the script depends on: in eager, it has another {differing[0]}."
             )
-            meta["notes"] = [*bundle.meta.notes, note]
+            meta["limitations"] = to_json([*bundle.meta.limitations, Limitation("recording", text)])
         write_meta(folder, meta)
 
     def keep(self, manifest: Manifest, folders: dict[int, Path]) -> list[Bundle]:

@@ -12,6 +12,7 @@ from ..config.bundle import Bundle, load_bundle, read_python, write_meta
 from ..core.flags import HAND_WRITTEN
 from ..core.jobs import ImportKernel
 from ..core.python_names import PythonNames
+from ..core.serial import to_json
 from ..environments.releases import Release
 from ..errors import InputError
 from ..files import digest_of, file_digest, own_code
@@ -70,7 +71,7 @@ class KernelImporter:
         path = pool.scratch.reachable(self.path.parent, [self.path, *self.modules]) / self.path.name
         task = self.runner.task(cell, ImportKernel(str(path), source.spec.text, *self.limits))
         outcome = pool.perform(replace(task, doing=f"Reading {source.argument}"))
-        notes = outcome.value("making its inputs")
+        limitations = outcome.value("making its inputs")
         folder.mkdir()
         for file in self.modules:
             relative = file.relative_to(self.path.parent)
@@ -81,5 +82,5 @@ class KernelImporter:
             shutil.move(outcome.folder / name, folder / name)
         settings = {"candidate": HAND_WRITTEN} if self.names.defines("ModelNew") else {}
         # KernelBench leaves a model in training mode, as it is built.
-        meta = {"train": None, "settings": settings, "requirements": list(source.requirements), "notes": notes}
-        write_meta(folder, meta)
+        meta = {"train": None, "settings": settings, "requirements": list(source.requirements)}
+        write_meta(folder, {**meta, "limitations": to_json(limitations)})

@@ -34,6 +34,7 @@ from ..results.store import Store
 from ..sources import archives
 from ..sources.arguments import Arguments, bundles_in, read_arguments
 from ..sources.kernels import is_kernel_file
+from ..sources.requirements import read_requirements
 from ..sources.scripts import declared_requirements, read_script
 from .importing import GivenScript, Importer, name_of_file
 from .kernel_import import KernelImporter
@@ -52,7 +53,9 @@ class Options:
     dtype: Sequence[str] = ()
     flags: Sequence[str] = ()
     requirements: Sequence[str] = ()
+    requirements_files: Sequence[Path] = ()
     args: str | None = None
+    nproc: int | None = None
     env: Sequence[str] = ()
     jobs: int | None = None
     timeout: float | None = None
@@ -111,6 +114,7 @@ class Planner:
     problems: tuple[str, ...]  # In the options and in matrix.yaml.
     releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
     args: str | None = None
+    nproc: int | None = None
     patch: Patch | None = None
     varying: VaryOptions = field(default_factory=VaryOptions)
 
@@ -164,6 +168,8 @@ class Planner:
             axes.releases()
         if self.args is not None and not scripts and not axes.problems:
             axes.problems.append("--args is for a script, and none was given. A bundle's calls are in its input.pt.")
+        if self.nproc is not None and not scripts and not axes.problems:
+            axes.problems.append("--nproc is for a script, and none was given. A bundle runs in one process.")
         check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
         if run and self.patch:
             of_bundles = [release for bundle in bundles for release in axes.releases(bundle)]
@@ -181,7 +187,7 @@ class Planner:
         requirements = tuple(dict.fromkeys([*self.requirements, *declared_requirements(text, argument)]))
         if not self.runner.pool.settings.sandbox:  # The script could install them itself.
             self.runner.pool.provider.trust(requirements)
-        spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""))
+        spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""), ranks=self.nproc)
         return GivenScript(spec, argument, requirements, self.args)
 
     def importer(self, releases: Sequence[Release], source: GivenScript) -> Importer | KernelImporter:
@@ -292,6 +298,21 @@ def given_variables(entries: Sequence[str], problems: list[str]) -> dict[str, st
     return found
 
 
+def given_requirements(options: Options, console: Console, problems: list[str]) -> list[str]:
+    requirements = []
+    for text in options.requirements:
+        try:
+            requirements.append(names.requirement(text))
+        except ValueError as error:
+            problems.append(f"--with: {error}")
+    for path in options.requirements_files:
+        try:
+            requirements += read_requirements(path, console.note)
+        except InputError as error:
+            problems += error.problems
+    return list(dict.fromkeys(requirements))
+
+
 def writable_paths(options: Options, problems: list[str]) -> tuple[Path, ...]:
     if options.allow_write and options.sandbox:
         problems.append("--allow-write cannot go with --sandbox, in which a script sees none of your files.")
@@ -321,12 +342,8 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
     problems = options.varying.problems()
     matrix = load_matrix(options.config, problems)
     overrides = parse_overrides(problems, options.torch, options.python, options.device, options.dtype, options.flags)
-    requirements = []
-    for text in options.requirements:
-        try:
-            requirements.append(names.requirement(text))
-        except ValueError as error:
-            problems.append(f"--with: {error}")
+    console = Console(options.yes)
+    requirements = given_requirements(options, console, problems)
     try:
         shlex.split(options.args or "")
     except ValueError as error:
@@ -347,10 +364,9 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
         options.disk_budget,
         writable_paths(options, problems),
     )
-    console = Console(options.yes)
     patch = given_patch(options.patch, console, problems)
     with open_pool(settings, console) as pool:
         pool.provider.trust(tuple(requirements))
         runner = Runner(pool, Store(options.results, console.note), console, run_options)
         planner = Planner(runner, matrix, overrides, tuple(requirements), tuple(problems))
-        yield replace(planner, args=options.args, patch=patch, varying=options.varying)
+        yield replace(planner, args=options.args, nproc=options.nproc, patch=patch, varying=options.varying)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..cells.cell import Cell
 from ..core.flags import is_hand_written
@@ -23,8 +24,12 @@ from ..hosts.execution.variants import without_variants
 from ..reports.write import write_reports
 from ..results.expectations import declared
 from ..results.record import Record, Subject
-from .choosing import failing_cell, one_repro, representative_cell
+from .choosing import failing_cell, one_repro, representative_cell, require_bundle
+from .diagnosis import Shrinking, minimize
 from .planning import Plan, Planner
+from .torch_only import with_torch_only
+
+SECONDS_TO_SHRINK = 180  # Where only a script was asked for. `triage` and `minimize` have a budget of their own.
 
 
 def newest_that_passed(runner: Runner, cell: Cell, others: Sequence[Cell]) -> Release | None:
@@ -112,16 +117,34 @@ def is_up_to_date(runner: Runner, wanted: WantedScript) -> bool:
     return bool(old) and old.get("key") in (wanted.key, None)
 
 
+def export_of_operators(
+    runner: Runner, project: Path, cell: Cell, record: Record, clean: Release | None, **options: Any
+) -> Export | None:
+    """For a failure that needs more than torch. A library's model has hundreds of operators, so those are reduced."""
+    operators, seen = with_torch_only(runner, cell, record)
+    if operators is cell:
+        return None
+    how = Shrinking(runner.pool.scratch.new_folder("operators") / "minimal", SECONDS_TO_SHRINK, clean, confirms=False)
+    try:
+        smaller = minimize(runner, operators, seen, how)
+        exporter = Exporter(runner, project, is_seeded=smaller.is_seeded, is_minimal=True, **options)
+        export = exporter.export(smaller.cell, smaller.record, clean)
+    except NoAnswer:
+        return None
+    return None if export.problem else export
+
+
 def export_one(runner: Runner, project: Path, wanted: WantedScript) -> None:
     cell = wanted.cell
     subject = Subject.of(cell.bundle)
     try:
-        if wanted.record.evidence.is_of_script:
+        if export := export_of_operators(runner, project, cell, wanted.record, wanted.clean):
+            keep_script(runner, subject, export, wanted.key, minimised_from=cell)
+        elif wanted.record.evidence.is_of_script:
             keep_own_script(runner, subject, cell, wanted.record, wanted.key)
         else:
-            keep_script(
-                runner, subject, Exporter(runner, project).export(cell, wanted.record, wanted.clean), wanted.key
-            )
+            export = Exporter(runner, project).export(cell, wanted.record, wanted.clean)
+            keep_script(runner, subject, export, wanted.key)
     except ReproMatrixError as error:
         runner.console.say(str(error))
         if isinstance(error, NoAnswer):
@@ -168,8 +191,11 @@ def export(planner: Planner, argument: str, output: Path, form: Form) -> Export:
     for path in (output, output.with_name(saved)):
         runner.store.own.require_free(path)
     cell, record = failing_cell(runner, plan)
-    exporter = Exporter(runner, plan.project, saved, form)
-    made = exporter.export(cell, record, clean_release(runner, cell, cells, declared_too=True))
+    clean = clean_release(runner, cell, cells, declared_too=True)
+    made = export_of_operators(runner, plan.project, cell, record, clean, saved_name=saved, form=form)
+    if made is None:
+        require_bundle(cell, record)
+        made = Exporter(runner, plan.project, saved, form).export(cell, record, clean)
     runner.store.own.write(output, made.script)
     if made.saved:
         runner.store.own.write(output.with_name(saved), made.saved.read_bytes())

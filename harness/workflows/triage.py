@@ -28,6 +28,7 @@ from .diagnosis import Minimised, Shrinking, explain, minimize
 from .matrix import MatrixRun
 from .planning import Plan
 from .scripts import clean_release, export_failures, keep_script
+from .torch_only import with_torch_only
 
 VERDICT = "comparing with eager"
 RELEASES = "searching the releases"
@@ -160,7 +161,8 @@ class Triage:
 
     def investigate(self, cell: Cell, record: Record, clean: Release | None) -> None:
         fails = record.verdict in FAILING
-        smaller = self.shrink(cell, record, clean) if fails and not record.evidence.is_of_script else None
+        has_bundle = fails and not with_torch_only(self.runner, cell, record)[1].evidence.is_of_script
+        smaller = self.shrink(cell, record, clean) if has_bundle else None
         self.begin(CAUSE, self.seconds * SHARE_FOR_CAUSE if smaller else None)
         steps: list[Callable[[], None]] = [lambda: self.find_cause(cell, record, smaller)]
         if fails:

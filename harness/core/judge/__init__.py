@@ -1,19 +1,30 @@
 """The one function that turns evidence into a verdict. It is pure, and whatever did not run is never a pass."""
 
+from dataclasses import replace
 from typing import Optional
 
 from .. import script_words
 from ..evidence import Evidence
-from ..verdict import Verdict
+from ..verdict import CLEAN, COMPARED, Verdict
 from .judgement import Cause, Judgement
+from .limitations import limitations_of
 from .runs import judge_run
 from .scripts import judge_script, remark_on_check
 
 __all__ = ["Cause", "Judgement", "judge", "misjudged"]
 
+BEAR_ON_FAILURES = ("bound", "python", "recording")  # The other kinds of limitation take nothing from a failure.
+
 
 def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     """`cast` says whether the dtype axis changed the repro."""
+    judgement = judge_what_ran(evidence, cast)
+    limitations = limitations_of(evidence) if judgement.verdict in COMPARED else []
+    said = [one.text for one in limitations if judgement.verdict in CLEAN or one.kind in BEAR_ON_FAILURES]
+    return replace(judgement.followed_by(*said), limitations=tuple(limitations))
+
+
+def judge_what_ran(evidence: Evidence, cast: bool) -> Judgement:
     script = evidence.script
     if script is None:
         return judge_run(evidence, cast).followed_by()  # That makes a whole sentence of a worker's phrase.

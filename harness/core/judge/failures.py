@@ -77,9 +77,10 @@ def judge_death(death: Death, stage: Optional[Stage], is_rewrite: bool = False) 
         return judgement
     ending = words.ending(death.status)
     if stage is Stage.COMPILED:
-        sides = (
-            "The reference runs. In the candidate" if is_rewrite else "The program runs in eager. When it was compiled"
+        in_eager = (
+            f"In eager, the call raises {death.eager_raises}" if death.eager_raises else "The program runs in eager"
         )
+        sides = "The reference runs. In the candidate" if is_rewrite else f"{in_eager}. When it was compiled"
         return Judgement("crashes", f"{sides}, the process {words.exit_of(death.status)}.", words.exit_of(death.status))
     reason = f"The process {ending} {words.during(stage)}."
     return Judgement("broken" if stage in REPROS_OWN_STAGES else "error", reason)

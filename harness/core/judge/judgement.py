@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from ..evidence import Limitation
 from ..verdict import Severity, Verdict
 from ..words import sentences
 
@@ -33,6 +34,7 @@ class Judgement:
     cause: Optional[Cause] = None
     resolution: Optional[float] = None
     severity: Optional[Severity] = None
+    limitations: tuple[Limitation, ...] = ()
 
     def followed_by(self, *texts: Optional[str]) -> "Judgement":
         return replace(self, reason=sentences(self.reason, *texts))

@@ -11,7 +11,7 @@ from .values import judge_comparison
 
 
 def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
-    judgement = judge_input(evidence, cast)
+    judgement = allow_for_broken_rule(judge_input(evidence, cast), evidence)
     if evidence.variants:
         judgement = judgement.followed_by(variant_words.ending(evidence.variants))
     return judgement.preceded_by(reasons.failing_trial(evidence) or variant_words.opening(evidence.variants))
@@ -38,6 +38,13 @@ def judge_sides(evidence: Evidence, cast: bool) -> Judgement:
     if evidence.failure:
         return judge_exception(evidence.failure, evidence, cast)
     return judge_comparison(evidence)
+
+
+def allow_for_broken_rule(judgement: Judgement, evidence: Evidence) -> Judgement:
+    if judgement.verdict not in FAILING or not evidence.broken_rule:
+        return judgement
+    blame = "Compiling relies on that rule, so what follows is no bug in torch."
+    return Judgement("broken", evidence.broken_rule).followed_by(blame, judgement.reason)
 
 
 def allow_for_flawed_check(judgement: Judgement, evidence: Evidence) -> Judgement:

@@ -211,7 +211,7 @@ def unjudged_call(facts: ScriptFacts) -> Judgement:
 def worst_call(facts: ScriptFacts) -> Judgement:
     judgement = as_written(facts.worst, facts.evidence.place).followed_by(script_words.worst_of(facts.script))
     if facts.worst.verdict in CLEAN:
-        return judgement.followed_by(*script_words.limits(facts.script), remark_on_pass(facts))
+        return judgement.followed_by(remark_on_pass(facts))
     return judgement
 
 
@@ -238,4 +238,4 @@ def judge_script(evidence: Evidence, script: ScriptRun) -> Judgement:
     """The evidence is that of its worst call."""
     facts = ScriptFacts(evidence, script)
     answer = next((answer for applies, answer in RULES if applies(facts)), worst_call)
-    return answer(facts).followed_by(*script_words.caveats(script))
+    return answer(facts).followed_by(script_words.withheld(script))

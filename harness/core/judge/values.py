@@ -17,6 +17,8 @@ def judge_comparison(evidence: Evidence) -> Judgement:
     comparison = evidence.comparison
     proof = evidence.proof
     eager = evidence.eager
+    if comparison is None and proof and proof.lacking:
+        return Judgement("uncompiled", proof.lacking)
     if comparison is None or proof is None or eager is None:
         return Judgement("error", "repromatrix failed: the worker answered without comparing anything.")
     if evidence.faults and (excused := excuse_faults(evidence, comparison, eager)):
@@ -27,7 +29,7 @@ def judge_comparison(evidence: Evidence) -> Judgement:
         return Judgement("uncompiled", lack)
     else:
         judgement = judge_agreement(evidence, comparison, eager)
-    return judgement.followed_by(*reasons.caveats(comparison, proof), reasons.generator(evidence))
+    return judgement.followed_by(reasons.other_strides(evidence), reasons.generator(evidence))
 
 
 def lack_of_proof(proof: Proof) -> Optional[str]:

@@ -13,9 +13,9 @@ from typing import Any
 from ...cells.cell import Cell
 from ...config.bundle import Script
 from ...core.devices import is_accelerator, torch_device
-from ...core.evidence import Death, Ending, Evidence, Failure, ScriptRun, Stage, Tolerance
+from ...core.evidence import Death, Ending, Evidence, Failure, Limitation, ScriptRun, Stage, Tolerance
 from ...core.failures import OWN_FRAMES
-from ...core.jobs import Moment, Read, ScriptSpec, Tally, WatchScript
+from ...core.jobs import FailingTrace, Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import judge
 from ...core.judge.scripts import contradicts
 from ...core.python_names import PythonNames
@@ -30,13 +30,14 @@ from .task import Outcome, Task
 SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
 NOT_FOR_SCRIPTS = ("autocast", "candidate")  # A script makes its own calls.
 OUTPUT = 2000
+NO_VARIANTS = Limitation("variants", "No other inputs were tried, since the script could not be recorded as a bundle.")
 # How a write fails that a view cannot take. Torch's own writer says only that it cannot open the file.
 REFUSED_WRITE = re.compile(
     r"Read-only file system|Value too large for defined data type|Permission denied|Device or resource busy: '"
     r"|Invalid cross-device link|File .* cannot be opened"
 )
 CHILDS_SIGNAL = re.compile(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))")
-KnownCalls = dict[str, list[str]]  # Fields of WatchScript that only an earlier run can fill in.
+KnownCalls = dict[str, Any]  # Fields of WatchScript that only an earlier run can fill in.
 locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -87,6 +88,7 @@ class Watched:
     code: str | None
     new_graphs: Sequence[str] = ()  # As in WatchScript.
     transforms: Sequence[str] = ()
+    has_random_graphs: bool = False
 
     @property
     def fails(self) -> bool:
@@ -106,13 +108,18 @@ def deaths(outcome: Outcome[None], moments: dict[str, Moment], failure: Failure 
     exit = replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
     main = moments.get("main", Moment())
     if exit.killed_for or exit.trouble or (main.stage and not failure):
-        return [Evidence(main.stage or Stage.EAGER, exit, place=main.place)]
+        return [death_at(main, exit)]
     # A process that the script started may be killed by the script itself, so only a report of its signal counts.
     named = CHILDS_SIGNAL.search(failure.message) if failure else None
     if named is None:
         return []
     death = Death(-signal.Signals[named[1]], exit.log)
-    return [Evidence(moment.stage, death, place=moment.place) for moment in moments.values() if moment.stage]
+    return [death_at(moment, death) for moment in moments.values() if moment.stage]
+
+
+def death_at(moment: Moment, death: Death) -> Evidence:
+    death = replace(death, eager_raises=moment.eager_raises)
+    return Evidence(moment.stage or Stage.EAGER, death, place=moment.place, broken_rule=moment.broken_rule)
 
 
 def why_unavailable(outcome: Outcome[None], tallies: Collection[Tally], device: str) -> str | None:
@@ -130,13 +137,22 @@ def lines_of_script(failure: Failure | None, path: str) -> list[int]:
     return [int(line) for line in re.findall(pattern, failure.traceback)] if failure else []
 
 
+def evidence_in(tally: Tally) -> Evidence | None:
+    """That of one process's worst call, with what holds for all of its calls."""
+    if tally.worst is None:
+        return None
+    proof = tally.proof and replace(tally.proof, share=tally.share)
+    evidence = replace(tally.worst, proof=proof, compilation=tally.compilation)
+    return evidence if judge(evidence).verdict in FAILING else evidence.limited_by(*tally.limitations)
+
+
 def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScript) -> tuple[Evidence, ScriptRun]:
     files = sorted((outcome.folder / "tallies").glob("*.now"))
     moments = {path.stem: moment for path in files if (moment := read_json(path, Moment))}
     tallies = by_process.values()
     failure = by_process["main"].failure if "main" in by_process else None
 
-    found = [replace(one.worst, proof=one.proof, compilation=one.compilation) for one in tallies if one.worst]
+    found = [evidence for tally in tallies if (evidence := evidence_in(tally))]
     if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
         found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
     found += deaths(outcome, moments, failure)
@@ -166,19 +182,32 @@ class AsWritten:
     task: Callable[[WatchScript], Task[None]]
     tolerance: Tolerance | None
 
+    def perform(self, **ways: Any) -> tuple[Task[None], Outcome[None]]:
+        cell = self.cell
+        assert cell.bundle.script
+        with one_execution(self.pool, cell.bundle.script) as spec:
+            seconds = self.pool.settings.timeout / 3
+            job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds, **ways)
+            task = replace(self.task(job), doing=f"{cell.id}, as written")
+            return task, self.pool.perform(task)
+
+    def failing_trace(self, draws_as_eager: bool) -> tuple[FailingTrace, Path] | None:
+        """Also returns the file that has its values."""
+        _, outcome = self.perform(traces=True, has_random_graphs=draws_as_eager)
+        trace = read_json(outcome.folder / "trace.json", FailingTrace)
+        return (trace, outcome.folder / "values.pt") if trace else None
+
     def run(self, **ways: Any) -> Watched:
         """`ways` are fields of WatchScript."""
         cell = self.cell
         script = self.cell.bundle.script
         assert script
-        notes = [note for bundle in (cell.bundle, *script.others) for note in bundle.meta.notes]
+        of_bundles = [one for bundle in (cell.bundle, *script.others) for one in bundle.meta.limitations]
         # Where bundles hold all of its calls, their own cells compile again for whatever that decides.
-        ways["recompiles"] = bool(script.unrecorded or gap_in_bundle(notes, beyond_bundles=False))
-        with one_execution(self.pool, script) as spec:
-            seconds = self.pool.settings.timeout / 3
-            job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds, **ways)
-            task = replace(self.task(job), doing=f"{cell.id}, as written")
-            outcome = self.pool.perform(task)
+        ways["recompiles"] = bool(script.unrecorded or gap_in_bundle(of_bundles, beyond_bundles=False))
+        task, outcome = self.perform(**ways)
+        job = task.job
+        assert isinstance(job, WatchScript)
         tallies = tallies_of(outcome)
         evidence, seen = gather(outcome, tallies, job)
         reads = reads_of(outcome.folder, self.pool.settings.sandbox) if job.judges else []
@@ -186,26 +215,36 @@ class AsWritten:
         seen = replace(
             seen,
             withheld=withheld(reads, {*task.variables, *task.environ}),
-            unrecorded=script.unrecorded or gap_in_bundle(notes, beyond_bundles),
+            unrecorded=script.unrecorded or gap_in_bundle(of_bundles, beyond_bundles),
         )
+        of_script = [one for one in cell.bundle.meta.limitations if one.kind == "ranks"]
+        if cell.variation and cell.bundle.is_script_only:
+            of_script.append(NO_VARIANTS)
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
         remove_folder(outcome.folder)
         return Watched(
-            replace(evidence, peak_memory=outcome.peak_memory),
+            replace(evidence, peak_memory=outcome.peak_memory).limited_by(*of_script),
             seen,
             reads,
             text,
             new_graphs=[place for tally in tallies.values() for place in tally.new_graphs],
             transforms=[line for tally in tallies.values() for line in tally.transforms],
+            has_random_graphs=any(tally.has_random_graphs for tally in tallies.values()),
         )
 
     def run_judging_all(self) -> tuple[Watched, KnownCalls]:
         """Once more if need be, knowing beforehand what the first run missed. Also returns what was known."""
         watched = self.run()
-        if watched.fails or watched.evidence.death or not (watched.new_graphs or watched.transforms):
+        has_missed_calls = watched.new_graphs or watched.transforms
+        is_settled = watched.fails or watched.evidence.death or not has_missed_calls
+        if is_settled and not watched.has_random_graphs:
             return watched, {}
-        known = {"new_graphs": list(watched.new_graphs), "transforms": list(watched.transforms)}
+        known = {
+            "new_graphs": list(watched.new_graphs),
+            "transforms": list(watched.transforms),
+            "has_random_graphs": watched.has_random_graphs,
+        }
         return self.run(**known), known
 
     def measure(self, explained: Callable[[], bool], repeats: bool = False) -> Watched:

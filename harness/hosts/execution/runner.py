@@ -8,7 +8,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from ...cells.cell import Cell
 from ...config.bundle import Bundle, own_files
 from ...console import Console
 from ...core.devices import INTERPRETER
-from ...core.evidence import Evidence, Rewrite, ScriptRun, Tolerance
+from ...core.evidence import Evidence, Limitation, Rewrite, ScriptRun, Tolerance
 from ...core.flags import READ_AT_IMPORT, is_hand_written, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RecordScript, RunBisector, RunCell, WatchScript
 from ...core.judge import Cause, Judgement, judge
@@ -68,6 +68,7 @@ class Runner:
         self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")
         self.journal: Journal | None = None
+        self.operator_bundles: dict[tuple[str, str], tuple[Cell, Record] | None] = {}  # By a cell's id and digest.
 
     def key(self, cell: Cell, environment: Environment | None, reads: list[Read] | None = None) -> str | None:
         """`reads` are those of a run as written that has just been made."""
@@ -108,7 +109,7 @@ class Runner:
             device=cell.device,
             isolate=isolate,
             threads=cell.settings.get("threads", 1),
-            memory=GIB + 6 * cell.bundle.size,
+            memory=GIB * (cell.bundle.ranks or 1) + 6 * cell.bundle.size,
             hidden=tuple(footprint(self.store.own)) if isinstance(job, RecordScript | WatchScript) else (),
         )
 
@@ -135,6 +136,7 @@ class Runner:
             severity=judgement.severity,
             flag_set=cell.flag_set,
             settings=cell.settings,
+            limitations=list(judgement.limitations),
             environment=environment.summary if environment else {},
             finished=round(time.time(), 3),
         )
@@ -177,11 +179,8 @@ class Runner:
             return own, code
         evidence = replace(watched.evidence, script=watched.script, isolated=self.pool.settings.isolate)
         evidence, found = self.judged(cell, replace(evidence, tolerance=self.options.tolerance))
-        if own and (
-            not overrules(watched.script, found.verdict, own.given_verdict) or explained() or fails_alone(own, found)
-        ):
-            beside = replace(watched.script, verdict=found.verdict, reason=found.reason)
-            evidence = replace(own.evidence, script=beside)
+        if own and is_bundles_verdict(own, evidence, found, explained):
+            evidence = beside_script(own.evidence, evidence, found)
             reusable = found.verdict not in ("error", "timeout")
             found = judge(evidence)
         else:
@@ -220,6 +219,7 @@ class Runner:
         if is_hand_written(cell.settings) and evidence.rewrite is None:
             evidence = replace(evidence, rewrite=Rewrite())
         evidence = replace(evidence, isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
+        evidence = evidence.limited_by(*cell.bundle.meta.limitations)
         evidence, judgement = self.judged(cell, evidence)
         environment = self.pool.provider.described(cell.release, cell.requirements)
         if judgement.cause is Cause.DAMAGED_CACHE and environment and not task.isolate:
@@ -261,8 +261,14 @@ class Runner:
 
     def public(self, bundle: Bundle, record: Record) -> Record:
         """As it may be stored and shown."""
-        public = self.concealer(bundle).data({"reason": record.reason, "evidence": to_json(record.evidence)})
-        return replace(record, reason=public["reason"], evidence=from_json(Evidence, public["evidence"]))
+        texts = {"reason": record.reason, "limitations": record.limitations, "evidence": record.evidence}
+        public = self.concealer(bundle).data(to_json(texts))
+        return replace(
+            record,
+            reason=public["reason"],
+            limitations=from_json(list[Limitation], public["limitations"]),
+            evidence=from_json(Evidence, public["evidence"]),
+        )
 
     def concealer(self, bundle: Bundle) -> Concealer:
         return concealer_for(bundle, self.options.variables.values())
@@ -292,14 +298,11 @@ class Runner:
         else:
             write_json(self.argument_path(bundle.name), os.path.abspath(bundle.argument))
 
-    def note_what_is_left_out(self, cells: Sequence[Cell], pending: Sequence[Cell]) -> None:
+    def note_what_is_left_out(self, cells: Sequence[Cell]) -> None:
         if ignored := [name for name in ignored_variables() if name not in self.options.variables]:
             self.console.note(f"The runs do not get your {', '.join(ignored)}. To pass a variable on, use --env NAME.")
         for device in set(self.pool.machine.others) - {cell.device for cell in cells}:
             self.console.note(unused(device))
-        for cell in pending:
-            if cell.variation and cell.bundle.is_script_only:
-                self.console.note(f"{cell.repro} gets no other inputs, since it could not be recorded as a bundle.")
 
     def run_pending(self, cells: list[Cell]) -> list[Record]:
         self.install_ahead(cells)
@@ -320,7 +323,7 @@ class Runner:
             self.save_subject(bundle)
         records = {cell.id: record for cell in cells if (record := self.settle(cell))}
         if pending := [cell for cell in cells if cell.id not in records]:
-            self.note_what_is_left_out(cells, pending)
+            self.note_what_is_left_out(cells)
             records.update({record.id: record for record in self.run_pending(pending)})
         done = [records[cell.id] for cell in cells]
         collect_versions(self.pool, self.store, cells, done)
@@ -397,6 +400,26 @@ def family(cell: Cell) -> tuple[object, ...]:
     return cell.release, cell.requirements, repr(cell.settings.get("env")), cell.device
 
 
-def fails_alone(bundle: Record, script: Judgement) -> bool:
-    """Whether a variant of the bundle fails, where the script as written does not."""
-    return bundle.verdict in FAILING and script.verdict not in FAILING
+def is_bundles_verdict(bundle: Record, as_written: Evidence, found: Judgement, explained: Callable[[], bool]) -> bool:
+    """`found` is the verdict on the script as written, and `explained` says whether any of its bundles fails."""
+    script = as_written.script
+    assert script
+    breaks_rule = as_written.broken_rule is not None
+    is_unlike_script = any(limitation.kind == "recording" for limitation in bundle.limitations)
+    if is_unlike_script and found.verdict in CLEAN:  # What fails only in such a recording is not the script's failure.
+        return False
+    if found.verdict == "broken" and breaks_rule:
+        return False
+    fails_alone = bundle.verdict in FAILING and found.verdict not in FAILING
+    return fails_alone or not overrules(script, found.verdict, bundle.given_verdict) or explained()
+
+
+def beside_script(bundle: Evidence, script: Evidence, found: Judgement) -> Evidence:
+    """A script that passes as written makes up for whatever its recording lacks, and has limitations of its own."""
+    assert script.script
+    evidence = replace(bundle, script=replace(script.script, verdict=found.verdict, reason=found.reason))
+    if found.verdict not in CLEAN:
+        return evidence
+    if evidence.proof and script.proof and script.proof.share:
+        evidence = replace(evidence, proof=replace(evidence.proof, share=script.proof.share))
+    return replace(evidence, limitations=script.limitations)

@@ -8,7 +8,8 @@ import torch
 
 from ...core import policy
 from ..noise import unit_roundoff
-from .base import Call, OpRule
+from ..tensors import substitute
+from .base import Call, OpRule, Undefined
 
 
 class Softmax(OpRule):
@@ -111,6 +112,19 @@ class ImageGrid(OpRule):
 
 
 class Resampling(ImageGrid, Spreading):
+    def undefined(self, call: Call) -> Undefined | None:
+        """Eager resizes a uint8 image in fixed point, and rounds after each dimension. The compiler rounds once."""
+        image = call.tensors[0]
+        if image.dtype != torch.uint8 or call.op.written:
+            return None
+
+        def round_once(result: torch.Tensor, variant: int) -> None:
+            exact = call.op.func(**substitute(call.bound, {id(image): image.double()}))
+            near_a_tie = policy.RESIZE_TIE if variant % 2 else -policy.RESIZE_TIE
+            result.copy_((exact + near_a_tie).round().clamp(0, 255))
+
+        return Undefined("how a resized uint8 image is rounded", round_once, bounded=True)
+
     def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
         return 0.0  # It sums only a few neighbours.
 

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from ... import torch_private
-from ...core import flags, words
-from ...core.evidence import Compilation, Evidence, Failure, Proof
+from ...core import flags
+from ...core.evidence import Compilation, CompiledShare, Evidence, Failure, Proof
 from ...core.failures import Unavailable
 from ...core.jobs import RunCell
 from ...core.protocol import Context
 from ...numerics.observe import Observation, fingerprint, root
 from ...torch_private import shortcuts
 from ...torch_private.compiled_functions import separate_compiler_state
+from ...torch_private.graphs import graph_hooks
+from ..compiled_share import ShareCounter
 from ..generated import GeneratedCode
 from ..program import Instance
 from ..run import Run
@@ -29,7 +31,7 @@ YOUNG_OBJECTS_WHILE_COMPILING = 50_000  # At Python's own threshold, a tenth of 
 BUILD_FAILURES = ("CppCompileError", "CalledProcessError", "ImportError", "cpp_builder")
 
 
-def proof_of(counted: Compilation) -> Proof:
+def proof_of(counted: Compilation, share: CompiledShare | None = None) -> Proof:
     lacking = caveat = None
     if not counted.graphs:
         reasons = "".join(f" ({reason})" for reason in counted.break_reasons[:1])
@@ -42,9 +44,7 @@ def proof_of(counted: Compilation) -> Proof:
         caveat = "inductor declined to use CUDA graphs for some of it"
     if counted.recompile_limit:
         caveat = "dynamo hit its recompile limit, so later calls ran in eager"
-    elif counted.fallback_frames > 0:
-        caveat = f"{words.count(counted.fallback_frames, 'frame')} fell back to eager"
-    return Proof(bool(counted.graphs or counted.frames), lacking, caveat, not counted.recompile_limit)
+    return Proof(bool(counted.graphs or counted.frames), lacking, caveat, not counted.recompile_limit, share)
 
 
 def is_toolchain_broken(failure: Failure) -> bool | None:
@@ -62,6 +62,7 @@ class TorchCompile(BundleCandidate):
         self.backends_own: set[str] = set()  # Globals in which a custom backend keeps its counts and graphs.
         self.code = GeneratedCode(context.path("output_code.py"))
         self.running: Run | None = None
+        self.share: CompiledShare | None = None  # Of its first run.
         if not context.stock:
             shortcuts.install()
             shortcuts.keep_graph_caches_in(context.path("graphs"))
@@ -115,7 +116,7 @@ class TorchCompile(BundleCandidate):
         thresholds = gc.get_threshold()
         gc.set_threshold(YOUNG_OBJECTS_WHILE_COMPILING)
         try:
-            compiled = run.observe()
+            compiled = self.observe_counting(run)
         except BaseException:
             self.note("raises")
             raise
@@ -125,6 +126,17 @@ class TorchCompile(BundleCandidate):
         compiled.forget(self.backends_own)
         return compiled
 
+    def observe_counting(self, run: Run) -> Observation:
+        if self.context.stock or self.share:
+            return run.observe()
+        counter = ShareCounter()
+        function = run.function
+        run.function = counter.counting_calls_of(function)
+        with graph_hooks:
+            seen = run.observe()
+        self.share = counter.share()
+        return seen
+
     def evidence(self, failure: Failure | None) -> Evidence:
         counted = self.code.summary(torch_private.compile_counters())
         broken = None
@@ -133,7 +145,8 @@ class TorchCompile(BundleCandidate):
             broken = not torch_private.can_build_a_kernel(self.context.path("health"))
         if not failure and self.code.sources and self.job.program.device == "cpu":
             isa = torch_private.vector_isa()
-        return Evidence(proof=proof_of(counted), compilation=counted, toolchain_broken=broken, vector_isa=isa)
+        proof = proof_of(counted, self.share)
+        return Evidence(proof=proof, compilation=counted, toolchain_broken=broken, vector_isa=isa)
 
     @contextlib.contextmanager
     def own_generator(self) -> Iterator[TorchCompile | None]:
