@@ -255,7 +255,7 @@ class Limitation:
 @dataclass(frozen=True)
 class GraphBreak:
     place: str  # The name of a file, and a line.
-    reason: str  # In dynamo's words.
+    cause: str  # In dynamo's words.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ CONCEALS = "REPROMATRIX_CONCEALS"
 OWN_FRAMES = re.compile(rf'(?m)^(  File "{re.escape(str(PACKAGE))}/.*\n?(    .*\n)*|Extension modules: .*\n?)')
 
 
+# One of the C++ compiler's, with its lines of source and its notes. Dozens of them would crowd out the error.
+COMPILERS_WARNING = re.compile(r"(?m)^\S.*:\d+:\d+: warning: .*\n(( +\d* \|.*|\S.*:\d+:\d+: note: .*)\n)*")
+
+
 class Refusal(Exception):
     """The job's input cannot be used. The message names the cause and the way out."""
 
@@ -68,7 +72,8 @@ def describe_error(error: BaseException, *values: object) -> Failure:
     # Inductor reports only what g++ printed, which is nothing if it was killed.
     if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
         text += f"{subprocess.CalledProcessError(cause.returncode, '...')}\n"
-    message = str(inner).strip()
+    text = COMPILERS_WARNING.sub("", text)
+    message = COMPILERS_WARNING.sub("", str(inner)).strip()
     private = private_strings(error, f"{message}\n{text}", values) if CONCEALS in os.environ else []
     return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", shortened(text), private or None)
 

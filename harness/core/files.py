@@ -55,11 +55,16 @@ def decode_python(data: bytes) -> str:
         return importlib.util.decode_source(data)
 
 
-def stamp(path: str, listed: bool = False) -> str:
-    """Changes whenever the file does. Of a folder it tells only that it is there, or else all the names in it."""
+def stamp(path: str, kind: str = "file") -> str:
+    """Changes whenever the file does. Of a folder it tells only that it is there.
+
+    A `listing` covers the names in a folder, and a `scan` also what `os.scandir` tells of each.
+    """
     try:
-        if listed:
-            return hashlib.sha256(repr(sorted(os.listdir(path))).encode()).hexdigest()
+        if kind != "file":
+            names = sorted(os.listdir(path))
+            stamps = [stamp(os.path.join(path, name)) for name in names] if kind == "scan" else []
+            return hashlib.sha256(repr([names, stamps]).encode()).hexdigest()
         status = posix.stat(path)  # Not os.stat, which a script's process has replaced to note what is looked at.
     except (OSError, ValueError):
         return "absent"

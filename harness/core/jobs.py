@@ -259,7 +259,7 @@ class Tally:
 class Read:
     """Something from outside that a script's run rests on. Each is a line of the job's `reads`."""
 
-    kind: Literal["file", "listing", "variable", "unknown"]
+    kind: Literal["file", "listing", "scan", "variable", "unknown"]
     name: str
     stamp: str = ""
 

@@ -12,6 +12,7 @@ from .files import is_users
 CONCEALED = "<private>"
 SHORTEST = 4  # A shorter string tells nothing, and would be found in every text.
 SHORTEST_NUMBER = 6  # Shorter ones are sizes and settings.
+FEW_BITS = 2  # That are set in a number which is round in base 2.
 MANY_NUMBERS = 16  # A longer list of them is data.
 RECOGNISED_BY = 24  # Characters. A message may be cut anywhere, so a long string is known by its beginning.
 MOST_VALUES = 200_000  # That are looked at for strings, nearest first.
@@ -34,8 +35,6 @@ _WORDS = """
 """
 PUBLIC_WORDS = frozenset(_WORDS.lower().split())
 DEVICE = re.compile(r"cuda:\d+")
-# As in "bhqd,bhkd->bhqk", or einops's "b (h d) -> b h d".
-EINSUM = re.compile(r"[A-Za-z\d ,.()]{0,40}->[A-Za-z\d ,.()]{0,40}")
 NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
@@ -44,7 +43,19 @@ def may_be_private(text: str) -> bool:
         return False
     if NUMBER.fullmatch(text):
         return len(text.strip("+-0.")) >= SHORTEST_NUMBER
-    return not (text.lower() in PUBLIC_WORDS or DEVICE.fullmatch(text) or EINSUM.fullmatch(text))
+    return not (text.lower() in PUBLIC_WORDS or DEVICE.fullmatch(text))
+
+
+def may_be_identifier(value: object) -> bool:
+    """A whole number of many digits, such as a customer's. A size or a limit is round, in base 10 or in base 2."""
+    if type(value) is not int or value.bit_length() > 256 or not may_be_private(str(value)):
+        return False
+    return all(bin(abs(value) + step).rstrip("0").count("1") > FEW_BITS for step in (-1, 0, 1))
+
+
+def neutral_number(neutral_text: str) -> int:
+    """For a number that was taken for a string. text3 becomes 3, so that different numbers stay apart."""
+    return int(neutral_text.removeprefix("text"))
 
 
 def spellings(private: str) -> set[str]:
@@ -118,6 +129,8 @@ def strings_in(roots: Iterable[object]) -> Iterator[str]:
         if isinstance(value, (str, bytes, os.PathLike)):
             yield os.fsdecode(value)
             continue
+        if may_be_identifier(value):
+            yield str(value)
         try:
             waiting.extend(itertools.islice(parts_of(value), MOST_VALUES // 10))
         except Exception:  # The user's own containers may refuse to be read.

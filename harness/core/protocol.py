@@ -13,8 +13,16 @@ from .files import write_atomically
 from .jobs import A, Job
 from .serial import Json, from_json, to_json
 
-PROTOCOL = 4
+PROTOCOL = 5
 STAGE_WIDTH = max(len(stage.value) for stage in Stage)
+
+
+@dataclass(frozen=True)
+class DownloadCache:
+    variable: str  # That names it.
+    users: str  # The user's own, which is only read.
+    ours: str  # What earlier jobs have downloaded.
+    part: str  # The folder within both that holds the models.
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class FileAccess:
     project: Optional[str] = None  # The folder of the script, if the job runs one.
     likely_places: list[str] = field(default_factory=list)  # For its other writes.
     hidden: list[str] = field(default_factory=list)  # What repromatrix itself has added to the user's folder.
+    downloads: list[DownloadCache] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,10 @@ class Context:
     def view(self) -> Path:
         """Holds what the job has written to its private view."""
         return self.path("view")
+
+    @property
+    def downloads(self) -> Path:
+        return self.path("downloads")
 
     @property
     def temporary_link(self) -> Path:

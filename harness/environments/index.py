@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 import time
 import urllib.parse
 from collections.abc import Callable
@@ -25,8 +26,9 @@ PYTORCH = "https://download.pytorch.org/whl"
 PYPI = "https://pypi.org/simple"
 FRESH_SECONDS = 6 * 3600
 TIMEOUT_SECONDS = 4
+OWN_PYTHON = f"cp{sys.version_info.major}{sys.version_info.minor}"
 FOLDERS = {"stable": "", "nightly": "/nightly", "rc": "/test"}
-WHEEL = re.compile(r"(?<![\w-])torch-(\d[\w.+]*)-(?:\d\w*-)?\w+-\w+-[\w.]+\.whl")
+WHEEL = re.compile(r"(?<![\w-])torch-(\d[\w.+]*)-(?:\d\w*-)?(\w+)-\w+-([\w.]+)\.whl")
 
 
 def without_credentials(text: str) -> str:
@@ -71,15 +73,23 @@ def pip_index() -> str | None:
     return parser.get("install", "index-url", fallback=None) or parser.get("global", "index-url", fallback=None)
 
 
+def suits_machine(platform: str, for_arm: bool) -> bool:
+    if sys.platform == "darwin":
+        return platform == "any" or platform.startswith("macosx")
+    return platform == "any" or ("linux" in platform and ("aarch64" in platform) == for_arm)
+
+
 def versions_in(page: str, for_arm: bool = False) -> list[Version]:
     if page.lstrip().startswith("{"):
         files = [file["filename"] for file in json.loads(page)["files"] if not file.get("yanked")]
     else:
         files = [urllib.parse.unquote(link) for link in re.split(r"(?i)<a\s", page) if "data-yanked" not in link]
+    wheels = [wheel for name in files if (wheel := WHEEL.search(name)) and suits_machine(wheel[3], for_arm)]
+    # A nightly may have failed to build for one Python. A release that has none for ours gets another Python.
+    has_our_python = any(wheel[2] == OWN_PYTHON and ".dev" in wheel[1] for wheel in wheels)
     found = set()
-    for name in files:
-        wheel = WHEEL.search(name)
-        if wheel and ("aarch64" in wheel[0] or not for_arm):  # Only some CUDA builds are made for Arm.
+    for wheel in wheels:
+        if not (has_our_python and ".dev" in wheel[1] and wheel[2].startswith("cp") and wheel[2] != OWN_PYTHON):
             with contextlib.suppress(InvalidVersion):
                 found.add(Version(wheel[1].partition("+")[0]))
     return sorted(version for version in found if version.release[:2] >= OLDEST.release[:2])

@@ -32,6 +32,19 @@ NATIVE_SOURCES = re.compile(
 )
 
 
+MOVES = re.compile(r"(?m)^(rename|copy) from ")
+# From the first line of a mail to the last `---` before its own diff.
+MESSAGE = re.compile(
+    r"(?ms)^From [0-9a-f]{40} Mon Sep 17 00:00:00 2001\n(?:(?!^From [0-9a-f]{40} Mon).)*^---\n(?= \S|\n)"
+)
+BINARY_DATA = re.compile(
+    r"(?m)^(?P<head>diff --git (?P<old>\S+) (?P<new>\S+)\n(?:(?!diff --git|--- ).+\n)*?)"
+    r"GIT binary patch\n(?:(?:literal|delta) \d+\n(?:.+\n)*\n)+"
+)
+ONLY_IN = re.compile(r"Only in (.+): (.+)")
+LEFT_OVER = re.compile(r"__pycache__$|\.(pyc|orig|rej|swp)$|~$")
+
+
 @dataclass(frozen=True)
 class Hunk:
     line: int  # From 1, in the file as the diff's author had it.
@@ -45,6 +58,7 @@ class FileChange:
     source: str | None  # In the package. None: the file is new.
     target: str | None  # None: it is removed.
     hunks: tuple[Hunk, ...]
+    is_copy: bool = False  # The source stays as well.
 
 
 @dataclass(frozen=True)
@@ -95,24 +109,59 @@ def hunk_of(parsed: unified.Hunk) -> Hunk:
 def change_of(file: unified.PatchedFile) -> FileChange:
     source = repository_path(file.source_file)
     target = repository_path(file.target_file)
+    header = "".join(file.patch_info or ())
+    # Only git renames. `diff -u x.py x_fixed.py` is a change to x.py, and `diff -u x.py.orig x.py` one to x.py too.
+    if source and target and source != target and not MOVES.search(header):
+        source = target = target if is_backup_of(source, target) else source
     places = [path and place_in_package(path) for path in (source, target)]
     if file.is_binary_file or file.is_symlink:
         raise ValueError("is a binary file or a link. Only changes to text files can be applied.")
     is_new = source is None or [(hunk.source_start, hunk.source_length) for hunk in file] == [(0, 0)]
-    return FileChange(target or source or "", None if is_new else places[0], places[1], tuple(map(hunk_of, file)))
+    hunks = tuple(map(hunk_of, file))
+    return FileChange(target or source or "", None if is_new else places[0], places[1], hunks, "\ncopy from " in header)
+
+
+def is_backup_of(source: str, target: str) -> bool:
+    is_named_after_it = PurePosixPath(source).name.startswith(PurePosixPath(target).stem)
+    is_longer = len(PurePosixPath(source).name) > len(PurePosixPath(target).name)
+    return target.startswith("torch/") and (not source.startswith("torch/") or (is_named_after_it and is_longer))
+
+
+def as_plain_diff(text: str) -> str:
+    """Without the messages of `git format-patch`, which may quote a diff, and its binary data. The lines stay."""
+
+    def blank(found: re.Match[str]) -> str:
+        return "\n" * found[0].count("\n")
+
+    def as_notice(found: re.Match[str]) -> str:
+        notice = f"{found['head']}Binary files {found['old']} and {found['new']} differ\n"
+        return notice + "\n" * (found[0].count("\n") - notice.count("\n"))
+
+    return BINARY_DATA.sub(as_notice, MESSAGE.sub(blank, text))
+
+
+def unlisted_files(path: Path, text: str) -> list[str]:
+    """`diff -r` only names a file that one side lacks, and a fix would then be tried without it."""
+    problems = []
+    for number, line in enumerate(text.split("\n"), 1):
+        found = ONLY_IN.fullmatch(line)
+        name = repository_path(f"{found[1].rstrip('/')}/{found[2]}") if found else None
+        if name and not TESTS_AND_DOCS.fullmatch(name) and not LEFT_OVER.search(name):
+            problems.append(f"{path}:{number}: the diff names {name} without its text. Make it again with diff -ruN.")
+    return problems
 
 
 def read_patch(path: Path) -> Patch:
     text = read_text(path, SIZE_LIMIT)
     try:
-        files = unified.PatchSet(text)
+        files = unified.PatchSet(as_plain_diff(text))
     except UnidiffParseError as error:
         raise InputError(
             f"{path} is not a valid unified diff ({str(error).strip()}). Save it again from git diff."
         ) from error
     changes = []
     left_out = []
-    problems = []
+    problems = unlisted_files(path, text)
     for file in files:
         name = repository_path(file.target_file) or repository_path(file.source_file) or ""
         if TESTS_AND_DOCS.fullmatch(name) and not leaves_repository(name):

@@ -65,19 +65,21 @@ class PatchedPackage:
         self.changed: dict[str, str | None] = {}  # None: removed.
 
     def text(self, path: str) -> str | None:
-        if path in self.changed:
-            return self.changed[path]
+        return self.changed[path] if path in self.changed else self.original(path)
+
+    def original(self, path: str) -> str | None:
         file = self.folder / path
         return file.read_text(encoding="utf-8", errors="surrogateescape") if file.is_file() else None
 
     def apply(self, change: FileChange) -> None:
-        text = self.text(change.source) if change.source else ""
+        read = self.original if change.is_copy else self.text  # Git copies a file as it was before the diff.
+        text = read(change.source) if change.source else ""
         if text is None:
             raise ValueError(f"that release has no {change.name}")
         if change.target and change.target != change.source and self.text(change.target):
             raise ValueError(f"{change.name} is in that release already")
         lines = patched_lines(text.removesuffix("\n").split("\n") if text else [], change)
-        if change.source:
+        if change.source and not change.is_copy:
             self.changed[change.source] = None
         if change.target:
             self.changed[change.target] = "".join(f"{line}\n" for line in lines)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.failures import UnprotectedFiles
 from ..core.protocol import Context, FileAccess
-from . import linux, mirror
+from . import downloads, linux, mirror, python_guard
 from .copying import below
 from .overlay import OverlayView
 
@@ -38,8 +38,9 @@ def overlays_work() -> bool:
 
 
 def landlock_works() -> bool:
+    """Its first version refuses every rename between folders, and Triton writes each file of its cache by one."""
     try:
-        return linux.landlock_version() > 0
+        return linux.landlock_version() >= 2
     except OSError:
         return False
 
@@ -50,12 +51,16 @@ def enter(context: Context) -> None:
     if access is None:
         return
     job = Path(context.folder).resolve()
+    downloads.provide(context, access.downloads)
     if overlays_work():
-        OverlayView(job, job / context.view.name, access).enter()
+        view = OverlayView(job, job / context.view.name, access, follows_automounts=landlock_works())
+        view.enter()
     elif landlock_works():
         mirror.enter(job, copy_of_files(context), access)
     elif access.project:
         raise UnprotectedFiles(NO_PROTECTION)
+    else:
+        python_guard.forbid_writes_outside([job, *map(Path, access.writable)])
 
 
 def copy_of_files(context: Context) -> Path:

@@ -48,7 +48,9 @@ def entries_of_other_owners(project: Path) -> list[Path]:
 
 
 class OverlayView:
-    def __init__(self, job: Path, view: Path, access: FileAccess) -> None:
+    def __init__(self, job: Path, view: Path, access: FileAccess, follows_automounts: bool = False) -> None:
+        """What is mounted later gets no overlay, so following automounts needs Landlock to refuse writes there."""
+        self.automounts = linux.automounts() if follows_automounts else []
         self.job = job
         self.access = access
         self.originals = view / "originals"
@@ -71,7 +73,7 @@ class OverlayView:
     def enter(self) -> None:
         for folder in (self.originals, self.root, self.on_disk, self.in_memory):
             folder.mkdir(parents=True)
-        self.in_user_namespace = linux.enter_mount_namespace()
+        self.in_user_namespace = linux.enter_mount_namespace(receives_mounts=bool(self.automounts))
         self.mounts = linux.mount_points()
         linux.bind(Path("/"), self.originals)
         linux.make_read_only(self.originals)
@@ -89,8 +91,19 @@ class OverlayView:
             self.mount_overlay(SHARED_MEMORY, self.in_memory)
         self.bind_exceptions()
         linux.change_root(self.root)
+        if self.automounts:
+            linux.forbid_writes_outside(self.beside_automounts())
         if self.in_user_namespace and os.geteuid() != 0:
             linux.drop_capabilities()
+
+    def beside_automounts(self) -> list[Path]:
+        """All of the view but the folders in which a new mount may appear. What is mounted there now has an overlay."""
+        arrivals = self.automounts
+        above = with_parents(arrivals)
+        beside = [entry for folder in above - set(arrivals) for entry in entries_of(folder) if entry not in above]
+        mounted = [place for place, is_writable in self.mounts.items() if is_writable and place not in above]
+        allowed = [*beside, *mounted, *map(Path, self.access.writable)]
+        return [path for path in allowed if os.path.exists(path) and not path.is_symlink()]
 
     def bind_exceptions(self) -> None:
         for path in (Path(name).resolve() for name in self.access.read_only):

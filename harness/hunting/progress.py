@@ -20,6 +20,11 @@ class HuntProgress:
     failures: list[DistinctFailure] = field(default_factory=list)
     avoided: list[list[str]] = field(default_factory=list)
 
+    @property
+    def unconfirmed(self) -> int:
+        """The failures whose confirmation has not come to an end."""
+        return sum(failure.state == "found" for failure in self.failures)
+
     def note_batch(self, batch: Screened) -> None:
         self.open_batches.remove(batch.batch)
         self.programs += batch.programs

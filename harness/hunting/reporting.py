@@ -11,7 +11,7 @@ from ..core.verdict import CLEAN
 from ..diagnosis.experiments import Experiments
 from ..diagnosis.explain import nothing_found, workaround
 from ..diagnosis.settings import SettingSearch, spelled
-from ..errors import ReproMatrixError
+from ..errors import NoAnswer, ReproMatrixError
 from ..export.exporter import Export, Exporter
 from ..hosts.execution.runner import Runner
 from ..results.findings import Explanation
@@ -62,17 +62,27 @@ def explanation_of(runner: Runner, cell: Cell, record: Record, failure: Distinct
     }
 
 
+def answered(record: Record) -> Record:
+    if record.verdict in ("error", "timeout"):
+        raise NoAnswer(record.reason)
+    return record
+
+
 def confirm(runner: Runner, project: Path, target: Target, failure: DistinctFailure) -> Confirmed | None:
-    """None unless it fails as a bundle, and again in a new process on torch as it was installed."""
+    """None unless it fails as a bundle, and again in a new process on torch as it was installed.
+
+    Raises NoAnswer where the machine kept a run from saying either.
+    """
     cell = write_bundle(runner, target, failure)
-    record = runner.measure(cell)[0]
+    record = answered(runner.measure(cell)[0])
     if record.verdict != failure.verdict:
         return None
     export = None
     with contextlib.suppress(ReproMatrixError):
         export = Exporter(runner, project, is_seeded=True).export(cell, record, None)
     has_verified_script = export is not None and not export.problem
-    if not has_verified_script and runner.measure(cell, runner.cell_task(cell, True))[0].verdict != record.verdict:
+    again = record if has_verified_script else answered(runner.measure(cell, runner.cell_task(cell, True))[0])
+    if again.verdict != record.verdict:
         return None
     record = replace(record, confirmed=True, repeats=[2, 2])
     return Confirmed(cell, record, export, explanation_of(runner, cell, record, failure))

@@ -14,7 +14,7 @@ from ..core.jobs import A, ExamineProgram, Job
 from ..core.judge import Judgement, judge
 from ..core.programs import GeneratedProgram
 from ..environments.releases import Release
-from ..errors import MachineError
+from ..errors import MachineError, NoAnswer
 from ..hosts.execution.pool import WorkerPool
 from ..hosts.execution.scratch import remove_folder
 from ..hosts.execution.task import Task, evidence_of
@@ -108,6 +108,8 @@ class Examiner:
         judgement = judge(evidence)
         if judgement.cause or outcome.exit.trouble:
             raise MachineError(judgement.reason)
+        if keep_as and not (outcome.folder / "bundle" / "input.pt").exists():
+            raise NoAnswer(judgement.reason)
         if keep_as:
             shutil.copytree(outcome.folder / "bundle", keep_as)
         remove_folder(outcome.folder)

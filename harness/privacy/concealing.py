@@ -16,13 +16,12 @@ from .stripping import Omissions, Role, neutral_texts, strip, unread_state
 from .survey import Survey, survey
 
 REPLACED = "# Strings that may be private have been replaced, and state that no code reads is left out.\n"
-# By their keys in JSON.
+# By their keys in JSON. A text under any other key is concealed as a sentence.
+OUR_OWN = ("kind", "role", "stage", "verdict", "given", "test", "outcome", "killed_for", "dtype", "dtypes", "devices")
+OF_THE_CELL = ("id", "bundle", "values", "layout", "type", "code_digest", "digest", "form")
 CODE = ("traceback", "source", "kernel")
-PROSE = (
-    *("reason", "message", "log", "unjudged", "unrecorded", "refused", "unavailable", "detail"),
-    *("problem", "replays", "reference", "failed_replays", "where", "settings", "text", "symptoms"),
-)
 VALUES = (
+    "cause",
     "path",
     "other",
     "eager",
@@ -36,6 +35,7 @@ VALUES = (
     "options",
 )
 FRAMES = re.compile(r'(?m)((?:^  File ".*\n(?:    .*\n)*)+)')
+COMMENT = re.compile(rf"({QUOTED.pattern})| +#.*")  # A string goes first, since it may hold that sign.
 # What a dying process itself prints, as against the program.
 LAST_WORDS = re.compile(
     r"Fatal Python error|(Current thread|Thread) 0x|  File \".*\", line \d+ in |terminate called|  what\(\):"
@@ -47,6 +47,11 @@ def conceal_in_messages(traceback: str, private: list[str]) -> str:
     """Not in its frames, whose source may use the same words as names."""
     parts = FRAMES.split(traceback)
     return "".join(part if index % 2 else conceal(part, private) for index, part in enumerate(parts))
+
+
+def without_comments(text: str) -> str:
+    """A traceback quotes whole lines of the program."""
+    return FRAMES.sub(lambda frames: COMMENT.sub(lambda found: found[1] or "", frames[0]), text)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ class Concealer:
             is_a_frames_file = text.endswith("File ", 0, string.start())
             return string[0] if is_a_frames_file else conceal(string[0], present)
 
-        return self.without_given(QUOTED.sub(conceal_within, text) if present else text)
+        text = QUOTED.sub(conceal_within, text) if present else text
+        return self.without_given(conceal(without_comments(text), filter(str.isdigit, present)))
 
     def field(self, key: str, text: str) -> str:
         if key == "output":
@@ -83,7 +89,7 @@ class Concealer:
             text = "\n".join(filter(LAST_WORDS.match, text.splitlines()))
         if key in CODE:
             return self.code(text)
-        return self.text(text) if key in PROSE or key in VALUES else text
+        return text if key in OUR_OWN or key in OF_THE_CELL else self.text(text)
 
     def strings_in_values(self, value: object, key: str = "") -> list[str]:
         """In a result or its path, any string that is no name in the code has come from the data."""
@@ -125,7 +131,15 @@ def survey_of(bundle: Bundle) -> Survey:
 
 def argument_values(bundle: Bundle) -> list[str]:
     words = shlex.split(bundle.meta.args or "")
-    return [word.partition("=")[2] if word.startswith("-") and not is_number(word) else word for word in words]
+    names = survey_of(bundle).names
+    return [value_in(word, names) if word.startswith("-") and not is_number(word) else word for word in words]
+
+
+def value_in(option: str, names: frozenset[str]) -> str:
+    """A short option may have its value attached, as in -pSECRET. A longer name is one only if the script has it."""
+    name, _, value = option.partition("=")
+    is_name = name.startswith("--") or len(name) <= 2 or name in names or name[1:] in names
+    return value if is_name else option[2:]
 
 
 def is_number(word: str) -> bool:

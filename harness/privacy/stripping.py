@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..core import syntax
+from ..core.private_text import neutral_number
 from ..source_text import Edit, apply_edits
 from .survey import (
     HOLD_STATE,
@@ -22,7 +23,7 @@ from .survey import (
     text_of,
 )
 
-# A script keeps its line numbers, which reasons cite. model.py keeps its comments, which were written for the repro.
+# A script keeps its line numbers, which reasons cite. Only model.py has state that a recording wrote.
 Role = Literal["script", "model", "module"]
 
 
@@ -93,7 +94,7 @@ def replace_constants(tree: ast.Module, omitted: Omissions) -> None:
             neutral = omitted.texts[text]
             node.value = neutral.encode() if isinstance(node.value, bytes) else neutral
         elif isinstance(node, ast.Constant) and type(node.value) is int and str(node.value) in omitted.texts:
-            node.value = 1  # It was the value of a variable.
+            node.value = neutral_number(omitted.texts[str(node.value)])
         for index, number in enumerate(numbers_in(node) if omitted.numbers else ()):
             number.value = float(index % 2) if isinstance(number.value, float) else index % 2
 
@@ -109,13 +110,12 @@ def changed_expressions(old: ast.AST, new: ast.AST) -> Iterator[tuple[ast.expr, 
 
 
 def dropped_statements(tree: ast.Module, role: Role, omitted: Omissions) -> list[ast.stmt]:
-    title = tree.body[:1] if role == "model" else []
     dropped = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and is_docstring(node)]
     if role != "script":
         dropped += [node for node in tree.body if is_main_block(node) or defined_name(node) in omitted.definitions]
     if role == "model":
         dropped += [node for node in state_statements(tree) if assigned_attribute(node) in omitted.state]
-    return [node for node in dropped if not (node in title and is_docstring(node))]
+    return dropped
 
 
 def removal(statement: ast.stmt, body: list[ast.stmt], is_last_left: bool, role: Role) -> Edit:
@@ -141,17 +141,18 @@ def removals(tree: ast.Module, role: Role, omitted: Omissions) -> Iterator[Edit]
             yield removal(statement, body, empties_it and statement is body[0], role)
 
 
-def comments(code: str) -> Iterator[Edit]:
+def comments(code: str, keeps_lines: bool) -> Iterator[Edit]:
     for token in tokenize.generate_tokens(io.StringIO(code).readline):
         if token.type == tokenize.COMMENT:
             before = token.line[: token.start[1]]
             end = len((before + token.string).encode())
-            yield Edit((token.start[0], len(before.rstrip().encode())), (token.start[0], end), "")
+            line = token.start[0]
+            stays = keeps_lines or before.strip() or not token.line.endswith("\n")
+            yield Edit((line, len(before.rstrip().encode())), (line, end) if stays else (line + 1, 0), "")
 
 
 def strip(code: str, role: Role, found: Survey, omitted: Omissions) -> str:
-    if role != "model":
-        code = apply_edits(code, comments(code))
+    code = apply_edits(code, comments(code, keeps_lines=role == "script"))
     tree = syntax.parse(code)
     changed = copy.deepcopy(tree)
     if role == "model":

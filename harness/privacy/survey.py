@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..core import syntax
-from ..core.private_text import MANY_NUMBERS, may_be_private
+from ..core.private_text import MANY_NUMBERS, may_be_identifier, may_be_private
 
 NAME = re.compile(r"(--?)?[A-Za-z_][\w.-]{0,39}")
 TAKE_A_NAME = ("getattr", "hasattr", "setattr", "get", "getenv", "pop", "add_argument", "__import__")
 HOLD_STATE = ("SimpleNamespace", "Namespace", "dict")
+TAKE_A_PATTERN = ("einsum", "rearrange", "reduce", "repeat", "pack", "unpack")
+PATTERN = re.compile(r"[\w ,.()*]{0,80}(->[\w ,.()]{0,80})?")
 
 
 def last_name(node: ast.AST) -> str:
@@ -126,10 +128,18 @@ def identifiers_in(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def strings_in(nodes: list[ast.AST]) -> list[str]:
-    """Each once, and without docstrings."""
+    """Each once, and without docstrings. A number that may identify someone counts as one."""
     docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr) and is_docstring(node)}
     texts = (text_of(node) for node in nodes if id(node) not in docstrings)
-    return list(dict.fromkeys(filter(None, texts)))
+    numbers = (str(node.value) for node in nodes if isinstance(node, ast.Constant) and may_be_identifier(node.value))
+    return list(dict.fromkeys([*filter(None, texts), *numbers]))
+
+
+def patterns_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """Those that `einsum` and einops are given, such as "b (h d) -> b h d"."""
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func).lower() in TAKE_A_PATTERN)
+    texts = (text_of(argument) for call in calls for argument in call.args)
+    return {text for text in texts if text and PATTERN.fullmatch(text)}
 
 
 def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] = ()) -> Survey:
@@ -143,7 +153,7 @@ def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] =
         in_state = set(nodes_of(state_statements(trees["model.py"])))
     nodes = nodes_of(used)
     keys = keys_in(node for node in nodes if node not in in_state)
-    names = keys | identifiers_in(nodes)
+    names = keys | identifiers_in(nodes) | patterns_in(nodes)
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}  # A dict may be passed with `**`.
     unused = set(map(defined_name, everything)) - set(map(defined_name, used))
     return Survey(

@@ -16,6 +16,7 @@ from ..core.words import exception
 from ..subjects.codec import Encoder
 from ..subjects.device import seed_everything
 from .kernel_sizes import KernelSource, scaled_down
+from .reads import ReadLog
 
 BUILD = """
 
@@ -60,6 +61,9 @@ def import_kernel(job: ImportKernel, context: Context) -> list[Limitation]:
     context.enter(Stage.LOAD)
     sys.path.insert(0, str(Path(job.path).parent))
     sys.dont_write_bytecode = True
+    reads = ReadLog(context)
+    reads.start()
+    reads.follow_torch(torch)
     source = KernelSource(job.text, job.path)
     sizes = scaled_down(source, job.most_elements, job.target_elements)
     inputs = inputs_of(source, sizes)

@@ -13,6 +13,7 @@ from ..core import syntax
 from ..numerics.tensors import bitwise_equal
 
 ALWAYS_LITERAL = 16
+SMALL_START = 1000  # A run of numbers from beyond this may be one of customers' ids.
 
 
 def number(value: Any, dtype: torch.dtype) -> str:
@@ -99,7 +100,12 @@ def pattern(tensor: torch.Tensor, real_values: bool) -> str | None:
     options = [f"torch.{name}({sizes(tensor)}{typed(tensor)})" for name in ("zeros", "ones")]
     if real_values or is_round(flat[0].item()):
         options.append(f"torch.full({shape}, {number(flat[0].item(), tensor.dtype)}{typed(tensor)})")
-    if flat.numel() > 4 and not tensor.is_complex() and tensor.dtype != torch.bool:
+    is_number = not tensor.is_complex() and tensor.dtype != torch.bool
+    if (
+        flat.numel() > 4
+        and is_number
+        and (real_values or abs(flat[0].item()) < SMALL_START or is_round(flat[0].item()))
+    ):
         view = f".view{shape}" if len(shape) > 1 else ""
         options += [f"{values}{view}" for values in progressions(flat)]
         options += [f"{values}{view}" for values in repetitions(flat)] if real_values else []

@@ -12,19 +12,23 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..core.files import PACKAGE, is_installed, is_standard, stamp
-from ..core.jobs import Read
+from ..core.jobs import ProgramSpec, Read
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..file_view import Originals
 
 SYSTEM = ("/proc/", "/sys/", "/dev/", f"{PACKAGE}/")
+SHARED_MEMORY = "/dev/shm/"  # It holds ordinary files.
 TORCHS_OWN = ("torch", "functorch", "torchgen", "triton", "sympy", "numpy", __name__.partition(".")[0])
 READ_THROUGH_PYTHON = (*TORCHS_OWN, "yaml", "markupsafe")  # Other native code may open files unseen.
 OUTSIDE = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect", "sqlite3.connect")
+
+
+HEARD = frozenset({"open", "os.listdir", "os.scandir", "import", "ctypes.dlopen", *OUTSIDE})
 
 
 def asker(frame: Any) -> str:
@@ -34,11 +38,27 @@ def asker(frame: Any) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
 
 
+def is_remote(event: str, details: tuple[Any, ...]) -> bool:
+    """Whether it connects by an address, as torch.hub does, and not by a path, as a DataLoader does."""
+    return event == "socket.connect" and isinstance(details[1], tuple)
+
+
+def follow_bundle(program: ProgramSpec, context: Context) -> ReadLog:
+    reads = ReadLog(context, [program.folder, os.path.dirname(program.weights_cache or "")])
+    reads.start()
+    reads.follow_torch(sys.modules["torch"])
+    return reads
+
+
 class ReadLog:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, covered: Iterable[str | None] = ()) -> None:
+        """`covered` are paths whose contents are part of the cell's key already."""
         self.file = os.open(context.path("reads"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         caches = (os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "REPROMATRIX_TOOLCHAIN"))
-        self.ignored = (*SYSTEM, *(f"{folder}/" for folder in (context.folder, context.temporary_folder, *caches)))
+        own = (context.folder, context.temporary_folder, context.shared, *caches, *covered)
+        self.ignored = tuple(f"{folder}/" for folder in own if folder)
+        self.downloads = f"{context.downloads}/"
+        self.is_listening = False
         self.originals = Originals(context)
         self.seen: set[tuple[str, str]] = set()
         self.inside = threading.local()
@@ -50,8 +70,13 @@ class ReadLog:
         self.patches.append((variables, "__getitem__", variables.__getitem__, self.asking(variables.__getitem__)))
 
     def start(self) -> None:
+        self.is_listening = True
         sys.addaudithook(self.hear)
         self.patch(True)
+
+    def stop(self) -> None:
+        self.is_listening = False
+        self.patch(False)
 
     def follow_torch(self, torch: Any) -> None:
         """These map a file into memory from C++, unheard."""
@@ -86,15 +111,18 @@ class ReadLog:
     def note(self, kind: Any, name: str) -> None:
         if (kind, name) not in self.seen:
             self.seen.add((kind, name))
-            is_path = kind in ("file", "listing")
-            read = Read(kind, name, stamp(self.originals.readable_at(name), kind == "listing") if is_path else "")
+            is_path = kind in ("file", "listing", "scan")
+            read = Read(kind, name, stamp(self.originals.readable_at(name), kind) if is_path else "")
             os.write(self.file, json.dumps(to_json(read)).encode() + b"\n")
 
     def note_path(self, kind: str, given: object) -> None:
         if not isinstance(given, (str, bytes, os.PathLike)) or getattr(self.inside, "now", False):
             return
         path = self.originals.name(os.path.abspath(os.fsdecode(given)))
-        if f"{path}/".startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
+        if path.startswith(self.downloads):
+            path = self.behind_link(path)
+        is_systems = f"{path}/".startswith(SYSTEM) and not f"{path}/".startswith(SHARED_MEMORY)
+        if is_systems or f"{path}/".startswith(self.ignored) or is_standard(path) or (kind, path) in self.seen:
             return
         if is_installed(path) and asker(sys._getframe()) in TORCHS_OWN:
             return  # The build's own identity covers torch, and what it imports.
@@ -103,6 +131,13 @@ class ReadLog:
         self.inside.now = True
         try:
             self.note(kind, path)
+        finally:
+            self.inside.now = False
+
+    def behind_link(self, path: str) -> str:
+        self.inside.now = True
+        try:
+            return os.path.realpath(path)
         finally:
             self.inside.now = False
 
@@ -133,23 +168,29 @@ class ReadLog:
         elif not flags & os.O_WRONLY:
             self.note_path("file", path)
 
-    def hear_listing(self, folder: object, caller: types.FrameType) -> None:
+    def hear_listing(self, kind: str, folder: object, caller: types.FrameType) -> None:
         is_import = caller.f_code.co_filename.startswith("<frozen importlib")
         # Torch looks through sys.path for packages that offer a backend.
         is_search_for_backends = folder in sys.path and asker(caller) in TORCHS_OWN
         if not is_import and not is_search_for_backends:
-            self.note_path("listing", folder or ".")
+            self.note_path(kind, folder or ".")
 
     def hear(self, event: str, details: tuple[Any, ...]) -> None:
+        if self.is_listening and event in HEARD:
+            self.hear_event(event, details, sys._getframe(1))
+
+    def hear_event(self, event: str, details: tuple[Any, ...], caller: types.FrameType) -> None:
         if event == "open" and isinstance(details[0], (str, bytes, os.PathLike)):
             self.hear_open(details[0], details[2])
         elif event in ("os.listdir", "os.scandir"):
-            self.hear_listing(details[0], sys._getframe(1))
+            # Glob and os.walk ask only for names and kinds. The user's own loop may ask for sizes and times too.
+            asks_for_more = event == "os.scandir" and not is_standard(caller.f_code.co_filename)
+            self.hear_listing("scan" if asks_for_more else "listing", details[0], caller)
         elif event == "import":
             self.hear_import(*details[:2])
         elif event == "ctypes.dlopen" and os.sep in str(details[0]):
             self.note_path("file", details[0])
-        elif event in OUTSIDE and asker(sys._getframe()) not in TORCHS_OWN:
+        elif event in OUTSIDE and (is_remote(event, details) or asker(caller) not in TORCHS_OWN):
             self.note("unknown", f"it uses {event}")
 
     def hear_import(self, module: str, native: str | None) -> None:

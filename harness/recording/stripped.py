@@ -11,7 +11,7 @@ import torch
 
 from ..core.evidence import Stage
 from ..core.jobs import InputContents, ListInput, WriteStripped
-from ..core.private_text import MANY_NUMBERS, QUOTED, as_a_key
+from ..core.private_text import MANY_NUMBERS, QUOTED, as_a_key, may_be_identifier, neutral_number
 from ..core.protocol import Context
 from ..numerics.measure import describe
 from ..numerics.walk import MODEL_MODULE
@@ -68,8 +68,10 @@ class Stripper:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
-        if type(value) is int and str(value) in self.job.texts:  # The value of a variable.
-            return 1
+        if may_be_identifier(value):
+            self.texts[str(value)] = None
+        if type(value) is int and str(value) in self.job.texts:
+            return neutral_number(self.job.texts[str(value)])
         if not isinstance(value, (list, tuple, dict)) or isinstance(value, torch.Size):
             return value
         if id(value) not in self.done:

@@ -105,15 +105,12 @@ def trials_fact(trials: Trials, evidence: Evidence) -> str:
         text += f" {trials.inconclusive} could not be decided."
     if trials.unusable:
         text += f" Eager refused {trials.unusable} more."
-    if evidence.failing_trial or evidence.inconclusive_trial:
-        text += " The first such input, drawn from the values of the stored one, is saved as trial_input.pt;"
-        text += " make it the bundle's input.pt to work on it."
     return text
 
 
 def facts(record: Record) -> Iterator[str]:
     evidence = record.evidence
-    if evidence.compilation:
+    if evidence.compilation and not (evidence.failure or evidence.death):  # Only what compiled to its end is counted.
         yield compilation_fact(evidence.compilation)
     yield from check_facts(record)
     if evidence.eager:

@@ -13,7 +13,7 @@ from ..core.verdict import COMPARED, FAILING
 from ..core.words import count, sentences
 from ..results.findings import ScriptFinding
 from ..results.known import known_bug
-from ..results.record import Record, Subject
+from ..results.record import Record, ScriptOptions, Subject
 from ..results.store import FINDINGS, Store
 from . import evidence, templates
 from .advice import device_notes, patch_notes, what_to_try, what_was_checked
@@ -71,12 +71,13 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     command += repeated("--flags", (flags_argument(name, flag_set) for name, flag_set in flag_sets))
     varied = [record.evidence.variants for record in ran if record.evidence.variants]
     command += varied[-1].options if varied else []
-    if subject.script and subject.meta.args:
-        command.append(f"--args={subject.meta.args}")
-    if subject.script:
-        command += ["--nproc", str(subject.script.ranks)] if subject.script.ranks else []
-        command += repeated("--with", subject.script.requirements)
-        command += repeated("--env", subject.script.variables)
+    is_file = subject.argument.lower().endswith((".py", ".ipynb"))  # A kernel file, or a part of a script.
+    given = subject.script or (ScriptOptions(subject.meta.requirements, []) if is_file else None)
+    if given:
+        command += [f"--args={subject.meta.args}"] if subject.meta.args else []
+        command += ["--nproc", str(given.ranks)] if given.ranks else []
+        command += repeated("--with", given.requirements)
+        command += repeated("--env", given.variables)
     return shlex.join(command)[:4000]
 
 
@@ -191,6 +192,7 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
         "log": trim.end_of(next(filter(None, map(evidence.error_log, chosen)), None), allowance.log, "the error log"),
         "versions": trim.whole(versions, allowance.log * 2, "collect_env"),
         "environment": (failure or (chosen or list(records))[0]).environment,
+        "packages": list((failure or (chosen or list(records))[0]).packages.items())[: 4 * allowance.lines],
         "left_out": trim.left_out,
         **findings,
     }

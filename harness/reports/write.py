@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..errors import InputError
+from ..results.outdated import remove_outdated
 from ..results.store import Store
 from .issue import render_issue
 from .page import render_page
@@ -20,6 +21,7 @@ def write_reports(store: Store, project: Path) -> Results:
     results = load_results(store)
     pages = {}
     for subject, records in results:
+        remove_outdated(store, subject, records)
         issue = render_issue(subject, records, store, project)
         pages[subject.name] = store.own.write(store.of(subject.name) / "issue.md", issue).name
     store.own.write(store.folder / "summary.md", render_summary(results, project, pages))

@@ -4,9 +4,11 @@ Each file that we write leaves a receipt, named after its path and its contents.
 has been edited since.
 """
 
+import contextlib
 import hashlib
 import itertools
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -58,6 +60,12 @@ class OwnFiles:
                 f"{path} exists already, and repromatrix did not write it as it now is. "
                 "Remove it, or choose another name."
             )
+
+    def remove(self, path: Path) -> None:
+        """Only if it is ours, as we wrote it."""
+        with contextlib.suppress(FileNotFoundError):  # Another run may be removing it too.
+            if os.path.lexists(path) and not path.is_symlink() and self.receipt(path, contents_of(path)).exists():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def claim(self, path: Path) -> None:
         """For a folder that we have just filled."""

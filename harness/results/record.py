@@ -47,6 +47,7 @@ class Record:
     resolution: float | None = None
     severity: Severity | None = None
     limitations: list[Limitation] = field(default_factory=list)
+    packages: dict[str, str] = field(default_factory=dict)  # The versions of those that the repro uses.
     cached: bool = field(default=False, compare=False)
 
     @property

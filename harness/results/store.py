@@ -134,7 +134,11 @@ class Store:
         make_folder(self.folder, self.of(subject.name))
         for name in ("repro", *FINDINGS):
             refuse_other_json(self.of(subject.name) / f"{name}.json")
-        write_json(self.of(subject.name) / "repro.json", scrub_values(subject.to_json()))
+        folder = self.of(subject.name)
+        if (read_versioned(folder / "repro.json") or {}).get("digest", subject.digest) != subject.digest:
+            for name in ("comment.md", "minimal"):  # Nothing in these says which program they are about.
+                self.own.remove(self.own.place_for(folder / name))
+        write_json(folder / "repro.json", scrub_values(subject.to_json()))
 
     def subject(self, repro: str) -> Subject | None:
         stored = read_versioned(self.of(repro) / "repro.json") or {}
@@ -179,10 +183,6 @@ class Store:
 
     def save_code(self, record: Record, code: str) -> None:
         write_atomically(self.code_path(record), scrub(code))
-
-    def save_trial_input(self, repro: str, saved: Path) -> None:
-        if saved.is_file() and not saved.is_symlink():
-            self.own.write(self.of(repro) / saved.name, saved.read_bytes())
 
     def save_finding(self, subject: Subject, kind: Kind, finding: Mapping[str, object]) -> None:
         stored = {"format": FORMAT, "bundle": subject.digest, **scrub_values(finding)}

@@ -1,4 +1,4 @@
-"""The packages of a requirements.txt. Torch, and whatever goes with a particular release of it, is left to the matrix."""
+"""The packages of a requirements.txt. Torch, and whatever goes with one release of it, is left to the matrix."""
 
 import re
 from collections.abc import Callable, Iterator

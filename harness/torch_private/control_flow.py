@@ -9,13 +9,14 @@ import contextlib
 import importlib
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from .interceptor import Function
+from .interceptor import Function, Interceptor
 
 COMPILE_THEMSELVES = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 
@@ -76,7 +77,8 @@ def plain_control_flow() -> Iterator[None]:
     real_call = torch._ops.HigherOrderOperator.__call__
 
     def compile_unless_torchs(model: object = None, **arguments: object) -> object:
-        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith(COMPILE_THEMSELVES)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        is_torchs = next(name for name in modules if name != Interceptor.__module__).startswith(COMPILE_THEMSELVES)
         return model if is_torchs and threading.get_ident() == thread else real_compile(model, **arguments)
 
     def call_plainly(operator: Any, /, *args: object, **kwargs: object) -> object:

@@ -35,7 +35,7 @@ class Exports:
         self.packages: dict[str | None, CompiledObject] = {}  # By the file that AOTInductor wrote.
 
     def handlers(self) -> dict[Kind, Function]:
-        handlers: dict[Kind, Function] = {
+        handlers: dict[Kind, Any] = {
             "export": self.export,
             "decompose": self.decompose,
             "unlift": self.unlift,

@@ -25,6 +25,7 @@ from ..core.jobs import RunCell
 from ..core.protocol import Context
 from ..core.serial import to_json
 from ..numerics.observe import Observation
+from ..recording.reads import follow_bundle
 from ..recording.stripped import strings_of_calls
 from ..subjects import device
 from ..subjects.bundle_case import BundleCase
@@ -110,21 +111,25 @@ class CellRun:
         if stage is Stage.JUDGE:
             keep_freed_memory()
 
-    def run_eager(self) -> tuple[Observation, Observation, bool]:
-        """Returns both runs, and whether one model can serve for all."""
+    def run_eager(self) -> tuple[Observation, Observation, bool, bytes]:
+        """Returns both runs, whether one model can serve for all, and what they read."""
         case = self.case
         kernels = torch_private.kernels_generated()
+        reads = follow_bundle(self.job.program, self.context)
         case.load()
         self.enter(Stage.EAGER)
         case.run_twice()
+        reads.stop()
         case.first.ran_kernels = torch_private.kernels_generated() > kernels
-        return case.first, case.first if case.first.error else case.again, case.reusable
+        again = case.first if case.first.error else case.again
+        return case.first, again, case.reusable, self.context.path("reads").read_bytes()
 
     def prepare_case(self) -> None:
         """Eager runs only in the first of the cells that differ in nothing but the compiler's flags."""
         case = self.case
         runs = shared(self.context.shared, self.eager_key, self.run_eager, lambda runs: can_be_shared(runs[0]))
-        case.first, case.again, case.reusable = runs
+        case.first, case.again, case.reusable, reads = runs
+        self.context.path("reads").write_bytes(reads)
         if case.first.error:
             return
         # Replays of a backward pass will need more memory than keeping the model does, and building it is slow.

@@ -16,6 +16,7 @@ from ..core.failures import Refusal, Unavailable
 from ..core.jobs import RunCell
 from ..core.protocol import Context
 from ..core.variants import Change
+from ..recording.reads import follow_bundle
 from ..subjects import device, without_gpu
 from ..subjects.codec import Encoder, StoredCall
 from ..subjects.modes import Modes, for_judging, in_modes, read_modes
@@ -103,6 +104,8 @@ class HandWrittenRun:
 
 def run_hand_written(job: RunCell, context: Context) -> Evidence:
     with routing.diversion, on_side(Side.COMPILED):
+        reads = follow_bundle(job.program, context)
         run = HandWrittenRun(job, context)
+        reads.patch(False)  # The candidate may compile parts of itself. What it opens is still heard.
         with in_modes(for_judging(read_modes())):
             return with_variants(job, context, run.examine_given, run.make_sides)

@@ -37,9 +37,7 @@ def with_variants(
         evidence = search.run()
     finally:  # An exception here is ours, whichever side ran last.
         context.enter(Stage.JUDGE)
-    kept = {f"variant{number}.pt": tried for number, tried in enumerate(search.failures())}
-    if evidence.failing_trial or evidence.inconclusive_trial:
-        kept["trial_input.pt"] = search.shown()
-    for name, tried in kept.items():
-        torch.save({"__calls__": stored_calls(search.attempts.inputs(tried.change))}, context.path(name))
+    for number, tried in enumerate(search.failures()):
+        calls = stored_calls(search.attempts.inputs(tried.change))
+        torch.save({"__calls__": calls}, context.path(f"variant{number}.pt"))
     return evidence

@@ -15,7 +15,7 @@ from ..core.jobs import Screened, ScreenPrograms
 from ..core.programs import GeneratedProgram
 from ..core.verdict import CLEAN, FAILING
 from ..core.words import count
-from ..errors import MachineError
+from ..errors import MachineError, NoAnswer
 from ..files import digest_of, read_json, read_log, write_json
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
@@ -121,6 +121,8 @@ class Hunt:
         verdict = trial and trial.judgement.verdict
         failure = DistinctFailure.of(self.examiner.reduce(trial)) if trial and verdict in FAILING else None
         with self.lock:
+            if verdict == "error":  # The machine's fault, so it stays a suspect for the next run.
+                return
             if failure:
                 self.progress.note_failure(failure)
             elif verdict not in (None, "broken", *CLEAN):
@@ -129,7 +131,11 @@ class Hunt:
             self.taken.remove(suspect)
 
     def report(self, failure: DistinctFailure) -> None:
-        confirmed = confirm(self.runner, self.project, self.target, failure)
+        try:
+            confirmed = confirm(self.runner, self.project, self.target, failure)
+        except NoAnswer as error:  # It stays among those that were found, and the next run confirms it.
+            self.runner.console.say(f"{failure.name} could not be confirmed this time. {error}")
+            return
         with self.lock:
             if confirmed:
                 store_finding(self.runner, self.project, self.target, confirmed)

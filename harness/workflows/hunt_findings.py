@@ -95,7 +95,8 @@ class HuntResult:
     def status(self) -> int:
         if any(finding.known is None for finding in self.findings):
             return errors.FINDING
-        return 0 if self.progress.programs and not self.progress.suspects else errors.INCOMPLETE
+        has_work_left = self.progress.suspects or self.progress.unconfirmed
+        return 0 if self.progress.programs and not has_work_left else errors.INCOMPLETE
 
     def to_json(self) -> Json:
         progress = self.progress
@@ -105,7 +106,7 @@ class HuntResult:
             "seconds": round(progress.seconds, 1),
             "screening_seconds": round(progress.screening_seconds, 1),
             "undecided": progress.undecided,
-            "unexamined": len(progress.suspects),
+            "unexamined": len(progress.suspects) + progress.unconfirmed,
             "findings": [finding.to_json() for finding in self.findings],
             "status": self.status,
         }
@@ -120,6 +121,7 @@ class HuntResult:
             f"The time ran out with {count(len(progress.suspects), 'suspect')} left to examine"
             if progress.suspects
             else None,
+            f"{count(progress.unconfirmed, 'failure')} could not be confirmed yet" if progress.unconfirmed else None,
             "With a larger --budget, the same command goes on from here",
         )
         return "\n".join([*(finding.to_text() for finding in self.findings), summary])

@@ -63,10 +63,7 @@ class GivenScript:
     argument: str
     requirements: tuple[str, ...]
     args: str | None
-
-    @property
-    def name(self) -> str:
-        return name_of_file(Path(self.spec.path))
+    name: str
 
     def unrecorded(self, manifest: Manifest | None = None) -> Bundle:
         """The repro that it is where nothing could be recorded, or before anything has been."""
@@ -91,13 +88,14 @@ class Importer:
         self.runner = runner
         self.pool = runner.pool
         self.source = source
+        self.may_reuse = not runner.options.force
         exists = functools.partial(self.pool.provider.exists, requirements=source.requirements)
         self.releases = sorted(releases, key=lambda release: (exists(release), release.order), reverse=True)
         given = source.spec, source.requirements, runner.options.variables, self.pool.settings.allow_write
         self.home = self.pool.settings.root / "imports" / digest_of(given, bool(self.pool.machine.gpus), own_code())
 
     def remembered(self) -> list[Bundle] | None:
-        for path in self.home.glob("[!.]*/import.json"):
+        for path in self.home.glob("[!.]*/import.json") if self.may_reuse else ():
             known = read_json(path, Manifest)
             if known and reads.unchanged(known.reads):
                 with contextlib.suppress(InputError):  # Part of it was removed.
@@ -251,4 +249,5 @@ class Importer:
                 shutil.rmtree(target, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     Path(scratch, "new").rename(target)
+        self.may_reuse = True
         return (reusable and self.remembered()) or self.bundles(target, manifest)

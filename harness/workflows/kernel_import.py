@@ -1,4 +1,4 @@
-"""Importing a file in KernelBench's form. Its bundle is remembered while it and the modules beside it stay the same."""
+"""Importing a file in KernelBench's form. Its bundle is remembered while all that it read stays the same."""
 
 import contextlib
 import shutil
@@ -10,12 +10,13 @@ from pathlib import Path
 from ..cells.cell import Cell
 from ..config.bundle import Bundle, load_bundle, read_python, write_meta
 from ..core.flags import HAND_WRITTEN
-from ..core.jobs import ImportKernel
+from ..core.jobs import ImportKernel, Read
 from ..core.python_names import PythonNames
 from ..core.serial import to_json
 from ..environments.releases import Release
 from ..errors import InputError
-from ..files import digest_of, file_digest, own_code
+from ..files import digest_of, file_digest, own_code, read_json, write_json
+from ..hosts.execution import reads
 from ..hosts.execution.runner import Runner
 from ..sources.kernels import modules_beside
 from .importing import GivenScript
@@ -25,6 +26,7 @@ from .importing import GivenScript
 ON_GPU = (1 << 27, 1 << 24)
 ON_CPU = (1 << 24, 1 << 19)
 INTERPRETED = (1 << 21, 1 << 16)
+READS = ".reads.json"  # A hidden file is no part of a bundle.
 
 
 class KernelImporter:
@@ -45,24 +47,29 @@ class KernelImporter:
         key = digest_of(
             source.spec.text, beside, source.requirements, self.limits, runner.options.variables, own_code()
         )
-        self.folder = runner.pool.settings.root / "imports" / key
+        self.home = runner.pool.settings.root / "imports" / key
 
     def remembered(self) -> list[Bundle] | None:
-        with contextlib.suppress(InputError, FileNotFoundError):
-            return [load_bundle(self.folder, self.source.argument, self.source.name)]
+        for path in [] if self.runner.options.force else self.home.glob(f"[!.]*/{READS}"):
+            known = read_json(path, list[Read])
+            if known is not None and reads.unchanged(known):
+                with contextlib.suppress(InputError, FileNotFoundError):
+                    return [load_bundle(path.parent, self.source.argument, self.source.name)]
         return None
 
     def obtain(self) -> list[Bundle]:
         if known := self.remembered():
             return known
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.folder.parent, prefix=".") as scratch:
+        self.home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.home, prefix=".") as scratch:
             self.write(new := Path(scratch, "new"))
-            if self.remembered() is None:  # Unless another run was quicker.
-                shutil.rmtree(self.folder, ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    new.rename(self.folder)
-        return [load_bundle(self.folder, self.source.argument, self.source.name)]
+            # Named after its contents, so that no bundle is replaced while another run uses it.
+            folder = self.home / digest_of(load_bundle(new, name="new").digest, file_digest(new / READS))
+            if not (folder / READS).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                new.rename(folder)
+        return [load_bundle(folder, self.source.argument, self.source.name)]
 
     def write(self, folder: Path) -> None:
         source = self.source
@@ -73,6 +80,7 @@ class KernelImporter:
         outcome = pool.perform(replace(task, doing=f"Reading {source.argument}"))
         limitations = outcome.value("making its inputs")
         folder.mkdir()
+        write_json(folder / READS, reads.reads_of(outcome.folder, pool.settings.sandbox))
         for file in self.modules:
             relative = file.relative_to(self.path.parent)
             target = folder / ("original/model.py" if relative == Path("model.py") else relative)

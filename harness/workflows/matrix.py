@@ -11,7 +11,9 @@ from ..core.variants import variants_to_json
 from ..core.verdict import FAILING
 from ..core.words import count
 from ..hosts import HostOptions, find_host
+from ..hosts.execution.own_reasons import with_own_reason
 from ..hosts.execution.runner import Runner
+from ..hosts.execution.variants import private_place
 from ..privacy.concealing import public_argument
 from ..privacy.paths import scrub
 from ..reports.ci import add_step_summary
@@ -24,6 +26,7 @@ from ..results.record import FORMAT, Record, Subject
 from ..results.store import Store
 from .planning import Plan
 from .scripts import confirm_and_export
+from .shared_variants import share_variants
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class MatrixRun:
 
     def variants_of(self, record: Record) -> Json | None:
         def path_of(bundle: str | None) -> str | None:
-            return bundle and str(self.store.of(record.repro) / bundle)
+            shared = self.store.of(record.repro) / str(bundle)
+            return str(shared) if bundle and shared.is_dir() else None
 
         return variants_to_json(record.evidence.variants, path_of) if record.evidence.variants else None
 
@@ -67,10 +71,14 @@ class MatrixRun:
         for record in self.records:
             variants = record.evidence.variants
             if variants and variants.given not in FAILING and variants.failing:
-                lines[record.repro] = (
-                    f"The input that fails is saved as {self.store.of(record.repro) / str(variants.failing[0].bundle)}."
-                )
+                lines[record.repro] = self.where_saved(record.repro, str(variants.failing[0].bundle))
         return list(lines.values())
+
+    def where_saved(self, repro: str, bundle: str) -> str:
+        if (shared := self.store.of(repro) / bundle).is_dir():
+            return f"The input that fails is saved as {shared}."
+        private = private_place(self.store, repro, bundle)
+        return f"The input that fails has your own values, so it is not among the results. It is saved as {private}."
 
     def to_json(self) -> Json:
         changed = changed_code(self.records)
@@ -94,7 +102,11 @@ class MatrixRun:
         return {"format": FORMAT, "cells": cells, "not_imported": refused, "status": self.status}
 
     def to_text(self, verbose: bool = False) -> str:
-        lines = [*render_terminal(self.results, verbose), *self.saved_variants()]
+        with_own_words = [
+            (subject, [with_own_reason(self.store.folder, record) for record in records])
+            for subject, records in self.results
+        ]
+        lines = [*render_terminal(with_own_words, verbose), *self.saved_variants()]
         if self.records:
             store = self.store
             reused = sum(record.cached for record in self.records)
@@ -111,6 +123,8 @@ def run_matrix(runner: Runner, plan: Plan, host: HostOptions, scripts: bool = Tr
         records = confirm_and_export(runner, plan.project, plan.cells, runner.run(plan.cells))
     else:
         records = find_host(host.name)(runner, plan.cells, host)
+    if host.name == "local":
+        share_variants(runner, plan.cells, records)
     done = MatrixRun(plan, records, runner.store)
     if plan.cells:
         write_reports(runner.store, plan.project)

@@ -38,6 +38,7 @@ from ..sources.requirements import read_requirements
 from ..sources.scripts import declared_requirements, read_script
 from .importing import GivenScript, Importer, name_of_file
 from .kernel_import import KernelImporter
+from .naming import ResultNames
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Planner:
         """Everything that can be checked without installing or running anything is checked first."""
         folders = {folder.resolve(): (folder, argument) for folder, argument in request.folders.items()}
         bundles = [bundle for folder, argument in folders.values() for bundle in load(axes, folder, argument)]
+        bundles = [replace(bundle, name=self.name_of(bundle.name, bundle.folder)) for bundle in bundles]
         scripts = dict(request.scripts)
         for path, argument in request.zips.items():
             try:
@@ -161,7 +163,8 @@ class Planner:
             except InputError as error:
                 axes.problems += error.problems
                 continue
-            bundles += [bundle for folder, name in packed.items() for bundle in load(axes, folder, argument, name)]
+            for folder, name in packed.items():
+                bundles += load(axes, folder, argument, self.name_of(name, path))
             scripts.update(dict.fromkeys(found, argument))
         axes.of_bundles(bundles, self.neighbours)
         if scripts or axes.problems:
@@ -178,6 +181,19 @@ class Planner:
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
 
+    def name_of(self, wanted: str, path: Path) -> str:
+        """A bundle in repros/ is the project's own, and always has its name."""
+        known = ResultNames(self.runner.store)
+        is_projects = path.resolve().parent == self.repros.resolve()
+        name = wanted if is_projects else known.name_for(wanted, path)
+        if (other := known.origin(wanted)) not in (None, path.resolve()):
+            fate = f"are replaced by those of {path}" if is_projects else f"stay, and {path} is called {name}"
+            self.runner.console.note(
+                f"The results of {os.path.relpath(other)} in {self.runner.store.of(wanted)} {fate}."
+            )
+        known.claim(name, path)
+        return name
+
     def source(self, path: Path, argument: str) -> GivenScript:
         try:
             names.label(name_of_file(path))
@@ -188,7 +204,8 @@ class Planner:
         if not self.runner.pool.settings.sandbox:  # The script could install them itself.
             self.runner.pool.provider.trust(requirements)
         spec = ScriptSpec(os.path.abspath(path), text, shlex.split(self.args or ""), ranks=self.nproc)
-        return GivenScript(spec, argument, requirements, self.args)
+        named = Path(argument) if os.path.exists(argument) else path  # A script from a zip has been unpacked.
+        return GivenScript(spec, argument, requirements, self.args, self.name_of(name_of_file(path), named))
 
     def importer(self, releases: Sequence[Release], source: GivenScript) -> Importer | KernelImporter:
         if not is_kernel_file(source.spec.text, source.argument):

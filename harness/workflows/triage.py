@@ -28,6 +28,7 @@ from .diagnosis import Minimised, Shrinking, explain, minimize
 from .matrix import MatrixRun
 from .planning import Plan
 from .scripts import clean_release, export_failures, keep_script
+from .shared_variants import share_variants
 from .torch_only import with_torch_only
 
 VERDICT = "comparing with eager"
@@ -84,6 +85,7 @@ class Triage:
     def find_verdict(self) -> None:
         self.begin(VERDICT)
         self.records = self.runner.run(self.plan.cells)
+        share_variants(self.runner, self.plan.cells, self.records)
         self.report(conclude(self.subject, sorted(self.records, key=lambda record: record.order)))
         conditions = (record.evidence.variants.condition for record in self.records if record.evidence.variants)
         self.paragraphs += list(filter(None, conditions))[-1:]

@@ -55,9 +55,9 @@ def share_in_words(share: CompiledShare) -> str:
     operators = f"{share.operators:,} of {count(share.all_operators, 'operator')}"
     layers = f"{share.layers:,} of {share.layers + share.eager_layers:,} linear or convolution layers"
     compiled = f"{layers} and {operators}" if share.eager_layers else operators
-    breaks = listing(f"{one.place} ({one.reason})" for one in share.breaks)
+    breaks = listing(f"{one.place} ({one.cause})" for one in share.breaks)
     cause = f"Most of that follows the graph break at {breaks}." if breaks else None
-    return sentences(f"Only {compiled} ran in compiled graphs, and the rest ran in eager on both sides.", cause)
+    return sentences(f"Compiled graphs ran only {compiled}, and the rest ran in eager on both sides.", cause)
 
 
 def of_proof(proof: Proof) -> Iterator[Limitation]:

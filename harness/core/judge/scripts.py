@@ -81,6 +81,9 @@ class ScriptFacts:
         innermost_frame = self.ending.failure.traceback.rpartition('  File "')[2]
         return bool(COMPILERS_FRAME.search(innermost_frame))
 
+    def breaks_rule(self) -> bool:
+        return self.worst.verdict == "broken" and self.evidence.broken_rule is not None
+
     def was_cut_short(self) -> bool:
         if self.worst.verdict in ("skipped", "error", "timeout", "broken"):
             return True
@@ -217,6 +220,7 @@ def worst_call(facts: ScriptFacts) -> Judgement:
 
 # The first row whose condition holds gives the verdict. Where none does, it is that of the worst call.
 RULES: list[tuple[Callable[[ScriptFacts], bool], Callable[[ScriptFacts], Judgement]]] = [
+    (ScriptFacts.breaks_rule, failing_call),
     (ScriptFacts.was_cut_short, cut_short),
     (ScriptFacts.cannot_build_kernels, broken_toolchain),
     (ScriptFacts.had_write_refused, refused_write),

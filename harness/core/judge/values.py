@@ -47,6 +47,9 @@ def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -
     lists_all_faults = len(faults) == comparison.faulty_outputs
     if is_narrow and lists_all_faults and all(map(may_have_flipped, faults)):
         return Judgement("inconclusive", reasons.flipped(faults[0], eager))
+    is_unmeasured = all(fault.bounds and not fault.bounds.replayed for fault in faults)
+    if is_unmeasured and lists_all_faults and severity(comparison) == "negligible":
+        return Judgement("inconclusive", reasons.unresolved(faults[0], evidence, eager))
     rewrite = evidence.rewrite
     if rewrite and rewrite.own_rounding and rewrite.factor <= policy.LESS_ACCURATE_FACTOR:
         return Judgement("rounding", reasons.less_accurate(rewrite))

@@ -1,6 +1,5 @@
-"""Which real files a job may change: our caches, download caches, and what --allow-write names."""
+"""Which real files a job may change: our caches, and what --allow-write names."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,29 +7,9 @@ from pathlib import Path
 from ...core.jobs import A, RecordScript, WatchScript
 from ...core.protocol import FileAccess
 from ...environments.environment import Environment
-from ...files import cache_folder
+from .downloads import download_caches
 from .task import Task
-
-# By the variable that moves each: its name in the user's cache folder, and the parts of it that hold only downloads.
-DOWNLOADS = {"HF_HOME": ("huggingface", ("hub", "xet")), "TORCH_HOME": ("torch", ("hub",))}
-
-
-def download_caches(variables: dict[str, str]) -> tuple[list[Path], dict[str, str]]:
-    """The folders, and the variables that name them. Where the user has no such cache, one of ours stands in."""
-    users_caches = Path(variables.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    folders = [Path(variables["HF_HUB_CACHE"]).expanduser()] if variables.get("HF_HUB_CACHE") else []
-    moved = {}
-    for variable, (name, parts) in DOWNLOADS.items():
-        home = Path(variables.get(variable) or users_caches / name).expanduser()
-        if not variables.get(variable) and not os.path.isdir(home):
-            home = cache_folder() / "downloads" / name
-            moved[variable] = str(home)
-        folders += [home / part for part in parts]
-    absolute = [folder for folder in folders if folder.is_absolute()]
-    for folder in absolute:
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-    return absolute, moved
+from .variables import passed_on_variables
 
 
 def named_places(script_folder: Path, words: Iterable[str]) -> list[str]:
@@ -61,7 +40,10 @@ def file_access(task: Task[A], environment: Environment, writable: Sequence[Path
     if beneath := environment.contents.get("base_location"):
         read_only.append(packages_around(beneath))
     needed = [path.resolve() for path in (*writable, *filter(None, [project]))]
+    # Linking a large cache takes a while. A bundle that needs only torch can still read it in its view.
+    may_download = project or task.requirements or not environment.managed
     return FileAccess(
+        downloads=download_caches({**passed_on_variables(), **task.variables, **task.environ}) if may_download else [],
         writable=[str(path) for path in writable if os.path.exists(path)],
         read_only=list(map(str, read_only)),
         project=str(project) if project else None,

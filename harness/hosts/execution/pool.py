@@ -23,12 +23,13 @@ from ...errors import MachineError
 from ...files import cache_folder, read_json
 from . import sandbox
 from .caches import CompileCache, copy_isa_probes
-from .file_access import download_caches, file_access
+from .downloads import keep_downloads
+from .file_access import file_access
 from .parent import Parent, ParentLost, tail
 from .scheduling import Budget, Stopped
 from .scratch import Scratch, remove_folder
 from .task import GIB, Outcome, Task
-from .variables import passed_on_variables, worker_variables
+from .variables import worker_variables
 
 DEFAULT_TIMEOUT = 600.0
 IDLE_PARENTS = 4
@@ -225,9 +226,9 @@ class WorkerPool:
         )
         if self.settings.sandbox or Path("/") in self.settings.allow_write:
             return context
-        downloads, moved = download_caches({**passed_on_variables(), **task.variables, **task.environ})
-        writable = [shared, *task.writes, *downloads, *self.settings.allow_write]
-        return replace(context, environ={**moved, **task.environ}, files=file_access(task, environment, writable))
+        return replace(
+            context, files=file_access(task, environment, [shared, *task.writes, *self.settings.allow_write])
+        )
 
     def attempt(self, task: Task[A]) -> Outcome[A]:
         environment = self.provider.get(task.release, task.requirements)
@@ -244,7 +245,9 @@ class WorkerPool:
                     ended = parent.fork(folder, task.timeout or self.settings.timeout, self.memory_limit)
             finally:
                 context.temporary_link.unlink(missing_ok=True)
+                keep_downloads(context)
                 remove_folder(context.view)
+                remove_folder(context.downloads)
         try:
             reply = protocol.read_reply(folder, task.job)
             stage = Stage(tail(folder / "stage") or "start")

@@ -17,7 +17,7 @@ def now(read: Read) -> str:
     """A variable that workers do not get matters only by being there, since the report then names it."""
     if read.kind == "variable":
         return digest_of(os.environ.get(read.name) if is_passed_on(read.name) else read.name in os.environ)
-    return stamp(read.name, listed=read.kind == "listing")
+    return stamp(read.name, read.kind)
 
 
 def reads_of(job: Path, sandboxed: bool) -> list[Read]:
@@ -29,6 +29,11 @@ def reads_of(job: Path, sandboxed: bool) -> list[Read]:
         reads.append(Read("unknown", "what it read was not written down"))
     stamped = (Read(read.kind, read.name, now(read)) if read.kind == "variable" else read for read in reads)
     return sorted(set(stamped), key=lambda read: (read.kind, read.name, read.stamp))
+
+
+def reads_of_bundle(job: Path) -> list[Read]:
+    """A cell that died before it ran anything has read nothing."""
+    return reads_of(job, sandboxed=False) if (job / "reads").is_file() else []
 
 
 def unchanged(reads: Iterable[Read]) -> bool:
@@ -51,6 +56,13 @@ class ReadMemo:
             return self.fresh[key]
         reads = read_json(self.folder / f"{key}.json", list[Read])
         return digest_of(key, reads) if reads is not None and unchanged(reads) else None
+
+    def key_of_bundle(self, key: str, reads: list[Read] | None) -> str | None:
+        """Most read nothing outside themselves, and their results can be reused wherever they are taken."""
+        memo = self.folder / f"{key}.json"
+        if reads == []:
+            memo.unlink(missing_ok=True)
+        return self.key(key, reads) if reads or memo.exists() else key
 
 
 def withheld(reads: Iterable[Read], given: Collection[str]) -> list[str]:

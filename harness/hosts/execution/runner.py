@@ -38,13 +38,14 @@ from .as_written import AsWritten, runs_as_written
 from .doctor import Doctor, rests_on
 from .journal import Experiment, Journal
 from .obstacles import obstacle, unused
+from .own_reasons import keep_own_reason
 from .pool import WorkerPool
-from .reads import ReadMemo
+from .reads import ReadMemo, reads_of_bundle
 from .scheduling import work_through
 from .task import GIB, Task, evidence_of
 from .variables import ignored_variables, toolchain_variables
 from .variants import has_its_bundles, perform_with_variants, with_saved_variants, without_variants
-from .versions import collect_versions
+from .versions import collect_versions, packages_used
 
 FLAKY_RUNS = 4  # Further runs of a failure that did not repeat at once.
 
@@ -71,13 +72,13 @@ class Runner:
         self.operator_bundles: dict[tuple[str, str], tuple[Cell, Record] | None] = {}  # By a cell's id and digest.
 
     def key(self, cell: Cell, environment: Environment | None, reads: list[Read] | None = None) -> str | None:
-        """`reads` are those of a run as written that has just been made."""
+        """`reads` are those of a run that has just been made."""
         if environment is None:
             return None
         key = digest_of(cell.bundle.digest, environment.identity, cell.device, cell.dtype, cell.settings, self.context)
         if cell.variation:
             key = digest_of(key, to_json(cell.variation))
-        return self.reads.key(key, reads) if runs_as_written(cell) else key
+        return self.reads.key(key, reads) if runs_as_written(cell) else self.reads.key_of_bundle(key, reads)
 
     def program(self, cell: Cell) -> ProgramSpec:
         bundle = cell.bundle
@@ -137,6 +138,7 @@ class Runner:
             flag_set=cell.flag_set,
             settings=cell.settings,
             limitations=list(judgement.limitations),
+            packages=packages_used(cell, environment) if environment else {},
             environment=environment.summary if environment else {},
             finished=round(time.time(), 3),
         )
@@ -228,8 +230,9 @@ class Runner:
             return self.measure(cell, replace(task, isolate=True))
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
+        reads = None if runs_as_written(cell) else reads_of_bundle(outcome.folder)
         shutil.rmtree(outcome.folder, ignore_errors=True)
-        record = self.record(cell, judgement, environment)
+        record = self.record(cell, judgement, environment, reads)
         return replace(record, evidence=evidence, seconds=outcome.exit.after or 0), text
 
     def stored(self, cell: Cell) -> Record | None:
@@ -257,7 +260,9 @@ class Runner:
             self.show_last_output(cell.repro, record.evidence.script)
         if code and record.verdict in FAILING:
             self.store.save_code(record, self.concealer(cell.bundle).code(code))
-        return self.store.save(self.public(cell.bundle, record))
+        public = self.store.save(self.public(cell.bundle, record))
+        keep_own_reason(self.store.folder, record, public, self.options.variables.values())
+        return public
 
     def public(self, bundle: Bundle, record: Record) -> Record:
         """As it may be stored and shown."""
@@ -418,7 +423,7 @@ def beside_script(bundle: Evidence, script: Evidence, found: Judgement) -> Evide
     """A script that passes as written makes up for whatever its recording lacks, and has limitations of its own."""
     assert script.script
     evidence = replace(bundle, script=replace(script.script, verdict=found.verdict, reason=found.reason))
-    if found.verdict not in CLEAN:
+    if found.verdict not in CLEAN or judge(bundle).verdict in FAILING:
         return evidence
     if evidence.proof and script.proof and script.proof.share:
         evidence = replace(evidence, proof=replace(evidence.proof, share=script.proof.share))

@@ -16,7 +16,7 @@ from ...core.judge.failures import ends_its_job
 from ...core.variants import Change, FailingVariant
 from ...core.verdict import FAILING
 from ...errors import InputError, NoAnswer
-from ...files import digest_of, read_log
+from ...files import cache_folder, digest_of, read_log
 from ...results.record import Record
 from ...results.store import Store
 from .pool import WorkerPool
@@ -68,12 +68,16 @@ def meta_of(cell: Cell, variant: FailingVariant) -> dict[str, object]:
     return {**own, "settings": cell.settings, "matrix": matrix, "notes": [*cell.bundle.meta.notes, note]}
 
 
+def private_place(store: Store, repro: str, bundle: str) -> Path:
+    """A variant has the user's own weights, strings and modules, so it is kept in the cache."""
+    return cache_folder() / "variants" / digest_of(store.folder.absolute(), repro, bundle)
+
+
 def save_variant(store: Store, cell: Cell, variant: FailingVariant, stored_input: Path) -> FailingVariant:
     if not stored_input.is_file() or stored_input.is_symlink():
         return variant
-    name = f"{variant.recipe.kind}-{digest_of(cell.id, cell.bundle.digest, repr(variant.recipe))[:8]}"
-    home = store.of(cell.repro)
-    target = store.own.place_for(home / "variants" / name)
+    name = f"variants/{variant.recipe.kind}-{digest_of(cell.id, cell.bundle.digest, repr(variant.recipe))[:8]}"
+    target = private_place(store, cell.repro, name)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         folder = Path(scratch, "bundle")
@@ -82,13 +86,10 @@ def save_variant(store: Store, cell: Cell, variant: FailingVariant, stored_input
         write_meta(folder, meta_of(cell, variant))
         shutil.rmtree(target, ignore_errors=True)
         folder.replace(target)
-    store.own.claim(target)
-    return replace(variant, bundle=target.relative_to(home).as_posix())
+    return replace(variant, bundle=name)
 
 
 def with_saved_variants(store: Store, cell: Cell, evidence: Evidence, folder: Path) -> Evidence:
-    if evidence.failing_trial or evidence.inconclusive_trial:
-        store.save_trial_input(cell.repro, folder / "trial_input.pt")
     if evidence.variants is None:
         return evidence
     failing = enumerate(evidence.variants.failing)
@@ -98,7 +99,7 @@ def with_saved_variants(store: Store, cell: Cell, evidence: Evidence, folder: Pa
 
 def has_its_bundles(store: Store, record: Record) -> bool:
     failing = record.evidence.variants.failing if record.evidence.variants else []
-    return all(variant.bundle and (store.of(record.repro) / variant.bundle).is_dir() for variant in failing)
+    return all(variant.bundle and private_place(store, record.repro, variant.bundle).is_dir() for variant in failing)
 
 
 def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Record]:
@@ -109,7 +110,7 @@ def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Re
         return cell, record
     variant = evidence.variants.failing[0]
     try:
-        saved = load_bundle(store.of(cell.repro) / str(variant.bundle), cell.bundle.argument, cell.repro)
+        saved = load_bundle(private_place(store, cell.repro, str(variant.bundle)), cell.bundle.argument, cell.repro)
     except InputError as error:
         raise NoAnswer(f"The bundle of the variant of {cell.id} that fails is gone. Run it again.") from error
     bundle = replace(
