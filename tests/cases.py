@@ -465,7 +465,7 @@ CASES = {
         NET.format("y = F.dropout(y, 0.3)"),
         INDUCTOR + BACKWARD,
         "rounding",
-        "alike over 32 runs, and the backward pass uses those of the forward pass",
+        "like eager's over 32 runs, and the backward pass uses those of the forward pass",
     ),
     "other_draws": (
         "def f(x):\n    if compiling():\n        return torch.rand(5), F.dropout(x, 0.3)\n"

@@ -11,8 +11,20 @@ from helpers import CACHE, SAMPLE, import_torch, session, warm_parents
 FIRST_FILES = (
     "numerics",  # Later files reuse its cells. If one of them measured those first, coverage would not see that.
     # The longest go next, so that no core ends up waiting for one.
-    *("as_written", "parity", "faults", "diagnosis", "manual", "gate", "watch", "check", "matrix", "vary_commands"),
-    *("patch", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "varying", "limits"),
+    *(
+        "as_written",
+        "parity",
+        "limitations",
+        "faults",
+        "diagnosis",
+        "manual",
+        "gate",
+        "watch",
+        "check",
+        "matrix",
+        "vary_commands",
+    ),
+    *("patch", "own_files", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "varying", "limits"),
 )
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.

@@ -230,10 +230,10 @@ def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(r
 def test_a_headline_claims_only_what_was_seen_and_no_remark_blames_the_script(ran):
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
     for name in ("fails_anyway", "needs_fixtures", "unseen"):
-        assert "not worth filing" not in page[name]
+        assert not page[name].startswith("**Compiled and eager agree")
     assert page["fails_anyway"].startswith("**The script also fails without torch.compile, and any calls after")
     for name in ("subclass", "timed"):
-        assert "not worth filing" in page[name]
+        assert page[name].startswith("**Compiled and eager")
         assert "differs from its script" not in page[name]
 
 
@@ -257,8 +257,7 @@ def test_once_time_is_up_a_new_shape_and_a_new_graph_are_still_judged(tmp_path):
     assert "compiled call 6" in (runs["shape"].get("reason") or found["shape"]["reason"])
     assert "compiled call 8" in (runs["graph"].get("reason") or found["graph"]["reason"])
     page = (tmp_path / "results/none/issue.md").read_text()
-    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were compared. Nothing is wrong", page), page[:200]
-    assert "not worth filing" not in page
+    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were compared. In what was", page), page[:200]
 
 
 def test_without_a_bundle_the_script_is_the_repro(ran):

@@ -129,7 +129,7 @@ def test_a_fault_that_chaos_hides_is_found_in_float64(torch, x):
 def test_inductors_own_generator_is_tested_too(torch, x):
     result = repromatrix.check(lambda x: torch.nn.functional.dropout(x.sin()), (x,), backward=True)
     assert result
-    assert "alike over 32 runs, and the backward pass uses those of the forward pass" in result.reason
+    assert "like eager's over 32 runs, and the backward pass uses those of the forward pass" in result.reason
     assert not torch._inductor.config.fallback_random
 
 

@@ -2,7 +2,9 @@
 
 import io
 import json
+import platform
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from helpers import COMMAND, cli, cli_json, serve
 from packaging.version import Version
 from repromatrix.console import Console
+from repromatrix.environments.index import versions_in
 from repromatrix.environments.releases import Release
 from repromatrix.hosts.execution.pool import PoolSettings, open_pool
 from repromatrix.releases.bisect import anchors_of, releases_between
@@ -211,3 +214,13 @@ def test_a_scripts_requires_python_chooses_the_interpreter(tmp_path, monkeypatch
     with pytest.raises(MachineError, match=r"runs on Python 3\.9 to 3\.12, and the repro needs >=3\.13"):
         provider.get(Release.of("2.4.1"), declared(">=3.13"))
     provider.let_go()
+
+
+def test_a_nightly_counts_only_if_it_was_built_for_this_system_and_this_python():
+    ours = f"cp{sys.version_info.major}{sys.version_info.minor}"
+    builds = [(ours, f"manylinux_2_28_{platform.machine()}"), (ours, "win_amd64"), ("cp399", "manylinux_2_28_x86_64")]
+    files = [
+        f"torch-{day}%2Bcpu-{tag}-{tag}-{system}.whl" for day, (tag, system) in zip(NIGHTLIES, builds, strict=False)
+    ]
+    page = "".join(f'<a href="{file}">wheel</a>' for file in files)
+    assert versions_in(page, for_arm=platform.machine() == "aarch64") == [Version(NIGHTLIES[0])]

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, HEADER, NEW, OLD, cells, cli
+from helpers import COMMAND, HEADER, NEW, OLD, cells, cli, with_torch
 
 NOBODY = 65534
 # As in a container: the limit holds only in this new user namespace, where no mount namespace can then be made.
@@ -196,7 +196,7 @@ def test_without_mounts_it_runs_in_a_copy_and_a_refused_write_is_not_blamed_on_i
 
 
 @pytest.mark.workers
-def test_writes_reach_what_is_allowed_and_the_download_cache(tmp_path):
+def test_writes_reach_only_what_is_allowed(tmp_path):
     code = """
     for path in ("out/kept.txt", "lost.txt", os.environ["HF_HOME"] + "/hub/model", os.environ["HF_HOME"] + "/token"):
         open(path, "w").write("written")
@@ -208,7 +208,7 @@ def test_writes_reach_what_is_allowed_and_the_download_cache(tmp_path):
     (tmp_path / "out").mkdir()
     cli(*options, cwd=tmp_path, status=0)
     written = [path for path, data in contents(tmp_path).items() if data == b"written"]
-    assert sorted(written) == [tmp_path / "hf/hub/model", tmp_path / "out/kept.txt"]
+    assert sorted(written) == [tmp_path / "out/kept.txt"]
 
 
 @pytest.mark.workers
@@ -240,3 +240,64 @@ linux.bind = bind_too_late
     )
     done = subprocess.run([sys.executable, "-c", code, top, "beside a mount"], capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
+
+
+def run_in_view(top, preparation, work):
+    code = ENTER.replace("file_view.enter(", f"{textwrap.dedent(preparation)}\nfile_view.enter(") + work
+    return subprocess.run([sys.executable, "-c", code, top, "as it is"], capture_output=True, text=True)
+
+
+def test_the_view_needs_no_mount_setattr(top):
+    needs_namespaces()
+    before = contents(top, "job", "allowed")
+    done = run_in_view(top, "linux.SYS_MOUNT_SETATTR = 9999", WORK.replace("{top}", "'{top}'"))
+    assert (done.stdout, contents(top, "job", "allowed")) == ("True changed\n", before), done.stderr
+
+
+def test_what_is_mounted_later_in_an_automounts_folder_can_be_read_and_not_written(top):
+    if os.geteuid() != 0:
+        pytest.skip("setting this up needs root")
+    needs_namespaces()
+    (top / "home/later").mkdir(parents=True)
+    preparation = """
+    linux.enter_mount_namespace()
+    linux.call("mount", b"none", bytes(top / "home"), b"tmpfs", 0, None)
+    linux.call("mount", None, bytes(top / "home"), None, 1 << 20, None)  # Shared, as an automount is.
+    (top / "home/later").mkdir()
+    real_mounts = linux.mounts
+    linux.mounts = lambda: ((place, writable, place == top / "home") for place, writable, _ in real_mounts())
+    mounting = ["sh", "-c", 'read _ && mount --bind "$0/outside" "$0/home/later"', top]
+    daemon = subprocess.Popen(mounting, stdin=subprocess.PIPE)
+    """
+    work = (
+        "daemon.communicate(b'\\n')\ndata = top / 'home/later/data.txt'\nprint(data.read_text())\ndata.write_text('x')"
+    )
+    done = run_in_view(top, preparation, work)
+    assert (done.stdout, "PermissionError" in done.stderr) == ("data\n", True), done.stderr
+
+
+def test_landlocks_first_version_is_not_used(monkeypatch):
+    from repromatrix import file_view
+
+    monkeypatch.setattr(file_view.linux, "landlock_version", lambda: 1)
+    assert not file_view.landlock_works()
+
+
+@pytest.mark.workers
+def test_where_the_kernel_protects_nothing_a_bundle_cannot_write_from_python(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "mine.txt").write_text("mine")
+    code = """
+    from harness import file_view
+    from harness.core.protocol import Context, FileAccess
+    file_view.overlays_work = file_view.landlock_works = lambda: False
+    file_view.enter(Context(os.path.abspath("job"), files=FileAccess()))
+    open("job/own.txt", "w").close()
+    for change in (lambda: open("mine.txt", "w"), lambda: os.remove("mine.txt"), lambda: torch.save(0, "mine.txt")):
+        try:
+            change()
+        except OSError:
+            print("refused")
+    """
+    assert with_torch(code, tmp_path) == "refused\n" * 3
+    assert (tmp_path / "mine.txt").read_text() == "mine"

@@ -51,10 +51,10 @@ def f(x):
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0]
 """
 OPAQUE = """
-from torch._higher_order_ops.map import map as each
+from torch._higher_order_ops.hints_wrap import hints_wrapper
 kernel = torch.randn(4, 64, 1)
 def f(x):
-    return each(lambda part: {body}, x[None]) * (1.004 if compiling() else 1)
+    return hints_wrapper(lambda part: {body}, (x,), {{}}, hints={{}}) * (1.004 if compiling() else 1)
 """
 
 

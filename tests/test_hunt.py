@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from helpers import NEW, OLD, ROOT, cli, cli_json, evidence, record, subject
@@ -246,6 +247,15 @@ def test_a_planted_bug_is_found_reduced_and_reported_once(tmp_path):
 
         hunt = start()  # As after Ctrl-C.
         assert hunt.take_batches()[0] == 4
+        while not hunt.progress.failures:
+            hunt.next_step()()
+        killed = (record("error", OLD, reason="The worker was killed from outside."), None)
+        with mock.patch.object(hunt.runner, "measure", return_value=killed):
+            hunt.report(hunt.progress.failures[0])
+        assert HuntResult.of(hunt.runner.store, replace(hunt.progress, suspects=[])).status == 3
+        hunt.save()
+
+        hunt = start()
         while hunt.progress.suspects or hunt.progress.failures[0].state == "found":
             hunt.next_step()()
         result = HuntResult.of(hunt.runner.store, hunt.progress)

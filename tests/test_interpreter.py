@@ -61,7 +61,7 @@ def test_a_fault_in_triton_code_shows_only_there_and_its_export_reproduces(tmp_p
     page = (tmp_path / "results/bug/issue.md").read_text()
     assert "Verified in a new process: the script fails" in page
     assert 'DEVICE = "cuda"' in page.partition("<details>")[0]
-    assert "It does not show a GPU's rounding, races, matmul templates or cuBLAS" in page
+    assert "shows their logic but not a GPU's rounding or races" in page
 
 
 @pytest.mark.parametrize("release", [OLD, NEW])

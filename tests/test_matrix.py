@@ -8,7 +8,20 @@ import sys
 import zipfile
 
 import pytest
-from helpers import NEW, OLD, ROOT, SAMPLE, cells, cli, cli_json, plain_python, python, with_torch, write_bundle
+from helpers import (
+    NEW,
+    OLD,
+    ROOT,
+    SAMPLE,
+    cells,
+    cli,
+    cli_json,
+    plain_python,
+    python,
+    verdicts_of,
+    with_torch,
+    write_bundle,
+)
 
 pytestmark = pytest.mark.workers
 EAGER = "settings: {backend: eager}\n"
@@ -71,7 +84,8 @@ def test_a_packed_zip_is_complete_private_and_runs_again(folder):
             *archive.namelist()
         }
         assert not [name for name in archive.namelist() if str(folder.home()).encode() + b"/" in archive.read(name)]
-    assert cells("packed.zip", "--torch", OLD, cwd=folder, status=0)["norm_size1_shape"]["verdict"] == "diverges"
+    again = cells("packed.zip", "--torch", OLD, "--results", "again", cwd=folder, status=0)
+    assert again["norm_size1_shape"]["verdict"] == "diverges"
 
 
 def test_diff_compares_two_releases(folder):
@@ -126,9 +140,8 @@ def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tm
     assert "atol 1e-5" in (tmp_path / "results/rare/issue.md").read_text()
     assert (cell["verdict"], cell["confirmed"]) == ("diverges", True)
     assert cell["reason"].startswith("The stored input passes, but")
-    shutil.copyfile(tmp_path / "results/rare/trial_input.pt", tmp_path / "repros/rare/input.pt")
-    (tmp_path / "repros/rare/repro.yaml").write_text(f"{EAGER}expected: {{verdict: diverges}}")
-    assert cells("--torch", NEW, "--no-script", cwd=tmp_path)["rare"]["verdict"] == "diverges"
+    (variant,) = (tmp_path / "results/rare/variants").iterdir()
+    assert [*verdicts_of(tmp_path, variant).values()] == ["diverges"]
 
 
 def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
@@ -144,7 +157,6 @@ def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
     cell = cells("--torch", NEW, "--trials", 6, cwd=tmp_path, status=3)["chaos"]
     assert (cell["verdict"], 0 < cell["evidence"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
     assert "new ones could not be decided" in cell["reason"]
-    assert (tmp_path / "results/chaos/trial_input.pt").exists()
 
 
 def test_tensor_files_as_people_save_them(tmp_path):
@@ -195,4 +207,4 @@ def test_the_installed_wheel_works_in_an_empty_folder(tmp_path):
     subprocess.run(
         [tmp_path / "venv/bin/repromatrix", "run", "mine", "--torch", NEW], cwd=tmp_path / "empty", check=True
     )
-    assert "not worth filing" in (tmp_path / "empty/results/mine/issue.md").read_text()
+    assert "agree bit for bit" in (tmp_path / "empty/results/mine/issue.md").read_text()

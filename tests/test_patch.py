@@ -55,6 +55,17 @@ def test_a_hunk_is_found_where_the_release_has_its_lines(tmp_path):
         lambda text: (
             f"From 1234\nSubject: [PATCH] Mend\n\n---\ndiff --git a/torch/a.py b/torch/a.py\n{text}-- \n2.40\n"
         ),
+        lambda text: (
+            f"From {'1' * 40} Mon Sep 17 00:00:00 2001\nSubject: [PATCH] Mend\n\nThis undoes:\n{diff_of('torch/b.py')}"
+            f"---\n torch/a.py | 2 +-\n\ndiff --git a/torch/a.py b/torch/a.py\n{text}-- \n2.40\n"
+        ),
+        lambda text: (
+            "diff --git a/docs/a.png b/docs/a.png\nindex 1..2 100644\nGIT binary patch\nliteral 2\nJcmZQ\n\n"
+            f"literal 0\nHcmV?d00001\n\ndiff --git a/torch/a.py b/torch/a.py\n{text}"
+        ),
+        lambda text: text.replace("b/torch/a.py", "b/torch/a_fixed.py"),
+        lambda text: text.replace("a/torch/a.py", "a/torch/a.py.orig"),
+        lambda text: f"Only in new/torch: __pycache__\n{text}",
         lambda text: text.rstrip(),
         lambda text: text.replace("\n", "  \n"),
     ],
@@ -75,6 +86,11 @@ def test_files_are_added_removed_and_renamed_and_commits_build_on_each_other(tmp
     assert found == {"a.py": None, "b.py": CHANGED, "sub/new.py": "new\n", "old.py": None}
 
 
+def test_a_copy_leaves_its_original(tmp_path):
+    header = "diff --git a/torch/a.py b/torch/b.py\nsimilarity index 95%\ncopy from torch/a.py\ncopy to torch/b.py\n"
+    assert applied(tmp_path, header + diff_of("torch/a.py").replace("b/torch/a", "b/torch/b")) == {"b.py": CHANGED}
+
+
 def test_only_a_header_that_generated_code_includes_can_be_tried(tmp_path):
     files = {
         "include/torch/csrc/inductor/cpp_prefix.h": "#include <c10/used.h>\n",
@@ -93,7 +109,7 @@ def test_only_a_header_that_generated_code_includes_can_be_tried(tmp_path):
         (diff_of("tools/autograd/derivatives.yaml"), "takes effect only in a native build"),
         (diff_of("torch/../../elsewhere.py"), "lies outside the torch package"),
         (diff_of("test/../../elsewhere.py"), "lies outside the torch package"),
-        (diff_of("torch/a.py").replace("b/torch", "/somewhere/torch"), "lies outside the torch package"),
+        (diff_of("torch/a.py").replace("a/torch", "/here/torch").replace("b/", "/there/"), "lies outside the torch"),
         (diff_of("functorch/dim.py"), "lies outside the torch package"),
         (
             "diff --git a/torch/l b/torch/l\nnew file mode 120000\n--- /dev/null\n+++ b/torch/l\n@@ -0,0 +1 @@\n+..\n",
@@ -104,6 +120,7 @@ def test_only_a_header_that_generated_code_includes_can_be_tried(tmp_path):
         (diff_of("torch/a.py", CHANGED, SOURCE), "is in that release already"),
         (diff_of("torch/a.py", SOURCE, SOURCE.replace("line 9", "new\nline 9"), 0), "has no lines of context"),
         (diff_of("test/inductor/test_cpu_repro.py"), "changes only tests and docs"),
+        ("Only in new/torch: added.py\n" + diff_of("torch/a.py"), "names torch/added.py without its text"),
         ("<html>Not found</html>", "holds no diff"),
         (diff_of("torch/a.py")[:-30], "not a valid unified diff"),
     ],

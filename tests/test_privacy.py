@@ -280,3 +280,68 @@ def test_state_that_no_code_reads_is_dropped_and_a_librarys_is_not():
     assert unread_state(code, found) == ["owner", "account"]
     stripped = strip(code, "model", found, Omissions(state=frozenset({"owner", "account"})))
     assert stripped == code.replace(", account=1234", "").replace("    net.owner = 77\n", "")
+
+
+VARIED = """
+import settings
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key = os.environ["MY_TOKEN"]
+        self.root = "/srv/MARKER-path/records"
+        self.route = "MARKER-from -> MARKER-to"
+        self.account = 31415926
+        self.register_buffer("ids", torch.tensor([31415926, 48151623]))
+
+    def forward(self, x, name):  # MARKER in a comment
+        total = settings.shifted(x, 1) + self.ids.new_zeros(())
+        return total + compiling() * (x == 0).all() if self.route and self.account else None
+
+
+torch.compile(Net(), backend="eager")(torch.tensor([31415926, 5, 7]), "MARKER-name")
+"""
+KERNEL = '''
+"""MARKER in a docstring."""
+import settings  # Ask MARKER.
+
+KEY = "MARKER-literal"
+
+
+class Model(nn.Module):
+    def forward(self, x):
+        return x.abs()
+
+
+class ModelNew(nn.Module):
+    def forward(self, x):
+        return settings.shifted(x, 0)  # MARKER in a comment
+
+
+get_inputs = lambda: [torch.rand(8, 16)]
+get_init_inputs = lambda: []
+'''
+
+
+@pytest.mark.workers
+@pytest.mark.parametrize(
+    ("code", "more"), [(VARIED, ["--args=-pMARKER-password"]), (KERNEL, [])], ids=["script", "kernel"]
+)
+def test_variants_and_kernel_files_share_none(folders, code, more):
+    project, shared = folders
+    (project / "job.py").write_text(HEADER + code)
+    options = [project / "job.py", *OPTIONS, *more, "--vary"]
+    done = cli("run", *options, "--json", "--junit", "junit.xml", cwd=shared, status=1)
+    variant = next((shared / "results/job/variants").iterdir())
+    assert leaks(shared, done.stdout) == {}
+    cli("run", variant, "--torch", NEW, "--no-script", "--no-vary", "--results", "again", cwd=shared, status=1)
+
+
+@pytest.mark.workers
+def test_the_terminal_shows_the_users_own_keys_and_the_report_does_not(folders):
+    project, shared = folders
+    code = "torch.compile(lambda x, key: {key: x + compiling()}, backend='eager')(torch.ones(2), open('.env').read())"
+    (project / "job.py").write_text(HEADER + code)
+    assert "MARKER-from-dotenv" in cli("run", project / "job.py", *OPTIONS, cwd=shared, status=1).stdout
+    assert leaks(shared) == {}

@@ -158,20 +158,21 @@ def test_5000_cells_fit_in_an_issue_which_says_what_it_left_out(tmp_path):
         (
             [("rounding", "2.12.1", "float32")],
             "cpu",
-            "The compiled program differs from eager only by rounding, and is about as close to float64 as eager is. "
-            "This is not worth filing.",
+            "Compiled and eager agree within rounding for these shapes and dtypes, and are about equally close to "
+            "float64.",
         ),
         (
             [("identical", "2.12.1", "float32")],
             "cuda",
             "It was reported on cuda, which did not run here. These results are from cpu, and cannot rule out a bug "
-            "on cuda. The compiled results are bitwise equal to eager's.",
+            "on cuda. Compiled and eager agree bit for bit for these shapes and dtypes.",
         ),
         ([("inconclusive", "2.12.1", "float32")], None, "The result is inconclusive. Because."),
         (
             [("identical", "2.12.1", "float32"), ("inconclusive", "2.12.1", "bfloat16")],
             None,
-            "The compiled results are bitwise equal to eager's. 1 combination gave no answer (inconclusive).",
+            "Compiled and eager agree bit for bit for these shapes and dtypes. 1 combination gave no answer "
+            "(inconclusive).",
         ),
         ([("timeout", "2.12.1", "float32")], None, "Nothing was compared (the verdict is timeout). Because."),
     ],
@@ -241,7 +242,7 @@ def test_a_users_template_overrides_ours_file_by_file(project):
     Path("templates").mkdir()
     Path("templates/issue.md.j2").write_text("Mine: {{ conclusion }}")
     write_reports(store, project)
-    assert Path("results/bug/issue.md").read_text().startswith("Mine: The compiled results are bitwise equal")
+    assert Path("results/bug/issue.md").read_text().startswith("Mine: Compiled and eager agree bit for bit")
     assert "| repro |" in Path("results/summary.md").read_text()
     Path("templates/issue.md.j2").write_text("\n{% if %}")
     assert "issue.md.j2:2" in cli("report", status=2).stderr

@@ -12,6 +12,7 @@ from repromatrix.errors import InputError
 from repromatrix.files import read_text
 from repromatrix.sources import archives
 from repromatrix.sources.issues import find_script
+from repromatrix.sources.requirements import read_requirements
 from repromatrix.sources.scripts import declared_requirements, read_script
 
 SCRIPT = "import torch\n\ndef f(x):\n    return x + 1\n\ntorch.compile(f)(torch.ones(3))\n"
@@ -139,6 +140,8 @@ def test_a_notebook_is_its_code_cells(tmp_path):
     "sources",
     [
         ["!pip install torch \\\n    numpy", "done = 1"],
+        ["pip install torch", "ls", "done = 1"],
+        ["time = 2", "time -1", "done = time - 1"],
         ["    if True:\n        done = 1"],
         ["t = %timeit -o -n1 -r 1 abs(1)\ndone = int(t.best > 0)"],
         ["done = %time abs(-1)"],
@@ -174,3 +177,16 @@ def test_a_script_declares_its_packages():
     for wrong in ('"a @ https://example.org/a.whl"', '"unclosed', '"not a name"'):
         with pytest.raises(InputError, match="in its `# /// script` block"):
             declared_requirements(block.format(wrong), "a.py")
+
+
+def test_a_requirements_file_gives_its_packages_and_leaves_torch_to_the_matrix(tmp_path):
+    (tmp_path / "base.txt").write_text("einops>=0.8  # For attention.\n-r requirements.txt\n")
+    lines = ["-r base.txt", "--extra-index-url https://example.org/simple", "torch==2.1.0+cu121", "torchvision==0.16"]
+    lines += ["nvidia-cublas-cu12==12.1", "-e .", "tqdm==4.66 \\\n    --hash=sha256:00", "pywin32; os_name == 'nt'"]
+    (tmp_path / "requirements.txt").write_bytes("\r\n".join(lines).encode("utf-16"))
+    said = []
+    assert read_requirements(tmp_path / "requirements.txt", said.append) == ["einops>=0.8", "torchvision", "tqdm==4.66"]
+    assert len(said) == 2
+    (tmp_path / "base.txt").write_text("einops\ngit+https://example.org/a.git")
+    with pytest.raises(InputError, match=r"base\.txt:2: "):
+        read_requirements(tmp_path / "base.txt", said.append)

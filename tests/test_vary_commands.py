@@ -86,7 +86,7 @@ def test_large_shapes_are_scaled_down_and_a_reference_alone_is_compiled(tmp_path
         "cuda": "skipped",
         "kernel": "identical",
     }
-    assert "were scaled down: 4,096 to " in found["kernel"]["notes"][0]
+    assert "were scaled down: 4,096 to " in found["kernel"]["limitations"][0]["text"]
     assert "defines ModelNew, but not Model, get_inputs and get_init_inputs" in done["not_imported"][0]["reason"]
     cli("add", "kernel.py", "--torch", NEW, cwd=tmp_path, status=0)
     code = (tmp_path / "repros/kernel/model.py").read_text()

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import os
 import random
 import re
 from dataclasses import replace
@@ -203,21 +202,24 @@ def test_one_seed_gives_one_result_and_the_caller_notices_nothing(torch, x):
     assert random.getstate() == before[2]
 
 
-def test_a_variant_of_values_compiles_nothing_and_runs_eager_once(torch, x, capfd):
+def test_a_variant_of_values_compiles_nothing_and_runs_eager_once(torch, x, monkeypatch):
+    monkeypatch.setattr(torch, "events", [], raising=False)  # What torch keeps is shared with the copies of a call.
+
     def program(x):
         if not torch.compiler.is_compiling():
-            os.write(1, b"e")
+            torch.events.append("e")
         return x * 2
 
     def backend(graph, inputs):
-        os.write(1, b"c")
+        torch.events.append("c")
         return lambda x: [y + (x == 0).all() for y in graph(x)] if (x == 0).all() else graph(x)
 
     result = repromatrix.check(program, (x,), backend=backend, vary=True)
     assert result.variants["shown"] == "all zeros"
-    assert re.match("ece+ce{6}", capfd.readouterr().out)  # It compiles for the given input, and once for its variants.
+    assert re.match("ece+ce{6}", "".join(torch.events))  # It compiles for the given input, and once for its variants.
+    torch.events.clear()
     variants = repromatrix.check(program, (x,), candidate=double, vary=True).variants
-    assert variants["tried"] < len(capfd.readouterr().out) < 1.3 * variants["tried"]  # The rest find the sizes.
+    assert variants["tried"] < len(torch.events) < 1.3 * variants["tried"]  # The rest find the sizes.
 
 
 def test_a_compiled_part_of_a_candidate_is_still_compiled(torch, x):

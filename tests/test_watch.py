@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import re
 import signal
 import threading
@@ -168,11 +167,12 @@ def test_a_call_that_a_copy_cannot_stand_for_raises_no_alarm(torch, x):
 @pytest.mark.parametrize(("copies_are_true", "verdict"), [(True, "diverges"), (False, "inconclusive")])
 def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(torch, x, copies_are_true, verdict):
     """New memory holds the same bytes for every copy of the call, and other ones for the call itself."""
-    address, mallopt, perturb = x.data_ptr(), ctypes.CDLL(None).mallopt, -6
+    address, perturb = x.data_ptr(), -6
 
     @torch.compiler.disable
     def allocate(x):
         is_original = x.data_ptr() == address
+        mallopt = ctypes.CDLL(None).mallopt
         mallopt(perturb, 0xC0 + is_original)
         fresh = torch.empty_like(x)
         mallopt(perturb, 0)
@@ -192,20 +192,22 @@ def test_an_interrupt_leaves_the_jobs_variables_its_own(torch, x):
 
     @torch.compiler.disable
     def wait():
-        if threading.current_thread() is not threading.main_thread():
-            os.kill(os.getpid(), signal.SIGUSR1)
-            while True:
-                time.sleep(0.01)
+        while threading.current_thread() is not threading.main_thread():
+            time.sleep(0.01)
 
     def interrupt(*details):
-        raise KeyboardInterrupt
+        if log is not original[0]:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
 
-    before = signal.signal(signal.SIGUSR1, interrupt)
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
     try:
         with pytest.raises(KeyboardInterrupt), repromatrix.watch():
             torch.compile(lambda x: (wait(), x + len(log)), backend="eager")(x)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
     assert log is original[0]
 
 

@@ -51,7 +51,6 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: objec
     with options.planner(shared) as planner:
         runner = planner.runner
         plan = choosing.one_repro(planner, repro)
-        plan.cells[0].bundle.require_files()
         if len({cell.release for cell in plan.cells}) == 1:  # For the confirmation, while a core is idle anyway.
             runner.pool.spare_interpreter(runner.cell_task(plan.cells[0]))
         cell, record = choosing.failing_cell(runner, plan)

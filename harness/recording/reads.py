@@ -54,7 +54,7 @@ class ReadLog:
     def __init__(self, context: Context, covered: Iterable[str | None] = ()) -> None:
         """`covered` are paths whose contents are part of the cell's key already."""
         self.file = os.open(context.path("reads"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        caches = (os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "REPROMATRIX_TOOLCHAIN"))
+        caches = (os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "REPROMATRIX_TOOLCHAIN"))
         own = (context.folder, context.temporary_folder, context.shared, *caches, *covered)
         self.ignored = tuple(f"{folder}/" for folder in own if folder)
         self.downloads = f"{context.downloads}/"

@@ -49,6 +49,7 @@ ENTRY_POINTS: dict[str, dict[str, Kind]] = {
         "optimize": "optimize",
         "optimize_assert": "optimize",
         "_TorchDynamoContext.__call__": "apply",
+        "OptimizeContext.__call__": "apply",  # Only some releases override it.
     },
     "torch._inductor": {
         "compile": "compile_graph",
@@ -112,7 +113,8 @@ class Interceptor:
                 continue
             owner_path, _, name = path.rpartition(".")
             owner = operator.attrgetter(owner_path)(module) if owner_path else module
-            if current := getattr(owner, name, None):
+            current = vars(owner).get(name) if isinstance(owner, type) else getattr(owner, name, None)
+            if current:
                 self.undo.callback(setattr, owner, name, current)
                 setattr(owner, name, self.entry(getattr(current, "intercepts", current), self.handlers[kind]))
 

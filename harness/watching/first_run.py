@@ -41,17 +41,20 @@ SYSTEM = {"posix", "io", "socket", "ssl", "select", "fcntl", "mmap", "sqlite3", 
 # Most native calls are of these modules' functions or these types' methods, which need no closer look.
 COMMONEST = {"builtins", "torch", "torch._C", "torch._C._nn", "sys"}
 OF_VALUES = {dict, list, tuple, set, str, torch.Tensor}
+NATIVE_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 # A lock, and the name of the current thread, do nothing to the job.
 HARMLESS_IN_PYTHON = ("logging", "threading", "multiprocessing.process")
 
 
 def package_of_native(function: Any) -> str:
+    """A method belongs to the native class that defines it: `apply` of any autograd function is torch's."""
     owner = function.__self__
-    is_method = owner is not None and not isinstance(owner, (type, types.ModuleType))
-    if not is_method or function.__module__:
-        module = function.__module__ or getattr(owner, "__module__", "builtins")
-    else:
-        module = next((kind for kind in type(owner).__mro__ if function.__name__ in vars(kind)), type(owner)).__module__
+    module = function.__module__ or "builtins"
+    is_method = not function.__module__ and owner is not None and not isinstance(owner, types.ModuleType)
+    if is_method:
+        classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
+        native = (kind for kind in classes if isinstance(vars(kind).get(function.__name__), NATIVE_METHODS))
+        module = next(native, classes[0]).__module__
     return str(module).partition(".")[0].lstrip("_")
 
 

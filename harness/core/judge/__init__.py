@@ -13,7 +13,8 @@ from .scripts import judge_script, remark_on_check
 
 __all__ = ["Cause", "Judgement", "judge", "misjudged"]
 
-BEAR_ON_FAILURES = ("bound", "python", "recording")  # The other kinds of limitation take nothing from a failure.
+# The other kinds of limitation take nothing from a failure.
+BEAR_ON_FAILURES = ("bound", "device", "python", "recording")
 
 
 def judge(evidence: Evidence, cast: bool = False) -> Judgement:
