@@ -54,6 +54,7 @@ OPAQUE = """
 from torch._higher_order_ops.hints_wrap import hints_wrapper
 kernel = torch.randn(4, 64, 1)
 def f(x):
+    assert x.dtype == torch.float32
     return hints_wrapper(lambda part: {body}, (x,), {{}}, hints={{}}) * (1.004 if compiling() else 1)
 """
 

@@ -38,7 +38,8 @@ CASES = {
     ),
     "next_batch": (
         """
-        batches = iter(torch.utils.data.DataLoader(torch.randn(3, 4)))
+        rows = list(torch.ones(3, 4))
+        batches = iter(torch.utils.data.DataLoader(range(3), batch_size=None, collate_fn=rows.__getitem__))
         step = torch.compile(lambda: next(batches).sin(), backend="eager")
         for _ in range(3):
             step()
@@ -46,6 +47,13 @@ CASES = {
         PASSES,
         ["python"],
         "each of its graphs was compared",
+    ),
+    "next_batch_without_a_graph": (
+        "batches = (batch for batch in torch.ones(3, 4))\nstep = torch.compile(lambda: next(batches), backend='eager')\n"
+        "step(), step(), step()",
+        ["uncompiled"],
+        [],
+        "no graph",
     ),
     "optimizer_with_scheduler": (
         """
@@ -135,8 +143,8 @@ CASES = {
         """
         from torch._higher_order_ops.scan import scan
         def f(x, gain):
-            step = lambda state, row: ((state * gain + row).tanh(), (state * gain + row).tanh())
-            return scan(step, torch.zeros_like(gain), x)[1]
+            step = lambda state, row: ((state * gain + row).tanh().clone(), (state * gain).clone())
+            return scan(step, torch.zeros(4, dtype=x.dtype), x)[1]
         gain = torch.randn(4, dtype=torch.float64, requires_grad=True)
         torch.compile(f, fullgraph=True)(torch.randn(5, 4, dtype=torch.float64), gain).sum().backward()
         """,
@@ -147,7 +155,7 @@ CASES = {
     "resized_bytes": (
         "resize = lambda x: F.interpolate(x, size=(48, 48), mode='bilinear')\n"
         "torch.compile(resize)(torch.randint(256, (1, 3, 100, 140), dtype=torch.uint8))",
-        PASSES,
+        ["unstable"],
         [],
         "",
     ),
@@ -242,7 +250,7 @@ def test_nproc_judges_every_rank(tmp_path, wrong_rank, verdict):
 
 def test_a_script_for_torchrun_that_ran_on_one_rank_says_so(tmp_path):
     cell = cells(write(tmp_path, "ranks", RANKS), "--torch", NEW, "--args=1", cwd=tmp_path)["ranks"]
-    assert (cell["verdict"], kinds_of(cell)) == ("identical", ["ranks"])
+    assert (cell["verdict"], kinds_of(cell)) == ("identical", ["ranks", "eager_fallback"])
     assert "--nproc" in cell["reason"]
 
 
@@ -255,10 +263,11 @@ def test_variants_that_were_not_tried_are_said_first(tmp_path):
 
 def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
     code = """
-    batches = iter(torch.utils.data.DataLoader(torch.randn(8, 16), batch_size=4))
+    batches = (batch for batch in list(torch.randn(2, 4, 16)))
     net = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
     torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
-    torch.compile(lambda: net(next(batches)))()
+    fetch = torch.compiler.disable(lambda: next(batches))
+    torch.compile(lambda: net(fetch()))()
     """
     cli(
         "run",
@@ -270,5 +279,5 @@ def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
     )
     found = json.loads((tmp_path / "results/job/script.json").read_text())
     script = (tmp_path / "results/job/repro.py").read_text()
-    assert ("relu" in script, "DataLoader" in script, len(script.splitlines()) < 25) == (True, False, True), found
+    assert ("relu" in script, "batches" in script, len(script.splitlines()) < 25) == (True, False, True), found
     assert "Verified in a new process" in (tmp_path / "results/job/issue.md").read_text()

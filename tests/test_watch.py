@@ -165,14 +165,17 @@ def test_a_call_that_a_copy_cannot_stand_for_raises_no_alarm(torch, x):
 
 
 @pytest.mark.parametrize(("copies_are_true", "verdict"), [(True, "diverges"), (False, "inconclusive")])
-def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(torch, x, copies_are_true, verdict):
+def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(
+    torch, x, monkeypatch, copies_are_true, verdict
+):
     """New memory holds the same bytes for every copy of the call, and other ones for the call itself."""
     address, perturb = x.data_ptr(), -6
+    monkeypatch.setattr(torch, "mallopt", ctypes.CDLL(None).mallopt, raising=False)  # Copies share what torch keeps.
 
     @torch.compiler.disable
     def allocate(x):
         is_original = x.data_ptr() == address
-        mallopt = ctypes.CDLL(None).mallopt
+        mallopt = torch.mallopt
         mallopt(perturb, 0xC0 + is_original)
         fresh = torch.empty_like(x)
         mallopt(perturb, 0)
@@ -183,7 +186,7 @@ def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(torch, x
 
     with repromatrix.watch() as seen:
         torch.compile(f, backend="eager")(x)
-    assert verdicts(seen) == [verdict]
+    assert verdicts(seen) == [verdict], seen.results
 
 
 def test_an_interrupt_leaves_the_jobs_variables_its_own(torch, x):

@@ -1,15 +1,20 @@
 """Recognising a file in KernelBench's form."""
 
+import ast
 import contextlib
+import re
 from pathlib import Path
 
 from ..config.bundle import read_python
+from ..core import syntax
 from ..core.python_names import PythonNames
 from ..core.words import listing
 from ..errors import InputError
 from .scripts import compiles_on
 
 REFERENCE = ("Model", "get_inputs", "get_init_inputs")
+FILE_NAME = re.compile(r"[\w./ -]{1,200}")
+BUNDLES_OWN = ("model.py", "input.pt", "sd.pt", "repro.yaml")
 
 
 def is_kernel_file(text: str, name: str) -> bool:
@@ -48,3 +53,11 @@ def modules_beside(path: Path, text: str) -> list[Path]:
                         PythonNames(source := read_python(file))
                         pending.append(source)
     return sorted(found)
+
+
+def files_named_in(path: Path, text: str) -> list[Path]:
+    """Those in its folder that one of its strings names, such as a table or a CUDA source."""
+    strings = (node.value for node in ast.walk(syntax.parse(text)) if isinstance(node, ast.Constant))
+    names = {Path(name.lstrip("/")) for name in strings if isinstance(name, str) and FILE_NAME.fullmatch(name)}
+    files = (path.parent / name for name in names if ".." not in name.parts and name.name not in BUNDLES_OWN)
+    return sorted(file for file in files if file.is_file() and file != path)

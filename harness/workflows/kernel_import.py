@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..files import digest_of, file_digest, own_code, read_json, write_json
 from ..hosts.execution import reads
 from ..hosts.execution.runner import Runner
-from ..sources.kernels import modules_beside
+from ..sources.kernels import files_named_in, modules_beside
 from .importing import GivenScript
 
 # In elements of all its tensors: the most that is run as it is, and what a larger program is scaled down to. Judging
@@ -40,10 +40,11 @@ class KernelImporter:
             raise InputError(f"{source.argument} is a kernel file, which takes no --args.")
         if self.names.defines("build"):
             raise InputError(f"{source.argument} defines `build`, a name that its bundle needs. Rename that.")
-        self.modules = modules_beside(self.path, source.spec.text)
-        uses_triton = self.names.uses("triton") or any("triton" in read_python(file) for file in self.modules)
+        modules = modules_beside(self.path, source.spec.text)
+        self.files = sorted({*modules, *files_named_in(self.path, source.spec.text)})
+        uses_triton = self.names.uses("triton") or any("triton" in read_python(file) for file in modules)
         self.limits = ON_GPU if on_gpu else INTERPRETED if uses_triton else ON_CPU
-        beside = [(file.relative_to(self.path.parent), file_digest(file)) for file in self.modules]
+        beside = [(file.relative_to(self.path.parent), file_digest(file)) for file in self.files]
         key = digest_of(
             source.spec.text, beside, source.requirements, self.limits, runner.options.variables, own_code()
         )
@@ -75,13 +76,13 @@ class KernelImporter:
         source = self.source
         pool = self.runner.pool
         cell = Cell(source.unrecorded(), self.releases[0], "cpu", "native", "default", {})
-        path = pool.scratch.reachable(self.path.parent, [self.path, *self.modules]) / self.path.name
+        path = pool.scratch.reachable(self.path.parent, [self.path, *self.files]) / self.path.name
         task = self.runner.task(cell, ImportKernel(str(path), source.spec.text, *self.limits))
         outcome = pool.perform(replace(task, doing=f"Reading {source.argument}"))
         limitations = outcome.value("making its inputs")
         folder.mkdir()
         write_json(folder / READS, reads.reads_of(outcome.folder, pool.settings.sandbox))
-        for file in self.modules:
+        for file in self.files:
             relative = file.relative_to(self.path.parent)
             target = folder / ("original/model.py" if relative == Path("model.py") else relative)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from typing import Optional
 from .. import script_words
 from ..evidence import Death, Evidence, ScriptRun, Stage
 from ..verdict import CLEAN, FAILING, Verdict
+from ..words import sentences
 from .failures import judge_death, judge_exception
 from .judgement import Judgement
 from .runs import judge_run
@@ -52,6 +53,8 @@ def overrules(script: ScriptRun, its_own: Verdict, bundles: Verdict) -> bool:
     if its_own in FAILING:
         return True
     if its_own == "inconclusive" and fails_unexplained(script):
+        return True
+    if bundles == "broken" and script.ending.status == 0:  # What fails is the recording.
         return True
     if bundles not in CLEAN:
         return bundles in ("broken", "uncompiled") and its_own in CLEAN
@@ -134,6 +137,10 @@ class ScriptFacts:
         script = self.script
         return not contradicts(script) and not (script.calls and (script.judged or script.unjudged))
 
+    def has_calls_without_graphs(self) -> bool:
+        proof = self.evidence.proof
+        return not self.has_judged_call and not self.script.unjudged and bool(proof and proof.lacking)
+
     def fails_before_any_verdict(self) -> bool:
         has_seen_call = self.has_judged_call or bool(self.script.unjudged)
         return not contradicts(self.script) and bool(self.ending.status) and not has_seen_call
@@ -199,6 +206,11 @@ def nothing_judged(facts: ScriptFacts) -> Judgement:
     return Judgement("broken" if facts.ending.status else "uncompiled", script_words.no_calls(facts.script))
 
 
+def no_graph(facts: ScriptFacts) -> Judgement:
+    assert facts.evidence.proof
+    return as_written(Judgement("uncompiled", sentences(facts.evidence.proof.lacking)))
+
+
 def remark_on_pass(facts: ScriptFacts) -> str:
     if facts.worst.verdict in CLEAN and contradicts(facts.script):
         return remark_on_check(facts.script)
@@ -234,6 +246,7 @@ RULES: list[tuple[Callable[[ScriptFacts], bool], Callable[[ScriptFacts], Judgeme
     (ScriptFacts.fails_only_when_watched, disturbed_by_watching),
     (ScriptFacts.compiles_nothing, nothing_judged),
     (ScriptFacts.fails_before_any_verdict, nothing_judged),
+    (ScriptFacts.has_calls_without_graphs, no_graph),
     (ScriptFacts.has_unjudged_call, unjudged_call),
 ]
 
