@@ -105,6 +105,7 @@ def lay_out(name: str, folder: Path) -> None:
 def run(project: Project, folder: Path, *options: str) -> tuple[float, dict[str, Any]]:
     shared = ["--torch", RELEASE, "--device", "cpu", "--with-requirements", "requirements.txt"]
     seconds, found = product("run", project.script, *shared, *project.options, *options, cwd=folder)
+    assert found["cells"], found["not_imported"]
     return seconds, found["cells"][0]
 
 

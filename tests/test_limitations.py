@@ -38,9 +38,9 @@ CASES = {
     ),
     "next_batch": (
         """
-        rows = list(torch.ones(3, 4))
-        batches = iter(torch.utils.data.DataLoader(range(3), batch_size=None, collate_fn=rows.__getitem__))
-        step = torch.compile(lambda: next(batches).sin(), backend="eager")
+        batches = (batch for batch in list(torch.ones(3, 4)))
+        fetch = torch.compiler.disable(lambda: next(batches))
+        step = torch.compile(lambda: fetch().sin(), backend="eager")
         for _ in range(3):
             step()
         """,
@@ -49,8 +49,8 @@ CASES = {
         "each of its graphs was compared",
     ),
     "next_batch_without_a_graph": (
-        "batches = (batch for batch in torch.ones(3, 4))\nstep = torch.compile(lambda: next(batches), backend='eager')\n"
-        "step(), step(), step()",
+        "batches = (batch for batch in torch.ones(3, 4))\n"
+        "step = torch.compile(lambda: next(batches), backend='eager')\nstep(), step(), step()",
         ["uncompiled"],
         [],
         "no graph",
@@ -73,7 +73,9 @@ CASES = {
     "context_applied_again": (
         """
         context = torch.compile(nn.Tanh(), backend="eager").dynamo_ctx
-        context(lambda x: x + compiling())(torch.ones(4))
+        step = lambda x: x + compiling()
+        assert (compiled := context(step)).__wrapped__ is step
+        compiled(torch.ones(4))
         """,
         ["diverges"],
         [],
@@ -172,6 +174,17 @@ CASES = {
         [],
         "random",
     ),
+    "running_mean_of_normalised_values": (
+        """
+        layers = [nn.BatchNorm1d(8), nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 1)]
+        net = torch.compile(nn.Sequential(*layers))
+        for _ in range(3):
+            net(torch.rand(64, 8))
+        """,
+        PASSES,
+        [],
+        "",
+    ),
     "other_strides": (
         "f = lambda x: (x.t().contiguous().t() if compiling() else x) + 1\n"
         "torch.compile(f, backend='eager')(torch.ones(2, 3))",
@@ -263,21 +276,15 @@ def test_variants_that_were_not_tried_are_said_first(tmp_path):
 
 def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
     code = """
-    batches = (batch for batch in list(torch.randn(2, 4, 16)))
+    torch.distributed.init_process_group("gloo")
     net = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
     torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
-    fetch = torch.compiler.disable(lambda: next(batches))
-    torch.compile(lambda: net(fetch()))()
+    shared = nn.parallel.DistributedDataParallel(net)
+    torch.compile(lambda x: shared(x).relu())(torch.randn(4, 16))
     """
-    cli(
-        "run",
-        write(tmp_path, "job", "import torch._inductor.config" + textwrap.dedent(code)),
-        "--torch",
-        NEW,
-        cwd=tmp_path,
-        status=1,
-    )
+    job = write(tmp_path, "job", "import torch._inductor.config" + textwrap.dedent(code))
+    cli("run", job, "--torch", NEW, "--nproc", 2, cwd=tmp_path, status=1)
     found = json.loads((tmp_path / "results/job/script.json").read_text())
     script = (tmp_path / "results/job/repro.py").read_text()
-    assert ("relu" in script, "batches" in script, len(script.splitlines()) < 25) == (True, False, True), found
+    assert ("relu" in script, "distributed" in script, len(script.splitlines()) < 25) == (True, False, True), found
     assert "Verified in a new process" in (tmp_path / "results/job/issue.md").read_text()

@@ -68,6 +68,8 @@ def no_calls(script: ScriptRun) -> str:
     if script.ending.status:
         moment = "any compiled call could be compared" if script.compiled else "it compiles anything"
         return words.sentences(f"Before {moment}, the script {ended(script.ending)}", advice(script))
+    if script.calls:
+        return "Dynamo compiled no graph in the script's calls, so nothing was compared."
     if script.compiled:
         return "The script compiles something but never calls it. Add a call with example inputs."
     return "The script never calls torch.compile, nor any other way into the compiler."

@@ -25,6 +25,7 @@ from .openness import Openness, comparable
 from .pairing import NOTHING, Findings, Pairing, holds_numbers
 from .precision import Precision
 from .replay import Replay, Variant
+from .resolution import is_lost_beside_program
 
 AFFORDABLE_ELEMENTS = 1 << 24  # Their full envelopes take about 2 GB.
 
@@ -316,6 +317,8 @@ class ReplayCheck:
 
     def bounds(self, key: Key, envelope: Envelope, assessment: Assessment) -> Bounds:
         bounds = measure.bounds(envelope, assessment, self.pairing.expected[key], self.unit, self.scale)
+        if self.pairing.roles[key] == "state" and is_lost_beside_program(bounds, self.scale):
+            bounds = replace(bounds, vanishes=True)
         # A write that only one side makes is a wrong mutation, however little it changes.
         is_wrong_mutation = key in self.pairing.written_on_one_side and bounds.size is not None
         return replace(bounds, size=1.0 if is_wrong_mutation else bounds.size, undefined=self.undefined.get(key))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..core import policy
+from ..core.evidence import Bounds
 from .envelope import Assessment, Envelope, finite_gap, rms, unequal
 
 LARGEST_STATED = 1e6  # JSON has no infinity.
@@ -31,6 +32,12 @@ def vanishes(envelope: Envelope) -> bool:
         return envelope.whole.reference_size < policy.VANISHING_SHARE * envelope.whole.size
     keep = ordinary(envelope)
     return rms(envelope.reference[keep]) < policy.VANISHING_SHARE * rms(envelope.eager[keep])
+
+
+def is_lost_beside_program(bounds: Bounds, scale: float) -> bool:
+    """As the running mean of normalised values is. Earlier rounding errors keep it from vanishing in float64."""
+    is_lost = (bounds.resolution or 0) > policy.MAX_USEFUL_RESOLUTION
+    return is_lost and bounds.bound is not None and bounds.bound <= policy.LAST_DIGITS_OF_WIDE_TYPES * scale
 
 
 def fault_size(envelope: Envelope, assessment: Assessment) -> float:

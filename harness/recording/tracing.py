@@ -75,7 +75,8 @@ class Tracer(TorchFunctionMode):
         self.bytes += tensor.untyped_storage().nbytes()
         if self.bytes > MOST_BYTES or len(self.steps) > MOST_STEPS:
             raise Refusal(f"it passes the limit of {MOST_STEPS:,} operations or {MOST_BYTES >> 30} GiB of values")
-        stem = re.sub(r"\W+", "_", hint).strip("_").lower() or "t"
+        unnumbered = re.sub(r"_\d+$", "", hint)  # A trace may be traced again.
+        stem = re.sub(r"\W+", "_", unnumbered).strip("_").lower() or "t"
         name = f"{'t' if stem[0].isdigit() else ''}{stem}_{len(self.values)}"
         self.names[id(tensor)] = name
         self.alive.append(tensor)

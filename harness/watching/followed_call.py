@@ -87,6 +87,10 @@ class FollowedCall(abc.ABC):
         return self.graphs.share()
 
     @property
+    def had_nothing_to_compare(self) -> bool:
+        return self.why_by_graphs is not None and not self.graphs.runs
+
+    @property
     def can_compare_graphs(self) -> bool:
         return self.subject.context is not None
 

@@ -190,6 +190,8 @@ class Watcher:
             finally:
                 judging_lock.release()
 
+        # Lightning reads a step's signature from what its wrapper wraps, and looks no deeper.
+        vars(watched)["__wrapped__"] = getattr(compiled, "__wrapped__", compiled)
         return watched
 
     @contextlib.contextmanager
@@ -293,7 +295,7 @@ class Watcher:
                 self.log.save()
 
     def count(self, call: ScriptCall) -> None:
-        self.moment.judged += call.is_judged
+        self.moment.judged += call.is_judged and not call.had_nothing_to_compare
         self.moment.broken_rule = self.moment.eager_raises = None
         self.log.mark()
         share = call.share

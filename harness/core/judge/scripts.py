@@ -11,7 +11,6 @@ from typing import Optional
 from .. import script_words
 from ..evidence import Death, Evidence, ScriptRun, Stage
 from ..verdict import CLEAN, FAILING, Verdict
-from ..words import sentences
 from .failures import judge_death, judge_exception
 from .judgement import Judgement
 from .runs import judge_run
@@ -137,10 +136,6 @@ class ScriptFacts:
         script = self.script
         return not contradicts(script) and not (script.calls and (script.judged or script.unjudged))
 
-    def has_calls_without_graphs(self) -> bool:
-        proof = self.evidence.proof
-        return not self.has_judged_call and not self.script.unjudged and bool(proof and proof.lacking)
-
     def fails_before_any_verdict(self) -> bool:
         has_seen_call = self.has_judged_call or bool(self.script.unjudged)
         return not contradicts(self.script) and bool(self.ending.status) and not has_seen_call
@@ -206,11 +201,6 @@ def nothing_judged(facts: ScriptFacts) -> Judgement:
     return Judgement("broken" if facts.ending.status else "uncompiled", script_words.no_calls(facts.script))
 
 
-def no_graph(facts: ScriptFacts) -> Judgement:
-    assert facts.evidence.proof
-    return as_written(Judgement("uncompiled", sentences(facts.evidence.proof.lacking)))
-
-
 def remark_on_pass(facts: ScriptFacts) -> str:
     if facts.worst.verdict in CLEAN and contradicts(facts.script):
         return remark_on_check(facts.script)
@@ -246,7 +236,6 @@ RULES: list[tuple[Callable[[ScriptFacts], bool], Callable[[ScriptFacts], Judgeme
     (ScriptFacts.fails_only_when_watched, disturbed_by_watching),
     (ScriptFacts.compiles_nothing, nothing_judged),
     (ScriptFacts.fails_before_any_verdict, nothing_judged),
-    (ScriptFacts.has_calls_without_graphs, no_graph),
     (ScriptFacts.has_unjudged_call, unjudged_call),
 ]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from ...core.jobs import Read
 from ...core.serial import from_json
 from ...files import digest_of, read_json, write_json
 from .variables import is_passed_on
+
+OF_TERMINAL = re.compile(r"(COLOR)?TERM(_\w+)?|COLUMNS|LINES|(NO|FORCE)_COLOR")  # Progress bars ask for these.
 
 
 def now(read: Read) -> str:
@@ -67,4 +70,5 @@ class ReadMemo:
 
 def withheld(reads: Iterable[Read], given: Collection[str]) -> list[str]:
     asked = (read.name for read in reads if read.kind == "variable" and read.name in os.environ)
+    asked = (name for name in asked if not OF_TERMINAL.fullmatch(name))
     return [name for name in asked if not (is_passed_on(name) or name in given or OWN_VARIABLES.fullmatch(name))]
