@@ -224,6 +224,7 @@ def record_script(job: RecordScript, context: Context) -> RecordedScript:
     ]
     if failure and failure.type not in ("SystemExit", "AssertionError"):
         notes.append(f"The script stopped early, with {failure.type}.")
+    catalog.placement.wants_cuda &= not without_gpu.names_cpu(script.args)
     called = [key for key, recording in recorder.recordings.items() if recording.calls or key in recorder.problems]
     repros = [write_repro(context, recorder, key, number, notes) for number, key in enumerate(called)]
     return RecordedScript(repros, catalog.placement.wants_cuda)

@@ -128,6 +128,10 @@ def on_cpu(arguments: list[str]) -> list[str]:
     return [re.sub(rf"(^|=){CUDA.pattern}$", r"\1cpu", argument) for argument in arguments]
 
 
+def names_cpu(arguments: list[str]) -> bool:
+    return any(argument.rpartition("=")[2] == "cpu" for argument in arguments)
+
+
 def rewrite_imports(rewrite: Callable[[str, str], types.CodeType]) -> None:
     """The user's modules that mention the GPU are compiled by `rewrite`, from their text and path."""
     loader = importlib.machinery.SourceFileLoader

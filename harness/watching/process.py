@@ -86,7 +86,7 @@ class Process:
             pretend = self.job.script.pretend_gpu
             tree = ast.fix_missing_locations(without_gpu.WithoutGpu("'cpu'", pretend).visit(tree))
             # One that asks whether there is a GPU, or is told to use the CPU, has its own way of doing without.
-            is_told = any(argument.rpartition("=")[2] == "cpu" for argument in self.job.script.args)
+            is_told = without_gpu.names_cpu(self.job.script.args)
             does_without = is_told or (not pretend and PythonNames(text).mentions("is_available"))
             self.tally.device_changed |= ast.dump(tree) != before and not does_without
         return compile(tree, path, "exec", dont_inherit=True)
