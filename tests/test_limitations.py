@@ -81,6 +81,30 @@ CASES = {
         [],
         "4 of 4 elements",
     ),
+    "copy_of_a_compiled_module": (
+        """
+        import copy, io
+        class Net(nn.Module):
+            def forward(self, x):
+                return x + (compiling() and not self.training)
+        net = torch.compile(Net(), backend="eager")
+        torch.save(net, io.BytesIO())
+        copy.deepcopy(net).eval()(torch.ones(4))
+        """,
+        ["diverges"],
+        [],
+        "4 of 4 elements",
+    ),
+    "compiled_in_an_unknown_way": (
+        """
+        torch.compile(torch.sin, backend="eager")(torch.ones(4))
+        within_torch = {"__name__": "torch.elsewhere", "torch": torch}
+        eval("torch.compile(lambda x: x.cos())", within_torch)(torch.ones(4))
+        """,
+        PASSES,
+        ["calls"],
+        "outside the calls that were compared, from compiled_in_an_unknown_way.py:9",
+    ),
     "wrong_export": (
         MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), strict=True).module()(torch.arange(4.0), x)",
         ["diverges"],

@@ -1,6 +1,7 @@
 """Judging a call changes nothing for the job, and a call that cannot be repeated is compared by its graphs."""
 
 import contextlib
+import copy
 import csv
 import gzip
 import itertools
@@ -181,3 +182,9 @@ def test_another_thread_never_sees_a_copy_of_the_jobs_variables(torch):
         stop.set()
         thread.join()
     assert (seen_by_thread, seen.results[0].verdict) == ({address}, "diverges")
+
+
+def test_a_copy_of_a_compiled_module_is_watched_too(torch):
+    with repromatrix.watch() as seen:
+        copy.deepcopy(torch.compile(torch.nn.Linear(2, 2), backend=scaling(2)))(torch.ones(2))
+    assert [result.verdict for result in seen.results] == ["diverges"]

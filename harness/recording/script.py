@@ -50,10 +50,14 @@ class StandInDevice(str):
 class CompiledModule(torch.nn.Module):
     """Behaves as the module that torch.compile returns does."""
 
-    def __init__(self, module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], arguments: dict[str, object]) -> None:
         super().__init__()
         self._orig_mod = module
         self.forward = call
+        self._compile_again = functools.partial(torch.compile, **arguments)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object]]:
+        return vars(self)["_compile_again"], (self._orig_mod,)
 
     def __getattr__(self, name: str) -> object:
         inner = super().__getattr__("_orig_mod")
@@ -88,7 +92,8 @@ class Recorder:
         def call(*args: Any, **kwargs: Any) -> object:
             return self.call(model, arguments, args, kwargs)
 
-        standin = CompiledModule(model, call) if isinstance(model, torch.nn.Module) else functools.wraps(model)(call)
+        is_module = isinstance(model, torch.nn.Module)
+        standin = CompiledModule(model, call, arguments) if is_module else functools.wraps(model)(call)
         self.catalog.compiled[id(standin)] = (standin, model)
         return standin
 

@@ -154,7 +154,7 @@ def is_compiling_for_user() -> bool:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in CALLS_DYNAMO:
         frame = frame.f_back
-    return acts_for_user(frame) or frame.f_globals["__name__"] == "torch.serialization"
+    return acts_for_user(frame)
 
 
 @contextlib.contextmanager

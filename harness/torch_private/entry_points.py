@@ -42,6 +42,7 @@ class EntryPoints:
             "compile": self.compile,
             "optimize": self.optimize,
             "apply": self.apply,
+            "copy": self.copy,
             "trace": self.trace,
             "compile_graph": self.compile_graph,
             "compile_boxed_graph": functools.partial(self.compile_graph, boxed=True),
@@ -83,6 +84,12 @@ class EntryPoints:
         if not compiles(context) or sys._getframe(2).f_globals.get("__name__", "").startswith(OURS):
             return real(context, model)
         return self.watched(model, functools.partial(real, context))
+
+    def copy(self, real: Function, compiled: torch.nn.Module, model: object, context: object) -> None:
+        """A compiled module is made anew when it is copied, loaded or sent to another process."""
+        real(compiled, model, context)
+        if compiles(context):
+            self.watched(model, lambda model: compiled)
 
     def trace(self, real: Function, model: object, *args: object, **kwargs: object) -> object:
         self.watcher.arguments({"by": real.__name__})

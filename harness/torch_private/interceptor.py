@@ -18,6 +18,7 @@ Kind = Literal[
     "compile_in_place",
     "optimize",
     "apply",
+    "copy",
     "trace",
     "compile_graph",
     "compile_boxed_graph",
@@ -34,7 +35,7 @@ Kind = Literal[
     "vjp",
 ]
 # Torch compiles for its own ends too, as in eager torch.cond. Only these parts of it act for the user.
-ACTS_FOR_USER = ("torch.nn.modules.module", "torch._dynamo.repro.", "torch._inductor.test_case")
+ACTS_FOR_USER = ("torch.nn.modules.module", "torch.serialization", "torch._dynamo.repro.", "torch._inductor.test_case")
 TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian", "functionalize")
 # By module, and then by name within it.
 ENTRY_POINTS: dict[str, dict[str, Kind]] = {
@@ -48,6 +49,7 @@ ENTRY_POINTS: dict[str, dict[str, Kind]] = {
     "torch._dynamo.eval_frame": {
         "optimize": "optimize",
         "optimize_assert": "optimize",
+        "OptimizedModule.__init__": "copy",
         "_TorchDynamoContext.__call__": "apply",
         "OptimizeContext.__call__": "apply",  # Only some releases override it.
     },

@@ -115,8 +115,8 @@ class Process:
             without_gpu.load_onto_cpu(torch)
         torch_private.clear_counters()
         code = GeneratedCode(self.context.path("output_code.py"))
-        torch_private.overhear_generated_code(lambda source: code.add(source, self.moment.calls - 1))
         self.watcher = Watcher(self.job, self, code)
+        torch_private.overhear_generated_code(self.watcher.note_generated_code)
         for name, patch in EntryPoints(self.watcher).interceptor().patches().items():
             self.hooks.after(name, patch)
         self.hooks.after(shortcuts.COMPILER, use_caches)

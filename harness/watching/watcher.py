@@ -17,7 +17,7 @@ import torch
 from .. import torch_private
 from ..comparison import Request
 from ..core import flags
-from ..core.evidence import Evidence, Failure, Proof, Stage
+from ..core.evidence import Evidence, Failure, Limitation, Proof, Stage
 from ..core.failures import describe_error
 from ..core.files import is_users
 from ..core.jobs import Moment, Tally, WatchScript
@@ -225,6 +225,15 @@ class Watcher:
         if tally.worst is None or rank(evidence) < rank(tally.worst):
             tally.worst = evidence
         self.log.save()
+
+    def note_generated_code(self, source: str) -> None:
+        """It also shows where the script has reached the compiler in a way that we do not follow."""
+        self.code.add(source, self.moment.calls - 1)
+        is_unseen = this_thread.side is None and torch_private.backward_pass() is None
+        if is_unseen and self.job.judges and all(one.kind != "calls" for one in self.tally.limitations):
+            text = f"Inductor also compiled code outside the calls that were compared{users_line()}."
+            self.tally.limitations.append(Limitation("calls", text))
+            self.log.save()
 
     def check_toolchain(self, failure: Failure) -> None:
         if self.tally.toolchain_broken is None:
