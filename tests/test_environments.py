@@ -216,6 +216,13 @@ def test_a_scripts_requires_python_chooses_the_interpreter(tmp_path, monkeypatch
     provider.let_go()
 
 
+def test_a_package_that_the_user_named_is_trusted_in_any_spelling(index):
+    with open_pool(PoolSettings(), Console()) as pool:
+        pool.provider.trust(("Some-Package",))
+        pool.provider.approve(Release.of("2.16.0"), ("some_package==1.0",), "a bundle")
+        assert ("some_package==1.0",) in pool.provider.allowed
+
+
 def test_a_nightly_counts_only_if_it_was_built_for_this_system_and_this_python():
     ours = f"cp{sys.version_info.major}{sys.version_info.minor}"
     builds = [(ours, f"manylinux_2_28_{platform.machine()}"), (ours, "win_amd64"), ("cp399", "manylinux_2_28_x86_64")]

@@ -105,6 +105,21 @@ CASES = {
         ["calls"],
         "outside the calls that were compared, from compiled_in_an_unknown_way.py:9",
     ),
+    "mapping_with_its_own_iteration": (
+        """
+        import collections
+        class Rows(collections.UserDict):
+            __iter__ = lambda self: iter(self.data["x"])
+            keys = lambda self: self.data.keys()
+        class Unreadable(Rows):
+            keys = None
+        for kind in (Rows, Unreadable):
+            torch.compile(lambda rows: rows.data["x"] + 1, backend="eager")(kind(x=torch.ones(2, 2)))
+        """,
+        PASSES,
+        ["python"],
+        "",
+    ),
     "wrong_export": (
         MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), strict=True).module()(torch.arange(4.0), x)",
         ["diverges"],

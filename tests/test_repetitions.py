@@ -188,3 +188,16 @@ def test_a_copy_of_a_compiled_module_is_watched_too(torch):
     with repromatrix.watch() as seen:
         copy.deepcopy(torch.compile(torch.nn.Linear(2, 2), backend=scaling(2)))(torch.ones(2))
     assert [result.verdict for result in seen.results] == ["diverges"]
+
+
+@pytest.mark.parametrize(("attribute", "verdict"), [("_cache", "unstable"), ("cache", "diverges")])
+def test_a_library_may_keep_other_private_state_while_it_is_compiled(torch, attribute, verdict):
+    code = f"""
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        self.{attribute} = None if torch.compiler.is_compiling() else x
+        return x + 1
+"""
+    library = {"torch": torch, "__name__": "library"}
+    exec(compile(code, torch.__file__.replace("/torch/", "/library/"), "exec"), library)
+    assert repromatrix.check(library["Layer"](), (torch.ones(2),), backend="eager").verdict == verdict

@@ -82,7 +82,10 @@ def summarise(pairing: Pairing, findings: Findings, options: CompareOptions) -> 
         faulty_outputs=len(faults),
         open_outputs=sum(output.differs and output.only_open for output in outputs),
         outside_tolerance=outside_tolerance if options.tolerance else None,
-        unobserved=[f"{path} ({text})" for (_, path), text in pairing.eager.unobserved.items()][:LISTED],
+        unobserved=[
+            *(f"{path} ({text})" for (_, path), text in pairing.eager.unobserved.items()),
+            *(f"{path} (its library treats it otherwise when compiled)" for path in pairing.set_aside),
+        ][:LISTED],
         eager_error_norm=eager_error_norm(pairing, outputs),
         eager_repeats=not findings.unsteady,
         replays=findings.replays,

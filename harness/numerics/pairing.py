@@ -14,6 +14,7 @@ from .facts import ProgramFacts
 from .noise import unit_roundoff
 from .observe import Key, Observation, Values, equal, unsteady_keys
 from .precision import Precision
+from .private_attributes import attribute_around
 from .replay import Replay
 from .walk import Label
 
@@ -70,7 +71,20 @@ class Pairing:
         seen_on_one_side = self.eager.roles.keys() ^ self.compiled.roles.keys()
         self.written_on_one_side = {key for key in seen_on_one_side if self.roles[key] in ("input", "state")}
         self.expected, self.actual = self.aligned()
+        self.set_aside = self.set_aside_librarys_own()
         self.differing = [key for key in self.expected if not equal(self.expected[key], self.actual[key])]
+
+    def set_aside_librarys_own(self) -> list[str]:
+        """Those attributes in which the two sides keep different kinds of thing, and not just other values."""
+        attributes = self.eager.librarys_own | self.compiled.librarys_own
+        owners = {key: attribute_around(key[1], attributes) for key in self.expected} if attributes else {}
+        unlike = {
+            name for key, name in owners.items() if name and type(self.expected[key]) is not type(self.actual[key])
+        }
+        for key, name in owners.items():
+            if name in unlike:
+                del self.expected[key], self.actual[key]
+        return sorted(unlike)
 
     def part_of(self, seen: Observation) -> Observation:
         return seen.first_call() if self.first_call_only else seen

@@ -122,10 +122,11 @@ def module_parts(module: torch.nn.Module, path: str) -> Iterator[Part]:
 
 
 def mapping_parts(mapping: Mapping[object, object], path: str) -> list[Part]:
-    keys = [repr(key) if isinstance(key, (*PRIMITIVES, tuple)) else None for key in mapping]
+    own_keys = list(mapping.keys())  # Iterating over a TensorDict gives its rows.
+    keys = [repr(key) if isinstance(key, (*PRIMITIVES, tuple)) else None for key in own_keys]
     items: list[Part] = [
         (f"{path}[{text}]" if text else f"list({path}.values())[{index}]", mapping[key], item_setter(mapping, key))
-        for index, (key, text) in enumerate(zip(mapping, keys))
+        for index, (key, text) in enumerate(zip(own_keys, keys))
     ]
     held = {id(part) for _, part, _ in items}
     items += [part for part in attribute_parts(mapping, path) if id(part[1]) not in held and part[1] is not None]

@@ -248,7 +248,10 @@ class Watcher:
 
     def is_due(self, subject: CompiledObject, place: str, args: object, kwargs: dict[str, object]) -> bool:
         """Every call is judged while time lasts, and after that each of a new kind."""
-        kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
+        try:
+            kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
+        except Exception:  # Its arguments cannot be looked into, which must not stop the script.
+            return True
         is_new = kind not in self.kinds or place in self.job.new_graphs
         self.kinds.add(kind)
         return is_new or self.seconds < self.job.seconds
