@@ -120,6 +120,17 @@ CASES = {
         ["python"],
         "",
     ),
+    "gradient_through_a_hook": (
+        """
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        net[0].register_forward_hook(lambda module, args, out: torch.compiler.disable(setattr)(time, "kept", out))
+        out = torch.compile(lambda x: net(x.sin()).cos(), backend="aot_eager")(torch.ones(4))
+        (out.sum() + time.kept.sum()).backward()
+        """,
+        PASSES,
+        ["python", "eager_fallback"],
+        "a gradient enters it other than through its results",
+    ),
     "wrong_export": (
         MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), strict=True).module()(torch.arange(4.0), x)",
         ["diverges"],

@@ -191,13 +191,16 @@ def test_a_copy_of_a_compiled_module_is_watched_too(torch):
 
 
 @pytest.mark.parametrize(("attribute", "verdict"), [("_cache", "unstable"), ("cache", "diverges")])
-def test_a_library_may_keep_other_private_state_while_it_is_compiled(torch, attribute, verdict):
+def test_a_library_may_keep_other_private_state_while_it_is_compiled(torch, tmp_path, monkeypatch, attribute, verdict):
     code = f"""
+import torch
 class Layer(torch.nn.Module):
     def forward(self, x):
         self.{attribute} = None if torch.compiler.is_compiling() else x
         return x + 1
 """
-    library = {"torch": torch, "__name__": "library"}
-    exec(compile(code, torch.__file__.replace("/torch/", "/library/"), "exec"), library)
-    assert repromatrix.check(library["Layer"](), (torch.ones(2),), backend="eager").verdict == verdict
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / f"library{attribute}.py").write_text(code)
+    monkeypatch.syspath_prepend(packages)
+    layer = __import__(f"library{attribute}").Layer()
+    assert repromatrix.check(layer, (torch.ones(2),), backend="eager").verdict == verdict

@@ -214,6 +214,7 @@ class WatchScript(Job[None]):
     new_graphs: list[str] = field(default_factory=list)  # The calls that compiled one.
     transforms: list[str] = field(default_factory=list)  # The lines that apply torch.func to a compiled function.
     has_random_graphs: bool = False  # In a call that is compared by its graphs.
+    why_by_graphs: Optional[str] = None  # A call could not be compared as a whole, so none is to be.
     traces: bool = False  # It ends at the first graph that fails, and leaves that as trace.json and values.pt.
 
 
@@ -251,6 +252,7 @@ class Tally:
     new_graphs: list[str] = field(default_factory=list)  # As in WatchScript.
     transforms: list[str] = field(default_factory=list)
     has_random_graphs: bool = False
+    why_by_graphs: Optional[str] = None
     limitations: list[Limitation] = field(default_factory=list)  # One of each kind, from any call.
     share: Optional[CompiledShare] = None  # Of the call that left most to eager.
 

@@ -32,7 +32,7 @@ class Observation:
     error: BaseException | None = None  # What a call raised. Only `modes` is filled in, then.
     failed_call: int = 0
     unobserved: dict[Key, str] = field(default_factory=dict)
-    librarys_own: set[str] = field(default_factory=set)  # Private attributes that may depend on the compiler.
+    private: dict[str, str] = field(default_factory=dict)  # The package of each private attribute, by its path.
     differentiable: list[Key] = field(default_factory=list)
     steps: dict[Key, str] = field(default_factory=dict)
     dtypes: set[str] = field(default_factory=set)

@@ -14,7 +14,7 @@ from .facts import ProgramFacts
 from .noise import unit_roundoff
 from .observe import Key, Observation, Values, equal, unsteady_keys
 from .precision import Precision
-from .private_attributes import attribute_around
+from .private_attributes import asks_whether_compiled, attribute_around
 from .replay import Replay
 from .walk import Label
 
@@ -75,16 +75,15 @@ class Pairing:
         self.differing = [key for key in self.expected if not equal(self.expected[key], self.actual[key])]
 
     def set_aside_librarys_own(self) -> list[str]:
-        """Those attributes in which the two sides keep different kinds of thing, and not just other values."""
-        attributes = self.eager.librarys_own | self.compiled.librarys_own
-        owners = {key: attribute_around(key[1], attributes) for key in self.expected} if attributes else {}
-        unlike = {
-            name for key, name in owners.items() if name and type(self.expected[key]) is not type(self.actual[key])
-        }
-        for key, name in owners.items():
-            if name in unlike:
-                del self.expected[key], self.actual[key]
-        return sorted(unlike)
+        """Its private attributes in which the two sides keep different kinds of thing, and not just other values."""
+        packages = {**self.eager.private, **self.compiled.private}
+        unlike = [key[1] for key, value in self.expected.items() if type(value) is not type(self.actual[key])]
+        attributes = {name: packages[name] for path in unlike if (name := attribute_around(path, packages))}
+        asking = set(filter(asks_whether_compiled, set(attributes.values())))
+        own = {name: package for name, package in attributes.items() if package in asking}
+        for key in [key for key in self.expected if attribute_around(key[1], own)]:
+            del self.expected[key], self.actual[key]
+        return sorted(own)
 
     def part_of(self, seen: Observation) -> Observation:
         return seen.first_call() if self.first_call_only else seen

@@ -2,35 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import re
-import types
-from typing import Any
+import sys
+from pathlib import Path
 
 from ..core.files import is_installed
+from .walk import Slot
 
-ASKS = re.compile(r"is_\w*compiling")
-
-
-def asks_whether_compiled(method: object) -> bool:
-    if not isinstance(method, types.FunctionType):
-        return False
-    code = method.__code__
-    return any(map(ASKS.fullmatch, code.co_names)) and is_installed(code.co_filename)
+ASKS = re.compile(rb"\bis_\w*compiling\(")
 
 
-@functools.lru_cache(maxsize=4096)
-def depends_on_compiler(kind: Any) -> bool:
-    classes = (base for base in kind.__mro__ if str(base.__module__).partition(".")[0] != "torch")
-    return any(asks_whether_compiled(method) for base in classes for method in vars(base).values())
+def packages_by_attribute(slots: list[Slot]) -> dict[str, str]:
+    """For the path of each private attribute, the package of the object that has it."""
+    names = ((slot, slot.path.rpartition(".")[2]) for slot in slots)
+    private = (slot for slot, name in names if name.startswith("_") and name.isidentifier())
+    return {slot.path: str(type(slot.holder).__module__).partition(".")[0] for slot in private}
 
 
-def is_librarys_own(holder: object, path: str) -> bool:
-    kind: Any = type(holder)
-    name = path.rpartition(".")[2]
-    return name.startswith("_") and name.isidentifier() and depends_on_compiler(kind)
+def asks_whether_compiled(package: str) -> bool:
+    """Whether it is an installed library that does so anywhere."""
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package != "torch")
+    files = (str(getattr(module, "__file__", "")) for module in modules)
+    sources = (Path(file) for file in files if file.endswith(".py") and is_installed(file))
+    return any(source.is_file() and ASKS.search(source.read_bytes()) for source in sources)
 
 
-def attribute_around(path: str, attributes: set[str]) -> str | None:
+def attribute_around(path: str, attributes: dict[str, str]) -> str | None:
     """The one that this path is, or leads into."""
-    return next((name for name in attributes if re.search(rf"(^|\(){re.escape(name)}(?!\w)", path)), None)
+    return next((name for name in attributes if name in path and re.search(rf"{re.escape(name)}(?!\w)", path)), None)

@@ -8,7 +8,7 @@ import torch
 
 from ..core.evidence import Role
 from ..numerics.observe import Key, Observation, find_aliases, fingerprint, root
-from ..numerics.private_attributes import is_librarys_own
+from ..numerics.private_attributes import packages_by_attribute
 from ..numerics.tensors import dense, dtype_name, is_plain
 from ..numerics.walk import Label, Opaque, Slot, tensor_slots
 from .modes import Modes
@@ -42,7 +42,7 @@ class Observer:
     def keep_changed(self, number: int, slots: list[Slot], before: dict[str, object], role: Role) -> set[str]:
         changed = set()
         kept = set()
-        self.seen.librarys_own.update(slot.path for slot in slots if is_librarys_own(slot.holder, slot.path))
+        self.seen.private.update(packages_by_attribute(slots))
         for slot in slots:
             if self.wanted is not None:
                 self.keep(number, slot, role)

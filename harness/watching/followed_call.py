@@ -174,8 +174,8 @@ class FollowedCall(abc.ABC):
         if self.why_by_graphs is None:
             return evidence
         text = (
-            f"A compiled call could not be repeated, since {self.why_by_graphs}. So each of its graphs was compared, "
-            "but not what dynamo made of its Python code."
+            f"A compiled call could not be compared as a whole, since {self.why_by_graphs}. So each of its graphs was "
+            "compared, but not what dynamo made of its Python code."
         )
         comparison = evidence.comparison and replace(evidence.comparison, other_strides=None)
         return replace(evidence, comparison=comparison).limited_by(Limitation("python", text))

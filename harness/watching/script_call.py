@@ -57,12 +57,15 @@ class ScriptCall(FollowedCall):
             yield
 
     def copy_call(self, subject: CompiledObject, args: Sequence[object], kwargs: dict[str, object]) -> LiveCall:
-        if self.job.traces and self.can_compare_graphs and not subject.is_part:
-            raise CannotRepeat("its graphs are to be traced")
+        why_by_graphs = self.job.why_by_graphs or (self.job.traces and "its graphs are to be traced")
+        if why_by_graphs and self.can_compare_graphs and not subject.is_part:
+            raise CannotRepeat(why_by_graphs)
         return super().copy_call(subject, args, kwargs)
 
     def skip(self, place: str, why: str) -> None:
         self.is_judged = False
+        if self.can_compare_graphs and self.why_by_graphs is None:
+            self.watcher.tally.why_by_graphs = why
         self.watcher.skip(place, why)
 
     def note(self, live: LiveCall, evidence: Evidence, place: str, is_backward: bool) -> None:

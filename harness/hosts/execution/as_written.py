@@ -1,6 +1,7 @@
 """Running a script as it was written, and again in other ways where that decides what its ending means."""
 
 import contextlib
+import os
 import re
 import signal
 import threading
@@ -89,6 +90,7 @@ class Watched:
     new_graphs: Sequence[str] = ()  # As in WatchScript.
     transforms: Sequence[str] = ()
     has_random_graphs: bool = False
+    why_by_graphs: str | None = None
 
     @property
     def fails(self) -> bool:
@@ -133,7 +135,8 @@ def why_unavailable(outcome: Outcome[None], tallies: Collection[Tally], device: 
 
 
 def lines_of_script(failure: Failure | None, path: str) -> list[int]:
-    pattern = rf'{re.escape(Path(path).name)}", line (\d{{1,5}})\b'
+    """A library may have a file of the same name. A copy of the script lies in a folder that has its folder's name."""
+    pattern = rf'{re.escape(os.path.join(*Path(path).parts[-2:]))}", line (\d{{1,5}})\b'
     return [int(line) for line in re.findall(pattern, failure.traceback)] if failure else []
 
 
@@ -231,19 +234,22 @@ class AsWritten:
             new_graphs=[place for tally in tallies.values() for place in tally.new_graphs],
             transforms=[line for tally in tallies.values() for line in tally.transforms],
             has_random_graphs=any(tally.has_random_graphs for tally in tallies.values()),
+            why_by_graphs=next(filter(None, (tally.why_by_graphs for tally in tallies.values())), None),
         )
 
     def run_judging_all(self) -> tuple[Watched, KnownCalls]:
         """Once more if need be, knowing beforehand what the first run missed. Also returns what was known."""
         watched = self.run()
-        has_missed_calls = watched.new_graphs or watched.transforms
+        has_missed_calls = watched.new_graphs or watched.transforms or watched.why_by_graphs
         is_settled = watched.fails or watched.evidence.death or not has_missed_calls
         if is_settled and not watched.has_random_graphs:
             return watched, {}
+        has_random_calls = bool(watched.why_by_graphs) and watched.script.fallback_random
         known = {
             "new_graphs": list(watched.new_graphs),
             "transforms": list(watched.transforms),
-            "has_random_graphs": watched.has_random_graphs,
+            "has_random_graphs": watched.has_random_graphs or has_random_calls,
+            "why_by_graphs": watched.why_by_graphs,
         }
         return self.run(**known), known
 
