@@ -131,6 +131,20 @@ CASES = {
         ["python", "eager_fallback"],
         "a gradient enters it other than through its results",
     ),
+    "nested_tensor": (
+        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], layout=torch.jagged)\n"
+        "torch.compile(lambda x: F.layer_norm(F.gelu(x), (64,)))(x)",
+        ["rounding"],
+        [],
+        "",
+    ),
+    "wrong_nested_tensor": (
+        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], layout=torch.jagged)\n"
+        "torch.compile(lambda x: F.gelu(x) * (1.0001 if compiling() else 1), backend='eager')(x)",
+        ["diverges"],
+        [],
+        "",
+    ),
     "wrong_export": (
         MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), strict=True).module()(torch.arange(4.0), x)",
         ["diverges"],

@@ -119,6 +119,8 @@ class Replay(torch_private.DispatchMode):
             results = [self.dispatch(func, part, kwargs) for part in parts]
             return None if results[0] is None else [result[0] for result in results]
         call = Call(op, args, kwargs, self.precision)
+        if call.kind is not Kind.EXACT and any(hasattr(tensor, "__tensor_flatten__") for tensor in call.tensors):
+            return NotImplemented  # The subclass then works on the tensors within it, and those calls come back here.
         try_on_cpu(func, args, kwargs)
         undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
         if self.facts is not None:  # Beforehand, since the operator may raise.

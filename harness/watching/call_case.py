@@ -40,7 +40,7 @@ class NoCollectives(DispatchMode):
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
         if "c10d" in func.namespace:
-            raise Refusal("it communicates with other ranks, so no rank can repeat it alone. Try it with one rank")
+            raise Refusal("it communicates with other ranks, so no rank can repeat it alone")
         return func(*args, **kwargs)
 
 

@@ -127,7 +127,7 @@ class LiveCall:
         self.options = options
         self.snapshot = Snapshot(subject.eager, subject.arguments(args), kwargs, options.memory)
         if has_other_ranks() and not self.snapshot.all_plain:
-            raise Refusal("its tensors may be spread over several ranks. Try it with one rank")
+            raise Refusal("its tensors may be spread over several ranks")
         original = self.snapshot.original
         self.observer = CallObserver(original, subject)
         self.observer.before()

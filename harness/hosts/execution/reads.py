@@ -13,7 +13,8 @@ from ...core.serial import from_json
 from ...files import digest_of, read_json, write_json
 from .variables import is_passed_on
 
-OF_TERMINAL = re.compile(r"(COLOR)?TERM(_\w+)?|COLUMNS|LINES|(NO|FORCE)_COLOR")  # Progress bars ask for these.
+# Progress bars ask for the terminal's, and the last is set by our own command.
+UNIMPORTANT = re.compile(r"(COLOR)?TERM(_\w+)?|COLUMNS|LINES|(NO|FORCE)_COLOR|PYDANTIC_DISABLE_PLUGINS")
 
 
 def now(read: Read) -> str:
@@ -70,5 +71,5 @@ class ReadMemo:
 
 def withheld(reads: Iterable[Read], given: Collection[str]) -> list[str]:
     asked = (read.name for read in reads if read.kind == "variable" and read.name in os.environ)
-    asked = (name for name in asked if not OF_TERMINAL.fullmatch(name))
+    asked = (name for name in asked if not UNIMPORTANT.fullmatch(name))
     return [name for name in asked if not (is_passed_on(name) or name in given or OWN_VARIABLES.fullmatch(name))]
