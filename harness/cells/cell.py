@@ -40,6 +40,7 @@ class Cell:
     flags: str
     flag_set: Settings
     variation: Variation | None = None
+    scripts_requirements: tuple[str, ...] = ()  # They stay with any stripped or smaller bundle that is made from it.
 
     @property
     def repro(self) -> str:
@@ -68,7 +69,9 @@ class Cell:
     @property
     def requirements(self) -> tuple[str, ...]:
         """A script's bundle runs where the script does, so that the two share an environment and its kernels."""
-        return (*(self.bundle.script or self.bundle.meta).requirements, *devices.packages(self.device))
+        own = (self.bundle.script or self.bundle.meta).requirements
+        needed = (self.scripts_requirements or own) if own else ()
+        return (*needed, *devices.packages(self.device))
 
     def with_settings(self, settings: Settings) -> "Cell":
         """The cell with exactly these settings, and none of the bundle's own."""

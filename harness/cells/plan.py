@@ -43,7 +43,8 @@ def expand(every: Sequence[BundleAxes]) -> list[Cell]:
     for own in every:
         axes = itertools.product(dict.fromkeys(own.releases), dict.fromkeys(own.devices), dict.fromkeys(own.dtypes))
         for (release, device, dtype), (name, flag_set) in itertools.product(axes, own.flag_sets.items()):
-            cell = Cell(own.bundle, release, device, dtype, name, flag_set)
+            of_script = own.bundle.script.requirements if own.bundle.script else ()
+            cell = Cell(own.bundle, release, device, dtype, name, flag_set, scripts_requirements=of_script)
             if not any(matches(rule, cell) for rule in own.exclude):
                 cells.append(cell)
     return cells

@@ -142,7 +142,7 @@ class Provider:
 
     def trust(self, requirements: Requirements) -> None:
         """The user named these packages personally."""
-        self.trusted |= {canonicalize_name(Requirement(text).name) for text in requirements}
+        self.trusted |= set(map(package_of, requirements))
         self.allowed.add(asked_for(requirements))
 
     def approve(self, release: Release, requirements: Requirements, owner: str) -> None:
@@ -151,7 +151,7 @@ class Provider:
             return
         requirements = asked_for(requirements)
         asking = f"{owner} requires {', '.join(requirements)}."
-        named = all(canonicalize_name(Requirement(text).name) in self.trusted for text in requirements)
+        named = all(package_of(text) in self.trusted for text in requirements)
         if not named and not self.consent(f"{asking} Install that from your package index?"):
             raise InputError(
                 f"{asking} Installing packages runs their code, so it needs your consent: pass --yes, "

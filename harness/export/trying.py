@@ -127,4 +127,4 @@ def with_test_packages(cell: Cell, form: Form) -> Cell:
     if form != "upstream" or cell.release.python:
         return cell
     meta = cell.bundle.meta.model_copy(update={"requirements": [*cell.requirements, "expecttest"]})
-    return replace(cell, bundle=replace(cell.bundle, meta=meta, script=None))
+    return replace(cell, bundle=replace(cell.bundle, meta=meta, script=None), scripts_requirements=())
