@@ -236,7 +236,7 @@ class Snapshot:
         self.code = saver.code
         tensors = {number: value for number, value in enumerate(self.kept) if isinstance(value, torch.Tensor)}
         if any(map(torch.nn.parameter.is_lazy, tensors.values())):
-            raise Refusal("it has lazy layers without weights yet; call it once first")
+            raise Refusal("it has lazy layers, which get their weights only in a first call")
         self.variables = list(variables.values())
         self.is_leaf = {n: t.is_leaf for n, t in tensors.items()}
         self.withheld = {number: type(self.kept[number]) for number in saver.withheld}
