@@ -109,7 +109,7 @@ def test_whatever_did_not_run_is_no_pass(torch, x):
     assert repromatrix.check(lambda x: x > 0, (x,), backward=True).verdict == "broken"
     numbers = (n for n in range(9))
     assert "it uses a generator" in repromatrix.check(lambda: next(numbers)).reason
-    assert "call it once first" in repromatrix.check(torch.nn.LazyLinear(2), (x,)).reason
+    assert "get their weights only in a first call" in repromatrix.check(torch.nn.LazyLinear(2), (x,)).reason
     with pytest.raises(AssertionError, match="uncompiled"):
         repromatrix.assert_agrees(lambda x: x + 1, (x,), disable=True)
 
