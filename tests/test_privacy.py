@@ -335,7 +335,7 @@ def test_variants_and_kernel_files_share_none(folders, code, more):
     done = cli("run", *options, "--json", "--junit", "junit.xml", cwd=shared, status=1)
     variant = next((shared / "results/job/variants").iterdir())
     assert leaks(shared, done.stdout) == {}
-    cli("run", variant, *OPTIONS, "--no-script", "--no-vary", "--results", "again", cwd=shared, status=1)
+    cli("run", variant, "--torch", NEW, "--no-script", "--no-vary", "--results", "again", cwd=shared, status=1)
 
 
 @pytest.mark.workers

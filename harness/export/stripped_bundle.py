@@ -15,12 +15,12 @@ from ..core.words import count
 from ..errors import NoAnswer
 from ..hosts.execution.runner import Runner
 from ..privacy.concealing import public_arguments
-from ..privacy.stripping import Omissions, Role, neutral_texts, strip, unread_state
+from ..privacy.stripping import Omissions, Role, neutral_texts, strip, unread_state, variables_read
 from ..privacy.survey import survey
 from ..results.record import Record
 from .search import most_that_keep_failure
 
-Change = tuple[Literal["file", "definition", "state", "numbers", "text"], str]
+Change = tuple[Literal["file", "definition", "state", "numbers", "text", "variable"], str]
 TENSOR_FILES = ("input.pt", "sd.pt")
 FEW_CALLS = 3  # Up to this many are kept as they are.
 SHOWN = 5
@@ -77,6 +77,8 @@ class BundleStripper:
         changes: list[Change] = [("file", name) for name in self.other_files]
         changes += [("definition", name) for name in sorted(self.code.unused)]
         changes += [("state", name) for name in state]
+        read = {name for code in self.sources.values() for name in variables_read(code)}
+        changes += [("variable", name) for name in self.runner.options.variables if name in read]
         if self.code.has_numbers or self.input.has_numbers:
             changes.append(("numbers", ""))
         return [*changes, *(("text", text) for text in self.neutral)]
@@ -105,7 +107,7 @@ class BundleStripper:
             return frozenset(name for its_kind, name in changes if its_kind == kind)
 
         texts = {text: self.neutral[text] for text in chosen("text")}
-        omitted = Omissions(texts, chosen("state"), chosen("definition"), bool(chosen("numbers")))
+        omitted = Omissions(texts, chosen("state"), chosen("definition"), bool(chosen("numbers")), chosen("variable"))
         folder = self.write_files(changes, omitted)
         program = replace(self.program, folder=str(folder), weights_cache=None)
         job = WriteStripped(
@@ -169,6 +171,7 @@ def described(kept: list[Change]) -> list[str]:
     found = [listed_strings(texts)] if texts else []
     if ("numbers", "") in kept:
         found.append("a long list of your numbers")
+    found += [f"a use of the variable {name}" for kind, name in kept if kind == "variable"]
     return found + [f"the file {name}" for name in files[:SHOWN]]
 
 

@@ -33,6 +33,7 @@ class Omissions:
     state: frozenset[str] = frozenset()  # Attributes and keys.
     definitions: frozenset[str] = frozenset()
     numbers: bool = False  # Whether long lists of them get neutral values.
+    variables: frozenset[str] = frozenset()  # Of the environment, which a reader will not have.
 
 
 def neutral_texts(texts: list[str]) -> dict[str, str]:
@@ -99,6 +100,29 @@ def replace_constants(tree: ast.Module, omitted: Omissions) -> None:
             number.value = float(index % 2) if isinstance(number.value, float) else index % 2
 
 
+def variable_read_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Subscript(value=owner, slice=name, ctx=ast.Load()) if last_name(owner) == "environ":
+            return text_of(name)
+        case ast.Call(func=function, args=[name, *_]) if ast.unparse(function).endswith(("getenv", "environ.get")):
+            return text_of(name)
+    return None
+
+
+def variables_read(code: str) -> set[str]:
+    return set(filter(None, map(variable_read_by, ast.walk(syntax.parse(code)))))
+
+
+class WithoutVariables(ast.NodeTransformer):
+    """Each of them reads as "1", which serves as a text, a number and a switch."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        return ast.Constant("1") if variable_read_by(node) in self.names else self.generic_visit(node)
+
+
 def changed_expressions(old: ast.AST, new: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
     """The outermost ones. Both trees have the same statements."""
     if isinstance(old, ast.expr) and isinstance(new, ast.expr):
@@ -157,6 +181,7 @@ def strip(code: str, role: Role, found: Survey, omitted: Omissions) -> str:
     changed = copy.deepcopy(tree)
     if role == "model":
         drop_state(changed, found, omitted.state)
+    WithoutVariables(omitted.variables).visit(changed)
     replace_constants(changed, omitted)
     edits = list(removals(tree, role, omitted))
     title = tree.body[0] if tree.body and is_docstring(tree.body[0]) else None
