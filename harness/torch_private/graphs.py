@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 
 from ..core.evidence import GraphBreak
 from .interceptor import Function
+from .shared_hooks import SharedHooks
 
 LONGEST_REASON = 160
 
@@ -139,34 +140,16 @@ def hook_refusals(add_to_stats: Function) -> Function:
     return note_and_add
 
 
-class GraphHooks:
-    """One for the process, in force while anyone needs it."""
-
-    def __init__(self) -> None:
-        self.users = 0
-        self.stack = contextlib.ExitStack()
-        self.lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        frames = importlib.import_module("torch._dynamo.convert_frame")
-        hooks: list[tuple[object, str, Function]] = [
-            (frames, "_compile", hook_frames),
-            (importlib.import_module("torch._dynamo.output_graph").OutputGraph, "call_user_compiler", hook_backend),
-            (importlib.import_module("torch._dynamo.exc").Unsupported, "add_to_stats", hook_refusals),
-        ]
-        with self.lock:
-            for owner, name, hook in () if self.users else hooks:
-                self.stack.enter_context(mock.patch.object(owner, name, hook(getattr(owner, name))))
-            self.users += 1
-
-    def __exit__(self, *details: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.stack.close()
+def patches() -> list[contextlib.AbstractContextManager[object]]:
+    hooks: list[tuple[object, str, Function]] = [
+        (importlib.import_module("torch._dynamo.convert_frame"), "_compile", hook_frames),
+        (importlib.import_module("torch._dynamo.output_graph").OutputGraph, "call_user_compiler", hook_backend),
+        (importlib.import_module("torch._dynamo.exc").Unsupported, "add_to_stats", hook_refusals),
+    ]
+    return [mock.patch.object(owner, name, hook(getattr(owner, name))) for owner, name, hook in hooks]
 
 
-graph_hooks = GraphHooks()
+graph_hooks = SharedHooks(patches)
 
 
 class OperatorLog:

@@ -2,44 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from .. import torch_private
 from ..torch_private.compiled_functions import CompiledFunction, diverted_to
 from ..torch_private.graphs import graph_hooks
+from ..torch_private.shared_hooks import SharedHooks
 from .aside import Side, judging_lock, on_side, this_thread
 from .guard import NeedsCompiler, guarding
 
 Receiver = Callable[[CompiledFunction, Any, dict[str, Any]], Any]
 
 
-class Diversion:
-    """One for the process, in force while anyone needs it."""
-
-    def __init__(self) -> None:
-        self.users = 0
-        self.stack = contextlib.ExitStack()
-        self.lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.users:
-                self.stack.enter_context(diverted_to(route))
-                self.stack.enter_context(graph_hooks)
-            self.users += 1
-
-    def __exit__(self, *details: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.stack.close()
-
-
-diversion = Diversion()
+diversion = SharedHooks(lambda: [diverted_to(route), graph_hooks])
 receivers: list[Receiver] = []  # The innermost gets the call.
 os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
 
