@@ -204,3 +204,9 @@ class Layer(torch.nn.Module):
     monkeypatch.syspath_prepend(packages)
     layer = __import__(f"library{attribute}").Layer()
     assert repromatrix.check(layer, (torch.ones(2),), backend="eager").verdict == verdict
+
+
+def test_no_thread_of_ours_outlives_its_work(torch):
+    from repromatrix.watching.aside import aside
+
+    assert not any(aside(threading.current_thread).is_alive() for _ in range(200))

@@ -132,6 +132,7 @@ def aside(work: Callable[[], T]) -> T:
     try:
         thread.start()
         wait([result])
+        thread.join()  # Or the next call might take it for one of the job's.
     except BaseException:  # The program's variables point at copies until that thread has unwound.
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
         if thread.is_alive():
