@@ -37,9 +37,9 @@ def is_standard(path: str) -> bool:
 def is_users(namespace: Mapping[str, object]) -> bool:
     """Takes a module's globals. A notebook's or a prompt's have no file."""
     file = namespace.get("__file__")
-    return namespace.get("__name__") in ("__main__", "__mp_main__") or (
-        isinstance(file, str) and not is_installed(file)
-    )
+    name = str(namespace.get("__name__"))
+    is_ours = name.partition(".")[0] == __name__.partition(".")[0]  # Our files may be reached through a link.
+    return name in ("__main__", "__mp_main__") or (isinstance(file, str) and not is_installed(file) and not is_ours)
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
