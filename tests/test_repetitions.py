@@ -1,5 +1,6 @@
 """Judging a call changes nothing for the job, and a call that cannot be repeated is compared by its graphs."""
 
+import concurrent.futures
 import contextlib
 import copy
 import csv
@@ -140,7 +141,8 @@ def test_a_fault_is_found_in_the_graphs_and_a_pass_says_what_it_leaves_out(torch
     assert run_steps(torch, action, scaling(1.01)).results[0].verdict == "diverges"
     torch.compiler.reset()
     result = run_steps(torch, action, "eager").results[0]
-    assert (result.verdict, result.limitations[0]["kind"]) == ("identical", "python")
+    assert result.verdict == "identical"
+    assert "python" in [limitation["kind"] for limitation in result.limitations]
 
 
 def test_a_function_with_its_own_backward_is_repeated_as_a_whole(torch):
@@ -210,3 +212,16 @@ def test_no_thread_of_ours_outlives_its_work(torch):
     from repromatrix.watching.aside import aside
 
     assert not any(aside(threading.current_thread).is_alive() for _ in range(200))
+
+
+def test_threads_can_set_trace_functions_side_by_side_after_a_check(torch):
+    """As coverage.py does in each new thread."""
+    repromatrix.check(torch.sin, (torch.ones(2),), backend="eager")
+
+    def set_again_and_again(number):
+        for _ in range(20_000):
+            sys.settrace(sys.gettrace())
+        return number
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(set_again_and_again, range(4))) == [0, 1, 2, 3]

@@ -1,11 +1,10 @@
 """The sentence that a report opens with."""
 
 from collections.abc import Iterable, Sequence
-from typing import get_args
 
 from ..core import reasons
-from ..core.evidence import LimitationKind
 from ..core.judge.doubt import is_as_accurate_as_eager
+from ..core.judge.limitations import in_order
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE
 from ..core.words import count, listing, release_listing, sentences
 from ..results.record import Record, Subject
@@ -87,8 +86,8 @@ def agreement(ran: list[Record], sides: str) -> str:
 
 def limitations_in(records: Sequence[Record]) -> list[str]:
     """One of each kind, in the words of the newest release that has it."""
-    by_kind = {one.kind: one.text for record in records for one in reversed(record.limitations)}
-    return [by_kind[kind] for kind in get_args(LimitationKind) if kind in by_kind]
+    by_kind = {one.kind: one for record in records for one in reversed(record.limitations)}
+    return [one.text for one in in_order(by_kind.values())]
 
 
 def nothing_decided(records: Sequence[Record]) -> list[str]:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import io
 import logging
+import operator
 import os
 import sys
 import threading
@@ -23,6 +24,7 @@ from .. import torch_private
 from ..core.failures import CannotRepeat
 from ..core.files import WRITING
 from ..recording.reads import asker
+from ..torch_private.shared_hooks import SharedHooks
 
 HARMLESS_EVENTS = (
     *("builtins.id", "compile", "exec", "import", "code.", "function.", "object.", "sys.", "gc.", "marshal."),
@@ -90,10 +92,21 @@ def before_saving(target: object) -> None:
         refuse("writes to a file")
 
 
+class AuditHook:
+    """An audit hook cannot be removed, so between repetitions this one is a function in C that does nothing.
+
+    One in Python would let threads switch within sys.settrace, which then fails on Python 3.11 under coverage.py.
+    """
+
+    __call__ = staticmethod(operator.is_)
+
+
 @functools.cache
-def listen() -> None:
-    """An audit hook cannot be removed. This one does nothing in other threads, or between repetitions."""
-    sys.addaudithook(hear)
+def add_audit_hook() -> None:
+    sys.addaudithook(AuditHook())
+
+
+listening = SharedHooks(lambda: [mock.patch.object(AuditHook, "__call__", staticmethod(hear))])
 
 
 @contextlib.contextmanager
@@ -112,8 +125,8 @@ def without_logging() -> Iterator[None]:
 @contextlib.contextmanager
 def without_side_effects() -> Iterator[None]:
     """Raises CannotRepeat before there is one, even if the program catches that."""
-    listen()
-    with without_logging(), torch_private.before_saving(before_saving):
+    add_audit_hook()
+    with listening, without_logging(), torch_private.before_saving(before_saving):
         repetition.is_running = True
         repetition.refused = None
         repetition.opened = set()

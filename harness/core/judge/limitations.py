@@ -4,11 +4,11 @@ Whoever substitutes something for a part of the program adds a limitation to the
 was measured, and are worked out here.
 """
 
-from collections.abc import Iterator
-from typing import Optional
+from collections.abc import Iterable, Iterator
+from typing import Optional, get_args
 
 from .. import policy
-from ..evidence import Comparison, CompiledShare, Evidence, Limitation, Proof, ScriptRun
+from ..evidence import Comparison, CompiledShare, Evidence, Limitation, LimitationKind, Proof, ScriptRun
 from ..variants import Variants
 from ..words import count, listing, sentences
 
@@ -44,7 +44,12 @@ def limitations_of(evidence: Evidence) -> list[Limitation]:
     found += of_random_numbers(evidence)
     if evidence.interpreted and evidence.comparison:
         found.append(Limitation("device", INTERPRETED))
-    return list(dict.fromkeys(found))
+    return in_order(dict.fromkeys(found))
+
+
+def in_order(limitations: Iterable[Limitation]) -> list[Limitation]:
+    """The one that matters most comes first."""
+    return sorted(limitations, key=lambda limitation: get_args(LimitationKind).index(limitation.kind))
 
 
 def is_mostly_compiled(share: CompiledShare) -> bool:
