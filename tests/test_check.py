@@ -385,7 +385,7 @@ def test_new_memory_is_defined_in_deterministic_mode(torch, x, fills, verdict, m
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", fills)
     torch.use_deterministic_algorithms(True)
     try:
-        result = repromatrix.check(torch.empty_like, (x,), candidate=lambda x: torch.full_like(x, 1234.5))
+        result = repromatrix.check(torch.empty_like, (x,), candidate=lambda x: torch.full_like(x, 1234.5 + fills))
     finally:
         torch.use_deterministic_algorithms(False)
     assert result.verdict == verdict, result

@@ -69,7 +69,7 @@ def test_a_gpus_errors_are_laid_at_the_right_door(text):
 
 def test_cards_are_chosen_by_number_in_nvidia_smis_order(cards, tmp_path):
     assert [gpu.selector for gpu in cards(H100, T4, visible="GPU-bb").gpus] == ["1"]
-    assert worker_variables(tmp_path, tmp_path, {}, gpu=True)["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    assert worker_variables(tmp_path, tmp_path, tmp_path, {}, gpu=True)["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert [gpu.selector for gpu in cards(T4, T4.replace("bb", "dd"), visible="1").gpus] == ["1"]
     found = judge(device_obstacle("cuda", Release.of(NEW), cards(H100, T4, visible="1")))
     assert (found.verdict, "Set CUDA_DEVICE_ORDER" in found.reason) == ("error", True)

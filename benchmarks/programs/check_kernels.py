@@ -19,8 +19,8 @@ from typing import Any
 import repromatrix
 import torch
 from kernel_faults import planted
-from repromatrix.torch_private.kernel_checks import checked_kernels
-from repromatrix.torch_private.own_kernels import repaired_interpreter
+from repromatrix.torch_private.kernels import repaired_interpreter
+from repromatrix.torch_private.kernels.checks import checked_kernels
 
 ORACLE_DRAWS = 100
 ALLCLOSE_DRAWS = 5

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from unittest import mock
 
 import torch
 
@@ -19,7 +20,7 @@ from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu
 from ..core.variants import Change, Variation
 from ..core.verdict import CLEAN
-from ..subjects.candidate import Candidate
+from ..rewrites.declared import Declared
 from ..subjects.codec import StoredCall
 from ..subjects.device import device_in_use
 from ..subjects.modes import Modes
@@ -31,19 +32,17 @@ from ..torch_private.compiled_functions import (
     has_own_generator,
     is_compiled_part,
 )
-from ..torch_private.own_kernels import is_interpreting
+from ..torch_private.kernels import is_interpreting
 from ..varying.attempts import AttemptLog
+from ..varying.hand_written_sides import HandWrittenSides
 from ..varying.inputs import Inputs
-from ..varying.live_sides import CompiledSides, HandWrittenSides, LiveSides
+from ..varying.live_sides import CompiledSides, LiveSides
 from ..varying.search import Search, can_be_varied
 from ..watching.aside import silenced
 from ..watching.call_case import CallCase, case_of_call
 from ..watching.compiling import CompileAfresh, CompileArguments, uses_cuda_graphs
-from ..watching.rewrites import against_rewrite
 from ..watching.snapshot import Snapshot
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall, KeptSides
-
-C = TypeVar("C", bound=CallCase)
 
 
 def compiled_with(value: object) -> CompileArguments | None:
@@ -58,7 +57,7 @@ def compile_candidate(arguments: CompileArguments) -> CompileAfresh:
     return CompileAfresh(arguments, is_inductor, is_inductor and bool(context) and has_own_generator(context))
 
 
-def examine_call(case: C, candidate: Candidate[C]) -> Evidence:
+def examine_call(case: CallCase, examine_it: Callable[[Request], Evidence]) -> Evidence:
     """What each side prints is shown once."""
     if case.seeded_backward and not case.first.error and "gradient" not in case.first.roles.values():
         return Evidence(refused="backward=True, but no result has a gradient that both sides can give")
@@ -68,7 +67,7 @@ def examine_call(case: C, candidate: Candidate[C]) -> Evidence:
             if stage is Stage.JUDGE:
                 stack.enter_context(silenced())
 
-        return replace(examine(case, candidate, Request(enter=enter)), interpreted=is_interpreting() or None)
+        return replace(examine_it(Request(enter=enter)), interpreted=is_interpreting() or None)
 
 
 def has_compiled_parts(candidate: object) -> bool:
@@ -83,13 +82,14 @@ class CheckedCall:
     candidate: object
     call: StoredCall
     modes: Modes
-    backward: bool
+    backward: bool | None  # None: only where a hand-written candidate has gradients.
+    declared: Declared
     options: CompileArguments
     log: AttemptLog
     kept: KeptCall | str = "the call could not be copied"  # Or why it is not.
 
     def examine_given(self) -> Evidence:
-        case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, self.backward)
+        case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, bool(self.backward))
         self.keep(case, Inputs(Change(), [self.call]))
         first = self.examine_case(case)
         if not self.has_cuda_graphs() or judge(first).verdict not in CLEAN:
@@ -97,9 +97,13 @@ class CheckedCall:
         return self.examine_replay(replace(case, earlier_calls=UNTIL_REPLAY - 1))
 
     def examine_case(self, case: CallCase) -> Evidence:
-        if self.candidate is None:
-            return examine_call(case, compile_candidate(self.options))
-        return examine_call(*against_rewrite(case, self.candidate))
+        sides = self.sides
+        if not isinstance(sides, HandWrittenSides):
+            return examine_call(case, functools.partial(examine, case, compile_candidate(self.options)))
+        given = Inputs(Change(), [self.call])
+        with mock.patch.object(sides, "earlier_calls", case.earlier_calls):
+            shared = sides.case(given)
+            return examine_call(shared, functools.partial(sides.examine_with, shared, given))
 
     def has_cuda_graphs(self) -> bool:
         arguments = self.options if self.candidate is None else compiled_with(self.candidate)
@@ -114,16 +118,17 @@ class CheckedCall:
 
     @functools.cached_property
     def sides(self) -> LiveSides:
-        common = self.program, [self.call], self.modes, self.backward, Request(tests_generator=False)
+        common = self.program, [self.call], self.modes, bool(self.backward), Request(tests_generator=False)
         sides = (
             CompiledSides(compile_candidate(self.options), *common)
             if self.candidate is None
-            else HandWrittenSides(self.candidate, *common)
+            else HandWrittenSides(self.candidate, self.declared, self.backward is None, *common)
         )
         sides.may_die = False
         return sides
 
     def keep(self, case: CallCase, inputs: Inputs) -> None:
+        backward = bool(self.backward)
         is_compiled_program = torch_private.unwrapped(self.candidate) is self.program
         options = compiled_with(self.candidate) if is_compiled_program else None
         if case.snapshot.tangents:
@@ -131,11 +136,12 @@ class CheckedCall:
         elif self.candidate is None or options is not None:
             is_given = inputs.change == Change()
             snapshot = case.snapshot if is_given else self.sides.snapshot([self.program], inputs)
-            self.kept = (KeptCall if is_given else KeptSides)(snapshot, case, self.backward, options or self.options)
+            self.kept = (KeptCall if is_given else KeptSides)(snapshot, case, backward, options or self.options)
         elif has_compiled_parts(self.candidate):
             self.kept = "a part of the candidate is compiled, and its source would not say so"
         else:
-            self.kept = KeptSides(self.sides.snapshot(self.sides.programs(), inputs), case, self.backward, {})
+            self.kept = KeptSides(self.sides.snapshot(self.sides.programs(), inputs), case, backward, {})
+            self.kept.appendix = self.declared.source()
 
     def examine(self, variation: Variation | None) -> Evidence:
         given = self.log.once(Change(), self.examine_given)

@@ -12,11 +12,16 @@ import torch
 from .. import torch_private
 from ..core.evidence import Evidence, Stage
 from ..core.failures import Refusal, describe_error
+from ..core.variants import Variation
+from ..rewrites.declared import Declared, read_declared
+from ..subjects.codec import StoredCall
 from ..subjects.device import require_no_capture
 from ..subjects.modes import for_judging, in_modes, read_modes, with_gradients
 from ..torch_private.entry_points import name_of
-from ..torch_private.own_kernels import is_interpreting, repaired_interpreter
+from ..torch_private.kernels import is_interpreting, repaired_interpreter, standing_in
+from ..varying.arguments import arguments_of
 from ..varying.attempts import AttemptLog
+from ..varying.hand_written_sides import in_place_paths
 from ..watching import routing
 from ..watching.aside import Side, judging_lock, on_side, unnoticed
 from ..watching.compiling import CompileArguments
@@ -43,7 +48,7 @@ def validate_call(program: object, args: object, kwargs: object, candidate: obje
     can_be_run = (callable(candidate) or is_session(candidate)) and not isinstance(candidate, type)
     if candidate is not None and not can_be_run:
         raise TypeError(f"candidate must be callable or an ONNX Runtime session, not {kind(candidate)}; load it first")
-    if not isinstance(backward, bool):
+    if backward is not None and not isinstance(backward, bool):
         raise TypeError(f"backward must be True or False, not {kind(backward)}")
 
 
@@ -64,6 +69,17 @@ def validate_options(options: CompileArguments, candidate: object) -> None:
         raise TypeError(f"torch.compile refuses these options: {error}") from error
 
 
+def declared_for(call: StoredCall, program: object, candidate: object, declared: object) -> Declared:
+    if declared is not None and candidate is None:
+        raise TypeError("declared= is for a hand-written candidate, and none is given")
+    try:
+        found = read_declared(declared, "declared")
+        in_place_paths(found, list(arguments_of(call, program, Variation())))
+    except Refusal as refusal:
+        raise TypeError(str(refusal)) from None
+    return found
+
+
 def with_gradient(value: object) -> object:
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.detach().clone().requires_grad_()
@@ -81,14 +97,18 @@ def with_something_to_differentiate(program: object, arguments: T) -> T:
 
 
 @contextlib.contextmanager
-def judging_here() -> Iterator[None]:
+def judging_here(is_hand_written: bool) -> Iterator[None]:
     """In the caller's own thread, as CUDA graphs need."""
     if mode := torch_private.foreign_modes():
         raise Refusal(f"it is called under {mode}")
     require_no_capture()
-    interpreter = repaired_interpreter() if is_interpreting() else contextlib.nullcontext()
-    with interpreter, unnoticed(), in_modes(for_judging(read_modes())):
-        yield
+    with contextlib.ExitStack() as stack:
+        if is_interpreting():
+            stack.enter_context(repaired_interpreter())
+        if is_interpreting() and is_hand_written:
+            stack.enter_context(standing_in())
+        with unnoticed(), in_modes(for_judging(read_modes())):
+            yield
 
 
 def check(
@@ -97,14 +117,17 @@ def check(
     kwargs: Mapping[str, object] | None = None,
     *,
     candidate: object = None,
-    backward: bool = False,
+    backward: bool | None = None,
     vary: bool | Vary = False,
+    declared: Mapping[str, object] | None = None,
     **compile_options: object,
 ) -> Result:
     """Judge `candidate(*args, **kwargs)` against the program in eager. Both run on copies.
 
     `candidate` is any callable or ONNX Runtime session; by default `torch.compile(program, **compile_options)`.
-    With `backward`, gradients are judged too. With `vary`, so are generated inputs, and the worst verdict counts.
+    With `backward`, gradients are judged too; by default they are where a `candidate` has them.
+    With `vary`, so are generated inputs, and the worst verdict counts.
+    `declared` says what a `candidate` takes: {"in_place": ["x"], "contiguous": True, "unbroadcast": True}.
     """
     validate_call(program, args, kwargs, candidate, backward)
     validate_options(compile_options, candidate)
@@ -119,15 +142,17 @@ def check(
     if variation:
         require_arguments(call, program, variation)
 
+    takes = declared_for(call, program, candidate, declared)
+
     place = f"torch.compile of {name_of(program)}"
     if candidate is not None:
         place = f"{name_of(candidate)} against {name_of(program)}"
         candidate = candidate if callable(candidate) else SessionCaller(candidate, program)
 
-    checked = CheckedCall(program, candidate, call, modes, backward, options, AttemptLog(None))
+    checked = CheckedCall(program, candidate, call, modes, backward, takes, options, AttemptLog(None))
     with judging_lock, routing.diversion, on_side(Side.COMPILED), progress(place, checked.log):
         try:
-            with judging_here():
+            with judging_here(candidate is not None):
                 evidence = checked.examine(variation)
         except Refusal as refusal:
             evidence = Evidence(cannot_judge=f"the call cannot be judged: {refusal}")
@@ -142,13 +167,16 @@ def assert_agrees(
     kwargs: Mapping[str, object] | None = None,
     *,
     candidate: object = None,
-    backward: bool = False,
+    backward: bool | None = None,
     vary: bool | Vary = False,
+    declared: Mapping[str, object] | None = None,
     **compile_options: object,
 ) -> Result:
     """`check`, raising AssertionError unless the verdict is a pass. The error's `result` is the Result."""
     __tracebackhide__ = True
-    result = check(program, args, kwargs, candidate=candidate, backward=backward, vary=vary, **compile_options)
+    result = check(
+        program, args, kwargs, candidate=candidate, backward=backward, vary=vary, declared=declared, **compile_options
+    )
     if not result:
         error = AssertionError(str(result))
         error.result = result  # type: ignore[attr-defined]

@@ -64,6 +64,7 @@ class KeptCall:
         self.modes = case.modes
         self.random = case.random
         self.backward = backward
+        self.appendix = ""  # For the end of model.py.
         changed = global_settings.changed_since(global_settings.defaults())
         self.settings = global_settings.with_arguments(changed, arguments, TORCHS_BACKENDS)
 
@@ -83,6 +84,8 @@ class KeptCall:
                 problems += [f"{route}, {in_words(error)}"]
                 continue
             if not differing:
+                with (path / "model.py").open("a", encoding="utf-8") as file:
+                    file.write(self.appendix)
                 return
             shutil.rmtree(path)
             if existed:

@@ -10,10 +10,10 @@ from ..comparison import Request, examine
 from ..core.evidence import SelfCheck
 from ..core.judge import misjudged
 from ..core.verdict import Verdict
+from ..rewrites.sides import against_rewrite
 from ..subjects.modes import read_modes
 from ..watching.aside import aside
 from ..watching.call_case import case_of_call
-from ..watching.rewrites import against_rewrite
 
 
 def net(x: torch.Tensor, factor: float = 1.0) -> torch.Tensor:

@@ -103,6 +103,7 @@ running = combine(
     click.option(
         "--nproc", type=click.IntRange(1, 64), metavar="N", help="Start a script on N ranks, as torchrun does."
     ),
+    click.option("--reference", type=PATH, metavar="FILE", help="The problem, for a kernel file with only ModelNew."),
     several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one."),
     click.option("-y", "--yes", is_flag=True, help="Agree to install requirements and to run code from a URL."),
     index,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from ..core import policy
 from ..core.evidence import Comparison, Evidence, Output, Rewrite
 from ..core.judge.doubt import Doubt, doubt
@@ -22,10 +24,13 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
         return evidence
     least_accurate = max(filter(None, accuracies), key=lambda accuracy: accuracy.factor)
     # Interpreted kernels are slow to repeat, and beyond that factor the replays could change only the wording.
-    if results.ran_kernels and least_accurate.factor > policy.LESS_ACCURATE_FACTOR:
+    is_far_off = results.ran_kernels and least_accurate.factor > policy.LESS_ACCURATE_FACTOR
+    # Its error grows with the length of the sum, however small it is on this input.
+    has_narrow_accumulator = max(results.kernel_sums.values(), default=0) >= policy.FEWEST_ACCUMULATED
+    if is_far_off or has_narrow_accumulator:
         return replace(evidence, rewrite=least_accurate)
     reversed_case = candidate.as_case(results)
-    own = explained_by_own_rounding(reversed_case, case.first) if reversed_case else None
+    own = explained_by_own_rounding(reversed_case, case, evidence.faults) if reversed_case else None
     if own is None:
         return replace(evidence, rewrite=least_accurate)
     comparison = replace(evidence.comparison, coarsest=max(evidence.comparison.coarsest or 0, own.coarsest or 0))
@@ -46,12 +51,29 @@ def accuracy_of(fault: Output, reference: Observation) -> Rewrite | None:
     return Rewrite(path=fault.path, factor=factor, exact=references_error < one_rounding)
 
 
-def explained_by_own_rounding(candidate: Case, reference: Observation) -> Comparison | None:
-    """The comparison the other way round, if it passes beyond doubt. Replays reach only torch's own operators."""
+def with_exact_results(own: Observation, reference: Case, faults: list[Output]) -> Observation:
+    """The candidate's results, with float64's in the elements of its faults where the two sides differ."""
+    keys = [(fault.call, fault.path) for fault in faults]
+    wide = reference.reference(keys, None).values
+    values = dict(own.values)
+    for key in keys:
+        if isinstance(found := own.values[key], torch.Tensor):
+            values[key] = torch.where(found == reference.first.values[key], found, wide[key].to(found.dtype))
+        else:
+            values[key] = wide[key]
+    return replace(own, values=values)
+
+
+def explained_by_own_rounding(candidate: Case, reference: Case, faults: list[Output]) -> Comparison | None:
+    """The comparison of float64 with the candidate, if it passes beyond doubt.
+
+    Replays reach torch's own operators and interpreted kernels.
+    """
     try:
         if unsteady_keys(candidate.first, candidate.again):  # The second run has nothing compiled, as replays have.
             return None
-        comparison = compare(candidate, reference, CompareOptions(listed=None, for_report=False))
+        exact = with_exact_results(candidate.first, reference, faults)
+        comparison = compare(candidate, exact, CompareOptions(listed=None, for_report=False))
     except Exception:
         return None
     is_in_doubt = any(doubt(output) > Doubt.SLIGHT for output in comparison.outputs)

@@ -28,14 +28,15 @@ def symptoms_of(fault: Output, reference: Observation, candidate: Observation) -
     if not isinstance(value, torch.Tensor):
         return
     if fault.role == "input" and key not in reference.values:
-        yield f"The candidate overwrites its input {fault.path}, which the reference leaves alone."
+        overwrites = f"The candidate overwrites its input {fault.path}, which the reference leaves alone."
+        yield f"{overwrites} If it is meant to, declare that argument `in_place`."
     if (unwritten := is_unwritten(value)).any():
         amount = f"{int(unwritten.sum()):,} of the {value.numel():,} elements of the {noun(fault)}"
         first = unwritten.nonzero()[0].tolist()
         yield f"The candidate leaves {amount} unwritten, from index {first} on, or computes them from unwritten memory."
     if is_remembered(fault, reference, candidate):
         yield f"The candidate remembers a result: it returns {fault.path} as a copy of the one before."
-    for dtype, terms in candidate.narrow_sums.items():
+    for dtype, terms in (*candidate.narrow_sums.items(), *candidate.kernel_sums.items()):
         if terms >= policy.FEWEST_ACCUMULATED and may_come_of_sum(fault, getattr(torch, dtype), terms):
             yield f"The candidate adds up in a {dtype} accumulator, which is rounded after every step."
 

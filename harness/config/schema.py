@@ -170,6 +170,7 @@ class ReproFile(Model):
     notes: AnyNumber[Text] = Field(default=[], description="Shown in reports.")
     limitations: AnyNumber[Limitation] = Field(default=[], description="How it falls short of its original program.")
     args: Text | None = Field(default=None, description="Those of the script that it was recorded from.")
+    reference: Text | None = Field(default=None, description="The file from which a kernel file's Model was taken.")
     train: bool | None = Field(default=False, description="null leaves each module in the mode that build() gave it.")
     grad: Annotated[Literal["none", "inference", "enabled", "backward"], BeforeValidator(grad_mode)] = "none"
     seed: int = Field(default=0, ge=0, lt=2**62)

@@ -58,6 +58,7 @@ class Failure:
     traceback: str = ""
     # The program's own strings in these texts. They are concealed, and this is dropped, once it has been judged.
     private: Optional[list[str]] = None
+    is_of_our_hooks: Optional[bool] = None  # Whether it began in our code that stands between a program and torch.
 
 
 @dataclass(frozen=True)
@@ -343,6 +344,10 @@ class Rewrite:
     path: Optional[str] = None  # The least accurate result, where every fault is a matter of accuracy.
     factor: float = 0.0  # Its RMS error against float64, over the reference's.
     exact: bool = False  # The reference errs less than one rounding there, which then takes its place.
+    raised_itself: Optional[bool] = None  # Its RuntimeError came from none of torch's operators.
+    configuration: Optional[str] = None  # With which of its autotune configurations this happens, in sentences.
+    # The given input was too large, so all is about a smaller one. That counts only where variants do.
+    scaled_down: Optional[Literal["as a variant", "without variants"]] = None
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,17 @@ def describe_error(error: BaseException, *values: object) -> Failure:
     text = COMPILERS_WARNING.sub("", text)
     message = COMPILERS_WARNING.sub("", str(inner)).strip()
     private = private_strings(error, f"{message}\n{text}", values) if CONCEALS in os.environ else []
-    return Failure(type(inner).__name__, message[:2000], theirs[-1] if theirs else "", shortened(text), private or None)
+    function = theirs[-1] if theirs else ""
+    is_ours = began_in_our_hooks(inner) or None
+    return Failure(type(inner).__name__, message[:2000], function, shortened(text), private or None, is_ours)
+
+
+def began_in_our_hooks(error: BaseException) -> bool:
+    """Triton's interpreter wraps an exception once for each function that it leaves."""
+    while type(error).__name__ == "InterpreterError" and error.__cause__:
+        error = error.__cause__
+    innermost = traceback.extract_tb(error.__traceback__)[-1:]
+    return any(frame.filename.startswith(f"{PACKAGE}/torch_private/") for frame in innermost)
 
 
 def in_words(error: Exception) -> str:

@@ -9,6 +9,9 @@ Settings = dict[str, Any]  # A flag set, with the user's own values.
 DEFAULT_CANDIDATE = "torch_compile"
 AOT_INDUCTOR = "aot_inductor"
 HAND_WRITTEN = "hand_written"  # The candidate is another program: the global CANDIDATE that build() sets.
+DECLARED = "DECLARED"  # The global that says what such a candidate takes, under these keys.
+DECLARATIONS = ("in_place", "contiguous", "unbroadcast")
+SOLUTION = "model_new"  # The module that has it, where it came in a file of its own.
 # torch.export takes only a module.
 AS_MODULE = 'type("Function", (torch.nn.Module,), {{"forward": lambda self, *args, **kwargs: {0}(*args, **kwargs)}})()'
 CONFIGS = {"dynamo.": "torch._dynamo.config", "functorch.": "torch._functorch.config", "": "torch._inductor.config"}

@@ -67,6 +67,7 @@ class ImportKernel(Job[list[Limitation]]):
     text: str
     most_elements: int  # Of all its tensors together. With more, it is scaled down to the next figure.
     target_elements: int
+    solution: Optional[str] = None  # The text of the file that has ModelNew, if that is another.
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,19 @@ VariantKind = Literal["values", "parameters", "calls", "sizes", "layouts", "dtyp
 Dimension = tuple[int, int]  # The number of a tensor among the arguments, and one of its dimensions.
 
 
+IN_CONSTRUCTOR = -1  # In place of a tensor's number. The dimension is then a position among its arguments.
+
+
 @dataclass(frozen=True)
 class Resize:
     dimensions: list[Dimension]  # They are equal, and change together.
     given: int
     size: int
+    is_broadcast: bool = False  # The dimensions that equal these stay as they are.
+
+    @property
+    def is_of_constructor(self) -> bool:
+        return any(number == IN_CONSTRUCTOR for number, _ in self.dimensions)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Change:
     parameters: bool = False  # Those that are all zeros or all ones become random.
     second_call: bool = False  # The given input goes first.
     draw: int = 0  # Tells apart variants that differ only in their random numbers.
+    base: list[Resize] = field(default_factory=list)  # A large input is first cut to these sizes.
 
     @property
     def kind(self) -> VariantKind:
@@ -41,8 +50,9 @@ class Change:
             "layouts": self.layout,
             "sizes": self.sizes,
             "parameters": self.parameters,
+            "values": self.values,
         }
-        return next((kind for kind, part in parts.items() if part), "values")
+        return next((kind for kind, part in parts.items() if part), "sizes" if self.base else "values")
 
     @property
     def is_like_given(self) -> bool:
@@ -58,7 +68,7 @@ class Change:
 class Variation:
     """Which inputs are judged beside the given one."""
 
-    explores: bool = True  # Try variants of every kind, until one fails or the time is up.
+    explores: bool = True  # Try variants of every kind, for as long as there is time.
     trials: int = 0  # Judge this many inputs that are like the given one, whatever becomes of them.
     changes: list[Change] = field(default_factory=list)  # Judge these too.
     seconds: float = DEFAULT_SECONDS

@@ -47,7 +47,9 @@ class Observation:
     ran_kernels: bool = False
     # Of a hand-written candidate: where it left a tensor, and the most terms that it added up in each 16-bit type.
     overrun: str | None = None
-    narrow_sums: dict[str, int] = field(default_factory=dict)
+    narrow_sums: dict[str, int] = field(default_factory=dict)  # In torch's operators.
+    kernel_sums: dict[str, int] = field(default_factory=dict)  # In interpreted kernels.
+    left_out: set[Key] = field(default_factory=set)  # What it is not held to.
 
     @property
     def stateful(self) -> bool:

@@ -68,7 +68,7 @@ class Pairing:
         self.eager = self.part_of(side.first)
         self.compiled = self.part_of(compiled)
         self.roles = {**self.compiled.roles, **self.eager.roles}
-        seen_on_one_side = self.eager.roles.keys() ^ self.compiled.roles.keys()
+        seen_on_one_side = (self.eager.roles.keys() ^ self.compiled.roles.keys()) - compiled.left_out
         self.written_on_one_side = {key for key in seen_on_one_side if self.roles[key] in ("input", "state")}
         self.expected, self.actual = self.aligned()
         self.set_aside = self.set_aside_librarys_own()
@@ -102,7 +102,8 @@ class Pairing:
             """Dynamo leaves private attributes on the objects that it traces."""
             return key not in expected and self.roles[key] != "output" and "._" in key[1]
 
-        keys = [key for key in {**self.eager.roles, **self.compiled.roles} if not is_dynamos_note(key)]
+        seen = {**self.eager.roles, **self.compiled.roles}
+        keys = [key for key in seen if not is_dynamos_note(key) and key not in self.compiled.left_out]
         return {key: expected.get(key, NOTHING) for key in keys}, {key: actual.get(key, NOTHING) for key in keys}
 
     @functools.cached_property

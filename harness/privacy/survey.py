@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ..core import syntax
+from ..core.flags import DECLARATIONS, DECLARED
 from ..core.private_text import MANY_NUMBERS, may_be_identifier, may_be_private
 
 NAME = re.compile(r"(--?)?[A-Za-z_][\w.-]{0,39}")
@@ -149,10 +150,10 @@ def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] =
     used = everything
     in_state: set[ast.AST] = set()
     if is_bundle:
-        used = used_statements(trees.values(), {"build", "DEVICE", "BACKEND", *roots})
+        used = used_statements(trees.values(), {"build", "DEVICE", "BACKEND", DECLARED, *roots})
         in_state = set(nodes_of(state_statements(trees["model.py"])))
     nodes = nodes_of(used)
-    keys = keys_in(node for node in nodes if node not in in_state)
+    keys = keys_in(node for node in nodes if node not in in_state) | set(DECLARATIONS)
     names = keys | identifiers_in(nodes) | patterns_in(nodes)
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}  # A dict may be passed with `**`.
     unused = set(map(defined_name, everything)) - set(map(defined_name, used))

@@ -15,6 +15,7 @@ from ..core import syntax
 from ..numerics.tensors import tensors_in
 from ..numerics.work import Work
 from ..subjects import without_gpu
+from ..torch_private.kernels import standing_in
 
 MAKE_INPUTS = ("get_inputs", "get_init_inputs")
 SMALLEST_SIZE = 4
@@ -93,7 +94,7 @@ def elements(source: KernelSource, sizes: dict[int, int], runs_forward: bool) ->
     """Of its inputs, its weights and all that it computes. None where that fails."""
     work = Work()
     try:
-        with torch.device("meta"), torch.no_grad():
+        with torch.device("meta"), torch.no_grad(), standing_in("meta"):
             namespace = source.execute(sizes, "meta")
             model = namespace["Model"](*namespace["get_init_inputs"]())
             inputs = namespace["get_inputs"]()

@@ -76,6 +76,7 @@ def repeat_command(subject: Subject, records: Sequence[Record], most: int) -> st
     if given:
         command += [f"--args={subject.meta.args}"] if subject.meta.args else []
         command += ["--nproc", str(given.ranks)] if given.ranks else []
+        command += ["--reference", subject.meta.reference] if subject.meta.reference else []
         command += repeated("--with", given.requirements)
         command += repeated("--env", given.variables)
     return shlex.join(command)[:4000]

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import symtable
 from pathlib import Path
 
 from ..config.bundle import read_python
@@ -10,7 +11,7 @@ from ..core import syntax
 from ..core.python_names import PythonNames
 from ..core.words import listing
 from ..errors import InputError
-from .scripts import compiles_on
+from .scripts import compiles_on, read_script
 
 REFERENCE = ("Model", "get_inputs", "get_init_inputs")
 FILE_NAME = re.compile(r"[\w./ -]{1,200}")
@@ -22,8 +23,43 @@ def is_kernel_file(text: str, name: str) -> bool:
     names = PythonNames(text)
     missing = [part for part in REFERENCE if not names.defines(part)]
     if missing and names.defines("ModelNew") and not compiles_on(text):
-        raise InputError(f"{name} defines ModelNew, but not {listing(missing)}. Add them from the reference program.")
+        raise InputError(f"{name} defines ModelNew, but not {listing(missing)}. Name their file with --reference.")
     return not missing and (names.defines("ModelNew") or not compiles_on(text))
+
+
+def read_reference(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"--reference: {path} is not a file.")
+    text = read_script(path)
+    if missing := [part for part in REFERENCE if not PythonNames(text).defines(part)]:
+        raise InputError(f"--reference: {path} does not define {listing(missing)}.")
+    return text
+
+
+def as_solution(text: str, reference: str, name: str) -> str:
+    """KernelBench runs it among the reference's names, so it may use those without importing them."""
+    own = PythonNames(text)
+    if not own.defines("ModelNew"):
+        raise InputError(f"{name} does not define ModelNew, which --reference needs.")
+    read = {node.id for node in ast.walk(own.tree) if isinstance(node, ast.Name)}
+    lent = sorted((read & global_names(reference)) - global_names(text))
+    if not lent:
+        return text
+    futures = (one.end_lineno or 0 for one in own.tree.body if getattr(one, "module", None) == "__future__")
+    lines = text.split("\n")
+    lines.insert(max(futures, default=0), f"from repro_model import {', '.join(lent)}")
+    return "\n".join(lines)
+
+
+def global_names(text: str) -> set[str]:
+    symbols = symtable.symtable(text, "kernel", "exec").get_symbols()
+    return {one.get_name() for one in symbols if one.is_assigned() or one.is_imported()}
+
+
+def files_beside(path: Path, text: str) -> dict[Path, Path]:
+    """Those that it needs, by their paths from its folder."""
+    files = sorted({*modules_beside(path, text), *files_named_in(path, text)})
+    return {file.relative_to(path.parent): file for file in files}
 
 
 def kernel_files_in(folder: Path) -> list[Path]:

@@ -272,6 +272,9 @@ def script_class_name(name: str) -> str:
     return f"{MODEL_MODULE}:{name}"
 
 
+CONSTRUCTOR = "constructor"  # Of a first call: other sizes among a kernel file's `get_init_inputs()`, by position.
+
+
 def calls_of(stored: Any) -> list[StoredCall]:
     """Bring each form of input.pt to a list of calls."""
     if isinstance(stored, dict) and "__calls__" in stored:
@@ -279,6 +282,7 @@ def calls_of(stored: Any) -> list[StoredCall]:
         if not isinstance(calls, (list, tuple)) or not calls or not all(isinstance(call, dict) for call in calls):
             raise Refusal('input.pt: "__calls__" must be a non-empty list of {"args": [...], "kwargs": {...}}')
         known = {"args", "kwargs", "grad", "autocast", "rng", "device_rng", "on_device", "backward_of_sum", "state"}
+        known.add(CONSTRUCTOR)
         for call in calls:
             if set(call) - known:
                 raise Refusal(f"input.pt: a call has the unknown key {min(map(str, set(call) - known))!r}")

@@ -6,10 +6,13 @@ import ast
 import collections
 import contextlib
 import copy
+import hashlib
+import itertools
+import os
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,7 @@ import torch
 
 from .. import torch_private
 from ..core import devices, flags, syntax
-from ..core.failures import Refusal
+from ..core.failures import CONCEALS, Refusal
 from ..core.files import decode_python
 from ..core.jobs import ProgramSpec
 from ..core.python_names import PythonNames, assigns_to
@@ -26,7 +29,7 @@ from ..numerics.tensors import Converter, convert_in_place, is_castable
 from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
 from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import device, weights, without_gpu
-from .codec import Decoder, StoredCall, calls_of, load_tensor_file
+from .codec import CONSTRUCTOR, Decoder, StoredCall, calls_of, load_tensor_file
 
 UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
 
@@ -78,6 +81,27 @@ def with_device(source: str, path: str, device: str, is_hand_written: bool) -> t
     if is_hand_written and device != "cuda":
         return without_gpu.compile_for(tree, path, device)
     return compile(tree, path, "exec", dont_inherit=True)
+
+
+def in_form_of(given: object, device: str) -> str | torch.device:
+    """A torch.device equals no string, and a tensor's own has the number of its card."""
+    return torch.empty(0, device=device).device if isinstance(given, torch.device) else device
+
+
+def with_sizes(get_init_inputs: Callable[[], object], sizes: dict[int, int]) -> Callable[[], object]:
+    def get_resized() -> object:
+        positions = itertools.count()
+        return torch_private.tree_map(lambda value: sizes.get(next(positions), value), get_init_inputs())
+
+    return get_resized
+
+
+def keep_extensions(folder: Path) -> None:
+    """Torch knows a build only by its name, so each program gets a place of its own in the compile cache."""
+    sources = sorted(path for pattern in ("*.py", "*.c*", "*.h*") for path in folder.glob(pattern) if path.is_file())
+    digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()[:20]
+    if CONCEALS in os.environ:  # Only in a worker.
+        os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], "extensions", digest)
 
 
 @dataclass
@@ -146,6 +170,9 @@ class Program:
         if spec.device == devices.INTERPRETER:
             device.prepare(spec.device)
         self.is_hand_written = flags.is_hand_written(spec.settings)
+        if self.is_hand_written and self.device != "cuda":
+            without_gpu.host_kernels(spec.device == devices.INTERPRETER)
+        keep_extensions(self.folder)
         self.widened = False
         self.module: types.ModuleType | None = None
         sys.path[:0] = [str(self.folder / "original"), str(self.folder)]
@@ -165,7 +192,12 @@ class Program:
         return self.spec.device == "cpu" and self.has_triton_kernels()
 
     def has_triton_kernels(self) -> bool:
-        return self.names.uses("triton.jit", "triton.runtime.jit")
+        return any(names.uses("triton.jit", "triton.runtime.jit") for names in self.own_names())
+
+    def own_names(self) -> list[PythonNames]:
+        """Those of model.py, and of a candidate that came in a file of its own."""
+        solution = self.folder / f"{flags.SOLUTION}.py"
+        return [self.names, *([PythonNames(decode_python(solution.read_bytes()))] if solution.exists() else [])]
 
     def with_calls(self, calls: list[StoredCall]) -> Program:
         other = copy.copy(self)
@@ -201,7 +233,9 @@ class Program:
             if not callable(namespace.get("build")):
                 raise Refusal("model.py must define build(), which returns an nn.Module or another callable")
             if "DEVICE" in namespace:
-                namespace["DEVICE"] = self.device
+                namespace["DEVICE"] = in_form_of(namespace["DEVICE"], self.device)
+            if sizes := self.calls[0].get(CONSTRUCTOR):
+                namespace["get_init_inputs"] = with_sizes(namespace["get_init_inputs"], sizes)
             model = namespace["build"]()
         if not callable(model):
             raise Refusal(f"build() returned {type(model).__name__}; it must return an nn.Module or another callable")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import functools
 import importlib.machinery
 import re
 import time
@@ -15,6 +16,7 @@ from typing import Any
 from ..core import syntax
 from ..core.files import decode_python, is_installed
 from ..core.python_names import PythonNames
+from ..torch_private.kernels import standing_in
 from .replace_cuda import CUDA, ReplaceCuda
 
 
@@ -58,6 +60,7 @@ STAND_INS: dict[str, Any] = {
 }
 NAMES = {"__without_gpu__": types.SimpleNamespace(**STAND_INS)}
 GPU_LANGUAGES = ("cupy", "cutlass", "tilelang", "numba.cuda", "pycuda")
+FOR_THE_PROCESS = contextlib.ExitStack()
 PRETENDED = {"is_available": True, "device_count": 1}
 ONLY_FOR_GPUS = ("pin_memory", "device_ids", "output_device", "device_id")
 CARD_NUMBER = re.compile(r"\d|([\w.]*[._])?(rank|gpu|gpu_id|device_id)")
@@ -132,15 +135,36 @@ def names_cpu(arguments: list[str]) -> bool:
     return any(argument.rpartition("=")[2] == "cpu" for argument in arguments)
 
 
-def rewrite_imports(rewrite: Callable[[str, str], types.CodeType]) -> None:
+def is_users_own(path: str, text: Callable[[], str]) -> bool:
+    return not is_installed(path)
+
+
+def may_have_kernels(path: str, text: Callable[[], str]) -> bool:
+    """A library's kernels are written for a GPU just as the user's are."""
+    is_of_compilers = not {"torch", "triton"}.isdisjoint(path.rpartition("-packages/")[2].split("/")[:1])
+    return not is_installed(path) or (not is_of_compilers and "@triton.jit" in text())
+
+
+@functools.cache
+def host_kernels(is_interpreted: bool) -> None:
+    """For the rest of this process."""
+    rewrite_imports(compile_kernel_file, may_have_kernels)
+    if is_interpreted:
+        FOR_THE_PROCESS.enter_context(standing_in())
+
+
+def rewrite_imports(
+    rewrite: Callable[[str, str], types.CodeType], is_meant: Callable[[str, Callable[[], str]], bool] = is_users_own
+) -> None:
     """The user's modules that mention the GPU are compiled by `rewrite`, from their text and path."""
     loader = importlib.machinery.SourceFileLoader
     real = importlib.machinery.SourceFileLoader.get_code
     vars(builtins).update(NAMES)
 
     def get_code(self: Any, name: str) -> types.CodeType | None:
-        if not is_installed(self.path) and MENTIONS_GPU.search(text := decode_python(self.get_data(self.path))):
-            return rewrite(text, self.path)
+        text = functools.cache(lambda: decode_python(self.get_data(self.path)))
+        if is_meant(self.path, text) and MENTIONS_GPU.search(text()):
+            return rewrite(text(), self.path)
         return real(self, name)
 
     loader.get_code = get_code  # type: ignore[method-assign,assignment]

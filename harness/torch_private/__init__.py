@@ -448,3 +448,26 @@ def vector_isa() -> str:
         "torch._inductor.codecache", "pick_vec_isa"
     )
     return str(pick())
+
+
+def backward_nodes(results: list[torch.Tensor]) -> set[Any]:
+    """All that a backward pass from these would run."""
+    found = set()
+    pending = [result.grad_fn for result in results]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def is_users_backward(node: Any) -> bool:
+    """Whether it is that of an autograd.Function, in Python or in C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def is_unused(storage: Any) -> Callable[[], bool]:
+    """Tells whether every tensor on this storage is gone."""
+    expired: Callable[[], bool] = torch.multiprocessing.reductions.StorageWeakRef(storage).expired
+    return expired

@@ -43,6 +43,10 @@ class InterpreterLimit(Exception):
     """A launch that would take too long."""
 
 
+class NotInterpreted(Exception):
+    """A function that the interpreter lacks."""
+
+
 def values(handle: Any) -> Any:
     data = torch.from_numpy(np.array(handle.data))
     packed = PACKED.get(handle.dtype.scalar.name)
@@ -170,7 +174,7 @@ def supply_libdevice() -> None:
         return tl.tensor(handle, tl.block_type(handle.dtype, list(result.shape)) if blocks else handle.dtype)
 
     def lacking(name: str, *args: object) -> None:
-        raise NotImplementedError(f"libdevice.{name}")
+        raise NotInterpreted(f"libdevice.{name}")
 
     for module in libdevice_modules():
         for name in [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,18 +86,18 @@ def is_named(name: str, wanted: str) -> bool:
     return name == wanted or name.startswith((f"{wanted}[", f"{wanted}."))
 
 
-def require_known(names: list[str], variation: Variation) -> None:
-    for wanted in (*variation.pinned, *variation.bounds):
+def require_known(names: list[str], asked_for: Sequence[str], purpose: str) -> None:
+    for wanted in asked_for:
         if not any(is_named(name, wanted) for name in names):
             known = f"Its tensors are {listing(names)}" if names else "It has none"
-            raise Refusal(f'the program has no tensor argument "{wanted}" to pin or to bound. {known}')
+            raise Refusal(f'the program has no tensor argument "{wanted}" {purpose}. {known}')
 
 
 def arguments_of(call: StoredCall, program: object, variation: Variation) -> Iterator[Argument]:
     tensors = tensors_of(call)
     parameters = parameters_of(program)
     names = [name_of(path, call, parameters) for path in tensors]
-    require_known(names, variation)
+    require_known(names, [*variation.pinned, *variation.bounds], "to pin or to bound")
     for number, (name, (path, tensor)) in enumerate(zip(names, tensors.items())):
         is_pinned = any(is_named(name, wanted) for wanted in variation.pinned)
         bounds = next((pair for wanted, pair in variation.bounds.items() if is_named(name, wanted)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -22,6 +23,7 @@ from ..core.verdict import CLEAN, FAILING, Verdict
 from ..numerics.observe import Observation
 from ..numerics.rules.asserting import TryOnCpuFirst
 from ..numerics.tensors import is_castable
+from ..subjects.case import Case
 from ..torch_private import DispatchMode
 from . import validity
 from .arguments import Argument, arguments_of
@@ -116,9 +118,14 @@ class Attempts:
             return False
         return True
 
-    def is_defined(self, change: Change, seen: Observation) -> bool:
+    def is_defined(self, change: Change, case: Case) -> bool:
         """No kernel is held to torch's use of NaN, unless its own input has it give one."""
+        seen = case.first
         if seen.error:
+            return False
+        if validity.is_extreme(change):
+            with contextlib.suppress(Exception):  # Not every program runs in float64.
+                return validity.is_finite(seen) and validity.agrees_with_float64(case)
             return False
         must_be_finite = validity.may_overflow(change) or (self.sides.is_hand_written and self.is_given_finite)
         return validity.is_ordinary(change) or not must_be_finite or validity.is_finite(seen)
@@ -136,7 +143,7 @@ class Attempts:
         try:
             inputs = self.inputs(change)
             case = self.sides.case(inputs)
-            is_defined = self.is_defined(change, case.first)
+            is_defined = self.is_defined(change, case)
         except (NotApplicable, Refusal):
             return None
         if not is_defined:

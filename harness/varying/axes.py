@@ -6,18 +6,24 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..core.variants import Change, Dimension, Resize
+from ..core.variants import IN_CONSTRUCTOR, Change, Dimension, Resize
 from .arguments import Argument
+from .sides import Sides
 
 LARGEST_SUBSET = 3  # Of equal sizes that are tried together, before all of them are.
 MOST_SUBSETS = 24
 MOST_DIMENSIONS = 48
+SMALLEST_OWN_SIZE = 8  # A smaller number in the constructor, which no input has, is more likely a setting than a size.
 
 
 @dataclass(frozen=True)
 class Axis:
     dimensions: tuple[Dimension, ...]
     given: int
+
+    @property
+    def is_of_constructor(self) -> bool:
+        return self.at(self.given).is_of_constructor
 
     def at(self, size: int) -> Resize:
         return Resize(list(self.dimensions), self.given, size)
@@ -39,16 +45,32 @@ def groups_with(dimension: Dimension, equal: list[Dimension]) -> Iterator[tuple[
         yield tuple(sorted([dimension, *others]))
 
 
-def find_axes(arguments: list[Argument], is_valid: Callable[[Change], bool]) -> list[Axis]:
+def with_constructor(groups: list[tuple[Dimension, ...]], equal: list[Dimension]) -> list[tuple[Dimension, ...]]:
+    """With the constructor's equal numbers first, since a candidate may read one that the reference ignores."""
+    choices = dict.fromkeys([tuple(equal), *((one,) for one in equal), ()])
+    return [(*group, *numbers) for numbers in choices for group in groups]
+
+
+def find_axes(
+    arguments: list[Argument], sides: Sides, is_valid: Callable[[Change], bool], is_large: bool
+) -> list[Axis]:
     sizes = dimensions_of(arguments)
+    of_weights = {size for weight in getattr(sides.reference, "parameters", list)() for size in weight.shape}
+    numbers = {(IN_CONSTRUCTOR, position): size for position, size in sides.constructor.items()}
+    own = {place: size for place, size in numbers.items() if size >= SMALLEST_OWN_SIZE and size in of_weights}
     axes: list[Axis] = []
-    for dimension, size in sizes.items():
-        if any(dimension in axis.dimensions for axis in axes):
-            continue
+    for dimension, size in {**sizes, **own}.items():
         taken = {place for axis in axes for place in axis.dimensions}
-        equal = [other for other in sizes if other != dimension and sizes[other] == size and other not in taken]
-        candidates = (Axis(group, size) for group in groups_with(dimension, equal))
-        # Doubling keeps a size divisible by whatever the program splits it into.
-        if found := next((axis for axis in candidates if is_valid(Change(sizes=[axis.at(2 * size)]))), None):
+        if dimension in taken:
+            continue
+        others = [other for other in ({} if dimension in own else sizes) if other != dimension and other not in taken]
+        groups = list(groups_with(dimension, [other for other in others if sizes[other] == size]))
+        if size == 1 and sides.declared.unbroadcast:  # The reference would take any one of them alone.
+            groups.reverse()
+        equal = [place for place in numbers if numbers[place] == size > 2 and place not in {dimension, *taken}]
+        candidates = (Axis(group, size) for group in with_constructor(groups, equal))
+        # Doubling and halving keep a size divisible by whatever the program splits it into.
+        other_size = size // 2 if is_large and size >= 2 * SMALLEST_OWN_SIZE else 2 * size
+        if found := next((axis for axis in candidates if is_valid(Change(sizes=[axis.at(other_size)]))), None):
             axes.append(found)
     return axes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.variants import Change, Resize
+from ..core.variants import IN_CONSTRUCTOR, Change, Resize
 from ..core.words import listing, number
 from .arguments import Argument
 from .inputs import earlier_like
@@ -11,8 +11,16 @@ from .values import PATTERNS
 
 
 def axis_name(resize: Resize, arguments: list[Argument]) -> str:
-    names = [f"{arguments[argument].name}.shape[{dimension}]" for argument, dimension in resize.dimensions]
-    return " = ".join(names[:3])
+    places = [(number, dimension) for number, dimension in resize.dimensions if number != IN_CONSTRUCTOR]
+    names = [f"{arguments[number].name}.shape[{dimension}]" for number, dimension in places]
+    return " = ".join(names[:3]) or f"the constructor's {resize.given}"
+
+
+def describe_size(resize: Resize, arguments: list[Argument]) -> str:
+    name = axis_name(resize, arguments)
+    if all(number == IN_CONSTRUCTOR for number, _ in resize.dimensions):
+        return f"{resize.size} in place of {name}"
+    return f"{name} = {resize.size}{' (in the constructor too)' if resize.is_of_constructor else ''}"
 
 
 def describe_values(change: Change, arguments: list[Argument]) -> str:
@@ -35,7 +43,9 @@ def describe_layout(change: Change, arguments: list[Argument]) -> str:
 
 
 def describe(change: Change, arguments: list[Argument]) -> str:
-    parts = [f"{axis_name(resize, arguments)} = {resize.size}" for resize in change.sizes]
+    resized = [resize.dimensions for resize in change.sizes]
+    base = [resize for resize in change.base if resize.dimensions not in resized]
+    parts = [describe_size(resize, arguments) for resize in (*change.sizes, *base)]
     if change.dtype:
         parts.append(f"dtype {change.dtype}")
     if change.layout:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..core.variants import Change
+from ..core.variants import IN_CONSTRUCTOR, Change, Resize
 from ..numerics.tensors import FLOATS, Converter, cast_values, is_inexact_type
-from ..subjects.codec import TAG, StoredCall
-from .arguments import Argument, Path, map_call
+from ..subjects.codec import CONSTRUCTOR, TAG, StoredCall
+from .arguments import Argument, Path, map_call, tensors_of
 from .layouts import SHARED, laid_out
 from .values import INTEGERS, Draw, is_ascending, new_values, resample
 
@@ -43,7 +43,10 @@ def resized(tensor: torch.Tensor, shape: list[int], generator: torch.Generator) 
     for dimension, size in enumerate(shape):
         if size and not tensor.shape[dimension]:
             raise NotApplicable
-        values = values.index_select(dimension, torch.arange(size) % max(tensor.shape[dimension], 1))
+        if size <= tensor.shape[dimension]:
+            values = values.narrow(dimension, 0, size)
+        else:
+            values = values.index_select(dimension, torch.arange(size) % tensor.shape[dimension])
     has_grown = any(size > given for size, given in zip(shape, tensor.shape))
     if has_grown and tensor.dtype in INTEGERS and is_ascending(tensor):
         values = values.sort().values
@@ -180,10 +183,24 @@ def random_parameters(parameters: dict[str, torch.Tensor], seed: int) -> dict[st
     return values
 
 
+def with_constructor(call: StoredCall, sizes: list[Resize]) -> StoredCall:
+    places = ((place, resize.size) for resize in sizes for place in resize.dimensions)
+    changed = {position: size for (number, position), size in places if number == IN_CONSTRUCTOR}
+    return {**call, CONSTRUCTOR: {**call.get(CONSTRUCTOR, {}), **changed}} if changed else call
+
+
+def as_given_in(call: StoredCall, arguments: list[Argument]) -> list[Argument]:
+    tensors = tensors_of(call)
+    return [replace(one, given=tensors[one.path].detach()) for one in arguments]
+
+
 def make_inputs(
     calls: list[StoredCall], arguments: list[Argument], parameters: dict[str, torch.Tensor], change: Change, seed: int
 ) -> Inputs:
     """Raises NotApplicable."""
+    if change.base:
+        calls = make_inputs(calls, arguments, {}, Change(sizes=change.base), seed).calls
+        arguments = as_given_in(calls[0], arguments)
     maker = InputMaker(arguments, change, seed)
     if change.second_call:
         again = {key: value for key, value in calls[0].items() if key != "state"}
@@ -192,7 +209,7 @@ def make_inputs(
         changed = [maker.call(call) for call in calls]
     maker.require_applied()
     if change.sizes:
-        changed = without_marks(changed)
+        changed = without_marks([with_constructor(changed[0], change.sizes), *changed[1:]])
     if change.parameters and not parameters:
         raise NotApplicable
     return Inputs(change, changed, random_parameters(parameters, seed) if change.parameters else {})

@@ -1,10 +1,9 @@
-"""A program that is in memory, against torch.compile or against another program."""
+"""A program that is in memory, and torch.compile as its candidate."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,17 +12,15 @@ import torch
 
 from ..comparison import Request, examine
 from ..core.evidence import Evidence
-from ..numerics.tensors import bitwise_equal
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.case import Case
 from ..subjects.codec import StoredCall
 from ..subjects.modes import Modes
 from ..torch_private.compiled_functions import separate_compiler_state
-from ..torch_private.own_kernels import is_interpreting
+from ..torch_private.kernels import is_interpreting
 from ..watching.call_case import CallCase, case_of_call
 from ..watching.compiling import CompileAfresh, CompileOnce
 from ..watching.repeated import as_one_call
-from ..watching.rewrites import RewriteCandidate, RewriteCase, against_rewrite
 from ..watching.snapshot import Snapshot
 from .inputs import Inputs
 from .sides import Sides, compiled_for, zeros_and_ones
@@ -31,20 +28,6 @@ from .sides import Sides, compiled_for, zeros_and_ones
 
 def tensors_held_by(program: object) -> dict[str, torch.Tensor]:
     return {slot.path: slot.value for slot in tensor_slots(walk(program, "model", {}))}
-
-
-def twin_paths(reference: object, candidate: object) -> dict[str, str] | None:
-    """The path of the candidate's tensor for each of the reference's, if each side has exactly what the other has."""
-    own = tensors_held_by(reference)
-    left = tensors_held_by(candidate)
-    twins = {}
-    for path, tensor in own.items():
-        equal = [other for other, value in left.items() if bitwise_equal(value, tensor)]
-        same = [other for other in equal if left[other] is tensor]
-        if found := same or ([path] if path in equal else equal if len(equal) == 1 else []):
-            twins[path] = found[0]
-            del left[found[0]]
-    return twins if len(twins) == len(own) and not left else None
 
 
 class LiveSides(Sides):
@@ -120,41 +103,3 @@ class CompiledSides(LiveSides):
             )
             self.built_for = compiled_for(inputs.change)
         return replace(examine(case, self.candidate, self.request), interpreted=is_interpreting() or None)
-
-
-class HandWrittenSides(LiveSides):
-    is_hand_written = True
-
-    def __init__(self, rewrite: object, *common: Any) -> None:
-        super().__init__(*common)
-        self.rewrite = rewrite
-        self.candidate: RewriteCandidate | None = None  # Of the latest case.
-
-    @functools.cached_property
-    def twins(self) -> dict[str, str]:
-        return twin_paths(self.reference, self.rewrite) or {}
-
-    def parameters(self) -> dict[str, torch.Tensor]:
-        """None where the candidate has a tensor of its own, which it may have computed from them."""
-        return super().parameters() if self.twins else {}
-
-    def assignments(self, programs: list[Any], inputs: Inputs) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        yield from super().assignments(programs, inputs)
-        for held in map(tensors_held_by, programs[1:]):
-            yield from ((held[self.twins[path]], values) for path, values in inputs.parameters.items())
-
-    def case(self, inputs: Inputs) -> CallCase:
-        with self.changed(self.programs(), inputs) as (reference, rewrite):
-            own_call = as_one_call(rewrite, inputs.calls)[0]
-            case, self.candidate = against_rewrite(self.call_case(reference, inputs.calls), own_call)
-        return case
-
-    def programs(self) -> list[Any]:
-        return [self.reference, self.rewrite]
-
-    def examine(self, case: Case, inputs: Inputs) -> Evidence:
-        return self.examine_with(case, self.request)
-
-    def examine_with(self, case: Case, request: Request) -> Evidence:
-        assert self.candidate and isinstance(case, RewriteCase)
-        return replace(examine(case, self.candidate, request), interpreted=is_interpreting() or None)

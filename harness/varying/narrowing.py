@@ -19,6 +19,7 @@ OTHER_DTYPES = {
     **{"float32": ("float64",), "float64": ("float32",)},
 }
 NAMED_CONTRASTS = 3
+NO_POWER_OF_TWO = "not a power of two"
 
 
 def without_a_part(change: Change) -> Iterator[Change]:
@@ -54,7 +55,7 @@ def rule_of(fails: dict[int, bool]) -> str | None:
     if block > 1 and all(size % block for size in failing) and not all(map(is_power_of_two, passing)):
         return f"not a multiple of {block}"
     if len(passing) > 1 and all(map(is_power_of_two, passing)) and not any(map(is_power_of_two, failing)):
-        return "not a power of two"
+        return NO_POWER_OF_TWO
     return None
 
 
@@ -91,13 +92,15 @@ class Narrowing:
         self.failure = tried
         return True
 
-    def run(self) -> None:
+    def drop_parts(self) -> None:
         while any(map(self.takes, without_a_part(self.failure.change))):
             pass  # Each round drops a part, so it ends.
         self.seen = {}
+
+    def run(self) -> None:
         self.narrow_to_one_argument()
         self.narrow_scale()
-        if (change := self.failure.change).sizes:
+        if (change := self.failure.change).sizes and not change.sizes[0].is_broadcast:
             self.explore_sizes(change, passing=change.sizes[0].given, failing=change.sizes[0].size)
         for other in [self.failure.change, *without_a_part(self.failure.change)]:
             self.attempt(other)
@@ -140,9 +143,25 @@ class Narrowing:
         if self.failure.change.sizes:
             self.takes(with_size(change, failing))
         self.probe_blocks(probe, passing, failing)
-        if rule := rule_of(fails):
+        if rule_of(fails) == NO_POWER_OF_TWO:  # It is easily true of a few sizes by chance.
+            for size in (3, 5, 6, 12, 24):
+                probe(size)
+        outcomes = self.outcomes_by_size(change) | set(fails.items())
+        if len(dict(outcomes)) == len(outcomes) and (rule := rule_of(fails := dict(outcomes))):
             name = axis_name(change.sizes[0], self.attempts.arguments).partition(" = ")[0]
             self.rule = f"Of the {len(fails)} sizes that were tried, it fails exactly where {name} is {rule}."
+
+    def outcomes_by_size(self, change: Change) -> set[tuple[int, bool]]:
+        """Whether each size of its first axis has failed, in all variants that differ from it only in sizes."""
+        outcomes = set()
+        for tried in self.attempts.tried.values():
+            is_alike = replace(tried.change, sizes=[]) == replace(change, sizes=[]) and not tried.change.is_empty
+            sizes = [one.size for one in tried.change.sizes if one.dimensions == change.sizes[0].dimensions]
+            # Where other sizes have changed too, a failure may be theirs.
+            counts = tried.outcome == "passed" or (tried.outcome == "failed" and len(tried.change.sizes) == 1)
+            if is_alike and sizes and counts:
+                outcomes.add((sizes[0], tried.outcome == "failed"))
+        return outcomes
 
     def probe_blocks(self, probe: Callable[[int], bool | None], passing: int, failing: int) -> None:
         if failing < passing:

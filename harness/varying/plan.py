@@ -7,16 +7,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ..core.policy import NARROW_ROUNDOFF
-from ..core.variants import Change, Resize
+from ..core.variants import IN_CONSTRUCTOR, Change, Resize
 from ..numerics.tensors import FLOATS, dtype_name
 from ..numerics.work import Work
-from .attempts import Attempts
+from .attempts import Attempts, Outcome
 from .axes import Axis, find_axes
 from .layouts import LAYOUTS, SHARED
+from .smaller import elements_with, smaller_inputs
 from .values import INTEGERS
 
 Values = tuple[str, "float | None"]  # A pattern and its scale.
@@ -36,6 +38,8 @@ VALUES_FOR_SIZES: list[Values] = [
     ("ascending", None),
     ("whole range", None),
 ]
+# Up to the limits of a dtype. A square overflows from 2e19 on in float32, and from 2e154 on in float64.
+EXTREME_SCALES = (1e12, 1e18, 1e24, 1e37, 1e-16, 1e-30, 1e100, 1e200, 1e307, 1e-200)
 MOST_SINGLE_ARGUMENTS = 4
 PRIMES = (67, 131, 263, 523, 1031, 2053)  # Each is a little more than a block that kernels use.
 LONG_SIZES = (1031, 4099, 16411)
@@ -45,6 +49,7 @@ GROWTH = 4  # Times the given size, or else the number of elements below, is the
 INPUT_ELEMENTS = 1 << 17
 RESULT_ELEMENTS = 1 << 19
 SLOW_SECONDS = 4.0  # That a hand-written candidate may be expected to take on a longer input.
+LONGEST_IN_CONSTRUCTOR = 2053  # Weights may grow with its square.
 FLOAT_TYPES = ("bfloat16", "float64", "float16", "float32")
 INTEGER_TYPES = ("int64", "uint8", "int8", "int32", "int16")
 
@@ -68,35 +73,63 @@ class Plan:
         self.free = [argument for argument in attempts.arguments if not argument.is_pinned]
         self.longest: dict[Axis, Change] = {}  # That was tried.
         self.too_long: dict[Axis, int] = {}
+        self.base: list[Resize] = []
+        self.is_large = self.sides.is_hand_written and self.elements([]) > INPUT_ELEMENTS
+
+    def change(self, **parts: Any) -> Change:
+        return Change(base=self.base, **parts)
+
+    def has_outcome(self, change: Change, outcome: Outcome) -> bool:
+        tried = self.attempts.tried.get(repr(change))
+        return tried is not None and tried.outcome == outcome
 
     def changes(self, is_brief: bool) -> Iterator[Change]:
         """Being brief, it takes few of each kind, to outline a failure that is known already."""
-        again = Change(values="fresh", second_call=True)
+        if self.is_large:
+            yield from self.of_smaller_inputs(is_brief)
+        again = self.change(values="fresh", second_call=True)
         if self.sides.is_hand_written:  # What it remembers would otherwise be blamed on other values.
             yield again
         yield from self.of_values(TELLING_VALUES) if is_brief else self.all_values()
-        yield Change(parameters=True)
+        yield Change(parameters=True, base=[resize for resize in self.base if not resize.is_of_constructor])
         for form in self.forms():
             yield form
             if not is_brief and self.deserves_more_values(form):
                 values = VALUES_FOR_SIZES if form.sizes else TELLING_VALUES[:3]
-                yield from (replace(form, values=name, scale=scale) for name, scale in values)
+                new = (alone for alone in self.of_values(values) if not self.has_outcome(alone, "failed"))
+                yield from (replace(form, values=alone.values, scale=alone.scale) for alone in new)
         yield again
 
+    def of_smaller_inputs(self, is_brief: bool) -> Iterator[Change]:
+        """The other variants are made from the first that behaves as the given input does."""
+        for sizes in smaller_inputs(self.attempts.arguments, self.given_axes):
+            yield Change(sizes=sizes)
+            is_like_given = self.has_outcome(Change(sizes=sizes), "failed" if is_brief else "passed")
+            if is_like_given:
+                self.base = sizes
+                return
+
     def of_values(self, values: list[Values], argument: int | None = None) -> Iterator[Change]:
-        return (Change(values=name, scale=scale, argument=argument) for name, scale in values)
+        return (self.change(values=name, scale=scale, argument=argument) for name, scale in values)
 
     def all_values(self) -> Iterator[Change]:
-        yield Change(values="fresh")
+        yield self.change(values="fresh")
         yield from self.of_values(VALUES)
         if self.sides.may_die:  # On x86, dividing the lowest integer by -1 kills the process.
-            yield Change(values="extremes")
+            yield self.change(values="extremes")
+        if self.sides.is_hand_written:
+            yield from self.of_values([(name, scale) for scale in self.extremes() for name in ("signed", "positive")])
         for argument in self.free[:MOST_SINGLE_ARGUMENTS] if len(self.free) > 1 else []:
             yield from self.of_values([*TELLING_VALUES, ("zeros", None), ("-inf", None)], argument.number)
 
+    def extremes(self) -> list[float]:
+        limits = [torch.finfo(one.given.dtype) for one in self.free if one.given.dtype in FLOATS]
+        return [scale for scale in EXTREME_SCALES if limits and all(one.tiny < scale < one.max / 10 for one in limits)]
+
     def deserves_more_values(self, form: Change) -> bool:
-        is_quick = not self.sides.is_hand_written or self.attempts.seconds[repr(form)] < SLOW_SECONDS / 4
-        return self.attempts.attempt(form).outcome == "passed" and not form.is_empty and is_quick
+        if not self.has_outcome(form, "passed") or form.is_empty:
+            return False
+        return not self.sides.is_hand_written or self.attempts.seconds[repr(form)] < SLOW_SECONDS / 4
 
     def forms(self) -> Iterator[Change]:
         """Each needs a new compile. Sizes show the most, so they get two turns."""
@@ -104,64 +137,70 @@ class Plan:
         return in_turn(sizes, self.of_calls(), sizes, self.of_layouts(), self.of_dtypes())
 
     @functools.cached_property
+    def given_axes(self) -> list[Axis]:
+        def is_valid(change: Change) -> bool:
+            return self.has_time() and self.attempts.runs_in_eager(change)
+
+        return find_axes(self.attempts.arguments, self.sides, is_valid, self.is_large)
+
+    @functools.cached_property
     def axes(self) -> list[Axis]:
-        return find_axes(
-            self.attempts.arguments, lambda change: self.has_time() and self.attempts.runs_in_eager(change)
-        )
+        cut = {tuple(resize.dimensions): resize.size for resize in self.base}
+        return [replace(axis, given=cut.get(axis.dimensions, axis.given)) for axis in self.given_axes]
 
     @functools.cached_property
     def result_limit(self) -> int | None:
         """None where the program cannot be watched."""
         work = Work()
-        is_watched = self.attempts.runs_in_eager(Change(draw=1), work)
+        is_watched = self.attempts.runs_in_eager(self.change(draw=1), work)
         return max(GROWTH * work.largest, RESULT_ELEMENTS) if is_watched else None
 
     def of_calls(self) -> Iterator[Change]:
         """A second shape makes torch.compile treat the sizes that changed as symbols."""
         growths: list[Callable[[int], int]] = [lambda size: size + 2, lambda size: 2 * size, lambda size: size - 1]
-        for axes in dict.fromkeys([tuple(self.axes), *((axis,) for axis in self.axes)]):
-            for grow in growths[: 3 if len(axes) == len(self.axes) else 1]:
+        free = [axis for axis in self.axes if not axis.is_of_constructor]
+        for axes in dict.fromkeys([tuple(free), *((axis,) for axis in free)]):
+            for grow in growths[: 3 if len(axes) == len(free) else 1]:
                 sizes = [axis.at(max(grow(axis.given), 1)) for axis in axes]
                 if sizes and self.elements(sizes) <= self.input_limit:
-                    yield Change(sizes=sizes, second_call=True)
+                    yield self.change(sizes=sizes, second_call=True)
 
     def of_sizes(self) -> Iterator[Change]:
         for rank, sizes in enumerate(zip(*(sizes_for(axis.given) for axis in self.axes))):
             yield from filter(None, map(self.with_size, self.axes, sizes))
             if rank == 1 and len(self.axes) > 1:
-                yield Change(
-                    sizes=[axis.at(size) for axis, size in zip(self.axes, UNEQUAL_SIZES) if size != axis.given]
-                )
-            if rank == 2:
+                unequal = zip(self.axes, UNEQUAL_SIZES)
+                yield self.change(sizes=[axis.at(size) for axis, size in unequal if size != axis.given])
+            if rank == 2 and not self.sides.declared.unbroadcast:
                 yield from self.of_broadcasts()
 
     def of_broadcasts(self) -> Iterator[Change]:
-        tied = [axis for axis in self.axes if len(axis.dimensions) > 1 and axis.given > 1]
-        return (Change(sizes=[Resize([place], axis.given, 1)]) for axis in tied for place in axis.dimensions)
+        for axis in self.axes:
+            places = [place for place in axis.dimensions if place[0] != IN_CONSTRUCTOR]
+            if len(places) > 1 and axis.given > 1:
+                yield from (self.change(sizes=[Resize([place], axis.given, 1, is_broadcast=True)]) for place in places)
 
     @functools.cached_property
     def input_limit(self) -> int:
         return max(GROWTH * self.elements([]), INPUT_ELEMENTS)
 
     def elements(self, sizes: list[Resize]) -> int:
-        shapes = [list(argument.given.shape) for argument in self.attempts.arguments]
-        for resize in sizes:
-            for number, dimension in resize.dimensions:
-                shapes[number][dimension] = resize.size
-        return sum(map(math.prod, shapes))
+        return elements_with(self.attempts.arguments, [*self.base, *sizes])
 
     def with_size(self, axis: Axis, size: int) -> Change | None:
         if size == axis.given or size >= self.too_long.get(axis, math.inf):
             return None
+        if axis.is_of_constructor and not 0 < size <= max(LONGEST_IN_CONSTRUCTOR, axis.given + 1):
+            return None
         sizes = [axis.at(size)]
         if size <= 2 * axis.given:
-            return Change(sizes=sizes)
+            return self.change(sizes=sizes)
         for other in sorted(self.axes, key=lambda other: -other.given):
             needs_room = size in LONG_SIZES or self.elements(sizes) > self.input_limit
             if needs_room and other != axis and other.given > SMALL_SIZE:
                 cut = [*sizes, other.at(SMALL_SIZE)]
-                sizes = cut if self.attempts.runs_in_eager(Change(sizes=[other.at(SMALL_SIZE)])) else sizes
-        return self.if_affordable(axis, Change(sizes=sizes))
+                sizes = cut if self.attempts.runs_in_eager(self.change(sizes=[other.at(SMALL_SIZE)])) else sizes
+        return self.if_affordable(axis, self.change(sizes=sizes))
 
     def if_affordable(self, axis: Axis, change: Change) -> Change | None:
         size = change.sizes[0].size
@@ -184,11 +223,20 @@ class Plan:
         seconds = self.attempts.seconds.get(repr(before), 0)
         return seconds * change.sizes[0].size / before.sizes[0].size > SLOW_SECONDS
 
+    def takes_layout(self, layout: str) -> bool:
+        """A kernel that writes to its operands cannot have them share memory."""
+        declared = self.sides.declared
+        if layout == "expanded":
+            return not (declared.contiguous or declared.unbroadcast or declared.in_place)
+        if layout == SHARED:
+            return not declared.in_place
+        return layout == "offset" or not declared.contiguous
+
     def of_layouts(self) -> Iterator[Change]:
-        yield from (Change(layout=layout) for layout in LAYOUTS)
+        yield from (self.change(layout=layout) for layout in filter(self.takes_layout, LAYOUTS))
         single = self.free[:MOST_SINGLE_ARGUMENTS] if len(self.free) > 1 else []
-        for layout in (SHARED, "transposed", "strided", "expanded"):
-            yield from (Change(layout=layout, argument=argument.number) for argument in single)
+        for layout in filter(self.takes_layout, (SHARED, "transposed", "strided", "expanded")):
+            yield from (self.change(layout=layout, argument=argument.number) for argument in single)
 
     def of_dtypes(self) -> Iterator[Change]:
         given = {argument.given.dtype for argument in self.free if not argument.is_index}
@@ -201,7 +249,7 @@ class Plan:
             floats = [name for name in floats if torch.finfo(getattr(torch, name)).eps > max(coarsest, NARROW_ROUNDOFF)]
             integers = []
         changes = (
-            [Change(dtype=name) for name in names if {name} != set(map(dtype_name, given))]
+            [self.change(dtype=name) for name in names if {name} != set(map(dtype_name, given))]
             for names in (floats, integers)
         )
         yield from in_turn(*changes)

@@ -10,17 +10,21 @@ from typing import get_args
 
 from ..core.evidence import Evidence, Stage, Trials
 from ..core.judge import judge
+from ..core.judge.failures import is_too_slow
 from ..core.variants import Change, FailingVariant, RefusedVariant, VariantKind, VariantRow, Variants, Variation
 from ..core.verdict import CLEAN, COMPARED, FAILING
-from ..core.words import count, exception, sentences
+from ..core.words import count, exception, listing, sentences
 from .attempts import AttemptLog, Attempts, Tried
+from .causes import cause_of, distinct
+from .layouts import SHARED
 from .narrowing import NAMED_CONTRASTS, Narrowing
 from .plan import Plan
 from .sides import Sides
 
 SHARE_FOR_NARROWING = 0.5  # It may take this part of the budget again.
 MOST_OF_KNOWN_FAILURE = 24  # Variants that outline a failure of the given input.
-MOST_FAILING = 3
+MOST_FAILING = 5
+MOST_OF_ONE_CAUSE = 3  # After so many failures, no more variants like them are tried.
 MOST_ROWS = 14
 MOST_REFUSALS = 5
 
@@ -31,7 +35,8 @@ def can_be_varied(given: Evidence) -> bool:
     reference_raises = any(fault.kind == "exception" for fault in given.faults)
     draws_otherwise = given.generator is not None and given.generator.other_draws  # Then no input compares.
     was_compared = given.comparison is not None and verdict in COMPARED and not reference_raises
-    return (was_compared and not draws_otherwise) or verdict == "crashes"
+    is_too_large = given.rewrite is not None and is_too_slow(given.failure)
+    return (was_compared and not draws_otherwise) or verdict == "crashes" or is_too_large
 
 
 def graphs_in(evidence: Evidence) -> int:
@@ -60,7 +65,7 @@ def in_place_of(given: Evidence, other: Evidence) -> Evidence:
         other = replace(other, eager=replace(other.eager, eager_answer=given.eager.eager_answer))
     if other.comparison and given.comparison:
         other = replace(other, comparison=replace(other.comparison, eager_error_norm=given.comparison.eager_error_norm))
-    return replace(other, losses=None, reduced_precision=given.reduced_precision)
+    return replace(other, losses=None, reduced_precision=given.reduced_precision, limitations=given.limitations)
 
 
 def order_of(tried: Tried) -> tuple[object, ...]:
@@ -81,7 +86,7 @@ class Search:
         self.given = self.attempts.attempt(Change())
         self.trials: list[Tried] = []
         self.is_finished = True
-        self.narrowing: Narrowing | None = None
+        self.narrowings: list[Narrowing] = []  # One for each kind of failure.
 
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
@@ -106,37 +111,53 @@ class Search:
             self.narrow()
         return self.evidence()
 
+    def has_seen_enough(self) -> bool:
+        """A report on torch.compile is about one bug. The author of a kernel wants to know of all."""
+        if self.given.outcome == "failed":
+            return len(self.variants) - len(self.with_outcome("invalid")) >= MOST_OF_KNOWN_FAILURE
+        failed = [tried.change for tried in self.with_outcome("failed")]
+        fails_with_any = any(change.values == "fresh" and not change.sizes for change in failed)
+        return bool(failed) and (fails_with_any or not self.attempts.sides.is_hand_written)
+
+    def is_known_to_fail(self, change: Change) -> bool:
+        alike = [tried for tried in self.with_outcome("failed") if cause_of(tried.change) == cause_of(change)]
+        return self.given.outcome != "failed" and len(alike) >= MOST_OF_ONE_CAUSE
+
     def explore(self) -> None:
-        is_known_to_fail = self.given.outcome == "failed"
-        if self.with_outcome("failed") and not is_known_to_fail:
+        if self.given.outcome != "failed" and self.has_seen_enough():
             return
-        for change in Plan(self.attempts, self.has_time).changes(is_brief=is_known_to_fail):
+        for change in Plan(self.attempts, self.has_time).changes(is_brief=self.given.outcome == "failed"):
             if not self.has_time() and repr(change) not in self.attempts.log.known:
                 break
-            has_failed = self.attempts.attempt(change).outcome == "failed"
-            is_outlined = len(self.variants) - len(self.with_outcome("invalid")) >= MOST_OF_KNOWN_FAILURE
-            if is_outlined if is_known_to_fail else has_failed:
+            if not self.is_known_to_fail(change):
+                self.attempts.attempt(change)
+            if self.has_seen_enough():
                 return
         self.is_finished = self.has_time()
 
     def narrow(self) -> None:
         if self.given.outcome == "failed":
-            self.narrowing = Narrowing(self.attempts, self.given, self.has_time)
+            self.narrowings = [Narrowing(self.attempts, self.given, self.has_time)]
             passing = [tried.change for tried in self.with_outcome("passed") if not tried.change.is_empty]
-            resized = [change for change in passing if len(change.sizes) == 1 and change.kind == "sizes"]
+            resized = [change for change in passing if len(change.sizes) == 1 and cause_of(change) == "sizes"]
             for change in resized[:1]:
-                self.narrowing.explore_sizes(change, passing=change.sizes[0].size, failing=change.sizes[0].given)
-        elif failed := self.with_outcome("failed"):
-            self.narrowing = Narrowing(self.attempts, failed[0], self.has_time)
-            self.narrowing.run()
+                self.narrowings[0].explore_sizes(change, passing=change.sizes[0].size, failing=change.sizes[0].given)
+            return
+        narrowings = [Narrowing(self.attempts, one, self.has_time) for one in distinct(self.with_outcome("failed"))]
+        for narrowing in narrowings:
+            narrowing.drop_parts()
+        by_failure = {id(narrowing.failure): narrowing for narrowing in narrowings}
+        kinds = distinct([narrowing.failure for narrowing in narrowings])
+        self.narrowings = [by_failure[id(tried)] for tried in kinds[:MOST_FAILING]]
+        for narrowing in self.narrowings:
+            narrowing.run()
 
     def failures(self) -> list[Tried]:
         """One of each kind. The first is the one that the cell shows."""
-        narrowed = [self.narrowing.failure] if self.narrowing and self.narrowing.failure is not self.given else []
-        by_key: dict[object, Tried] = {}
-        for tried in (*narrowed, *self.with_outcome("failed")):
-            by_key.setdefault(tried.key, tried)
-        return list(by_key.values())[:MOST_FAILING]
+        narrowed = [narrowing.failure for narrowing in self.narrowings if narrowing.failure is not self.given]
+        by_key = {tried.key: tried for tried in reversed(self.with_outcome("failed"))}
+        others = [tried for tried in self.with_outcome("failed") if by_key[tried.key] is tried]
+        return [*narrowed, *(one for one in others if all(one.key != own.key for own in narrowed))][:MOST_FAILING]
 
     def shown(self) -> Tried:
         """The given input must not hide a variant with a worse verdict, so that takes its place.
@@ -195,27 +216,40 @@ class Search:
 
     def condition(self) -> str | None:
         if self.given.outcome != "failed":
-            if self.narrowing:
-                return self.narrowing.condition()
+            if self.narrowings:
+                first, *others = self.narrowings
+                apart = [f"Separately, it {one.failure.verdict} with {one.failure.text}." for one in others]
+                return sentences(first.condition(), *apart, self.how_to_declare())
             return next((f"It fails with {tried.text}." for tried in self.failures()), None)
         passing = self.with_outcome("passed")
         decided = len(passing) + len(self.with_outcome("failed"))
-        if not decided or not self.narrowing:
+        if not decided or not self.narrowings:
             return None
         by_kind = {tried.change.kind: tried for tried in reversed(passing) if not tried.change.is_empty}
         examples = "; with ".join(tried.text for tried in list(by_kind.values())[:NAMED_CONTRASTS])
         return sentences(
             f"It also fails with {decided - len(passing)} of {count(decided, 'variant')} of the input.",
-            self.narrowing.rule,
+            self.narrowings[0].rule,
             examples and f"It passes with {examples}.",
         )
 
+    def how_to_declare(self) -> str | None:
+        changes = [narrowing.failure.change for narrowing in self.narrowings]
+        needed = {
+            "`contiguous`": any(change.layout not in (None, "offset", SHARED) for change in changes),
+            "`unbroadcast`": any(cause_of(change) == "broadcasting" for change in changes),
+        }
+        names = listing(name for name, is_needed in needed.items() if is_needed)
+        is_of_use = names and self.attempts.sides.is_hand_written
+        return f"If it is not meant to take such operands, declare them {names}." if is_of_use else None
+
     def table(self) -> list[Tried]:
         """What fails and what does not, with as many of the one as of the other where there are enough."""
-        if self.narrowing is None:
+        if not self.narrowings:
             return []
         known = self.variants if self.given.outcome == "failed" else []
-        nearest = {**self.narrowing.seen, **{repr(tried.change): tried for tried in known}}
+        seen = [tried for narrowing in self.narrowings for tried in narrowing.seen.values()]
+        nearest = {repr(tried.change): tried for tried in (*(one.failure for one in self.narrowings), *seen, *known)}
         rows = [tried for tried in nearest.values() if tried is not self.given]
         failed = [tried for tried in rows if tried.outcome == "failed"]
         passed = [tried for tried in rows if tried.outcome == "passed"]

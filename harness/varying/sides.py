@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Mapping
 
 import torch
 
 from ..core.evidence import Evidence
 from ..core.variants import Change
+from ..rewrites.declared import Declared
 from ..subjects.case import Case
 from ..subjects.codec import StoredCall
 from .inputs import Inputs
@@ -19,6 +21,8 @@ class Sides(abc.ABC):
     calls: list[StoredCall]  # The given ones.
     reference: object  # The program itself.
     is_hand_written = False
+    declared = Declared()
+    constructor: Mapping[int, int] = {}  # The whole numbers among its arguments, by position, if it can be called.
     is_cast = False  # Whether the matrix has chosen its dtype.
     may_die = True  # Whether something outlives this process and reports its death.
 

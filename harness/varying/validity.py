@@ -9,11 +9,16 @@ from ..core.evidence import Evidence, Output
 from ..core.judge import judge
 from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.variants import Change
+from ..numerics.envelope import numbers, real_dtype
 from ..numerics.observe import Observation
 from ..numerics.tensors import is_castable
-from .values import PATTERNS, Pattern
+from ..subjects.case import Case
+from .layouts import SHARED
+from .values import NOT_FINITE, PATTERNS, Pattern
 
 LARGE_SCALE = 10.0
+EXTREME_SCALE = 1e9  # Or its inverse.
+AGREEMENT = 0.01  # Of a result with float64's, relative to its largest element.
 
 
 def is_ordinary(change: Change) -> bool:
@@ -33,6 +38,29 @@ def is_finite(seen: Observation) -> bool:
 def may_overflow(change: Change) -> bool:
     """With inf in play, a result depends on the order of operations."""
     return pattern_of(change).may_overflow or (change.scale or 0) >= LARGE_SCALE or change.dtype is not None
+
+
+def is_extreme(change: Change) -> bool:
+    return not 1 / EXTREME_SCALE <= (change.scale or 1) <= EXTREME_SCALE
+
+
+def agrees_with_float64(case: Case) -> bool:
+    """Whether nothing has overflowed or underflowed on the way to the reference's results."""
+    results = {key: value for key, value in case.first.values.items() if real_dtype(value) is not None}
+    wide = case.reference(results, None).values
+    for key, value in results.items():
+        own = numbers(value)
+        exact = numbers(wide[key])
+        assert own is not None and exact is not None
+        if own.numel() and not (own - exact).abs().max() <= AGREEMENT * exact.abs().max():
+            return False
+    return True
+
+
+def has_one_gradient(change: Change) -> bool:
+    """At a tie or a kink any of several gradients is right, and beside inf none is."""
+    has_ties = pattern_of(change).repeats or change.layout in ("expanded", SHARED)
+    return not (has_ties or change.values in NOT_FINITE or is_extreme(change))
 
 
 def is_undefined_beside_nan(fault: Output) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,10 +43,7 @@ class GuardedMemory:
     whole: torch.Tensor  # Bytes, with both guards.
     name: str
     element_size: int
-
-    @property
-    def storage(self) -> torch.UntypedStorage:
-        return self.whole.untyped_storage()[BYTES_BEFORE : len(self.whole) - BYTES_AFTER]
+    is_unused: Callable[[], bool]
 
     def overrun(self) -> str | None:
         guards = {"past the end": self.whole[-BYTES_AFTER:], "before the start": self.whole[:BYTES_BEFORE]}
@@ -72,16 +70,28 @@ class Guard(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.memories: list[GuardedMemory] = []
+        self.earlier_overrun: str | None = None  # In memory that has been freed.
+        self.has_failed_operator = False
         self.terms = torch.utils.weak.WeakTensorKeyDictionary()
         self.narrow_sums: dict[str, int] = {}
 
     def guarded_copy(self, tensor: torch.Tensor, name: str) -> torch.UntypedStorage:
         """Of the tensor's whole storage."""
+        self.free_unused()
         size = BYTES_BEFORE + tensor.untyped_storage().nbytes() + BYTES_AFTER
         whole = torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=tensor.device)
-        memory = GuardedMemory(whole, name, tensor.element_size())
-        self.memories.append(memory)
-        return memory.storage.copy_(tensor.untyped_storage())
+        storage = whole.untyped_storage()[BYTES_BEFORE : size - BYTES_AFTER]
+        self.memories.append(GuardedMemory(whole, name, tensor.element_size(), torch_private.is_unused(storage)))
+        return storage.copy_(tensor.untyped_storage())
+
+    def free_unused(self) -> None:
+        in_use = []
+        for memory in self.memories:
+            if memory.is_unused():
+                self.earlier_overrun = self.earlier_overrun or memory.overrun()
+            else:
+                in_use.append(memory)
+        self.memories = in_use
 
     def move_inputs(self, slots: list[Slot]) -> None:
         inputs = [slot for slot in tensor_slots(slots) if slot.path.startswith(("args", "kwargs"))]
@@ -95,7 +105,11 @@ class Guard(DispatchMode):
                 replace_data(slot.value, on_storage(slot.value.detach(), storage))
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.has_failed_operator = func.namespace == "aten"
+            raise
         name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
         if name in ("add", "add_") and result.dtype in HALVES:
             self.note_sum(result, args[:2])
@@ -114,4 +128,4 @@ class Guard(DispatchMode):
 
     def overrun(self) -> str | None:
         """The first, as what the candidate does."""
-        return next(filter(None, (memory.overrun() for memory in self.memories)), None)
+        return self.earlier_overrun or next(filter(None, (memory.overrun() for memory in self.memories)), None)

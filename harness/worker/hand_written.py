@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,19 +14,21 @@ from .. import torch_private
 from ..comparison import Request
 from ..core.evidence import Evidence, Proof, Stage
 from ..core.failures import Refusal, Unavailable
+from ..core.flags import DECLARED
 from ..core.jobs import RunCell
 from ..core.protocol import Context
 from ..core.variants import Change
 from ..recording.reads import follow_bundle
+from ..rewrites.declared import read_declared
 from ..subjects import device, without_gpu
-from ..subjects.codec import Encoder, StoredCall
+from ..subjects.codec import CONSTRUCTOR, Encoder, StoredCall
 from ..subjects.modes import Modes, for_judging, in_modes, read_modes
 from ..subjects.program import Instance, Program
 from ..subjects.run import grad_context
 from ..subjects.settings import apply_shared
 from ..varying.bundle_sides import state_paths, with_state
+from ..varying.hand_written_sides import HandWrittenSides
 from ..varying.inputs import Inputs
-from ..varying.live_sides import HandWrittenSides
 from ..watching import routing
 from ..watching.aside import Side, on_side
 from .axes import require_axes
@@ -50,7 +53,14 @@ def decoded_calls(program: Program, instance: Instance) -> list[StoredCall]:
     decode = instance.decoder()
     for path, value in decode(program.calls[0].get("state", {})).items():
         instance.assign(path, value)
-    return [{"args": decode(call["args"]), "kwargs": decode(call["kwargs"])} for call in program.calls]
+    return [{**call, "args": decode(call["args"]), "kwargs": decode(call["kwargs"])} for call in program.calls]
+
+
+def programs_of(instance: Instance) -> list[object]:
+    rewrite = instance.namespace.get("CANDIDATE")
+    if not callable(rewrite):
+        raise Refusal("with `candidate: hand_written`, build() must set the global CANDIDATE to a callable")
+    return [instance.entry, rewrite]
 
 
 class HandWrittenRun:
@@ -63,28 +73,39 @@ class HandWrittenRun:
 
         context.enter(Stage.LOAD)
         self.program = program = Program(job.program)
-        if program.device != "cuda":
-            if program.lacks_triton() or without_gpu.has_cuda_source(program.names):
-                raise Unavailable("the candidate has kernels that run only on a GPU")
-            without_gpu.rewrite_imports(without_gpu.compile_kernel_file)
+        needs_gpu = program.lacks_triton() or any(map(without_gpu.has_cuda_source, program.own_names()))
+        if needs_gpu and program.device != "cuda":
+            raise Unavailable("the candidate has kernels that run only on a GPU")
         self.instance = program.instantiate()
-        rewrite = self.instance.namespace.get("CANDIDATE")
-        if not callable(rewrite):
-            raise Refusal("with `candidate: hand_written`, build() must set the global CANDIDATE to a callable")
-        backward = program.grad_mode(program.calls[0]) == "backward"
+        namespace = self.instance.namespace
+        reference, rewrite = programs_of(self.instance)
+        declared = read_declared(namespace.get(DECLARED), DECLARED)
+        mode = program.grad_mode(program.calls[0])
         request = Request(job.listed, job.tolerance, enter=context.enter, tests_generator=False)
-        calls = decoded_calls(program, self.instance)
-        self.sides = HandWrittenSides(rewrite, self.instance.entry, calls, modes_of(program), backward, request)
+        common = reference, decoded_calls(program, self.instance), modes_of(program), mode == "backward", request
+        self.sides = HandWrittenSides(rewrite, declared, mode in ("none", "enabled"), *common)
         self.sides.is_cast = program.dtype is not None
+        has_stored_weights = (program.folder / "sd.pt").exists() or "state" in program.calls[0]
+        if "get_init_inputs" in namespace and not has_stored_weights:
+            given = torch_private.tree_leaves(namespace["get_init_inputs"]())
+            self.sides.constructor = {position: value for position, value in enumerate(given) if type(value) is int}
+            self.sides.build = functools.lru_cache(2)(self.build_with)
+
+    def build_with(self, sizes: tuple[tuple[int, int], ...]) -> list[object]:
+        first, *later = self.program.calls
+        return programs_of(self.program.with_calls([{**first, CONSTRUCTOR: dict(sizes)}, *later]).instantiate())
 
     def examine_given(self) -> Evidence:
         self.context.enter(Stage.EAGER)
         device.seed_everything(self.program.seed, self.program.device)
-        case = self.sides.case(Inputs(Change(), self.sides.calls))
+        given = Inputs(Change(), self.sides.calls)
+        case = self.sides.case(given)
         if not case.first.error:
             require_axes(self.program, case.first)
         torch_private.clear_counters()
-        evidence = self.sides.examine_with(case, replace(self.sides.request, for_report=True, measures_eager=True))
+        evidence = self.sides.examine_with(
+            case, given, replace(self.sides.request, for_report=True, measures_eager=True)
+        )
         has_launched_none = self.program.has_triton_kernels() and torch_private.compile_counters().launches == 0
         return replace(evidence, proof=Proof(lacking=NO_LAUNCH)) if has_launched_none else evidence
 
@@ -93,8 +114,7 @@ class HandWrittenRun:
         encode = Encoder(lambda value: None)
         assigned = self.sides.assignments(self.sides.programs(), inputs)
         state = {paths[id(tensor)]: values.cpu() for tensor, values in assigned}
-        first = self.program.calls[0]
-        calls = [{**first, "args": encode(call["args"]), "kwargs": encode(call["kwargs"])} for call in inputs.calls]
+        calls = [{**call, "args": encode(call["args"]), "kwargs": encode(call["kwargs"])} for call in inputs.calls]
         later = [{key: value for key, value in call.items() if key not in ("state", "rng")} for call in calls[1:]]
         return with_state([calls[0], *later], state)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..cells.cell import Cell
 from ..config.bundle import Bundle, load_bundle, read_python, write_meta
-from ..core.flags import HAND_WRITTEN
+from ..core.flags import HAND_WRITTEN, SOLUTION
 from ..core.jobs import ImportKernel, Read
 from ..core.python_names import PythonNames
 from ..core.serial import to_json
@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..files import digest_of, file_digest, own_code, read_json, write_json
 from ..hosts.execution import reads
 from ..hosts.execution.runner import Runner
-from ..sources.kernels import files_named_in, modules_beside
+from ..sources.kernels import as_solution, files_beside, read_reference
 from .importing import GivenScript
 
 # In elements of all its tensors: the most that is run as it is, and what a larger program is scaled down to. Judging
@@ -26,28 +26,38 @@ from .importing import GivenScript
 ON_GPU = (1 << 27, 1 << 24)
 ON_CPU = (1 << 24, 1 << 19)
 INTERPRETED = (1 << 21, 1 << 16)
+HAND_WRITTEN_LIMIT = ON_GPU[0]  # Only its own input says whether a kernel is right on that, so memory alone decides.
 READS = ".reads.json"  # A hidden file is no part of a bundle.
 
 
 class KernelImporter:
-    def __init__(self, runner: Runner, releases: Sequence[Release], source: GivenScript, on_gpu: bool) -> None:
+    def __init__(
+        self, runner: Runner, releases: Sequence[Release], source: GivenScript, on_gpu: bool, reference: Path | None
+    ) -> None:
+        """With a `reference`, the source has only ModelNew."""
         self.runner = runner
         self.releases = sorted(releases, key=lambda release: release.order, reverse=True)
         self.source = source
-        self.path = Path(source.spec.path)
-        self.names = PythonNames(source.spec.text)
+        self.reference = reference
+        self.path = reference.absolute() if reference else Path(source.spec.path)
+        self.text = read_reference(reference) if reference else source.spec.text
+        self.solution = as_solution(source.spec.text, self.text, source.argument) if reference else None
+        self.is_hand_written = PythonNames(source.spec.text).defines("ModelNew")
         if source.args is not None:
             raise InputError(f"{source.argument} is a kernel file, which takes no --args.")
-        if self.names.defines("build"):
-            raise InputError(f"{source.argument} defines `build`, a name that its bundle needs. Rename that.")
-        modules = modules_beside(self.path, source.spec.text)
-        self.files = sorted({*modules, *files_named_in(self.path, source.spec.text)})
-        uses_triton = self.names.uses("triton") or any("triton" in read_python(file) for file in modules)
-        self.limits = ON_GPU if on_gpu else INTERPRETED if uses_triton else ON_CPU
-        beside = [(file.relative_to(self.path.parent), file_digest(file)) for file in self.files]
-        key = digest_of(
-            source.spec.text, beside, source.requirements, self.limits, runner.options.variables, own_code()
-        )
+        if PythonNames(self.text).defines("build"):
+            raise InputError(
+                f"{reference or source.argument} defines `build`, a name that its bundle needs. Rename that."
+            )
+
+        self.files = {**files_beside(Path(source.spec.path), source.spec.text), **files_beside(self.path, self.text)}
+        modules = [read_python(file) for name, file in self.files.items() if name.suffix == ".py"]
+        uses_triton = any("triton" in text for text in (self.text, source.spec.text, *modules))
+        most, target = ON_GPU if on_gpu else INTERPRETED if uses_triton else ON_CPU
+        self.limits = HAND_WRITTEN_LIMIT if self.is_hand_written else most, target
+        beside = [(name, file_digest(file)) for name, file in self.files.items()]
+        texts = self.text, self.solution, reference and reference.name
+        key = digest_of(texts, beside, source.requirements, self.limits, runner.options.variables, own_code())
         self.home = runner.pool.settings.root / "imports" / key
 
     def remembered(self) -> list[Bundle] | None:
@@ -76,20 +86,23 @@ class KernelImporter:
         source = self.source
         pool = self.runner.pool
         cell = Cell(source.unrecorded(), self.releases[0], "cpu", "native", "default", {})
-        path = pool.scratch.reachable(self.path.parent, [self.path, *self.files]) / self.path.name
-        task = self.runner.task(cell, ImportKernel(str(path), source.spec.text, *self.limits))
+        needed = [self.path, *files_beside(self.path, self.text).values()]
+        path = pool.scratch.reachable(self.path.parent, needed) / self.path.name
+        task = self.runner.task(cell, ImportKernel(str(path), self.text, *self.limits, self.solution))
         outcome = pool.perform(replace(task, doing=f"Reading {source.argument}"))
         limitations = outcome.value("making its inputs")
         folder.mkdir()
         write_json(folder / READS, reads.reads_of(outcome.folder, pool.settings.sandbox))
-        for file in self.files:
-            relative = file.relative_to(self.path.parent)
+        for relative, file in self.files.items():
             target = folder / ("original/model.py" if relative == Path("model.py") else relative)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
         for name in ("model.py", "input.pt"):
             shutil.move(outcome.folder / name, folder / name)
-        settings = {"candidate": HAND_WRITTEN} if self.names.defines("ModelNew") else {}
+        if self.solution is not None:
+            (folder / f"{SOLUTION}.py").write_text(self.solution, encoding="utf-8")
+        settings = {"candidate": HAND_WRITTEN} if self.is_hand_written else {}
         # KernelBench leaves a model in training mode, as it is built.
         meta = {"train": None, "settings": settings, "requirements": list(source.requirements)}
-        write_meta(folder, {**meta, "limitations": to_json(limitations)})
+        origin = {"reference": self.reference.name} if self.reference else {}
+        write_meta(folder, {**meta, **origin, "limitations": to_json(limitations)})

@@ -57,6 +57,7 @@ class Options:
     requirements_files: Sequence[Path] = ()
     args: str | None = None
     nproc: int | None = None
+    reference: Path | None = None
     env: Sequence[str] = ()
     jobs: int | None = None
     timeout: float | None = None
@@ -116,6 +117,7 @@ class Planner:
     releases: list[Release] | None = None  # In place of the torch axis, for commands that choose their own.
     args: str | None = None
     nproc: int | None = None
+    reference: Path | None = None
     patch: Patch | None = None
     varying: VaryOptions = field(default_factory=VaryOptions)
 
@@ -169,10 +171,8 @@ class Planner:
         axes.of_bundles(bundles, self.neighbours)
         if scripts or axes.problems:
             axes.releases()
-        if self.args is not None and not scripts and not axes.problems:
-            axes.problems.append("--args is for a script, and none was given. A bundle's calls are in its input.pt.")
-        if self.nproc is not None and not scripts and not axes.problems:
-            axes.problems.append("--nproc is for a script, and none was given. A bundle runs in one process.")
+        if not scripts and not axes.problems:
+            axes.problems += self.options_for_scripts()[:1]
         check_names(axes, [*((b.name, b.argument) for b in bundles), *((p.stem, a) for p, a in scripts.items())])
         if run and self.patch:
             of_bundles = [release for bundle in bundles for release in axes.releases(bundle)]
@@ -180,6 +180,15 @@ class Planner:
         recorded, not_imported = self.import_scripts(axes, scripts, run) if scripts else ([], {})
         check_names(axes, [(bundle.name, bundle.argument) for bundle in bundles + recorded])
         return bundles + recorded, not_imported
+
+    def options_for_scripts(self) -> list[str]:
+        """What is wrong with each that was given, where there is no script."""
+        problems = {
+            "--args is for a script, and none was given. A bundle's calls are in its input.pt.": self.args,
+            "--nproc is for a script, and none was given. A bundle runs in one process.": self.nproc,
+            "--reference is for a file that defines ModelNew, and none was given.": self.reference,
+        }
+        return [problem for problem, given in problems.items() if given is not None]
 
     def name_of(self, wanted: str, path: Path) -> str:
         """A bundle in repros/ is the project's own, and always has its name."""
@@ -208,11 +217,11 @@ class Planner:
         return GivenScript(spec, argument, requirements, self.args, self.name_of(name_of_file(path), named))
 
     def importer(self, releases: Sequence[Release], source: GivenScript) -> Importer | KernelImporter:
-        if not is_kernel_file(source.spec.text, source.argument):
+        if not self.reference and not is_kernel_file(source.spec.text, source.argument):
             return Importer(self.runner, releases, source)
         devices = self.overrides.devices or self.matrix.file.devices or ["cuda"]
         on_gpu = bool(self.runner.pool.machine.gpus) and list(devices) == ["cuda"]
-        return KernelImporter(self.runner, releases, source, on_gpu)
+        return KernelImporter(self.runner, releases, source, on_gpu, self.reference)
 
     def import_scripts(
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool
@@ -386,4 +395,5 @@ def open_planner(options: Options, run_options: RunOptions) -> Iterator[Planner]
         pool.provider.trust(tuple(requirements))
         runner = Runner(pool, Store(options.results, console.note), console, run_options)
         planner = Planner(runner, matrix, overrides, tuple(requirements), tuple(problems))
-        yield replace(planner, args=options.args, nproc=options.nproc, patch=patch, varying=options.varying)
+        planner = replace(planner, args=options.args, nproc=options.nproc, reference=options.reference)
+        yield replace(planner, patch=patch, varying=options.varying)

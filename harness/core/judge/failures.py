@@ -26,7 +26,8 @@ SIGNS = {
     Cause.GPU_UNUSABLE: "DeviceUnusable|no kernel image is available|device kernel image is invalid"
     "|unsupported toolchain|driver on your system is too old|driver version is insufficient",
     Cause.NO_CUDA_TOOLS: r"libcuda\.so[.\d]*:? cannot|cannot find -lcuda|CUDA_HOME environment variable is not set"
-    r"|Cannot find ptxas|cuda\.h: No such file",
+    r"|Cannot find ptxas|cuda\.h: No such file|nvcc: (command )?not found|nvcc: No such file|directory: '\S*nvcc'",
+    Cause.NO_NINJA: "Ninja is required",
     # Triton builds only its own launcher with the C compiler, and lets that print its reason to stderr.
     Cause.NO_LAUNCHER: r'triton/runtime/build\.py", line \d+, in _build\b',
 }
@@ -51,6 +52,12 @@ FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP
 REFUSALS = (
     *("AssertionError", "ValueError", "TypeError", "NotImplementedError"),
     *("CompilationError", "CompileTimeAssertionFailure", "OutOfResources"),
+)
+# A RuntimeError that the GPU, autograd or torch's Python raises is no check of the candidate's.
+NOT_ITS_CHECK = re.compile(r'CUDA error|Triton Error|/torch/(?!_ops\.py|_library/)[^"]*", line .*\n(    .*\n)*\S')
+NEEDS_GPU = re.compile("Found no NVIDIA driver|not compiled with CUDA|No CUDA GPUs are available")
+HAS_NO_FORMULA = re.compile(
+    "^NotImplementedError|must implement either the backward|no autograd formula|derivative for .* is not implemented"
 )
 REPROS_OWN_STAGES = (Stage.LOAD, Stage.EAGER, Stage.AFTER_EAGER_RAISED)
 
@@ -109,10 +116,23 @@ def is_refusal(evidence: Evidence) -> bool:
     failure = evidence.failure
     if failure is None or evidence.rewrite is None or evidence.stage is not Stage.COMPILED:
         return False
-    if machine_fault(f"{failure.type} {failure.message}"):
+    if machine_fault(f"{failure.type} {failure.message}") or failure.is_of_our_hooks:
         return False
+    if NEEDS_GPU.search(failure.message) or OUT_OF_MEMORY.search(failure.message):
+        return False
+    if evidence.rewrite.raised_itself:
+        return not NOT_ITS_CHECK.search(failure.traceback)
     is_wrapped = failure.type == "InterpreterError"  # Its message is the repr of what the kernel raised.
     return (failure.message.partition("(")[0] if is_wrapped else failure.type) in REFUSALS
+
+
+def lacks_backward(failure: Optional[Failure]) -> bool:
+    return failure is not None and bool(HAS_NO_FORMULA.search(f"{failure.type} {failure.message}"))
+
+
+def is_too_slow(failure: Optional[Failure]) -> bool:
+    """For Triton's interpreter."""
+    return failure is not None and "InterpreterLimit" in failure.traceback
 
 
 def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:
@@ -147,11 +167,15 @@ def judge_machine_failure(failure: Failure, stage: Optional[Stage]) -> Optional[
 
 
 def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[Judgement]:
-    if "InterpreterLimit" in failure.traceback:
-        limit = failure.message.splitlines()[0][:200]
-        return Judgement("skipped", limit).followed_by("Make the tensors smaller, or use a GPU.")
+    if is_too_slow(failure):
+        limit = Judgement("inconclusive" if evidence.rewrite else "skipped", failure.message.splitlines()[0][:200])
+        return limit.followed_by("Make the tensors smaller, or use a GPU.")
+    summary = words.exception(failure)
+    if evidence.rewrite and failure.is_of_our_hooks and "NotInterpreted" not in failure.message:
+        return Judgement("error", f"repromatrix failed while it watched the candidate: {summary}")
+    if evidence.rewrite and NEEDS_GPU.search(failure.message):
+        return Judgement("inconclusive", f"The candidate asks for a GPU, and there is none: {summary}")
     if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):
-        summary = words.exception(failure)
         return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
     return None
 

@@ -74,7 +74,9 @@ class CompileCache:
 
         Only safe while nobody compiles here: a library being linked is short too.
         """
-        for library in self.kernels.glob("*/*.so"):
+        for lock in self.kernels.glob("extensions/**/lock"):  # The next build would wait for it for ever.
+            lock.unlink(missing_ok=True)
+        for library in (*self.kernels.glob("*/*.so"), *self.kernels.glob("extensions/**/*.so")):
             if not is_whole_library(library):
                 library.unlink(missing_ok=True)
         vouched = "".join(path.read_text(errors="replace") for path in self.toolchain.glob("?" * 24) if path.is_file())

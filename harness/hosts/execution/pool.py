@@ -109,7 +109,7 @@ class WorkerPool:
             command = sandbox.wrap(command, environment, writable, task.gpu)
         own = {**(cache.probed() if empty_cache else {}), **task.at_start}
         kernels.mkdir(exist_ok=True)
-        variables = worker_variables(kernels, cache.toolchain, own, task.gpu)
+        variables = worker_variables(Path(environment.python), kernels, cache.toolchain, own, task.gpu)
         return Parent(command, variables, folder, caches=(kernels, cache.toolchain, weights))
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from ...cells.cell import Cell
 from ...config.bundle import Bundle, own_files
 from ...console import Console
 from ...core.devices import INTERPRETER
-from ...core.evidence import Evidence, Limitation, Rewrite, ScriptRun, Tolerance
+from ...core.evidence import Evidence, Limitation, ScriptRun, Tolerance
 from ...core.flags import READ_AT_IMPORT, is_hand_written, uses_inductor
 from ...core.jobs import LISTED, A, Job, ProgramSpec, Read, RecordScript, RunBisector, RunCell, WatchScript
 from ...core.judge import Cause, Judgement, judge
@@ -44,7 +44,7 @@ from .reads import ReadMemo, reads_of_bundle
 from .scheduling import work_through
 from .task import GIB, Task, evidence_of
 from .variables import ignored_variables, toolchain_variables
-from .variants import has_its_bundles, perform_with_variants, with_saved_variants, without_variants
+from .variants import has_its_bundles, perform_with_variants, rewrite_of, with_saved_variants, without_variants
 from .versions import collect_versions, packages_used
 
 FLAKY_RUNS = 4  # Further runs of a failure that did not repeat at once.
@@ -218,8 +218,8 @@ class Runner:
     def perform(self, cell: Cell, task: Task[Evidence]) -> tuple[Record, str | None]:
         outcome = perform_with_variants(self.pool, task)
         evidence = with_saved_variants(self.store, cell, evidence_of(outcome), outcome.folder)
-        if is_hand_written(cell.settings) and evidence.rewrite is None:
-            evidence = replace(evidence, rewrite=Rewrite())
+        if is_hand_written(cell.settings):
+            evidence = replace(evidence, rewrite=rewrite_of(cell, evidence))
         evidence = replace(evidence, isolated=self.pool.settings.isolate, tolerance=self.options.tolerance)
         evidence = evidence.limited_by(*cell.bundle.meta.limitations)
         evidence, judgement = self.judged(cell, evidence)

@@ -11,11 +11,14 @@ ALLOWED = re.compile(
 )
 # Needed to find compilers and libraries. They can change an answer, so they are part of a result's key.
 TOOLCHAIN = ("CXX", "CC", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CPLUS_INCLUDE_PATH")
+# Where Triton finds CUDA's tools and libraries. NVIDIA's images set them.
+TRITONS_TOOLS = re.compile(r"TRITON_(PTXAS\w*|CUOBJDUMP|NVDISASM|CUDACRT|CUDART|CUPTI\w*|LIBCUDA|LIBDEVICE)_PATH")
 IGNORED = re.compile(r"(PY)?TORCH\w*|ATEN_\w+|TRITON_\w+|(ONEDNN|DNNL)_\w+|NVIDIA_TF32_OVERRIDE")
 
 
 def toolchain_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in TOOLCHAIN if os.environ.get(name)}
+    names = [*TOOLCHAIN, *sorted(filter(TRITONS_TOOLS.fullmatch, os.environ))]
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
 def passed_on_variables() -> dict[str, str]:
@@ -23,17 +26,18 @@ def passed_on_variables() -> dict[str, str]:
 
 
 def is_passed_on(name: str) -> bool:
-    return bool(ALLOWED.fullmatch(name)) or name in TOOLCHAIN
+    return bool(ALLOWED.fullmatch(name) or TRITONS_TOOLS.fullmatch(name)) or name in TOOLCHAIN
 
 
 def ignored_variables() -> list[str]:
-    return sorted(name for name in os.environ if IGNORED.fullmatch(name))
+    return sorted(name for name in os.environ if IGNORED.fullmatch(name) and not is_passed_on(name))
 
 
-def worker_variables(kernels: Path, toolchain: Path, own: dict[str, str], gpu: bool) -> dict[str, str]:
+def worker_variables(python: Path, kernels: Path, toolchain: Path, own: dict[str, str], gpu: bool) -> dict[str, str]:
     return {
         **passed_on_variables(),
         **toolchain_variables(),
+        "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),  # As if its environment were activated.
         "PYTHONHASHSEED": "0",
         "PYTHONUTF8": "1",
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Far fewer page faults, for tensors and for g++.

@@ -55,6 +55,17 @@ def perform_with_variants(pool: WorkerPool, task: Task[Evidence]) -> Outcome[Evi
         shutil.rmtree(outcome.folder, ignore_errors=True)
 
 
+def is_scaled_down(cell: Cell) -> bool:
+    return is_hand_written(cell.settings) and any(one.kind == "size" for one in cell.bundle.meta.limitations)
+
+
+def rewrite_of(cell: Cell, evidence: Evidence) -> Rewrite:
+    rewrite = evidence.rewrite or Rewrite()
+    if not is_scaled_down(cell):
+        return rewrite
+    return replace(rewrite, scaled_down="as a variant" if cell.variation else "without variants")
+
+
 def dtype_of(cell: Cell, variant: FailingVariant) -> str:
     return variant.recipe.dtype if variant.recipe.dtype in DTYPES else cell.dtype
 
@@ -62,6 +73,8 @@ def dtype_of(cell: Cell, variant: FailingVariant) -> str:
 def meta_of(cell: Cell, variant: FailingVariant) -> dict[str, object]:
     """With the cell's own settings and axes, so that running the bundle by itself shows the failure."""
     own = cell.bundle.meta.model_dump(mode="json", exclude_unset=True, exclude={"expected", "matrix", "args"})
+    if is_scaled_down(cell):  # The variant's own input is all there.
+        del own["limitations"]
     matrix = {"devices": [cell.device], "dtypes": [dtype_of(cell, variant)]}
     names_keys = "'" in variant.change or '"' in variant.change  # They come from the data, and reports show notes.
     note = f"This is {cell.repro} with {'another input' if names_keys else variant.change}."
@@ -124,7 +137,7 @@ def with_failing_variant_only(cell: Cell, record: Record) -> Cell:
     variants = record.evidence.variants
     if cell.variation is None or variants is None or record.verdict not in FAILING:
         return cell
-    if not record.evidence.is_of_variant:
+    if not record.evidence.is_of_variant and not is_scaled_down(cell):
         return replace(cell, variation=None)
-    changes = [variants.failing[0].recipe]
+    changes = [variants.failing[0].recipe] if record.evidence.is_of_variant else []
     return replace(cell, variation=replace(cell.variation, explores=False, trials=0, changes=changes))

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from ..core.words import count
+from ...core.words import count
+from .hooks import Hooks, hooked
 
 BUILDER = interpreter.InterpreterBuilder
-Hooks = dict[tuple[object, str], Callable[..., object]]  # By method. Each takes the real one first.
 NARROW_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 PLAIN_ARGUMENTS = (bool, int, float, str, type(None), np.number, interpreter.tl.dtype, interpreter.tl.constexpr)
 
@@ -42,7 +41,8 @@ class KernelChecks:
     def begin_launch(self, executor: Any, args: list[object], kwargs: dict[str, object]) -> None:
         self.launches += 1
         self.kernel = executor.fn
-        named = {**dict(zip(executor.arg_names, args)), **kwargs}
+        given = {**dict(zip(executor.arg_names, args)), **kwargs}
+        named = {name: getattr(value, "base", value) for name, value in given.items()}  # A descriptor has its tensor.
         tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
         others = [value for name, value in named.items() if name not in tensors and name not in executor.constexprs]
         is_known = tensors and all(isinstance(value, PLAIN_ARGUMENTS) for value in others)
@@ -53,13 +53,13 @@ class KernelChecks:
         if self.extents is None:
             return mask
         addresses = pointers.data
-        outside = np.broadcast_to(mask.data, addresses.shape).astype(bool)
+        outside = mask_of(mask, pointers)
         for extent in self.extents:
             outside &= (addresses < extent.start) | (addresses >= extent.end)
         if not outside.any():
             return mask
         self.overrun = self.overrun or self.describe(addresses[outside], verb)
-        return interpreter.TensorHandle(np.asarray(mask.data.astype(bool) & ~outside), mask.dtype)
+        return interpreter.TensorHandle(np.asarray(mask_of(mask, pointers) & ~outside), interpreter.tl.int1)
 
     def describe(self, addresses: Any, verb: str) -> str:
         assert self.extents
@@ -76,11 +76,19 @@ class KernelChecks:
             frame = frame.f_back
         return int(frame.f_lineno)
 
-    def note_sum(self, result: Any, terms: int) -> Any:
+    def note_terms(self, result: Any, terms: int) -> None:
         if dtype := NARROW_TYPES.get(result.dtype.scalar.name):
-            result.attr["terms"] = terms
             self.narrow_sums[dtype] = max(self.narrow_sums.get(dtype, 0), terms)
+
+    def note_sum(self, result: Any, terms: int) -> Any:
+        if result.dtype.scalar.name in NARROW_TYPES:
+            result.attr["terms"] = terms
+        self.note_terms(result, terms)
         return result
+
+
+def mask_of(mask: Any, pointers: Any) -> Any:
+    return np.broadcast_to(np.asarray(mask.data), pointers.data.shape).astype(bool)
 
 
 def extent_of(name: str, tensor: torch.Tensor) -> Extent:
@@ -92,17 +100,22 @@ def terms_of(handle: Any) -> int:
     return int(handle.attr.get("terms", 1))
 
 
+def roundings_of(*handles: Any) -> int:
+    """How often a running sum has been cast to a 16-bit type."""
+    return max(int(handle.attr.get("roundings", 0)) for handle in handles)
+
+
 def memory_hooks(checks: KernelChecks) -> Hooks:
     def launch(real: Any, executor: object, *given: object) -> object:
         arguments = real(executor, *given)
         checks.begin_launch(executor, *arguments)
         return arguments
 
-    def load(real: Any, builder: object, pointers: object, mask: object, *rest: object) -> object:
-        return real(builder, pointers, checks.within_bounds(pointers, mask, "reads"), *rest)
+    def load(real: Any, builder: object, pointers: object, mask: object, *rest: object, **named: object) -> object:
+        return real(builder, pointers, checks.within_bounds(pointers, mask, "reads"), *rest, **named)
 
-    def store(real: Any, builder: object, pointers: object, value: object, mask: object, *rest: object) -> object:
-        return real(builder, pointers, value, checks.within_bounds(pointers, mask, "writes"), *rest)
+    def store(real: Any, builder: object, pointers: object, value: object, mask: Any, *rest: Any, **named: Any) -> Any:
+        return real(builder, pointers, value, checks.within_bounds(pointers, mask, "writes"), *rest, **named)
 
     def atomic(real: Any, builder: object, kind: object, pointers: object, value: object, *rest: object) -> object:
         return real(builder, kind, pointers, value, checks.within_bounds(pointers, rest[0], "writes"), *rest[1:])
@@ -122,10 +135,20 @@ def memory_hooks(checks: KernelChecks) -> Hooks:
 
 def sum_hooks(checks: KernelChecks) -> Hooks:
     def add(real: Any, builder: object, left: object, right: object) -> object:
-        return checks.note_sum(real(builder, left, right), terms_of(left) + terms_of(right))
+        result = real(builder, left, right)
+        result.attr["roundings"] = roundings_of(left, right)
+        return checks.note_sum(result, terms_of(left) + terms_of(right))
+
+    def convert(real: Any, builder: object, source: Any, *rest: object) -> object:
+        result = real(builder, source, *rest)
+        result.attr["roundings"] = roundings_of(source) + (result.dtype.scalar.name in NARROW_TYPES)
+        checks.note_terms(result, roundings_of(result))
+        return result
 
     def dot(real: Any, builder: object, left: Any, right: object, total: object, *rest: object) -> object:
-        return checks.note_sum(real(builder, left, right, total, *rest), left.data.shape[-1] + terms_of(total))
+        result = real(builder, left, right, total, *rest)
+        result.attr["roundings"] = roundings_of(total)
+        return checks.note_sum(result, left.data.shape[-1] + terms_of(total))
 
     def reduce(real: Any, operation: Any, inputs: Any) -> object:
         results = real(operation, inputs)
@@ -135,20 +158,15 @@ def sum_hooks(checks: KernelChecks) -> Hooks:
 
     return {
         (BUILDER, "create_fadd"): add,
+        (BUILDER, "cast_impl"): convert,
         (BUILDER, "create_dot"): dot,
         (interpreter.ReduceOps, "apply_impl"): reduce,
         (interpreter.ScanOps, "apply_impl"): reduce,
     }
 
 
-def around(real: object, hook: Callable[..., object]) -> Callable[..., object]:
-    return lambda *args: hook(real, *args)
-
-
 @contextlib.contextmanager
 def checked_kernels() -> Iterator[KernelChecks]:
     checks = KernelChecks()
-    with contextlib.ExitStack() as stack:
-        for (owner, name), hook in {**memory_hooks(checks), **sum_hooks(checks)}.items():
-            stack.enter_context(mock.patch.object(owner, name, around(getattr(owner, name), hook)))
+    with hooked(memory_hooks(checks), sum_hooks(checks)):
         yield checks
