@@ -45,6 +45,9 @@ from ..watching.snapshot import Snapshot
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall, KeptSides
 
 
+NEEDS_TRITON = "\nimport triton  # On the CPU, the candidate runs in its interpreter.\n"
+
+
 def compiled_with(value: object) -> CompileArguments | None:
     """The arguments with which it has been compiled already, if it has."""
     parts = torch_private.compiled_parts(value) if isinstance(value, torch.nn.Module) else [value]
@@ -141,7 +144,7 @@ class CheckedCall:
             self.kept = "a part of the candidate is compiled, and its source would not say so"
         else:
             self.kept = KeptSides(self.sides.snapshot(self.sides.programs(), inputs), case, backward, {})
-            self.kept.appendix = self.declared.source()
+            self.kept.appendix = self.declared.source() + (NEEDS_TRITON if is_interpreting() else "")
 
     def examine(self, variation: Variation | None) -> Evidence:
         given = self.log.once(Change(), self.examine_given)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
+import pkgutil
 import sys
 from pathlib import Path
 
 import torch
 
+from .. import torch_private
+from ..core.files import is_installed
 from ..core.evidence import Limitation, Stage
 from ..core.failures import Refusal, describe_error
 from ..core.flags import DECLARED, SOLUTION
@@ -44,9 +49,30 @@ def build():
 """
 
 
+OF_LIBRARY = "\n\nimport triton.runtime.jit  # The candidate has Triton kernels from a library.\n"
+
+
 def import_of_solution(text: str) -> str:
     names = ["ModelNew", *([DECLARED] if PythonNames(text).defines(DECLARED) else [])]
     return f"\nfrom {SOLUTION} import {', '.join(names)}\n"
+
+
+def import_if_installed(name: str) -> None:
+    """The name may be that of a function, whose module is then imported on the way."""
+    with contextlib.suppress(Exception):  # The cell will say what is wrong with it.
+        package = importlib.util.find_spec(name.partition(".")[0])
+        if package and package.origin and is_installed(package.origin):
+            pkgutil.resolve_name(name)
+
+
+def has_library_with_kernels(text: str) -> bool:
+    """Whether a package that it imports defines Triton kernels, which the CPU can run only in the interpreter."""
+    with standing_in():
+        for name in sorted(PythonNames(text).imported):
+            import_if_installed(name)
+    others = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in ("torch", "triton")]
+    values = (value for module in others for value in list(getattr(module, "__dict__", {}).values()))
+    return any(map(torch_private.is_triton_kernel, values))
 
 
 def limitation_of(sizes: dict[int, int]) -> Limitation:
@@ -83,5 +109,7 @@ def import_kernel(job: ImportKernel, context: Context) -> list[Limitation]:
     build = BUILD_BOTH if PythonNames(job.text).defines("ModelNew") else BUILD
     if job.solution is not None:
         build = import_of_solution(job.solution) + BUILD_BOTH
+    if build != BUILD and has_library_with_kernels(job.solution or job.text):
+        build += OF_LIBRARY
     context.path("model.py").write_text(f"{source.with_sizes(sizes).rstrip()}\n{build}", encoding="utf-8")
     return [limitation_of(sizes)] if sizes else []
