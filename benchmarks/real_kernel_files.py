@@ -97,7 +97,7 @@ TUTORIALS = {
         randn(*["1, 2, 128, 64"] * 3, then=".half() / 2"),
         "F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5)",
         "tutorial.attention(q, k, v, True, 0.5, False, False)",
-        *(1e-2, 0),
+        *(1e-2, 0, {"unbroadcast": True}),
     ),
 }
 
@@ -115,7 +115,9 @@ LIGER = {
         *(1e-5, 1e-5),
     ),
     "softmax": Kernel("x", randn(ROWS), "x.softmax(-1)", "L.liger_softmax(x)", 1e-5, 1e-5),
-    "swiglu": Kernel("a, b", randn(ROWS, ROWS), "F.silu(a) * b", "L.liger_swiglu(a, b)", 1, 1e-5, {"unbroadcast": True}),
+    "swiglu": Kernel(
+        "a, b", randn(ROWS, ROWS), "F.silu(a) * b", "L.liger_swiglu(a, b)", 1, 1e-5, {"unbroadcast": True}
+    ),
     "geglu": Kernel(
         "a, b",
         randn(ROWS, ROWS),
@@ -223,4 +225,5 @@ def gpuemu_kernel(folder: Path) -> Kernel:
     arrays = ", ".join(f"{name!r}: {name}.numpy()" for name in names)
     reference = GPUEMU_REFERENCES[folder.name.partition("_triton")[0]]
     candidate = f"kernel.run({{{arrays}}})"
-    return Kernel(", ".join(names), randn(*shapes), reference, candidate, meta["tolerances"]["float32"], 0)
+    tied = {"unbroadcast": "attention" in folder.name}  # Its schema gives q, k and v one width.
+    return Kernel(", ".join(names), randn(*shapes), reference, candidate, meta["tolerances"]["float32"], 0, tied)

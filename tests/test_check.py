@@ -154,8 +154,8 @@ REWRITES = {
     "order": (lambda x: x.sum(1), lambda x: sum(x.unbind(1)), "float32", "rounding", "the candidate"),
     "online": (softmax, online_softmax, "float32", "rounding", "would have gone unnoticed"),
     "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times the reference's"),
-    "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "No rounding in its"),
-    "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "No rounding in its"),
+    "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "may be a mistake"),
+    "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "may be a mistake"),
     "cancels": (
         lambda x: (x + 100).var(1, correction=0),
         one_pass_variance,

@@ -84,8 +84,9 @@ def test_large_shapes_are_scaled_down_and_a_reference_alone_is_compiled(tmp_path
     assert {name: cell["verdict"] for name, cell in found.items()} == {
         "aaaaaa": "identical",
         "cuda": "skipped",
-        "kernel": "identical",
+        "kernel": "inconclusive",
     }
+    assert found["kernel"]["reason"].startswith("The given input was not judged.")
     assert "were scaled down: 4,096 to " in found["kernel"]["limitations"][0]["text"]
     assert "defines ModelNew, but not Model, get_inputs and get_init_inputs" in done["not_imported"][0]["reason"]
     cli("add", "kernel.py", "--torch", NEW, cwd=tmp_path, status=0)

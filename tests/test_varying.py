@@ -218,7 +218,7 @@ def test_a_variant_of_values_compiles_nothing_and_runs_eager_once(torch, x, monk
     assert result.variants["shown"] == "all zeros"
     assert re.match("ece+ce{6}", "".join(torch.events))  # It compiles for the given input, and once for its variants.
     torch.events.clear()
-    variants = repromatrix.check(program, (x,), candidate=double, vary=True).variants
+    variants = repromatrix.check(program, (x,), candidate=double, vary=True, backward=False).variants
     assert variants["tried"] < len(torch.events) < 1.3 * variants["tried"]  # The rest find the sizes.
 
 

@@ -44,7 +44,6 @@ from ..watching.compiling import CompileAfresh, CompileArguments, uses_cuda_grap
 from ..watching.snapshot import Snapshot
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall, KeptSides
 
-
 NEEDS_TRITON = "\nimport triton  # On the CPU, the candidate runs in its interpreter.\n"
 
 

@@ -23,8 +23,9 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
     if None in accuracies:
         return evidence
     least_accurate = max(filter(None, accuracies), key=lambda accuracy: accuracy.factor)
-    # Interpreted kernels are slow to repeat, and beyond that factor the replays could change only the wording.
-    is_far_off = results.ran_kernels and least_accurate.factor > policy.LESS_ACCURATE_FACTOR
+    # Interpreted kernels are slow to repeat, and beyond both limits the replays could change only the wording.
+    has_lost_digits = (evidence.comparison.largest_fault or 1) > policy.TOLERABLE_ON_VARIANTS
+    is_far_off = results.ran_kernels and has_lost_digits and least_accurate.factor > policy.LESS_ACCURATE_FACTOR
     # Its error grows with the length of the sum, however small it is on this input.
     has_narrow_accumulator = max(results.kernel_sums.values(), default=0) >= policy.FEWEST_ACCUMULATED
     if is_far_off or has_narrow_accumulator:

@@ -139,6 +139,8 @@ FURTHER_OFF_FACTOR = 2.0
 FLIPPED_STEP_FACTOR = 3.0
 # Times the reference's error, or three bits: how much more a rewrite's own rounding may cost.
 LESS_ACCURATE_FACTOR = 8.0
+# Relative. On a generated input, its own rounding may cost it more than that, as long as three digits are right.
+TOLERABLE_ON_VARIANTS = 1e-3
 
 # A 16-bit sum of fewer terms is ordinary arithmetic, and is not named as an accumulator.
 FEWEST_ACCUMULATED = 4

@@ -213,7 +213,7 @@ def less_accurate(rewrite: Rewrite) -> str:
     text = f"Against float64, the compiled program's error in {rewrite.path} is {factor} times {yardstick}."
     if rewrite.own_rounding:
         return f"{text} Its own rounding explains that, so it is a less accurate algorithm for the same thing."
-    return f"{text} No rounding that could be measured explains that, though a less accurate algorithm may."
+    return f"{text} That may be a mistake, or a less accurate algorithm for the same thing."
 
 
 def of_rewrite(reason: str) -> str:

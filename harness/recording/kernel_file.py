@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from .. import torch_private
-from ..core.files import is_installed
 from ..core.evidence import Limitation, Stage
 from ..core.failures import Refusal, describe_error
+from ..core.files import is_installed
 from ..core.flags import DECLARED, SOLUTION
 from ..core.jobs import ImportKernel
 from ..core.protocol import Context

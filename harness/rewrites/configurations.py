@@ -10,7 +10,7 @@ from ..core.evidence import Evidence, Limitation, Rewrite
 from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu, is_refusal
 from ..core.verdict import CLEAN, FAILING, WORST_FIRST, Verdict
-from ..core.words import count, listing
+from ..core.words import listing
 from ..torch_private.kernels.tuning import Choice
 from .sides import RewriteCandidate, RewriteCase
 
@@ -40,10 +40,12 @@ class Configured:
 
 def naming_failures(ran: list[Configured]) -> Evidence:
     failing = [one for one in ran if one.verdict in FAILING]
-    if len(failing) == len(ran) > 1:
+    if len(ran) == 1:
+        return failing[0].saying(f"This is for the autotune configuration {failing[0].text}.")
+    if len(failing) == len(ran):
         return failing[0].saying(f"It fails with each of the {len(ran)} autotune configurations that were run.")
     named = "; ".join(one.text for one in failing[:NAMED])
-    of_all = f"{len(failing)} of the {count(len(ran), 'autotune configuration')} that ran"
+    of_all = f"{len(failing)} of the {len(ran)} autotune configurations that were run"
     return failing[0].saying(f"It fails with {of_all}: {named}{'; ...' if len(failing) > NAMED else ''}.")
 
 

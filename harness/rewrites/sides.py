@@ -14,7 +14,7 @@ import torch
 
 from .. import torch_private
 from ..core.evidence import Evidence, Failure, Limitation, Proof, Rewrite
-from ..core.words import listing
+from ..core.words import count, listing
 from ..numerics.facts import ProgramFacts
 from ..numerics.observe import Key, Observation, root
 from ..numerics.replay import Replay
@@ -146,6 +146,7 @@ class RewriteCandidate(Candidate[RewriteCase]):
         self.replays_it = replays_it
         self.in_place: Collection[str] = ()  # The paths of the inputs that it may overwrite.
         self.is_called_again = False  # The inputs of a second call are written over the first's, on both sides.
+        self.kinks: Mapping[Key, torch.Tensor] = {}  # The elements of gradients that may have any finite value.
         self.has_failed_operator = False
         self.without_gradient: list[str] = []
 
@@ -178,6 +179,9 @@ class RewriteCandidate(Candidate[RewriteCase]):
             self.own.sampled = Sample(is_allowed=False)
             seen = self.guarded(case)
         self.without_gradient = [key[1] for key in sorted(seen.left_out) if case.first.values.get(key) is not None]
+        for key, elements in self.kinks.items():
+            if isinstance(own := seen.values.get(key), torch.Tensor) and own.shape == elements.shape:
+                seen.values[key] = torch.where(elements & own.isfinite(), case.first.values[key], own)
         in_reference_too = () if self.is_called_again else case.first.values
         seen.left_out.update((0, path) for path in self.in_place if (0, path) not in in_reference_too)
         return seen
@@ -187,6 +191,9 @@ class RewriteCandidate(Candidate[RewriteCase]):
         if sample.written:
             programs = f"{len(sample.programs):,} of the {sample.total:,} programs of its grid"
             yield Limitation("size", f"The kernel was run at full size, but for lack of time only in {programs}.")
+        if self.kinks:
+            elements = count(sum(int(one.sum()) for one in self.kinks.values()), "element")
+            yield Limitation("gradients", f"In {elements} the gradient is at a kink or a tie, and was not compared.")
         if self.without_gradient:
             yield Limitation("gradients", f"The candidate does not give {listing(self.without_gradient[:NAMED])}.")
 

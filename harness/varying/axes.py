@@ -45,6 +45,11 @@ def groups_with(dimension: Dimension, equal: list[Dimension]) -> Iterator[tuple[
         yield tuple(sorted([dimension, *others]))
 
 
+def is_aligned(arguments: list[Argument], *dimensions: Dimension) -> bool:
+    """As broadcasting aligns them, from the end."""
+    return len({arguments[number].given.dim() - dimension for number, dimension in dimensions}) == 1
+
+
 def with_constructor(groups: list[tuple[Dimension, ...]], equal: list[Dimension]) -> list[tuple[Dimension, ...]]:
     """With the constructor's equal numbers first, since a candidate may read one that the reference ignores."""
     choices = dict.fromkeys([tuple(equal), *((one,) for one in equal), ()])
@@ -65,8 +70,9 @@ def find_axes(
             continue
         others = [other for other in ({} if dimension in own else sizes) if other != dimension and other not in taken]
         groups = list(groups_with(dimension, [other for other in others if sizes[other] == size]))
-        if size == 1 and sides.declared.unbroadcast:  # The reference would take any one of them alone.
-            groups.reverse()
+        if sides.declared.unbroadcast and dimension in sizes:
+            aligned = [other for other in others if sizes[other] == size and is_aligned(arguments, dimension, other)]
+            groups.insert(0, tuple(sorted([dimension, *aligned])))
         equal = [place for place in numbers if numbers[place] == size > 2 and place not in {dimension, *taken}]
         candidates = (Axis(group, size) for group in with_constructor(groups, equal))
         # Doubling and halving keep a size divisible by whatever the program splits it into.

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ..core.failure_key import FailureKey
 from ..core.variants import Change
 from .attempts import Tried
 from .validity import LARGE_SCALE
@@ -17,15 +20,22 @@ def cause_of(change: Change) -> str:
         return change.kind
     if change.values in NOT_FINITE:
         return "values that are not finite"
-    is_ordinary = 1 / LARGE_SCALE < (change.scale or 1) < LARGE_SCALE and change.values != "spread"
-    return PLAIN_VALUES if is_ordinary else "magnitudes"
+    if (change.scale or 1) >= LARGE_SCALE or change.values == "spread":
+        return "large values"
+    return "small values" if (change.scale or 1) <= 1 / LARGE_SCALE else PLAIN_VALUES
+
+
+def symptom_of(tried: Tried) -> FailureKey:
+    """A kernel that misreads its operands' strides or shapes leaves their memory or not, by chance."""
+    misreads = cause_of(tried.change) in ("layouts", "broadcasting") and tried.verdict == "diverges"
+    return replace(tried.key, kind="") if misreads else tried.key
 
 
 def distinct(failures: list[Tried]) -> list[Tried]:
     """The first of each kind. What fails with plain values also does with special ones, for the same reason."""
-    with_plain_values = {tried.key for tried in failures if cause_of(tried.change) == PLAIN_VALUES}
+    with_plain_values = {symptom_of(tried) for tried in failures if cause_of(tried.change) == PLAIN_VALUES}
     first: dict[object, Tried] = {}
     for tried in failures:
-        is_explained = tried.change.kind == "values" and tried.key in with_plain_values
-        first.setdefault((PLAIN_VALUES if is_explained else cause_of(tried.change), tried.key), tried)
+        is_explained = tried.change.kind == "values" and symptom_of(tried) in with_plain_values
+        first.setdefault((PLAIN_VALUES if is_explained else cause_of(tried.change), symptom_of(tried)), tried)
     return list(first.values())

@@ -45,7 +45,7 @@ def describe_layout(change: Change, arguments: list[Argument]) -> str:
 def describe(change: Change, arguments: list[Argument]) -> str:
     resized = [resize.dimensions for resize in change.sizes]
     base = [resize for resize in change.base if resize.dimensions not in resized]
-    parts = [describe_size(resize, arguments) for resize in (*change.sizes, *base)]
+    parts = [describe_size(resize, arguments) for resize in change.sizes]
     if change.dtype:
         parts.append(f"dtype {change.dtype}")
     if change.layout:
@@ -55,4 +55,6 @@ def describe(change: Change, arguments: list[Argument]) -> str:
     if change.parameters:
         parts.append("random parameters in place of zeros and ones")
     text = listing(parts) or "the given input"
+    if base:
+        text = f"{text}, cut to {listing(describe_size(resize, arguments) for resize in base)}"
     return f"a second call that has {text}" if change.second_call else text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from ..numerics.tensors import bitwise_equal, is_inexact_type
 from ..rewrites.configurations import examine_configurations
 from ..rewrites.declared import Declared
 from ..rewrites.gradients import HAS_NONE, lack_of_gradients
+from ..rewrites.kinks import kinks_of
 from ..rewrites.sides import RewriteCandidate, RewriteCase, against_rewrite
 from ..subjects.case import Case
 from ..subjects.codec import CONSTRUCTOR, StoredCall
@@ -177,6 +179,11 @@ class HandWrittenSides(LiveSides):
         takes_each = inputs.change.kind != "values" or self.has_failed
         seconds = SECONDS_FOR_GIVEN if is_given else SECONDS_FOR_VARIANT if takes_each else 0.0
         evidence = examine_configurations(case, candidate, request, seconds, times_them=is_given)
+        if evidence.faults and all(fault.role == "gradient" and fault.differences for fault in evidence.faults):
+            with contextlib.suppress(Exception):  # Not every reference runs in float64.
+                candidate.kinks = kinks_of(case, [(fault.call, fault.path) for fault in evidence.faults])
+        if candidate.kinks:
+            evidence = examine_configurations(case, candidate, request, seconds, times_them=is_given)
         self.has_failed |= is_given and judge(evidence).verdict in FAILING
         return replace(evidence, interpreted=is_interpreting() or None)
 

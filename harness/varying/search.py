@@ -155,9 +155,12 @@ class Search:
     def failures(self) -> list[Tried]:
         """One of each kind. The first is the one that the cell shows."""
         narrowed = [narrowing.failure for narrowing in self.narrowings if narrowing.failure is not self.given]
-        by_key = {tried.key: tried for tried in reversed(self.with_outcome("failed"))}
-        others = [tried for tried in self.with_outcome("failed") if by_key[tried.key] is tried]
-        return [*narrowed, *(one for one in others if all(one.key != own.key for own in narrowed))][:MOST_FAILING]
+        if narrowed and self.given.outcome != "failed" and self.attempts.sides.is_hand_written:
+            return narrowed
+        by_key: dict[object, Tried] = {}
+        for tried in (*narrowed, *self.with_outcome("failed")):
+            by_key.setdefault(tried.key, tried)
+        return list(by_key.values())[:MOST_FAILING]
 
     def shown(self) -> Tried:
         """The given input must not hide a variant with a worse verdict, so that takes its place.

@@ -13,7 +13,7 @@ from ...core.evidence import Evidence, Rewrite
 from ...core.flags import is_hand_written
 from ...core.jobs import Attempt, RunCell
 from ...core.judge.failures import ends_its_job
-from ...core.variants import Change, FailingVariant
+from ...core.variants import Change, FailingVariant, Variation
 from ...core.verdict import FAILING
 from ...errors import InputError, NoAnswer
 from ...files import cache_folder, digest_of, read_log
@@ -115,12 +115,16 @@ def has_its_bundles(store: Store, record: Record) -> bool:
     return all(variant.bundle and private_place(store, record.repro, variant.bundle).is_dir() for variant in failing)
 
 
+def with_given_input_only(cell: Cell) -> Cell:
+    """One that was scaled down is itself a variant."""
+    return replace(cell, variation=Variation(explores=False) if cell.variation and is_scaled_down(cell) else None)
+
+
 def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Record]:
     """The cell of the one input that a record is about. What is found out about it counts for the original repro."""
     evidence = record.evidence
-    cell = replace(cell, variation=None)
     if not evidence.variants or not evidence.is_of_variant or record.verdict not in FAILING:
-        return cell, record
+        return with_given_input_only(cell), record
     variant = evidence.variants.failing[0]
     try:
         saved = load_bundle(private_place(store, cell.repro, str(variant.bundle)), cell.bundle.argument, cell.repro)
@@ -129,7 +133,7 @@ def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Re
     bundle = replace(
         saved, meta=saved.meta.model_copy(update={"settings": cell.bundle.meta.settings}), origin=cell.bundle
     )
-    return replace(cell, bundle=bundle, dtype=dtype_of(cell, variant)), record
+    return replace(cell, bundle=bundle, variation=None, dtype=dtype_of(cell, variant)), record
 
 
 def with_failing_variant_only(cell: Cell, record: Record) -> Cell:
@@ -137,7 +141,7 @@ def with_failing_variant_only(cell: Cell, record: Record) -> Cell:
     variants = record.evidence.variants
     if cell.variation is None or variants is None or record.verdict not in FAILING:
         return cell
-    if not record.evidence.is_of_variant and not is_scaled_down(cell):
-        return replace(cell, variation=None)
-    changes = [variants.failing[0].recipe] if record.evidence.is_of_variant else []
+    if not record.evidence.is_of_variant:
+        return with_given_input_only(cell)
+    changes = [variants.failing[0].recipe]
     return replace(cell, variation=replace(cell.variation, explores=False, trials=0, changes=changes))
