@@ -23,8 +23,9 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
     if None in accuracies:
         return evidence
     least_accurate = max(filter(None, accuracies), key=lambda accuracy: accuracy.factor)
+    least_accurate = replace(least_accurate, has_implied_gradients=candidate.has_implied_gradients or None)
     # Interpreted kernels are slow to repeat, and beyond both limits the replays could change only the wording.
-    has_lost_digits = (evidence.comparison.largest_fault or 1) > policy.TOLERABLE_ON_VARIANTS
+    has_lost_digits = any(map(is_beyond_tolerating, evidence.faults))
     is_far_off = results.ran_kernels and has_lost_digits and least_accurate.factor > policy.LESS_ACCURATE_FACTOR
     # Its error grows with the length of the sum, however small it is on this input.
     has_narrow_accumulator = max(results.kernel_sums.values(), default=0) >= policy.FEWEST_ACCUMULATED
@@ -34,8 +35,18 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
     own = explained_by_own_rounding(reversed_case, case, evidence.faults) if reversed_case else None
     if own is None:
         return replace(evidence, rewrite=least_accurate)
+    if any(doubt(output) > Doubt.SLIGHT for output in own.outputs):
+        return replace(evidence, rewrite=replace(least_accurate, may_be_own_rounding=True))
     comparison = replace(evidence.comparison, coarsest=max(evidence.comparison.coarsest or 0, own.coarsest or 0))
     return replace(evidence, comparison=comparison, rewrite=replace(least_accurate, own_rounding=True))
+
+
+def is_beyond_tolerating(fault: Output) -> bool:
+    assert fault.differences
+    if fault.role == "gradient":
+        error = fault.differences.compiled_error or 0
+        return error > policy.MAX_USEFUL_RESOLUTION * (fault.differences.magnitude or 0)
+    return (fault.bounds.size or 1 if fault.bounds else 1) > policy.TOLERABLE_ON_VARIANTS
 
 
 def accuracy_of(fault: Output, reference: Observation) -> Rewrite | None:
@@ -66,7 +77,7 @@ def with_exact_results(own: Observation, reference: Case, faults: list[Output]) 
 
 
 def explained_by_own_rounding(candidate: Case, reference: Case, faults: list[Output]) -> Comparison | None:
-    """The comparison of float64 with the candidate, if it passes beyond doubt.
+    """The comparison of float64 with the candidate, if it passes.
 
     Replays reach torch's own operators and interpreted kernels.
     """
@@ -77,6 +88,5 @@ def explained_by_own_rounding(candidate: Case, reference: Case, faults: list[Out
         comparison = compare(candidate, exact, CompareOptions(listed=None, for_report=False))
     except Exception:
         return None
-    is_in_doubt = any(doubt(output) > Doubt.SLIGHT for output in comparison.outputs)
     is_open = any(output.bounds and output.bounds.open for output in comparison.outputs)
-    return None if comparison.faulty_outputs or is_in_doubt or is_open else comparison
+    return None if comparison.faulty_outputs or is_open else comparison

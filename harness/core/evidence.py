@@ -344,6 +344,9 @@ class Rewrite:
     path: Optional[str] = None  # The least accurate result, where every fault is a matter of accuracy.
     factor: float = 0.0  # Its RMS error against float64, over the reference's.
     exact: bool = False  # The reference errs less than one rounding there, which then takes its place.
+    may_be_own_rounding: Optional[bool] = None  # Those replays cover the faults, but are too coarse to be sure.
+    # Nobody asked for its gradients. They cancel more than results do, so any loss by its own rounding is allowed.
+    has_implied_gradients: Optional[bool] = None
     raised_itself: Optional[bool] = None  # Its RuntimeError came from none of torch's operators.
     configuration: Optional[str] = None  # With which of its autotune configurations this happens, in sentences.
     # The given input was too large, so all is about a smaller one. That counts only where variants do.

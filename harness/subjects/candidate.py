@@ -16,6 +16,7 @@ class Candidate(abc.ABC, Generic[C]):
     """Runs the calls of a case of type C in its own way, and proves that it really did."""
 
     is_rewrite = False  # It is another program, and not this one compiled.
+    has_implied_gradients = False  # They are compared although nobody has asked.
     folds_weights = False  # As freezing does.
     must_draw_as_eager = False  # Its user asked for eager's very random numbers, so other ones are a fault.
     uses_eagers_generator = False

@@ -54,7 +54,7 @@ def describe(change: Change, arguments: list[Argument]) -> str:
         parts.append(describe_values(change, arguments))
     if change.parameters:
         parts.append("random parameters in place of zeros and ones")
-    text = listing(parts) or "the given input"
+    text = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "the given input"
     if base:
         text = f"{text}, cut to {listing(describe_size(resize, arguments) for resize in base)}"
     return f"a second call that has {text}" if change.second_call else text

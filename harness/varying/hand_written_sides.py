@@ -145,6 +145,7 @@ class HandWrittenSides(LiveSides):
         for number in numbers_of(candidate.own, calls, self.in_place):
             candidate.own.snapshot.is_leaf[number] = False  # Autograd lets nothing write to a leaf.
         if implied is not None:
+            candidate.has_implied_gradients = True
             candidate.own.implied = [plain.paths[number] for number in numbers_of(plain, calls, implied)]
         return case, candidate
 

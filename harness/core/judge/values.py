@@ -4,7 +4,7 @@ import math
 from typing import Optional
 
 from .. import policy, reasons
-from ..evidence import Comparison, EagerRun, Evidence, Output, Proof
+from ..evidence import Comparison, EagerRun, Evidence, Output, Proof, Rewrite
 from ..verdict import Severity
 from ..words import sentences
 from .doubt import Doubt, doubt
@@ -51,8 +51,14 @@ def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -
     if is_unmeasured and lists_all_faults and severity(comparison) == "negligible":
         return Judgement("inconclusive", reasons.unresolved(faults[0], evidence, eager))
     rewrite = evidence.rewrite
-    if rewrite and rewrite.own_rounding and rewrite.factor <= policy.LESS_ACCURATE_FACTOR:
+    return excuse_rewrite(rewrite) if rewrite else None
+
+
+def excuse_rewrite(rewrite: Rewrite) -> Optional[Judgement]:
+    if rewrite.own_rounding and (rewrite.factor <= policy.LESS_ACCURATE_FACTOR or rewrite.has_implied_gradients):
         return Judgement("rounding", reasons.less_accurate(rewrite))
+    if rewrite.may_be_own_rounding and rewrite.has_implied_gradients:
+        return Judgement("inconclusive", f"The candidate's own rounding is too large to check {rewrite.path}.")
     return None
 
 
