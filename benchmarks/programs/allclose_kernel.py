@@ -19,7 +19,7 @@ def results_of(model: torch.nn.Module, given: list[torch.Tensor]) -> list[torch.
     if not all(getattr(result, "requires_grad", False) for result in results):
         return values
     torch.manual_seed(1)
-    torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+    torch.autograd.backward(results, [torch.randn(result.shape).to(result) for result in results])
     return values + [leaf.grad for leaf in leaves]
 
 

@@ -124,7 +124,8 @@ def has_cuda_source(names: PythonNames) -> bool:
     """Whether it has kernels that nothing but a GPU can run."""
     keywords = (node for node in ast.walk(names.tree) if isinstance(node, ast.keyword))
     builds_cuda = any(keyword.arg == "cuda_sources" for keyword in keywords)
-    return builds_cuda or any(text.endswith(".cu") for text in names.strings()) or names.uses(*GPU_LANGUAGES)
+    has_source = any(text.endswith(".cu") or "__global__ " in text for text in names.strings())
+    return builds_cuda or has_source or names.uses(*GPU_LANGUAGES)
 
 
 def on_cpu(arguments: list[str]) -> list[str]:
@@ -148,9 +149,9 @@ def may_have_kernels(path: str, text: Callable[[], str]) -> bool:
 @functools.cache
 def host_kernels(is_interpreted: bool) -> None:
     """For the rest of this process."""
-    rewrite_imports(compile_kernel_file, may_have_kernels)
     if is_interpreted:
         FOR_THE_PROCESS.enter_context(standing_in())
+    rewrite_imports(compile_kernel_file, may_have_kernels)
 
 
 def rewrite_imports(
