@@ -13,7 +13,7 @@ FIGURES = ("path", "call", "differing", "max_abs", "mismatch")
 def answer(cell: dict[str, Any]) -> dict[str, Any]:
     evidence = cell["evidence"]
     return {
-        "verdict": (cell["verdict"], cell["signature"]),
+        "verdict": cell["verdict"],
         "generated code": evidence.get("compilation", {}).get("code_digest"),
         "differences": [[output.get(name) for name in FIGURES] for output in evidence.get("outputs", [])],
     }

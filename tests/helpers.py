@@ -24,7 +24,7 @@ from repromatrix.cells.variation import VaryOptions
 from repromatrix.cli import execute
 from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
-from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Proof
+from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Failure, Proof, Stage
 from repromatrix.core.jobs import RunScript, TryScript
 from repromatrix.environments.releases import Release
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
@@ -215,9 +215,15 @@ def record(verdict="identical", torch=NEW, **fields):
     defaults = {
         **{"repro": "bug", "env": torch, "torch": torch, "device": "cpu", "dtype": "float32", "flags": "default"},
         **{"reason": "because", "bundle": "digest", "machine": MACHINE, "evidence": evidence()},
-        "signature": "output values" if verdict in ("diverges", "crashes") else None,
     }
     return Record(verdict=verdict, **{**defaults, **fields})
+
+
+def raising(*functions, **fields):
+    """The record of a cell that crashes with an AssertionError, in the last of these functions of torch."""
+    frames = "".join(f'  File "/lib/torch/graph.py", line 1, in {name}\n' for name in functions)
+    failure = Failure("AssertionError", "", functions[-1], frames)
+    return record("crashes", evidence=Evidence(Stage.COMPILED, failure=failure), **fields)
 
 
 @contextlib.contextmanager

@@ -22,12 +22,14 @@ from repromatrix.core.evidence import (
     Output,
     Problems,
     Proof,
+    Rewrite,
     ScriptRun,
     SelfCheck,
     Stage,
     Trials,
     WideRun,
 )
+from repromatrix.core.failure_key import FailureKey
 from repromatrix.core.jobs import Inspect, Inspection, ProgramSpec
 from repromatrix.core.judge import Cause, judge
 from repromatrix.core.serial import from_json, to_json
@@ -148,10 +150,19 @@ def test_only_a_cast_excuses_a_missing_dtype_and_only_in_eager():
     assert verdicts == ["skipped", "crashes"]
 
 
-def test_failures_of_one_kind_share_a_signature_and_others_do_not():
+def test_each_kind_of_failure_has_a_key_of_its_own():
     failures = [*map(evidence, (WRONG, SCALED, RESHAPED)), raised(Stage.COMPILED), died(Stage.COMPILED, 3)]
-    signatures = ["output values", "gradient values", "output shape", "raises RuntimeError", "exited with status 3"]
-    assert [judge(failure).signature for failure in failures] == signatures
+    keys = [FailureKey.of(judge(failure).verdict, failure) for failure in failures]
+    assert [key.in_words() for key in keys] == [
+        *("diverges (values)", "diverges (values in a gradient)", "diverges (shape)"),
+        *("crashes (raises RuntimeError)", "crashes (exited with status 3)"),
+    ]
+
+
+def test_the_sides_of_a_hand_written_candidate_are_named_and_quoted_text_stays_as_it_is():
+    fault = Output.of_mismatch(0, "out", "output", Mismatch("value", "the eager beaver", "when compiled"))
+    reason = judge(evidence(fault, rewrite=Rewrite())).reason
+    assert reason == "The candidate's result is when compiled and the reference's is the eager beaver."
 
 
 def test_a_damaged_cache_is_a_cause_that_the_runner_can_act_on():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import OLD, ROOT, cli, cli_json, evidence, python, record, write_bundle
+from helpers import OLD, ROOT, cli, cli_json, evidence, python, raising, record, write_bundle
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.core.evidence import Answer, Proof
@@ -144,7 +144,8 @@ OTHER_ANSWER = replace(evidence().eager, eager_answer=Answer("other", "other", 1
     [
         (record("diverges"), record(), ("fixed", 0), ("fixed", 0)),
         (record("diverges"), record("diverges"), ("still failing", 1), ("still failing", 0)),
-        (record("diverges"), record("crashes", signature="raises X"), ("new failure", 1), ("new failure", 1)),
+        (record("diverges"), raising("lower"), ("new failure", 1), ("new failure", 1)),
+        (raising("lower"), raising("fuse"), ("new failure", 1), ("new failure", 1)),
         (record(), record("diverges"), ("new failure", 1), ("new failure", 1)),
         (record(), record("broken"), ("new failure", 1), ("new failure", 1)),
         (record(), record("rounding"), ("could not tell", 3), ("no bug", 0)),

@@ -13,7 +13,17 @@ from cmarkgfm.cmark import Options
 from helpers import MACHINE, cli, evidence, record, subject
 from hypothesis import example, given
 from hypothesis import strategies as st
-from repromatrix.core.evidence import Compilation, Differences, Ending, Evidence, Failure, Losses, Output, ScriptRun
+from repromatrix.core.evidence import (
+    Compilation,
+    Death,
+    Differences,
+    Ending,
+    Evidence,
+    Failure,
+    Losses,
+    Output,
+    ScriptRun,
+)
 from repromatrix.core.judge import judge
 from repromatrix.diagnosis.kernels import KERNEL_LIMIT, shortened
 from repromatrix.privacy import paths
@@ -349,6 +359,6 @@ def test_a_long_list_of_mistakes_is_cut_short_with_a_count(project):
     ],
 )
 def test_the_title_names_the_backend_the_device_the_operators_the_dtype_and_the_symptom(operators, named):
-    crash = record("crashes", signature="was killed by SIGFPE")
+    crash = record("crashes", evidence=Evidence(death=Death(-8)))
     title = opening_of(crash, [crash], {"operators": operators}, None, None).title
     assert title == f"[inductor][cpu] {named} on float32 crashes with SIGFPE"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import CACHE, MACHINE, NEW, ROOT, SAMPLE, cli, cli_json, evidence, record, subject
+from helpers import CACHE, MACHINE, NEW, ROOT, SAMPLE, cli, cli_json, evidence, raising, record, subject
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.config.bundle import load_bundle
@@ -263,3 +263,11 @@ def test_only_what_we_made_is_hidden_from_a_script(project):
     assert {path.name for path in footprint(store.own)} == {".repromatrix", "summary.md", "index.html"}
     Path("theirs").mkdir()
     assert {path.name for path in footprint(stored("theirs", record()).own)} == {".repromatrix", "bug"}
+
+
+def test_diff_tells_two_assertions_apart_and_overlooks_a_renamed_caller():
+    def change(before, after):
+        return diff([raising(*before, torch="2.12.1")], [raising(*after)])[0].change
+
+    assert change(["compile", "lower"], ["compile", "fuse"]) == "changed"
+    assert change(["compile", "lower"], ["compile_graph", "lower"]) == "unchanged"

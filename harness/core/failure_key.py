@@ -1,7 +1,8 @@
-"""What makes two failures the same. Minimising keeps it, and grouping starts from it."""
+"""What makes two failures the same, for every command that groups, compares or reduces them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Optional
 
 from . import words
 from .evidence import Evidence, Failure, Output
@@ -19,10 +20,21 @@ class FailureKey:
     kind: str  # Of the mismatch, or how the compiled side ends.
     in_gradient: bool = False  # Cutting a program turns results into inputs and state into arguments, but not this.
     frames: tuple[str, ...] = ()  # For an exception, the innermost functions.
+    exception: Optional[str] = None  # The type that the compiled side raises.
+    status: Optional[int] = None  # With which its process ends. It is negative for a signal.
 
     def __str__(self) -> str:
         """As it is stored."""
         return " ".join([self.verdict, self.kind, *(["in a gradient"] if self.in_gradient else []), *self.frames])
+
+    @property
+    def across_releases(self) -> "FailureKey":
+        """Between two builds of torch, the callers of the function that raises may be others for the same bug."""
+        return replace(self, frames=self.frames[-1:])
+
+    def in_words(self) -> str:
+        place = "a gradient" if self.in_gradient else "".join(self.frames[-1:])
+        return f"{self.verdict} ({self.kind}{f' in {place}' if place else ''})"
 
     @classmethod
     def of_fault(cls, fault: Output) -> "FailureKey":
@@ -31,14 +43,20 @@ class FailureKey:
         return cls("diverges", fault.kind, in_gradient=fault.role == "gradient")
 
     @classmethod
+    def of_crash(cls, failure: Optional[Failure], status: Optional[int]) -> "FailureKey":
+        if failure:
+            return cls("crashes", f"raises {failure.type}", frames=innermost_frames(failure), exception=failure.type)
+        return cls("crashes", words.exit_of(status), status=status)
+
+    @classmethod
     def of(cls, verdict: Verdict, evidence: Evidence) -> "FailureKey":
-        """Of a run's first fault, or of its crash."""
+        """Of a run's first fault, or of its crash. A script may crash outside any call that was compared."""
         if verdict == "diverges" and evidence.faults:
             return cls.of_fault(evidence.faults[0])
-        if verdict == "crashes" and evidence.failure:
-            return cls(verdict, f"raises {evidence.failure.type}", frames=innermost_frames(evidence.failure))
-        if verdict == "crashes" and evidence.death:
-            return cls(verdict, words.exit_of(evidence.death.status))
+        if verdict == "crashes" and (evidence.failure or evidence.death):
+            return cls.of_crash(evidence.failure, evidence.death.status if evidence.death else None)
+        if verdict == "crashes" and evidence.script:
+            return cls.of_crash(evidence.script.ending.failure, evidence.script.ending.status)
         return cls(verdict, "")
 
 

@@ -1,6 +1,5 @@
 """Why a cell got its verdict, in whole sentences. Nothing here decides anything."""
 
-import re
 from collections.abc import Iterator
 from typing import Optional
 
@@ -17,6 +16,7 @@ from .evidence import (
     Output,
     Rewrite,
 )
+from .side_names import SideNames, names_for
 from .verdict import Severity
 from .words import count, largest_difference, listing, number, sentences, share, told_apart, when
 
@@ -27,15 +27,6 @@ AGGREGATES = {
     "scale": "is off in scale by",
     "offset": "is shifted by",
     "spread": "has a standard deviation that is off by",
-}
-# What the two sides are called where the candidate is another program. No part of a result's path matches.
-SIDES_OF_REWRITE = {
-    r"\b([Tt]he) compiled (?=result|gradient|value|program)": r"\1 candidate's ",
-    r"\b([Tt]he) candidate's program\b": r"\1 candidate",
-    r"\bWhen compiled\b": "In the candidate",
-    r"\bwhen compiled\b": "in the candidate",
-    r"""(?<![\w.'"])Eager(?![\w\["]|\.\w)""": "The reference",
-    r"""(?<![\w.'"])eager(?![\w\["]|\.\w)""": "the reference",
 }
 
 
@@ -48,12 +39,13 @@ def name(output: Output, run: EagerRun) -> str:
     return f"{noun(output)} {when(output, run)}".rstrip()
 
 
-def closeness(found: Differences) -> Optional[str]:
+def closeness(found: Differences, sides: SideNames) -> Optional[str]:
     eager = found.eager_error
     compiled = found.compiled_error
     if eager is None or compiled is None:
         return None
-    return f"Against float64, the RMS error is {number(compiled)} when compiled and {number(eager)} in eager."
+    errors = f"{number(compiled)} {sides.in_candidate} and {number(eager)} in {sides.reference}"
+    return f"Against float64, the RMS error is {errors}."
 
 
 def aliasing(found: Mismatch, subject: str) -> str:
@@ -63,27 +55,29 @@ def aliasing(found: Mismatch, subject: str) -> str:
     return f"In eager, the {subject} shares memory with {other}. When compiled, it does not."
 
 
-def mismatch(output: Output, found: Mismatch, run: EagerRun) -> str:
+def mismatch(output: Output, found: Mismatch, run: EagerRun, sides: SideNames) -> str:
     subject = name(output, run)
     moment = f" {when(output, run)}".rstrip()
     if found.other:
         return aliasing(found, subject)
     outcome = f"raises {found.compiled}" if found.compiled else "returns a result"
+    own = f"The {sides.candidates} {subject}"
     own_numbers = "With the compiler's own random numbers"
     texts = {
         "exception": f"Eager raises {found.eager}{moment}, but the compiled program {outcome}.",
-        "mode": f"The compiled program leaves {output.path} as {found.compiled}{moment}, and eager as {found.eager}.",
-        "graph": f"The compiled {subject} has no graph despite create_graph=True, so higher-order terms are lost.",
+        "mode": f"{sides.candidate} leaves {output.path} as {found.compiled}{moment}, "
+        f"and {sides.reference} as {found.eager}.",
+        "graph": f"{own} has no graph despite create_graph=True, so higher-order terms are lost.",
         "distribution": f"{own_numbers}, the {subject} has {found.compiled}. In eager it has {found.eager}.",
         "mask": (
             f"{own_numbers}, the forward and backward passes do not use the same ones. The results change by "
             f"{found.compiled} of what the gradients predict, and in eager by {found.eager}."
         ),
-        "memory": f"The compiled program {found.compiled}.",
-        "shape": f"The compiled {subject} has shape {found.compiled} and eager's has shape {found.eager}.",
-        "dtype": f"The compiled {subject} has dtype {found.compiled} and eager's has dtype {found.eager}.",
+        "memory": f"{sides.candidate} {found.compiled}.",
+        "shape": f"{own} has shape {found.compiled} and {sides.reference}'s has shape {found.eager}.",
+        "dtype": f"{own} has dtype {found.compiled} and {sides.reference}'s has dtype {found.eager}.",
     }
-    return texts.get(found.kind, f"The compiled {subject} is {found.compiled} and eager's is {found.eager}.")
+    return sentences(texts.get(found.kind, f"{own} is {found.compiled} and {sides.reference}'s is {found.eager}."))
 
 
 def allowance(output: Output, worst: Element) -> str:
@@ -94,51 +88,53 @@ def allowance(output: Output, worst: Element) -> str:
     return "Rounding does not affect this value, so it cannot explain the difference."
 
 
-def fault(output: Output, run: EagerRun, sides_matter: bool) -> str:
+def fault(output: Output, run: EagerRun, sides: SideNames, names_nearer: bool) -> str:
     subject = name(output, run)
     bounds = output.bounds
     found = output.differences
     if output.mismatch:
-        return mismatch(output, output.mismatch, run)
+        return mismatch(output, output.mismatch, run, sides)
     assert bounds and found
     if (whole := bounds.aggregate) and not bounds.unexplained:
         return sentences(
-            f"As a whole, the compiled {subject} {AGGREGATES[whole.test]} {number(whole.value)}.",
+            f"As a whole, the {sides.candidates} {subject} {AGGREGATES[whole.test]} {number(whole.value)}.",
             f"Rounding explains at most {number(whole.bound)}.",
-            closeness(found),
+            closeness(found, sides),
         )
     worst = bounds.worst
     assert worst
     compiled, eager = told_apart(worst.compiled, worst.eager)
     place = f"At index {worst.index}, the" if worst.index else "The"
-    values = f"{place} compiled {subject} is {compiled} and eager's is {eager}."
-    return sentences(values, allowance(output, worst), *remarks_on_element(worst, bounds, found, run, sides_matter))
+    values = f"{place} {sides.candidates} {subject} is {compiled} and {sides.reference}'s is {eager}."
+    remarks = remarks_on_element(worst, bounds, found, run, sides, names_nearer)
+    return sentences(values, allowance(output, worst), *remarks)
 
 
 def remarks_on_element(
-    worst: Element, bounds: Bounds, found: Differences, run: EagerRun, sides_matter: bool
+    worst: Element, bounds: Bounds, found: Differences, run: EagerRun, sides: SideNames, names_nearer: bool
 ) -> Iterator[str]:
     if found.elements > 1:
         about = "about " if bounds.estimated else ""
         yield f"The difference is beyond rounding in {about}{bounds.unexplained:,} of {found.elements:,} elements."
     if found.nan[0] != found.nan[1] and found.elements > 1:
-        yield f"It has {count(found.nan[1], 'NaN')} when compiled and {found.nan[0]:,} in eager."
+        yield f"It has {count(found.nan[1], 'NaN')} {sides.in_candidate} and {found.nan[0]:,} in {sides.reference}."
     compiled = float(worst.compiled)
     eager = float(worst.eager)
     smaller, larger = sorted([abs(compiled), abs(eager)])
     if smaller == 0 and 0 < larger < SMALLEST_NORMAL and "cuda" in run.devices:
         yield "One side flushes subnormal numbers to zero, as many GPU kernels do."
-    if sides_matter and worst.reference is not None:
+    if names_nearer and worst.reference is not None:
         exact = float(worst.reference)
         if abs(compiled - exact) * policy.EQUAL_ERROR_FACTOR < abs(eager - exact):
-            yield f"In float64 it is {number(exact, 4)}, which is nearer to the compiled value than to eager's."
+            nearer = f"nearer to the {sides.candidates} value than to {sides.reference}'s"
+            yield f"In float64 it is {number(exact, 4)}, which is {nearer}."
     if bounds.undefined:
         yield f"Part of the result is undefined ({bounds.undefined}), but that does not explain this."
 
 
 def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> str:
     first, *rest = evidence.faults
-    texts = [fault(first, run, sides_matter=grade != "negligible")]
+    texts = [fault(first, run, names_for(evidence), names_nearer=grade != "negligible")]
     if grade == "negligible":
         texts.append("It is negligible beside the rest of the result, but it is not rounding.")
     if evidence.wide and evidence.wide.outcome == "differs":
@@ -151,18 +147,19 @@ def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> st
     return sentences(*texts)
 
 
-def all_equal(comparison: Comparison) -> str:
+def all_equal(comparison: Comparison, sides: SideNames) -> str:
     if comparison.observed == 1:
-        return "The result is bitwise equal to eager's."
-    return f"All {comparison.observed:,} results are bitwise equal to eager's."
+        return f"The result is bitwise equal to {sides.reference}'s."
+    return f"All {comparison.observed:,} results are bitwise equal to {sides.reference}'s."
 
 
-def undefined(output: Output, comparison: Comparison, run: EagerRun) -> str:
+def undefined(output: Output, comparison: Comparison, run: EagerRun, sides: SideNames) -> str:
     bounds = output.bounds
     found = output.differences
+    never_repeats = f"also differs between two runs in {sides.reference}"
     if not bounds or not bounds.open or not found:
-        return f"The {name(output, run)} differs, but it also differs between two runs in eager."
-    cause = f"is undefined ({bounds.undefined})" if bounds.undefined else "also differs between two runs in eager"
+        return f"The {name(output, run)} differs, but it {never_repeats}."
+    cause = f"is undefined ({bounds.undefined})" if bounds.undefined else never_repeats
     has_rounding_too = comparison.open_outputs < comparison.differing_outputs
     return sentences(
         f"The {name(output, run)} differs in {bounds.open:,} of {found.elements:,} elements, where it {cause}.",
@@ -197,29 +194,23 @@ def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
     return sentences(why_unresolved(output, run), shown, remedy)
 
 
-def flipped(output: Output, run: EagerRun) -> str:
+def flipped(output: Output, run: EagerRun, sides: SideNames) -> str:
     assert output.differences
     return sentences(
         f"The {name(output, run)} differs by more than the measured rounding.",
-        closeness(output.differences),
+        closeness(output.differences, sides),
         f"The backward pass may have computed {output.step} again from a rounded value.",
         "To decide it, set emulate_precision_casts.",
     )
 
 
 def less_accurate(rewrite: Rewrite) -> str:
-    yardstick = "one rounding of the result" if rewrite.exact else "eager's"
+    yardstick = "one rounding of the result" if rewrite.exact else "the reference's"
     factor = number(rewrite.factor)
-    text = f"Against float64, the compiled program's error in {rewrite.path} is {factor} times {yardstick}."
+    text = f"Against float64, the candidate's error in {rewrite.path} is {factor} times {yardstick}."
     if rewrite.own_rounding:
         return f"{text} Its own rounding explains that, so it is a less accurate algorithm for the same thing."
     return f"{text} That may be a mistake, or a less accurate algorithm for the same thing."
-
-
-def of_rewrite(reason: str) -> str:
-    for pattern, replacement in SIDES_OF_REWRITE.items():
-        reason = re.sub(pattern, replacement, reason)
-    return reason
 
 
 def cleared(output: Output, run: EagerRun) -> str:
@@ -238,10 +229,11 @@ def flaw_of_check(evidence: Evidence) -> str:
     return ""
 
 
-def other_draws(output: Output, run: EagerRun, test: GeneratorTest) -> str:
+def other_draws(output: Output, run: EagerRun, test: GeneratorTest, sides: SideNames) -> str:
     despite = " even with fallback_random" if run.fallback_random else ""
+    draws = f"{sides.candidate} draws other numbers than {sides.reference}{despite}"
     return sentences(
-        f"The {name(output, run)} is random, and the compiled program draws other numbers than eager{despite}.",
+        f"The {name(output, run)} is random, and {draws}.",
         "It draws more or fewer of them, or in another order.",
         f"They are distributed alike over {test.runs} runs." if test.runs else "Their distribution was not tested.",
         "To decide it, pass the random values in as inputs.",
@@ -255,31 +247,34 @@ def generator(evidence: Evidence) -> Optional[str]:
     return f"The compiler's own random numbers are distributed like eager's over {test.runs} runs{masks}."
 
 
-def rounding(comparison: Comparison, run: EagerRun) -> str:
+def rounding(comparison: Comparison, run: EagerRun, sides: SideNames) -> str:
     output = largest_difference(comparison.outputs)
     subject = name(output, run)
     bounds = output.bounds
     found = output.differences
     if not bounds or not found:
-        return f"The {subject} differs, but {output.note}." if output.note else undefined(output, comparison, run)
+        if output.note:
+            return f"The {subject} differs, but {output.note}."
+        return undefined(output, comparison, run, sides)
     if not found.differing:
         return f"The {subject} differs only in the sign of zero."
     if comparison.overflows and (found.nan[0] > found.nan[1] or found.inf[0] > found.inf[1]):
         return sentences(
-            f"Eager overflows on the way to the {subject}.",
-            "The compiled program keeps a wider type, and agrees with float64.",
+            f"{sides.reference} overflows on the way to the {subject}.",
+            f"{sides.candidate} keeps a wider type, and agrees with float64.",
         )
     if not found.alike_finite:
         return (
-            f"The {subject} has {found.nan[1] + found.inf[1]:,} NaN or Inf when compiled and "
-            f"{found.nan[0] + found.inf[0]:,} in eager. In each place, rounding alone decides whether it is finite."
+            f"The {subject} has {found.nan[1] + found.inf[1]:,} NaN or Inf {sides.in_candidate} and "
+            f"{found.nan[0] + found.inf[0]:,} in {sides.reference}. "
+            "In each place, rounding alone decides whether it is finite."
         )
     extent = f", in {found.differing:,} of {found.elements:,} elements" if found.elements > 1 else ""
     whole = f", or an RMS error of {number(bounds.rms_bound)}," if bounds.rms_bound else ""
     return sentences(
         f"The {subject} differs by at most {number(found.max_abs)}{extent}, which rounding explains.",
         f"It comes after {output.step}, which can magnify a small rounding difference." if output.step else None,
-        closeness(found),
+        closeness(found, sides),
         f"An error of up to {number(bounds.bound)} in one element{whole} would have gone unnoticed.",
     )
 

@@ -37,7 +37,8 @@ def ended(ending: Ending) -> str:
         return "ends normally"
     if failure and failure.type != "SystemExit":
         return f"fails{line} with {words.exception(failure) if failure.message else failure.type}"
-    return words.exit_of(ending.status).replace("exited", "exits").replace("was", "is") + line
+    killer = words.signal_name(ending.status)
+    return f"is killed by {killer}{line}" if killer else f"exits with status {ending.status}{line}"
 
 
 def advice(script: ScriptRun) -> Optional[str]:

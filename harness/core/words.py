@@ -78,11 +78,17 @@ def during(stage: Optional[Stage]) -> str:
     return STAGES.get(stage, "while starting")
 
 
-def exit_of(status: Optional[int]) -> str:
+def signal_name(status: Optional[int]) -> Optional[str]:
+    """Of the signal that has ended a process with this status, if one has."""
     if status is None or status >= 0:
-        return f"exited with status {status}"
+        return None
     names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
+    return names.get(-status, f"signal {-status}")
+
+
+def exit_of(status: Optional[int]) -> str:
+    killer = signal_name(status)
+    return f"was killed by {killer}" if killer else f"exited with status {status}"
 
 
 def ending(status: Optional[int]) -> str:

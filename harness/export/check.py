@@ -49,7 +49,7 @@ def choose_check(record: Record) -> Check:
     if failure := record.evidence.failure:
         return Check("exception", exception=failure.type)
     if record.evidence.death:
-        return Check("death", exception=record.signature or "")
+        return Check("death", exception=record.failure_key.kind)
     # Maintainers do not accept a comparison of indices, so any other result goes first.
     fault = min(record.evidence.faults, key=lambda output: output.is_index)
     if fault.mismatch is None:

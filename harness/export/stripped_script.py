@@ -13,6 +13,7 @@ from ..core.judge import judge
 from ..core.script_words import ended
 from ..hosts.execution.as_written import AsWritten
 from ..hosts.execution.runner import Runner
+from ..hosts.execution.script_runs import EAGER, UNWATCHED
 from ..privacy.concealing import public_arguments
 from ..privacy.stripping import Omissions, neutral_texts, strip
 from ..privacy.survey import survey
@@ -41,7 +42,7 @@ class ScriptStripper:
         return self.runner.as_written(replace(self.cell, bundle=replace(self.cell.bundle, script=script)), isolate)
 
     def without_compiler(self, replaced: list[str]) -> object:
-        run = self.runs(replaced).run(compiles=False, judges=False).script
+        run = self.runs(replaced).run(EAGER).script
         return run.ending.status, run.ending.lines, run.calls
 
     def still_fails(self, replaced: list[str]) -> bool:
@@ -67,8 +68,8 @@ def own_script(runner: Runner, cell: Cell, record: Record) -> findings.ScriptFin
     stripper = ScriptStripper(runner, cell, cell.bundle.script, record)
     replaced = stripper.unneeded_texts()
     runs = stripper.runs(replaced, isolate=True)
-    ending = runs.run(judges=False).script.ending
-    shows = bool(ending.status) and not ending.is_like(runs.run(compiles=False, judges=False).script.ending)
+    ending = runs.run(UNWATCHED).script.ending
+    shows = bool(ending.status) and not ending.is_like(runs.run(EAGER).script.ending)
 
     needed = [text for text in stripper.code.texts if text not in replaced]
     places = list(filter(stripper.names_a_place, needed))

@@ -74,7 +74,7 @@ def compare(before: Record | None, after: Record | None) -> Change:
             return Change(before, after, "unchanged")
         return Change(before, after, "not comparable", detail=blocked[0].reason)
     eager, detail = eager_change(before, after)
-    if before.signature == after.signature:
+    if before.fails_like(after) or {before.verdict, after.verdict} <= CLEAN:
         return Change(before, after, "unchanged", eager, detail)
     detail = sentences(after.reason if after.verdict in FAILING else None, detail)
     return Change(before, after, change_between(before.verdict in CLEAN, after.verdict in CLEAN), eager, detail)

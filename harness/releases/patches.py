@@ -21,7 +21,7 @@ class CellPair:
         """A failure of another kind counts too. So does an error in eager, which a patch can also change."""
         if self.without.verdict in CLEAN | FAILING and self.patched.verdict == "broken":
             return True
-        is_same_failure = self.without.verdict in FAILING and self.without.signature == self.patched.signature
+        is_same_failure = self.without.fails_like(self.patched)
         return self.patched.verdict in FAILING and self.without.verdict in CLEAN | FAILING and not is_same_failure
 
     @property

@@ -13,7 +13,7 @@ from . import search
 
 def state_of(records: Sequence[Record]) -> search.State:
     """The failures that show; else clean, if all that was tried passed with its code compiled."""
-    if failures := sorted({f"{r.verdict} ({r.signature})" for r in records if r.verdict in FAILING}):
+    if failures := sorted({record.failure_key.in_words() for record in records if record.verdict in FAILING}):
         return ", ".join(failures)
     passed = [record for record in records if record.verdict in CLEAN]
     if not passed or any(record.verdict in INCOMPLETE or record.evidence.partly_eager for record in records):

@@ -128,7 +128,7 @@ class Verifier:
 
     def undeclared_failure(self, failure: Record, reason: str) -> Verification:
         earlier = self.reproduced_on()
-        same = earlier and any(record.signature == failure.signature for record in self.prober.records[earlier])
+        same = earlier and any(record.fails_like(failure) for record in self.prober.records[earlier])
         if earlier is None or not same:
             unlike = f", unlike the known failure on {earlier.name}" if earlier else ""
             return self.result("new failure", reason + unlike, errors.FINDING, failing=self.target)

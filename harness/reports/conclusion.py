@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..core import reasons
 from ..core.judge.doubt import is_as_accurate_as_eager
 from ..core.judge.limitations import in_order
+from ..core.side_names import names_for
 from ..core.verdict import CLEAN, COMPARED, FAILING, INCOMPLETE
 from ..core.words import count, listing, release_listing, sentences
 from ..results.record import Record, Subject
@@ -39,12 +39,13 @@ def clean_releases(envs: list[str], ran: list[Record]) -> list[str]:
 
 def failures(records: Sequence[Record], ran: list[Record]) -> list[str]:
     failing = [record for record in ran if record.verdict in FAILING]
+    sides = names_for(*(record.evidence for record in records))
     clauses = []
-    for verdict, verb in (("diverges", "diverges from eager"), ("crashes", "crashes")):
+    for verdict, verb in (("diverges", f"diverges from {sides.reference}"), ("crashes", "crashes")):
         if found := [record for record in failing if record.verdict == verdict]:
             releases = release_listing(record.env for record in found)
             clauses.append(f"{verb} on torch {releases}{scope(found, ran)}")
-    texts = [f"The compiled program {', and '.join(clauses)}."]
+    texts = [f"{sides.candidate} {', and '.join(clauses)}."]
     if clean := clean_releases(list(dict.fromkeys(record.env for record in records)), ran):
         texts.append(f"It passes on {release_listing(clean)}.")
     confirmations = {record.confirmed for record in failing}
@@ -99,8 +100,7 @@ def nothing_decided(records: Sequence[Record]) -> list[str]:
 
 def passes(ran: list[Record]) -> list[str]:
     """What was not compared goes first, so that nobody reads the pass as one of the whole program."""
-    is_rewrite = all(record.evidence.rewrite for record in ran)
-    sides = "the candidate and the reference" if is_rewrite else "compiled and eager"
+    sides = names_for(*(record.evidence for record in ran)).both
     limitations = limitations_in(ran)
     if not limitations:
         return [agreement(ran, sides)]
@@ -127,13 +127,6 @@ def on_other_devices(reported: str, ran: list[Record]) -> str:
 
 def conclude(subject: Subject, records: Sequence[Record]) -> str:
     """Takes records in their stored order, oldest release first."""
-    text = conclusion_of(subject, records)
-    if not all(record.evidence.rewrite for record in records):
-        return text
-    return reasons.of_rewrite(text)
-
-
-def conclusion_of(subject: Subject, records: Sequence[Record]) -> str:
     ran = [record for record in records if record.verdict in CLEAN | FAILING]
     unanswered = [record for record in records if record.verdict in INCOMPLETE]
     missing = missing_device(subject, records)

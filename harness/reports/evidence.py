@@ -159,7 +159,7 @@ def representatives(records: Sequence[Record]) -> list[Record]:
     failing = [record for record in newest_first if record.verdict in FAILING]
     chosen: dict[object, Record] = {}
     for record in sorted(failing, key=lambda record: not record.confirmed):
-        chosen.setdefault(record.signature, record)
+        chosen.setdefault(record.failure_key.across_releases, record)
     if chosen:
         return list(chosen.values())
     compared = [record for record in newest_first if record.verdict in COMPARED]

@@ -50,8 +50,10 @@ def amount(record: Record) -> str:
     """How it differs, in a few words that follow the verdict."""
     outputs = [output for output in record.evidence.outputs if output.differs]
     if record.verdict == "crashes":
-        last_word = (record.signature or "").split(" ")[-1]
-        return f"exit status {last_word}" if last_word.isdigit() else last_word
+        key = record.failure_key
+        if key.exception or key.status is None:
+            return key.exception or ""
+        return words.signal_name(key.status) or f"exit status {key.status}"
     if record.verdict not in ("diverges", "rounding", "inconclusive") or not outputs:
         return ""
     output = outputs[0] if outputs[0].is_fault else words.largest_difference(outputs)

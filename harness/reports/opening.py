@@ -44,7 +44,7 @@ def history_of(failure: Record, records: Sequence[Record], bisection: Json | Non
     changes = from_json(list[ReleaseChange], bisection["boundaries"]) if bisection else []
     texts = [CHANGES[one["change"]].format(" or ".join([*one["untested"], one["after"]])) for one in changes[:4]]
     oldest = min((record for record in records if record.verdict in COMPARED), key=lambda record: record.release_order)
-    if any(record.env == oldest.env and record.signature == failure.signature for record in records):
+    if any(record.env == oldest.env and record.fails_like(failure) for record in records):
         texts.insert(0, f"No release before {oldest.torch} was tested, so it may be older.")
     return sentences(*texts)
 

@@ -2,7 +2,7 @@
 
 from ..core.evidence import Output
 from ..core.flags import AOT_INDUCTOR, is_hand_written
-from ..core.words import count, listing
+from ..core.words import count, listing, signal_name
 from ..results.record import Record
 
 NAMED_OPERATORS = 4
@@ -51,10 +51,11 @@ def symptom_of_fault(fault: Output) -> str:
 def symptom(record: Record) -> str:
     if record.verdict == "diverges":
         return symptom_of_fault(record.evidence.faults[0]) if record.evidence.faults else "differs from eager"
-    signature = record.signature or ""
-    if signature.startswith("was killed by "):
-        return f"crashes with {signature.removeprefix('was killed by ')}"
-    return signature if signature.startswith("raises ") else "ends the process"
+    key = record.failure_key
+    if key.exception:
+        return f"raises {key.exception}"
+    killer = signal_name(key.status)
+    return f"crashes with {killer}" if killer else "ends the process"
 
 
 def backend_of(record: Record) -> str:

@@ -21,7 +21,7 @@ def conditions_of(failure: Record | None, records: Sequence[Record], said: str) 
     """From the failure that the report shows, or else from another of the same kind. What is `said` is not repeated."""
     if failure is None:
         return None
-    alike = [record for record in records if record.signature == failure.signature]
+    alike = [record for record in records if record.fails_like(failure)]
     varied = (record.evidence.variants for record in (failure, *reversed(alike)))
     variants = next((one for one in varied if one and one.table), None)
     if variants is None:

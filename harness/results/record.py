@@ -13,7 +13,7 @@ from ..core.evidence import Evidence, Limitation
 from ..core.failure_key import FailureKey
 from ..core.flags import Settings, is_hand_written
 from ..core.serial import Json, to_json
-from ..core.verdict import Severity, Verdict
+from ..core.verdict import FAILING, Severity, Verdict
 from ..environments.environment import Build
 from ..environments.machine import Description
 from ..privacy.concealing import public_argument, public_arguments, public_code
@@ -35,7 +35,6 @@ class Record:
     bundle: str  # The bundle's digest.
     machine: Description
     key: str | None = None  # Of everything that can change the result. None: never reuse.
-    signature: str | None = None
     flag_set: Settings = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
     environment: Build = field(default_factory=Build)
@@ -57,6 +56,10 @@ class Record:
     @property
     def failure_key(self) -> FailureKey:
         return FailureKey.of(self.verdict, self.evidence)
+
+    def fails_like(self, other: "Record") -> bool:
+        """Whether both fail, and in the same way. They may be of different builds."""
+        return self.verdict in FAILING and self.failure_key.across_releases == other.failure_key.across_releases
 
     @property
     def given_verdict(self) -> Verdict:

@@ -34,6 +34,7 @@ from ..hosts.execution import reads
 from ..hosts.execution.as_written import one_execution
 from ..hosts.execution.obstacles import device_obstacle
 from ..hosts.execution.runner import Runner
+from ..hosts.execution.script_runs import EAGER_AGAINST_ITS_COPY
 from ..sources.scripts import compiles_on
 
 NEEDS_TORCHRUN = re.compile(r"\b((LOCAL_)?RANK|WORLD_SIZE|MASTER_ADDR)\b")
@@ -159,7 +160,7 @@ class Importer:
             return self.keep(manifest, folders)
         spec = manifest.spec
         cell = self.cell(release, self.source.unrecorded(manifest), on_gpu=True)
-        watched = self.runner.as_written(cell).run(compiles=False)
+        watched = self.runner.as_written(cell).run(EAGER_AGAINST_ITS_COPY)
         seen = watched.script
         evidence = watched.evidence
         if evidence.death and (evidence.death.killed_for or evidence.death.trouble):

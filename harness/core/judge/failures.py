@@ -7,6 +7,7 @@ from typing import Optional
 from .. import words
 from ..evidence import Death, Evidence, Failure, Stage
 from ..jobs import Attempt
+from ..side_names import names_for
 from .judgement import Cause, Judgement
 
 # Torch, g++ and the loader report these only as text. This is the one place that reads it.
@@ -88,7 +89,7 @@ def judge_death(death: Death, stage: Optional[Stage], is_rewrite: bool = False) 
             f"In eager, the call raises {death.eager_raises}" if death.eager_raises else "The program runs in eager"
         )
         sides = "The reference runs. In the candidate" if is_rewrite else f"{in_eager}. When it was compiled"
-        return Judgement("crashes", f"{sides}, the process {words.exit_of(death.status)}.", words.exit_of(death.status))
+        return Judgement("crashes", f"{sides}, the process {words.exit_of(death.status)}.")
     reason = f"The process {ending} {words.during(stage)}."
     return Judgement("broken" if stage in REPROS_OWN_STAGES else "error", reason)
 
@@ -143,13 +144,14 @@ def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgeme
     if excuse:
         return excuse
     if evidence.undefined_failure:
-        side = "Eager" if evidence.stage is Stage.EAGER else "The compiled program"
+        names = names_for(evidence)
+        side = names.reference if evidence.stage is Stage.EAGER else names.candidate
         return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure}).")
     if evidence.toolchain_broken:
         return Judgement("error", f"The C++ compiler cannot build even a trivial kernel here: {summary}")
     if evidence.stage is Stage.COMPILED:
         sides = "The reference runs, but the candidate" if evidence.rewrite else "Eager runs, but the compiled program"
-        return Judgement("crashes", f"{sides} raises {summary}", f"raises {failure.type}")
+        return Judgement("crashes", f"{sides} raises {summary}")
     if evidence.stage in REPROS_OWN_STAGES:
         return judge_repros_own_failure(failure, evidence.stage, cast)
     return Judgement("error", f"repromatrix failed {words.during(evidence.stage)}: {summary}")

@@ -31,7 +31,6 @@ class Cause(enum.Enum):
 class Judgement:
     verdict: Verdict
     reason: str
-    signature: Optional[str] = None  # Equal for failures of the same kind.
     cause: Optional[Cause] = None
     resolution: Optional[float] = None
     severity: Optional[Severity] = None

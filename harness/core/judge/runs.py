@@ -40,11 +40,8 @@ def judge_input(evidence: Evidence, cast: bool) -> Judgement:
     if evidence.refused is not None:
         return Judgement("broken", evidence.refused)
     judgement = allow_for_flawed_check(judge_sides(evidence, cast), evidence)
-    reason = judgement.reason
-    if evidence.rewrite and not evidence.failure:
-        reason = reasons.of_rewrite(reason)
     resolution = evidence.comparison.coarsest if evidence.comparison else None
-    return replace(judgement, reason=reason, resolution=resolution)
+    return replace(judgement, resolution=resolution)
 
 
 def judge_sides(evidence: Evidence, cast: bool) -> Judgement:

@@ -5,6 +5,7 @@ from typing import Optional
 
 from .. import policy, reasons
 from ..evidence import Comparison, EagerRun, Evidence, Output, Proof, Rewrite
+from ..side_names import SideNames, names_for
 from ..verdict import Severity
 from ..words import sentences
 from .doubt import Doubt, doubt
@@ -41,12 +42,13 @@ def lack_of_proof(proof: Proof) -> Optional[str]:
 def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Optional[Judgement]:
     """Where something other than a bug may have moved the results beyond eager's rounding."""
     faults = evidence.faults
+    sides = names_for(evidence)
     if evidence.generator and evidence.generator.other_draws:
-        return Judgement("inconclusive", reasons.other_draws(faults[0], eager, evidence.generator))
+        return Judgement("inconclusive", reasons.other_draws(faults[0], eager, evidence.generator, sides))
     is_narrow = any("float16" in dtype for dtype in eager.dtypes)
     lists_all_faults = len(faults) == comparison.faulty_outputs
     if is_narrow and lists_all_faults and all(map(may_have_flipped, faults)):
-        return Judgement("inconclusive", reasons.flipped(faults[0], eager))
+        return Judgement("inconclusive", reasons.flipped(faults[0], eager, sides))
     is_unmeasured = all(fault.bounds and not fault.bounds.replayed for fault in faults)
     if is_unmeasured and lists_all_faults and severity(comparison) == "negligible":
         return Judgement("inconclusive", reasons.unresolved(faults[0], evidence, eager))
@@ -85,30 +87,30 @@ def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) ->
     if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
         reason = sentences(reason, reasons.less_accurate(rewrite))
     reason = sentences(*evidence.symptoms or (), reason)
-    first = evidence.faults[0]
-    return Judgement("diverges", reason, f"{first.role} {first.kind}", severity=grade)
+    return Judgement("diverges", reason, severity=grade)
 
 
 def judge_agreement(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
     """No result is a fault."""
+    sides = names_for(evidence)
     if not comparison.observed:
         return Judgement("broken", "The program returns nothing and changes nothing that can be compared.")
     if not comparison.differing_outputs:
-        return Judgement("unstable" if comparison.unobserved else "identical", reasons.all_equal(comparison))
+        return Judgement("unstable" if comparison.unobserved else "identical", reasons.all_equal(comparison, sides))
     weakest = max(comparison.outputs, key=doubt)
     needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
     float64_agrees = evidence.wide is not None and evidence.wide.outcome == "agrees"
     if doubt(weakest) is Doubt.BEYOND_HELP or (needs_float64 and not float64_agrees):
         return Judgement("inconclusive", reasons.unresolved(weakest, evidence, eager))
-    judgement = judge_harmless_differences(comparison, eager)
+    judgement = judge_harmless_differences(comparison, eager, sides)
     if needs_float64:
         return judgement.followed_by(reasons.cleared(weakest, eager))
     return judgement
 
 
-def judge_harmless_differences(comparison: Comparison, eager: EagerRun) -> Judgement:
+def judge_harmless_differences(comparison: Comparison, eager: EagerRun, sides: SideNames) -> Judgement:
     undefined = [output for output in comparison.outputs if output.bounds and output.bounds.open]
     if undefined or comparison.open_outputs == comparison.differing_outputs:
         shown = (undefined or comparison.outputs)[0]
-        return Judgement("unstable", reasons.undefined(shown, comparison, eager))
-    return Judgement("rounding", reasons.rounding(comparison, eager))
+        return Judgement("unstable", reasons.undefined(shown, comparison, eager, sides))
+    return Judgement("rounding", reasons.rounding(comparison, eager, sides))

@@ -6,10 +6,9 @@ import re
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ...cells.cell import Cell
 from ...config.bundle import Script
@@ -26,6 +25,18 @@ from ...files import read_json
 from .pool import WorkerPool
 from .reads import reads_of, withheld
 from .scratch import copy_files, remove_folder
+from .script_runs import (
+    EAGER,
+    EAGER_AGAINST_ITS_COPY,
+    EAGER_WITH_OTHER_RANDOM_NUMBERS,
+    JUDGED,
+    NOTHING_KNOWN,
+    TRACED,
+    UNWATCHED,
+    WITH_EAGERS_VALUES,
+    KnownCalls,
+    Way,
+)
 from .task import Outcome, Task
 
 SIDE_FILES = (".pt", ".pth", ".bin", ".npy", ".npz", ".safetensors", ".py")
@@ -38,7 +49,6 @@ REFUSED_WRITE = re.compile(
     r"|Invalid cross-device link|File .* cannot be opened"
 )
 CHILDS_SIGNAL = re.compile(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))")
-KnownCalls = dict[str, Any]  # Fields of WatchScript that only an earlier run can fill in.
 locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -87,10 +97,7 @@ class Watched:
     script: ScriptRun
     reads: list[Read]
     code: str | None
-    new_graphs: Sequence[str] = ()  # As in WatchScript.
-    transforms: Sequence[str] = ()
-    has_random_graphs: bool = False
-    why_by_graphs: str | None = None
+    missed: KnownCalls = NOTHING_KNOWN
 
     @property
     def fails(self) -> bool:
@@ -185,30 +192,30 @@ class AsWritten:
     task: Callable[[WatchScript], Task[None]]
     tolerance: Tolerance | None
 
-    def perform(self, **ways: Any) -> tuple[Task[None], Outcome[None]]:
+    def perform(self, way: Way, known: KnownCalls, recompiles: bool = False) -> tuple[Task[None], Outcome[None]]:
         cell = self.cell
         assert cell.bundle.script
         with one_execution(self.pool, cell.bundle.script) as spec:
             seconds = self.pool.settings.timeout / 3
-            job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds, **ways)
+            job = WatchScript(spec, cell.device, cell.flag_set, tolerance=self.tolerance, seconds=seconds)
+            job = replace(job, recompiles=recompiles, **vars(way), **vars(known))
             task = replace(self.task(job), doing=f"{cell.id}, as written")
             return task, self.pool.perform(task)
 
     def failing_trace(self, draws_as_eager: bool) -> tuple[FailingTrace, Path] | None:
         """Also returns the file that has its values."""
-        _, outcome = self.perform(traces=True, has_random_graphs=draws_as_eager)
+        _, outcome = self.perform(TRACED, KnownCalls(has_random_graphs=draws_as_eager))
         trace = read_json(outcome.folder / "trace.json", FailingTrace)
         return (trace, outcome.folder / "values.pt") if trace else None
 
-    def run(self, **ways: Any) -> Watched:
-        """`ways` are fields of WatchScript."""
+    def run(self, way: Way = JUDGED, known: KnownCalls = NOTHING_KNOWN) -> Watched:
         cell = self.cell
         script = self.cell.bundle.script
         assert script
         of_bundles = [one for bundle in (cell.bundle, *script.others) for one in bundle.meta.limitations]
         # Where bundles hold all of its calls, their own cells compile again for whatever that decides.
-        ways["recompiles"] = bool(script.unrecorded or gap_in_bundle(of_bundles, beyond_bundles=False))
-        task, outcome = self.perform(**ways)
+        recompiles = bool(script.unrecorded or gap_in_bundle(of_bundles, beyond_bundles=False))
+        task, outcome = self.perform(way, known, recompiles)
         job = task.job
         assert isinstance(job, WatchScript)
         tallies = tallies_of(outcome)
@@ -226,32 +233,20 @@ class AsWritten:
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
         remove_folder(outcome.folder)
-        return Watched(
-            replace(evidence, peak_memory=outcome.peak_memory).limited_by(*of_script),
-            seen,
-            reads,
-            text,
-            new_graphs=[place for tally in tallies.values() for place in tally.new_graphs],
-            transforms=[line for tally in tallies.values() for line in tally.transforms],
-            has_random_graphs=any(tally.has_random_graphs for tally in tallies.values()),
-            why_by_graphs=next(filter(None, (tally.why_by_graphs for tally in tallies.values())), None),
-        )
+        evidence = replace(evidence, peak_memory=outcome.peak_memory).limited_by(*of_script)
+        return Watched(evidence, seen, reads, text, KnownCalls.of(tallies.values()))
 
     def run_judging_all(self) -> tuple[Watched, KnownCalls]:
         """Once more if need be, knowing beforehand what the first run missed. Also returns what was known."""
         watched = self.run()
-        has_missed_calls = watched.new_graphs or watched.transforms or watched.why_by_graphs
+        missed = watched.missed
+        has_missed_calls = missed.new_graphs or missed.transforms or missed.why_by_graphs
         is_settled = watched.fails or watched.evidence.death or not has_missed_calls
-        if is_settled and not watched.has_random_graphs:
-            return watched, {}
-        has_random_calls = bool(watched.why_by_graphs) and watched.script.fallback_random
-        known = {
-            "new_graphs": list(watched.new_graphs),
-            "transforms": list(watched.transforms),
-            "has_random_graphs": watched.has_random_graphs or has_random_calls,
-            "why_by_graphs": watched.why_by_graphs,
-        }
-        return self.run(**known), known
+        if is_settled and not missed.has_random_graphs:
+            return watched, NOTHING_KNOWN
+        has_random_calls = bool(missed.why_by_graphs) and watched.script.fallback_random
+        known = replace(missed, has_random_graphs=missed.has_random_graphs or has_random_calls)
+        return self.run(JUDGED, known), known
 
     def measure(self, explained: Callable[[], bool], repeats: bool = False) -> Watched:
         """`explained` says whether a bundle has a failure already, in which case no further run is needed.
@@ -272,7 +267,7 @@ class AsWritten:
         if was_stopped or not may_fail_for_its_user or not script.compiled:
             return first
         # Before asking, which waits for the bundle's own run.
-        unwatched = self.ending(judges=False) if script.fallback_random else None
+        unwatched = self.ending(UNWATCHED) if script.fallback_random else None
         if explained():
             return first
         script = self.with_other_endings(replace(script, unwatched=unwatched))
@@ -280,12 +275,12 @@ class AsWritten:
         is_undecided = contradicts(script) and judge(replace(first.evidence, script=script)).verdict == "inconclusive"
         return self.with_eager_values(watched, known) if is_undecided and script.ending.status else watched
 
-    def ending(self, **ways: bool) -> Ending:
-        return self.run(**ways).script.ending
+    def ending(self, way: Way) -> Ending:
+        return self.run(way).script.ending
 
     def with_control_run(self, watched: Watched, known: KnownCalls) -> Watched:
         """Only a copy that is true to the original can convict it."""
-        control = self.run(compiles=False, **known)
+        control = self.run(EAGER_AGAINST_ITS_COPY, known)
         script = replace(
             watched.script,
             differs_from_copy=control.evidence.place if control.fails else None,
@@ -296,20 +291,20 @@ class AsWritten:
     def with_other_endings(self, script: ScriptRun) -> ScriptRun:
         """Those that tell whether the compiler, our watching or the random numbers make it fail."""
         if (script.unwatched or script.ending).status:
-            script = replace(script, without_compiler=self.ending(compiles=False, judges=False))
+            script = replace(script, without_compiler=self.ending(EAGER))
         if not contradicts(script):
             return script
-        script = replace(script, unwatched=script.unwatched or self.ending(judges=False))
+        script = replace(script, unwatched=script.unwatched or self.ending(UNWATCHED))
         if not contradicts(script):
             return replace(script, unjudged=["the failure appears only while repromatrix observes the script"])
         if script.fallback_random and script.ending.is_like(script.without_compiler):
-            other = self.ending(compiles=False, judges=False, other_random_numbers=True)
+            other = self.ending(EAGER_WITH_OTHER_RANDOM_NUMBERS)
             return replace(script, with_other_random_numbers=other)
         return script
 
     def with_eager_values(self, watched: Watched, known: KnownCalls) -> Watched:
         """Given eager's numbers it may get further, and meet a fault there."""
-        again = self.run(substitutes=True, **known)
+        again = self.run(WITH_EAGERS_VALUES, known)
         script = replace(
             watched.script,
             with_eager_values=again.script.ending,

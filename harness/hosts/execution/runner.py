@@ -132,7 +132,6 @@ class Runner:
             *(cell.repro, cell.env, cell.torch, cell.device, cell.dtype, cell.flags),
             *(judgement.verdict, judgement.reason, cell.bundle.digest, self.machine),
             key=None if judgement.verdict in TRANSIENT else self.key(cell, environment, reads),
-            signature=judgement.signature,
             resolution=judgement.resolution,
             severity=judgement.severity,
             flag_set=cell.flag_set,

@@ -22,7 +22,7 @@ FUNCTIONS = (np.exp, np.exp2, np.log, np.log2, np.sin, np.cos, np.sqrt)
 UNIT = 2.0**-24  # Of float32, in which a GPU computes functions and sums.
 
 
-class Noise(Protocol):
+class RoundingErrors(Protocol):
     def round(self, exact: torch.Tensor, dtype: torch.dtype, width: float = 1.0) -> torch.Tensor: ...
     def shake(self, values: torch.Tensor, deviation: torch.Tensor) -> torch.Tensor: ...
 
@@ -45,7 +45,7 @@ def error_of_sum(squares: torch.Tensor, total: torch.Tensor, terms: int) -> torc
 class RandomRounding:
     """Each hook takes the real method first."""
 
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, noise: RoundingErrors) -> None:
         self.noise = noise
 
     def rounded(self, wide: torch.Tensor, like: Any) -> Any:
