@@ -27,6 +27,7 @@ from repromatrix.console import Console
 from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Failure, Proof, Stage
 from repromatrix.core.jobs import RunScript, TryScript
 from repromatrix.environments.releases import Release
+from repromatrix.hosts.execution.parent import Warmth
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
 from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.privacy import paths
@@ -70,7 +71,7 @@ def warm_parents():
             if key not in kept or not kept[key].alive:
                 kept[key] = start(keeper, task, environment, False)
                 kept[key].close, kept[key].log = lambda: None, keeper.scratch.new_folder("unused") / "log"
-                kept[key].warm(1)
+                kept[key].warm(Warmth.COMPILER)
         return kept[key]
 
     def attempt(pool, task, real=WorkerPool.attempt):

@@ -1,17 +1,23 @@
 """Cards, drivers and their errors, with a stand-in nvidia-smi and the messages that torch really gives."""
 
+import contextlib
 import os
 import subprocess
+import threading
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
-from helpers import MACHINE, NEW, SAMPLE, cells, cli, evidence, record, subject, write_bundle
+from helpers import MACHINE, NEW, SAMPLE, cells, cli, evidence, record, subject, wait_for, with_torch, write_bundle
 from packaging.version import Version
 from repromatrix.cells.cell import Cell
 from repromatrix.config.bundle import load_bundle
-from repromatrix.core.evidence import Failure, Stage
-from repromatrix.core.jobs import Spelled, SpelledCall
+from repromatrix.console import Console
+from repromatrix.core.evidence import Death, Evidence, Failure, Stage
+from repromatrix.core.jobs import ProgramSpec, RunCell, Spelled, SpelledCall
 from repromatrix.core.judge import judge
+from repromatrix.core.protocol import Reply
 from repromatrix.environments import machine
 from repromatrix.environments.index import Indexes
 from repromatrix.environments.releases import Release, resolve_version
@@ -19,23 +25,33 @@ from repromatrix.errors import MachineError
 from repromatrix.export.check import Check
 from repromatrix.export.draft import Draft
 from repromatrix.export.statements import statements_of
+from repromatrix.hosts.execution.doctor import Doctor
 from repromatrix.hosts.execution.obstacles import device_obstacle
+from repromatrix.hosts.execution.pool import PoolSettings, open_pool
+from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.hosts.execution.sandbox import gpu_files
+from repromatrix.hosts.execution.scheduling import Budget
+from repromatrix.hosts.execution.task import Outcome, Task
 from repromatrix.hosts.execution.variables import worker_variables
+from repromatrix.hunting.trials import Target
 from repromatrix.reports.advice import device_notes
 from repromatrix.reports.conclusion import conclude
+from repromatrix.workflows.hunt import Hunt, HuntOptions
+from repromatrix.workflows.planning import Options, open_planner
 
-H100 = "NVIDIA H100, GPU-aa, 580.65, 9.0"
-T4 = "Tesla T4, GPU-bb, 550.54, 7.5"
-ORIN = "Orin (nvgpu), GPU-cc, N/A, 8.7"
-V100 = "Tesla V100, GPU-ee, 580.65, 7.0"
-RTX_5090 = "NVIDIA GeForce RTX 5090, GPU-ff, 570.86, 12.0"
+H100 = "NVIDIA H100, GPU-aa, 580.65, 9.0, 81559 MiB"
+T4 = "Tesla T4, GPU-bb, 550.54, 7.5, 16384 MiB"
+ORIN = "Orin (nvgpu), GPU-cc, N/A, 8.7, [N/A]"
+V100 = "Tesla V100, GPU-ee, 580.65, 7.0, 16384 MiB"
+RTX_5090 = "NVIDIA GeForce RTX 5090, GPU-ff, 570.86, 12.0, 16384 MiB"
 MESSAGES = {
     "OutOfMemoryError: out of resource: shared memory, Required: 294912, Hardware limit: 232448": "crashes",
     "RuntimeError: No valid triton configs. OutOfMemoryError: out of resource: triton_mm": "crashes",
     "AcceleratorError: CUDA error: an illegal memory access was encountered": "crashes",
     "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB": "error",
     "AssertionError: libcuda.so cannot found!": "error",
+    "RuntimeError: Ninja is required to load C++ extensions (pip install ninja to get it)": "error",
+    "RuntimeError: Error building extension 'k': /bin/sh: 1: /usr/local/cuda/bin/nvcc: not found": "error",
     "OSError: CUDA_HOME environment variable is not set. Please set it to your CUDA install root.": "error",
     "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`": "error",
     "RuntimeError: Triton Error [CUDA]: device kernel image is invalid": "error",
@@ -206,3 +222,75 @@ def test_a_card_that_the_build_cannot_use_is_an_error(cards, tmp_path, torch):
     assert (found["cpu"]["verdict"], found["cuda"]["verdict"]) == ("identical", "error")
     assert "cannot use the GPU with this driver" in found["cuda"]["reason"]
     assert "built without xpu" in cli("run", *options, "--device", "xpu", cwd=tmp_path, status=3).stdout
+
+
+def test_small_jobs_share_a_card_by_its_memory_and_a_script_waits_for_all_of_it(cards):
+    def budget_of(*rows):
+        return Budget(16, 1 << 40, {gpu.selector: gpu.memory for gpu in cards(*rows).gpus})
+
+    assert [budget_of(*rows).at_once(gpu=True) for rows in ([H100], [T4, T4], [ORIN], [H100, H100])] == [13, 4, 1, 16]
+    budget = budget_of(T4)
+    order = []
+
+    def run(use):
+        with budget.claim(1, 0, use):
+            order.append(use)
+
+    with budget.claim(1, 0, "share"):
+        run("share")
+        (script := threading.Thread(target=run, args=("whole",))).start()
+        wait_for(lambda: budget.waiting_for_cards)
+        (later := threading.Thread(target=run, args=("share",))).start()
+    script.join()
+    later.join()
+    assert order == ["share", "whole", "share"]
+
+
+def test_a_cell_that_finds_its_card_full_gets_the_whole_card(cards):
+    cards(H100)
+    uses = []
+
+    def attempt(task):
+        uses.append(task.card_use)
+        full = Failure("OutOfMemoryError", "CUDA out of memory.") if task.card_use == "share" else None
+        return Outcome(Reply(Evidence(failure=full)), Death(0), Path())
+
+    with open_pool(PoolSettings(), Console()) as pool, mock.patch.object(pool, "attempt", attempt):
+        outcome = pool.perform(Task(Release.of(NEW), RunCell(ProgramSpec("")), device="cuda"))
+    assert (uses, outcome.reply.answer.failure) == (["share", "whole"], None)
+
+
+def test_hunt_starts_no_more_threads_than_its_card_can_serve(cards, tmp_path):
+    cards(T4)
+    options = Options(results=tmp_path / "results", torch=[NEW], jobs=16)
+    threads = []
+    with contextlib.chdir(tmp_path), open_planner(options, RunOptions()) as planner:
+        target = Target(Release.of(NEW), "cuda", "default", {})
+        hunt = Hunt(planner.runner, tmp_path, target, tmp_path / "templates.json", HuntOptions(60, 0, [], (1, 1)))
+        hunt.work = threads.append
+        hunt.run()
+    assert sorted(threads) == [0, 1]
+
+
+def test_the_places_of_tritons_tools_reach_cells_and_the_checks_of_doctor(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_PTXAS_PATH", "/opt/cuda/bin/ptxas")
+    monkeypatch.setenv("TRITON_DEBUG", "1")
+    passed = worker_variables(tmp_path / "bin" / "python", tmp_path, tmp_path, {}, gpu=True)
+    assert (passed["TRITON_PTXAS_PATH"], "TRITON_DEBUG" in passed) == ("/opt/cuda/bin/ptxas", False)
+    assert passed["PATH"].startswith(f"{tmp_path}/bin:")
+
+    pool = mock.MagicMock(**{"settings.root": tmp_path, "perform.side_effect": MachineError("It has no card.")})
+    pool.provider.get.return_value.identity = "build"
+    pool.machine.description = MACHINE
+    Doctor(pool, {"TRITON_LIBCUDA_PATH": "/opt/lib", "DATA": "x"}).check("caches", Release.of(NEW), (), "cuda")
+    assert pool.perform.call_args.args[0].variables == {"TRITON_LIBCUDA_PATH": "/opt/lib"}
+
+
+@pytest.mark.workers
+def test_programs_for_cuda_have_only_the_dtypes_that_it_takes(tmp_path):
+    code = """
+    from harness.generating.operators import operator_table, templates_of
+    info = next(info for info in operator_table() if info.name == "matmul")
+    print(*("int64" in templates_of(info, device)[0].dtypes for device in ("cpu", "cuda")))
+    """
+    assert with_torch(code, tmp_path).split() == ["True", "False"]

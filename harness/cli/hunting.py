@@ -19,6 +19,7 @@ from .running import shard_number
 @options.results
 @options.config
 @options.limits
+@options.env
 @options.index
 @options.disk_budget
 @options.as_json

@@ -84,6 +84,7 @@ limits = combine(
     ),
     click.option("--memory", callback=size, metavar="SIZE", help="For one cell. Default: 90% of what is free."),
 )
+env = several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one.")
 running = combine(
     config,
     limits,
@@ -104,7 +105,7 @@ running = combine(
         "--nproc", type=click.IntRange(1, 64), metavar="N", help="Start a script on N ranks, as torchrun does."
     ),
     click.option("--reference", type=PATH, metavar="FILE", help="The problem, for a kernel file with only ModelNew."),
-    several("--env", "NAME[=VALUE]", "Pass an environment variable on, or set one."),
+    env,
     click.option("-y", "--yes", is_flag=True, help="Agree to install requirements and to run code from a URL."),
     index,
     disk_budget,

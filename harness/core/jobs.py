@@ -74,6 +74,8 @@ class ImportKernel(Job[list[Limitation]]):
 class ListOperators(Job[list[StatementTemplate]]):
     """Answers with our own templates, and one for each of several of torch's samples of each operator."""
 
+    device: str = "cpu"  # The dtypes that an operator takes differ between devices.
+
 
 @dataclass(frozen=True)
 class ScreenPrograms(Job[None]):

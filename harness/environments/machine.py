@@ -15,9 +15,13 @@ from ..errors import MachineError
 from ..files import digest_of
 
 VECTOR_FEATURES = ("avx", "amx", "fma", "f16c", "sse4", "asimd", "sve", "bf16", "i8mm", "vsx", "vx")
-LIST_GPUS = ("nvidia-smi", "--query-gpu=name,uuid,driver_version,compute_cap", "--format=csv,noheader")
+LIST_GPUS = ("nvidia-smi", "--query-gpu=name,uuid,driver_version,compute_cap,memory.total", "--format=csv,noheader")
 # One that does not know compute_cap refuses the whole query. The name fills that column, and reads as unknown.
-LIST_GPUS_OF_OLD_DRIVER = ("nvidia-smi", "--query-gpu=name,uuid,driver_version,name", "--format=csv,noheader")
+LIST_GPUS_OF_OLD_DRIVER = (
+    "nvidia-smi",
+    "--query-gpu=name,uuid,driver_version,name,memory.total",
+    "--format=csv,noheader",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Gpu:
     selector: str  # What CUDA_VISIBLE_DEVICES must say for this card alone.
     driver: str
     capability: int = 0  # 90 for sm_90, and 0 where it is not known.
+    memory: int = 0  # In bytes, and 0 where it is not known.
 
     @property
     def driver_series(self) -> int:
@@ -81,12 +86,14 @@ def compiler_command() -> str:
 
 def cards_in(listing: str) -> dict[Gpu, str]:
     """Each with its UUID, from what LIST_GPUS has printed."""
-    rows = [[field.strip() for field in line.rsplit(",", 3)] for line in listing.splitlines() if line.count(",") > 2]
+    rows = [[field.strip() for field in line.rsplit(",", 4)] for line in listing.splitlines() if line.count(",") > 3]
     cards = {}
-    for index, (name, uuid, driver, capability) in enumerate(rows):
+    for index, (name, uuid, driver, capability, memory) in enumerate(rows):
+        mebibytes = memory.removesuffix(" MiB")
+        size = int(mebibytes) << 20 if mebibytes.isdigit() else 0
         digits = capability.replace(".", "")
         # By number, since inductor's autotuning cannot read a UUID there.
-        cards[Gpu(name, str(index), driver, int(digits) if digits.isdigit() else 0)] = uuid
+        cards[Gpu(name, str(index), driver, int(digits) if digits.isdigit() else 0, size)] = uuid
     return cards
 
 
@@ -107,7 +114,7 @@ def find_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     for entry in entries:
         if entry.startswith("MIG-"):
             whole = next(iter(cards))
-            chosen.append(replace(whole, name=f"{whole.name} (MIG)", selector=entry))
+            chosen.append(replace(whole, name=f"{whole.name} (MIG)", selector=entry, memory=0))
         else:
             chosen += [gpu for gpu, uuid in cards.items() if entry == gpu.selector or uuid.startswith(entry)]
     return tuple(chosen), None

@@ -118,8 +118,10 @@ def templates_of_sample(info: Any, sample: Any, dtype: torch.dtype, dtypes: list
     return [template, replace(template, role="write", text=in_place)]
 
 
-def templates_of(info: Any) -> list[StatementTemplate]:
-    dtypes = [name for name in DTYPES if getattr(torch, name) in info.supported_dtypes("cpu")]
+def templates_of(info: Any, device: str) -> list[StatementTemplate]:
+    """Programs are made on the CPU, and then run on the device."""
+    supported = set(info.supported_dtypes("cpu")) & set(info.supported_dtypes(device))
+    dtypes = [name for name in DTYPES if getattr(torch, name) in supported]
     dtype = next((getattr(torch, name) for name in ("float32", "int32") if name in dtypes), None)
     if dtype is None:
         return []
@@ -137,4 +139,4 @@ def templates_of(info: Any) -> list[StatementTemplate]:
 def list_operators(job: ListOperators, context: Context) -> list[StatementTemplate]:
     warnings.simplefilter("ignore")
     usable = [info for info in operator_table() if not LEFT_OUT.search(info.name)]
-    return [*IDIOMS, *(template for info in usable for template in templates_of(info))]
+    return [*IDIOMS, *(template for info in usable for template in templates_of(info, job.device))]

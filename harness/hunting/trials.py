@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..config.flags import backends_below
@@ -37,9 +37,10 @@ class Target:
     device: str
     flags: str
     settings: Settings
+    variables: dict[str, str] = field(default_factory=dict)  # From --env.
 
     def task(self, job: Job[A]) -> Task[A]:
-        variables = self.settings.get("env", {})
+        variables = {**self.variables, **self.settings.get("env", {})}
         task = Task(self.release, job, devices.packages(self.device), variables, device=self.device)
         return replace(task, compiles=uses_inductor(self.settings), threads=self.settings.get("threads", 1))
 

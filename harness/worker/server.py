@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import os
 import resource
@@ -104,9 +105,11 @@ class Server:
     def handle(self, request: dict[str, Any]) -> None:
         if request["do"] == "warm":
             gc.disable()  # Nearly all that importing torch allocates lives on, so collections only cost time.
-            from . import warmup
+            importlib.import_module("torch")
+            if request["compiler"]:
+                from . import warmup
 
-            warmup.warm_up(compile_once=request["compile"])
+                warmup.warm_up(compile_once=request["compile"])
             gc.collect()
             gc.freeze()
             gc.enable()

@@ -178,6 +178,7 @@ class Hunt:
                 failure.state = "found"
         if self.progress.seconds:
             self.runner.console.say(f"This hunt has run for {duration(self.progress.seconds)} already.")
-        jobs = self.runner.pool.jobs
+        # A thread fixes the time for its job before that waits for a card, so none must have to wait.
+        jobs = self.runner.pool.budget.at_once(gpu=self.target.device == "cuda")
         work_through(range(jobs), self.work, jobs)
         return self.progress

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.devices import packages
+from ..core.devices import packages, torch_device
 from ..core.flags import DEFAULT_CANDIDATE
 from ..core.jobs import ListOperators
 from ..core.judge import judge
@@ -35,7 +35,7 @@ def target_of(planner: Planner) -> Target:
     axes.check()
     release = max(releases, key=lambda release: release.order)
     ((name, settings),) = flag_sets.items()
-    return Target(release, (given.devices or axes.present)[-1], name, settings)
+    return Target(release, (given.devices or axes.present)[-1], name, settings, planner.runner.options.variables)
 
 
 def require_compiler(pool: WorkerPool, target: Target) -> None:
@@ -49,12 +49,13 @@ def require_compiler(pool: WorkerPool, target: Target) -> None:
 
 
 def templates_file(pool: WorkerPool, target: Target) -> Path:
-    """It is made once for each build of torch."""
+    """It is made once for each build of torch and kind of device."""
     build = pool.provider.get(target.release, packages(target.device)).identity
-    path = pool.settings.root / "operators" / f"{digest_of(build, own_code())}.json"
+    job = ListOperators(torch_device(target.device))
+    path = pool.settings.root / "operators" / f"{digest_of(build, job.device, own_code())}.json"
     if read_json(path, list[StatementTemplate]) is None:
         pool.say("Reading torch's table of operators ...")
-        write_json(path, pool.perform(target.task(ListOperators())).value("reading torch's table of operators"))
+        write_json(path, pool.perform(target.task(job)).value("reading torch's table of operators"))
     return path
 
 

@@ -70,6 +70,11 @@ def machine_fault(text: str) -> Optional[Cause]:
     return None
 
 
+def is_crowded_out(failure: Failure) -> bool:
+    text = f"{failure.type} {failure.message}"
+    return bool(OUT_OF_MEMORY.search(text) or re.search(SIGNS[Cause.GPU_BUSY], text))
+
+
 def has_lost_gpu(failure: Optional[Failure]) -> bool:
     return failure is not None and bool(LOST_GPU.search(failure.message))
 

@@ -16,7 +16,7 @@ from ...errors import ReproMatrixError
 from ...files import digest_of, own_code, read_json, write_json
 from .pool import DEFAULT_TIMEOUT, WorkerPool
 from .task import Task
-from .variables import toolchain_variables
+from .variables import tool_variables, toolchain_variables
 
 NET = "(x @ x.T).tanh().softmax(1) @ x"
 SYMBOLIC = """def BACKEND(graph, inputs):
@@ -120,8 +120,10 @@ def complaint(probe: Probe, evidence: Evidence) -> str | None:
 
 
 class Doctor:
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: WorkerPool, variables: dict[str, str]) -> None:
+        """`variables` are those of --env."""
         self.pool = pool
+        self.variables = tool_variables(variables)
         self.locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def check(
@@ -129,14 +131,15 @@ class Doctor:
     ) -> SelfCheck:
         """Once for each build, machine and device, unless it is the machine that failed."""
         build = self.pool.provider.get(release, requirements).identity
-        key = digest_of(name, build, self.pool.machine.description["id"], device, own_code(), toolchain_variables())
+        tools = {**toolchain_variables(), **self.variables}
+        key = digest_of(name, build, self.pool.machine.description["id"], device, own_code(), tools)
         memo = self.pool.settings.root / "doctor" / f"{key}.json"
         with self.locks[key]:
             if not again and (known := read_json(memo, SelfCheck)):
                 return known
             compiles = name in ("caches", "interpreter")
             on = "cpu" if device == INTERPRETER and not compiles else device  # These launch no kernel.
-            task = Task(release, RunProbes([], on), requirements, compiles=compiles, device=on)
+            task = Task(release, RunProbes([], on), requirements, self.variables, compiles=compiles, device=on)
             seen: list[tuple[Probe, Evidence]] = []
             try:
                 for probes in CHECKS[name]:

@@ -1,6 +1,7 @@
 """The driver's end of one worker parent."""
 
 import contextlib
+import enum
 import json
 import subprocess
 import threading
@@ -28,6 +29,15 @@ def tail(path: Path, size: int = LOG_TAIL) -> str:
         return ""
 
 
+class Warmth(enum.IntEnum):
+    """What a parent has done before it forks."""
+
+    COLD = 0
+    TORCH = 1  # It has imported torch, which does not start CUDA. Importing the compiler may.
+    COMPILER = 2
+    COMPILED = 3  # It has also compiled once.
+
+
 class ParentLost(MachineError):
     """It died or hangs, which need not be the fault of the job that noticed."""
 
@@ -51,7 +61,7 @@ class Parent:
         self.lock = threading.Lock()
         self.warming = threading.Lock()
         self.alive = True
-        self.warmth = 0
+        self.warmth = Warmth.COLD
         self.users = 0
         self.last_used = time.monotonic()
         self.reader = threading.Thread(target=self.read_replies, daemon=True)
@@ -91,11 +101,11 @@ class Parent:
             self.process.end()
             raise ParentLost("the worker's parent process stopped answering") from None
 
-    def warm(self, warmth: int) -> None:
-        """1 imports the compiler; 2 also compiles once."""
+    def warm(self, warmth: Warmth) -> None:
         with self.warming:
             if self.warmth < warmth:
-                self.ask({"id": "warm", "do": "warm", "compile": warmth > 1}, WARM_UP_SECONDS)
+                steps = {"compiler": warmth >= Warmth.COMPILER, "compile": warmth >= Warmth.COMPILED}
+                self.ask({"id": "warm", "do": "warm", **steps}, WARM_UP_SECONDS)
                 self.warmth = warmth
 
     def fork(self, folder: Path, timeout: float, memory: int) -> Ended:

@@ -25,7 +25,7 @@ from . import sandbox
 from .caches import CompileCache, copy_isa_probes
 from .downloads import keep_downloads
 from .file_access import file_access
-from .parent import Parent, ParentLost, tail
+from .parent import Parent, ParentLost, Warmth, tail
 from .scheduling import Budget, Stopped
 from .scratch import Scratch, remove_folder
 from .task import GIB, Outcome, Task
@@ -70,7 +70,7 @@ class WorkerPool:
         self.jobs = settings.jobs or machine.cores()
         memory = machine.usable_memory()
         self.memory_limit = settings.memory or max(GIB, int(memory * 0.9))
-        self.budget = Budget(self.jobs, memory, [gpu.selector for gpu in self.machine.gpus])
+        self.budget = Budget(self.jobs, memory, {gpu.selector: gpu.memory for gpu in self.machine.gpus})
         self.parents: dict[object, Parent] = {}
         self.spares: dict[object, object] = {}
         self.caches: dict[CompileCache, IO[str]] = {}
@@ -127,7 +127,9 @@ class WorkerPool:
         try:
             # CUDA cannot start in the child of a parent that touched it, and macOS forbids forking after torch loads.
             if not (alone or task.gpu or sys.platform == "darwin"):
-                parent.warm(2 if task.compiles else 1)
+                parent.warm(Warmth.COMPILED if task.compiles else Warmth.COMPILER)
+            elif task.device == "cuda" and not alone:
+                parent.warm(Warmth.TORCH)
             yield parent
         finally:
             with self.lock:
@@ -151,7 +153,7 @@ class WorkerPool:
 
         def warm() -> None:
             with contextlib.suppress(MachineError):
-                parent.warm(1)
+                parent.warm(Warmth.COMPILER)
 
         with self.lock:
             self.parents[key] = parent
@@ -189,6 +191,8 @@ class WorkerPool:
                 outcome = self.attempt(task)
             except ParentLost:  # A neighbour may have brought the parent down. Alone, this job can harm only itself.
                 outcome = self.attempt(replace(task, isolate=True))
+            if task.card_use == "share" and outcome.was_crowded_out:
+                outcome = self.attempt(replace(task, needs_whole_card=True))
         except (MachineError, OSError) as error:
             outcome = Outcome(None, Death(None, trouble=str(error)), cache_folder() / "runs" / "nothing")
         if self.stopped:
@@ -234,7 +238,7 @@ class WorkerPool:
         environment = self.provider.get(task.release, task.requirements)
         with (
             self.parent_for(task, environment) as parent,
-            self.budget.claim(task.threads, task.memory, task.device == "cuda") as card,
+            self.budget.claim(task.threads, task.memory, task.card_use) as card,
         ):
             context = self.context_for(replace(task, writes=(*task.writes, *parent.caches)), environment, card)
             folder = Path(context.folder)

@@ -64,7 +64,7 @@ class Runner:
         self.console = console
         self.options = options
         self.machine = pool.machine.description
-        self.doctor = Doctor(pool)
+        self.doctor = Doctor(pool, options.variables)
         given = options.tolerance, options.variables, pool.settings.allow_write
         self.context = digest_of(self.machine["id"], own_code(), toolchain_variables(), given)
         self.reads = ReadMemo(pool.settings.root / "reads")

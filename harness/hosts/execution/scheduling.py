@@ -4,12 +4,14 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, Literal, TypeVar
 
 from ...errors import interrupted
 
 POLL_SECONDS = 0.1
+SHARE_OF_A_CARD = 6 << 30  # Bytes for a small job: CUDA's context and libraries, autotuning's buffers and its tensors.
+CardUse = Literal["share", "whole"]
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -19,32 +21,52 @@ class Stopped(Exception):
 
 
 class Budget:
-    def __init__(self, cores: int, memory: int, gpus: Sequence[str]) -> None:
+    def __init__(self, cores: int, memory: int, gpus: Mapping[str, int]) -> None:
+        """`gpus` has each card's memory. One of which that is not known, as on a Jetson, serves one job at a time."""
         self.total = (cores, memory)
         self.cores = cores
         self.memory = memory
-        self.gpus = list(gpus) or ["0"]  # A Jetson may have no nvidia-smi.
+        self.shares = {card: max(size // SHARE_OF_A_CARD, 1) for card, size in (gpus or {"0": 0}).items()}
+        self.free_shares = dict(self.shares)
+        self.waiting_for_cards = 0  # While a job waits for a whole card, no other takes a share.
         self.changed = threading.Condition()
 
+    def at_once(self, gpu: bool) -> int:
+        """How many small jobs can run side by side."""
+        return min(self.total[0], sum(self.shares.values())) if gpu else self.total[0]
+
+    def free_card(self, use: CardUse) -> str | None:
+        if use == "whole":
+            return next((card for card, free in self.free_shares.items() if free == self.shares[card]), None)
+        emptiest = max(self.free_shares, key=self.free_shares.__getitem__)
+        return emptiest if self.free_shares[emptiest] and not self.waiting_for_cards else None
+
     @contextlib.contextmanager
-    def claim(self, cores: int, memory: int, gpu: bool) -> Iterator[str | None]:
-        """Yields the GPU that is the job's alone. A job too large for the machine gets all of it."""
+    def claim(self, cores: int, memory: int, use: CardUse | None) -> Iterator[str | None]:
+        """Yields the job's GPU. A job too large for the machine gets all of it."""
         cores = min(cores, self.total[0])
         memory = min(memory, self.total[1])
+
+        def can_start() -> bool:
+            return self.cores >= cores and self.memory >= memory and (use is None or self.free_card(use) is not None)
+
         with self.changed:
-            self.changed.wait_for(
-                lambda: self.cores >= cores and self.memory >= memory and (bool(self.gpus) or not gpu)
-            )
+            self.waiting_for_cards += use == "whole"
+            self.changed.wait_for(can_start)
+            self.waiting_for_cards -= use == "whole"
             self.cores -= cores
             self.memory -= memory
-            card = self.gpus.pop(0) if gpu else None
+            card = self.free_card(use) if use else None
+            taken = {card: self.shares[card] if use == "whole" else 1} if card else {}
+            self.free_shares.update({card: self.free_shares[card] - shares for card, shares in taken.items()})
+            self.changed.notify_all()
         try:
             yield card
         finally:
             with self.changed:
                 self.cores += cores
                 self.memory += memory
-                self.gpus += [card] if card else []
+                self.free_shares.update({card: self.free_shares[card] + shares for card, shares in taken.items()})
                 self.changed.notify_all()
 
 

@@ -7,13 +7,16 @@ from typing import Generic
 from ...core import devices, words
 from ...core.evidence import Death, Evidence, Stage
 from ...core.failures import OWN_FRAMES
-from ...core.jobs import A, Job
+from ...core.jobs import A, Job, RecordScript, WatchScript
+from ...core.judge.failures import is_crowded_out
 from ...core.private_text import conceal
 from ...core.protocol import Reply
 from ...environments.releases import Release
 from ...errors import InputError, MachineError
+from .scheduling import CardUse
 
 GIB = 1 << 30
+LARGEST_SHARING = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class Task(Generic[A]):
     doing: str | None = None  # Said now and then while it runs, with how many calls it has made.
     writes: tuple[Path, ...] = ()  # Folders besides its own in which it leaves something.
     hidden: tuple[Path, ...] = ()  # Its view of the files lacks these.
+    needs_whole_card: bool = False
+
+    @property
+    def card_use(self) -> CardUse | None:
+        """Nothing says how much memory a script will take."""
+        if self.device != "cuda":
+            return None
+        is_large = self.memory > LARGEST_SHARING or isinstance(self.job, RecordScript | WatchScript)
+        return "whole" if is_large or self.needs_whole_card else "share"
 
     @property
     def family(self) -> object:
@@ -54,6 +66,15 @@ class Outcome(Generic[A]):
     folder: Path  # What the job wrote. It lasts until it is discarded, or until the command ends.
     stage: Stage = Stage.START
     peak_memory: int = 0
+
+    @property
+    def was_crowded_out(self) -> bool:
+        """Whether another job on its card may be why it failed."""
+        if self.reply is None:
+            return False
+        answers = self.reply.answer if isinstance(self.reply.answer, list) else [self.reply.answer]
+        failures = [self.reply.failure, *(one.failure for one in answers if isinstance(one, Evidence))]
+        return any(map(is_crowded_out, filter(None, failures)))
 
     def value(self, doing: str) -> A:
         """The answer of a job that is not expected to fail."""

@@ -21,6 +21,11 @@ def toolchain_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
+def tool_variables(given: dict[str, str]) -> dict[str, str]:
+    """Those among them without which nothing may compile."""
+    return {name: value for name, value in given.items() if name in TOOLCHAIN or name.startswith("TRITON_")}
+
+
 def passed_on_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if ALLOWED.fullmatch(name)}
 
