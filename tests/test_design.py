@@ -1,6 +1,7 @@
 """Only `judge` makes a verdict, and only `examine` runs two sides. pyproject.toml has import contracts for it too."""
 
 import ast
+import collections
 import functools
 
 from helpers import ROOT
@@ -53,3 +54,9 @@ def test_only_the_comparison_compares_two_sides():
     assert packages(calls_of("CompareOptions")) == {"comparison"}
     assert packages(calls_of("ReplayCheck") | calls_of("check_last_digits")) == {"numerics"}
     assert packages(files_that_call(runs_candidate)) == {"comparison"}
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in SOURCE.rglob("*.py"))
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, times in names.items() if times > 1] == []

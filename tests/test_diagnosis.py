@@ -74,7 +74,7 @@ def test_an_interrupted_triage_keeps_its_report_and_makes_no_experiment_twice(tm
     assert "diverges from eager on torch" in (tmp_path / "results/odd/issue.md").read_text()
 
     first = cli(*command, cwd=tmp_path, status=0).stdout
-    assert "Verified in a new process" in first
+    assert "the script fails on torch" in first
     assert len(made) == len(set(made)) > 8
     assert not (tmp_path / "results/odd/minimal.new").exists()
     made.clear()

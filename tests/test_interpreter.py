@@ -59,7 +59,7 @@ def test_a_fault_in_triton_code_shows_only_there_and_its_export_reproduces(tmp_p
     assert [found[device]["verdict"] == "diverges" for device in found] == [False, True]
     assert found["triton-interpreter"]["evidence"]["compilation"]["launches"] == 1
     page = (tmp_path / "results/bug/issue.md").read_text()
-    assert "Verified in a new process: the script fails" in page
+    assert "the script fails on torch" in page
     assert 'DEVICE = "cuda"' in page.partition("<details>")[0]
     assert "shows their logic but not a GPU's rounding or races" in page
 

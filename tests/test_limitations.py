@@ -351,4 +351,4 @@ def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
     found = json.loads((tmp_path / "results/job/script.json").read_text())
     script = (tmp_path / "results/job/repro.py").read_text()
     assert ("relu" in script, "distributed" in script, len(script.splitlines()) < 25) == (True, False, True), found
-    assert "Verified in a new process" in (tmp_path / "results/job/issue.md").read_text()
+    assert "the script fails on torch" in (tmp_path / "results/job/issue.md").read_text()

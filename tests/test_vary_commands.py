@@ -164,6 +164,6 @@ torch.compile(f, backend="eager")({{"patient-" + str(4711 * 3): torch.randn(4)}}
 """)
     done = cli("triage", "bug.py", *ON, "--vary", "--no-bisect", cwd=tmp_path, status=1)
     report = (tmp_path / "results/bug/issue.md").read_text()
-    assert "is 6 or more" in report and "Verified in a new process" in report
+    assert "is 6 or more" in report and "the script fails on torch" in report
     stored = "".join(path.read_text() for path in (tmp_path / "results/bug").glob("cells/*.json"))
     assert "14133" not in report + stored + done.stdout

@@ -19,7 +19,7 @@ NUMBERS = (torch.Tensor, int, float)
 
 
 @dataclass(frozen=True)
-class Argument:
+class FedArgument:
     name: str
     value: Any  # A tensor or a number.
 
@@ -45,14 +45,14 @@ def plain_name(text: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", text)).lower()
 
 
-def arguments_of(signature: inspect.Signature | None, args: Any, kwargs: dict[str, object]) -> list[Argument]:
+def arguments_of(signature: inspect.Signature | None, args: Any, kwargs: dict[str, object]) -> list[FedArgument]:
     """In the order of the program's parameters, whatever the order of the caller's keywords."""
     named = signature.bind(*args, **kwargs).arguments if signature else {"args": args, **kwargs}
     slots = [slot for name, value in named.items() for slot in walk(value, name)]
-    return [Argument(plain_name(slot.path), slot.value) for slot in slots if isinstance(slot.value, NUMBERS)]
+    return [FedArgument(plain_name(slot.path), slot.value) for slot in slots if isinstance(slot.value, NUMBERS)]
 
 
-def by_name(wanted: Any, arguments: list[Argument]) -> Argument | None:
+def by_name(wanted: Any, arguments: list[FedArgument]) -> FedArgument | None:
     """The whole name, or else an entry of a dict. The older exporter may add a number, as in `x.1`."""
     name = plain_name(re.sub(r"\.\d+$", "", wanted.name))
     whole = [argument for argument in arguments if argument.name == name]
@@ -61,10 +61,10 @@ def by_name(wanted: Any, arguments: list[Argument]) -> Argument | None:
     return found[0] if len(found) == 1 else None
 
 
-def by_form(wanted: list[Any], tensors: list[Argument]) -> tuple[Argument, ...]:
+def by_form(wanted: list[Any], tensors: list[FedArgument]) -> tuple[FedArgument, ...]:
     """For inputs whose names say nothing: in their order, or else in the only way that their forms allow."""
 
-    def all_fit(choice: tuple[Argument, ...]) -> bool:
+    def all_fit(choice: tuple[FedArgument, ...]) -> bool:
         return all(argument.fits(one) for argument, one in zip(choice, wanted))
 
     if len(tensors) == len(wanted) and all_fit(tuple(tensors)):
@@ -93,7 +93,7 @@ class SessionCaller:
     def __reduce__(self) -> str:
         return type(self).__name__  # A snapshot then shares it with its copies, and does not load the session again.
 
-    def feed(self, arguments: list[Argument]) -> dict[str, Any]:
+    def feed(self, arguments: list[FedArgument]) -> dict[str, Any]:
         inputs = self.session.get_inputs()
         chosen = {wanted.name: by_name(wanted, arguments) for wanted in inputs}
         unnamed = [wanted for wanted in inputs if chosen[wanted.name] is None]

@@ -14,7 +14,7 @@ from .precision import Precision
 from .rules import classify
 from .rules.asserting import try_on_cpu
 from .rules.base import Call, Kind
-from .rules.random import Draw
+from .rules.random import RandomDraw
 from .tensors import WIDEST, substitute
 
 INEXACT_KINDS = (Kind.ROUNDED, Kind.POINTWISE, Kind.COMPOUND)
@@ -47,7 +47,7 @@ class Widen(torch_private.DispatchMode):
             self.round_constant(call, args[1])
         try_on_cpu(func, args, kwargs)
         result = call.rule.run_in_float64(call, functools.partial(widened, call))
-        if isinstance(call.rule, Draw):
+        if isinstance(call.rule, RandomDraw):
             draws = self.facts.draws[call.op.name]
             number = self.drawn[call.op.name]
             self.drawn[call.op.name] += 1

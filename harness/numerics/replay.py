@@ -20,7 +20,7 @@ from .rules import classify
 from .rules.asserting import try_on_cpu
 from .rules.base import Call, Kind, Operator, whole_numbers
 from .rules.pointwise import Arithmetic
-from .rules.random import Draw
+from .rules.random import RandomDraw
 from .rules.undefined import Allocation
 from .tensors import HALVES, is_inexact_type, is_plain, substitute, tensors_in
 
@@ -143,7 +143,7 @@ class Replay(torch_private.DispatchMode):
             return result
         if call.kind is Kind.EXACT or not all(map(is_plain, call.tensors)):
             return func(*args, **kwargs)
-        if not isinstance(rule, Draw):
+        if not isinstance(rule, RandomDraw):
             return self.pointwise_in_blocks(call) if is_large_and_pointwise(call) else self.inexact(call)
         result = func(*args, **kwargs)
         if rule.scales and (values := tensors_in(result)[0]).is_floating_point():

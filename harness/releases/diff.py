@@ -15,7 +15,7 @@ MARGIN = 4.0  # Times eager's own error against float64. The distance is an esti
 
 
 @dataclass(frozen=True)
-class Change:
+class CellChange:
     before: Record | None
     after: Record | None
     change: str  # regressed, fixed, changed, unchanged, or not comparable
@@ -62,25 +62,25 @@ def eager_change(before: Record, after: Record) -> tuple[str | None, str]:
     )
 
 
-def compare(before: Record | None, after: Record | None) -> Change:
+def compare(before: Record | None, after: Record | None) -> CellChange:
     if before is None or after is None:
-        return Change(before, after, "not comparable", detail="only one side has this cell")
+        return CellChange(before, after, "not comparable", detail="only one side has this cell")
     if before.bundle != after.bundle or before.settings != after.settings:
-        return Change(before, after, "not comparable", detail="the bundle or its flags differ between the two")
+        return CellChange(before, after, "not comparable", detail="the bundle or its flags differ between the two")
     if before.verdict in CLEAN | FAILING and after.verdict == "broken":
-        return Change(before, after, "regressed", "changed", after.reason)
+        return CellChange(before, after, "regressed", "changed", after.reason)
     if blocked := [record for record in (before, after) if record.verdict not in CLEAN | FAILING]:
         if before.verdict == after.verdict == "skipped":
-            return Change(before, after, "unchanged")
-        return Change(before, after, "not comparable", detail=blocked[0].reason)
+            return CellChange(before, after, "unchanged")
+        return CellChange(before, after, "not comparable", detail=blocked[0].reason)
     eager, detail = eager_change(before, after)
     if before.fails_like(after) or {before.verdict, after.verdict} <= CLEAN:
-        return Change(before, after, "unchanged", eager, detail)
+        return CellChange(before, after, "unchanged", eager, detail)
     detail = sentences(after.reason if after.verdict in FAILING else None, detail)
-    return Change(before, after, change_between(before.verdict in CLEAN, after.verdict in CLEAN), eager, detail)
+    return CellChange(before, after, change_between(before.verdict in CLEAN, after.verdict in CLEAN), eager, detail)
 
 
-def diff(before: Sequence[Record], after: Sequence[Record]) -> list[Change]:
+def diff(before: Sequence[Record], after: Sequence[Record]) -> list[CellChange]:
     """Cells are paired by id; where each side has one release or one machine, those are paired with each other."""
 
     def index(records: Sequence[Record]) -> dict[tuple[str, ...], Record]:
@@ -93,7 +93,7 @@ def diff(before: Sequence[Record], after: Sequence[Record]) -> list[Change]:
     return [compare(old.get(key), new.get(key)) for key in {**old, **new}]
 
 
-def exit_status(changes: Sequence[Change]) -> int:
+def exit_status(changes: Sequence[CellChange]) -> int:
     if any(change.change in ("regressed", "changed") or change.eager == "changed" for change in changes):
         return errors.FINDING
     compared = any(change.after and change.after.verdict in CLEAN | FAILING for change in changes)

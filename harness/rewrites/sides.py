@@ -35,7 +35,7 @@ from .guarded_run import GuardedRun
 NAMED = 3
 
 
-class InterpreterLimit(Exception):
+class RunTooSlow(Exception):
     """A run that would take too long, and cannot be sampled."""
 
 
@@ -164,7 +164,7 @@ class RewriteCandidate(Candidate[RewriteCase]):
         try:
             seen = run.observe()
         except TooSlow as limit:
-            raise InterpreterLimit(str(limit)) from None
+            raise RunTooSlow(str(limit)) from None
         finally:
             self.has_failed_operator = run.has_failed_operator
         changes_more = any(role != "output" for role in (*seen.roles.values(), *case.first.roles.values()))

@@ -49,14 +49,14 @@ class GraphListener(Protocol):
     def note_break(self, graph_break: GraphBreak) -> None: ...
 
 
-class ThreadState(threading.local):
+class GraphsThreadState(threading.local):
     listener: GraphListener | None = None
     # Of the frame that is being compiled.
     refusals: list[Any] | None = None
     graph: DynamoGraph | None = None
 
 
-this_thread = ThreadState()
+this_thread = GraphsThreadState()
 
 
 @contextlib.contextmanager

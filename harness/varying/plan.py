@@ -65,7 +65,7 @@ def sizes_for(given: int) -> list[int]:
     return [ragged, 1, given - 1, max(2 * given, 64), given + 1, 2, 17, 0, given // 2, 33, 8, *LONG_SIZES]
 
 
-class Plan:
+class VariantPlan:
     def __init__(self, attempts: Attempts, has_time: Callable[[], bool]) -> None:
         self.attempts = attempts
         self.sides = attempts.sides

@@ -18,7 +18,7 @@ from .attempts import AttemptLog, Attempts, Tried
 from .causes import cause_of, distinct
 from .layouts import SHARED
 from .narrowing import NAMED_CONTRASTS, Narrowing
-from .plan import Plan
+from .plan import VariantPlan
 from .sides import Sides
 
 SHARE_FOR_NARROWING = 0.5  # It may take this part of the budget again.
@@ -126,7 +126,7 @@ class Search:
     def explore(self) -> None:
         if self.given.outcome != "failed" and self.has_seen_enough():
             return
-        for change in Plan(self.attempts, self.has_time).changes(is_brief=self.given.outcome == "failed"):
+        for change in VariantPlan(self.attempts, self.has_time).changes(is_brief=self.given.outcome == "failed"):
             if not self.has_time() and repr(change) not in self.attempts.log.known:
                 break
             if not self.is_known_to_fail(change):

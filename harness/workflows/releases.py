@@ -131,7 +131,7 @@ def stored_records(store: Store, arguments: Sequence[str]) -> list[Record]:
     return records
 
 
-def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.Change]:
+def diff(planner: Planner, sides: tuple[str, str], arguments: Sequence[str]) -> list[difference.CellChange]:
     """Each side is a results folder, which is only read, or a release, which is run."""
     names = [side for side in sides if not Path(side).is_dir()]
     if missing := [name for name in names if "/" in name]:

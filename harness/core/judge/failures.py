@@ -138,7 +138,7 @@ def lacks_backward(failure: Optional[Failure]) -> bool:
 
 def is_too_slow(failure: Optional[Failure]) -> bool:
     """For Triton's interpreter."""
-    return failure is not None and "InterpreterLimit" in failure.traceback
+    return failure is not None and (failure.type == "RunTooSlow" or "InterpreterLimit" in failure.traceback)
 
 
 def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:

@@ -18,7 +18,7 @@ from ...core.files import modules_in
 from .base import Operator, OpRule
 from .exact import Exact
 from .pointwise import Pointwise
-from .random import Draw
+from .random import RandomDraw
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def tagged(func: Any, name: str) -> OpRule:
     if any(alias is not None and not alias.is_write for alias in aliases) or torch.Tag.inplace_view in func.tags:
         return Exact()
     if torch.Tag.nondeterministic_seeded in func.tags:
-        return Draw()
+        return RandomDraw()
     # The foreach and in-place forms carry no tag, so ask the plain one.
     plain = getattr(torch.ops.aten, name, None)
     overloads = [getattr(plain, overload) for overload in plain.overloads()] if plain else []

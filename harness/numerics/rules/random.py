@@ -10,7 +10,7 @@ from .base import Kind, OpRule
 
 
 @dataclass(frozen=True)
-class Draw(OpRule):
+class RandomDraw(OpRule):
     scales: bool = False  # It also multiplies its first result by something, and rounds that.
     kind = Kind.RANDOM
 
@@ -21,20 +21,20 @@ class Draw(OpRule):
         return result
 
 
-class Dropout(Draw):
+class Dropout(RandomDraw):
     def redraw(self, bound: dict[str, Any], result: object, drawn: Any) -> object:
         if bound["train"] is False or bound["p"] >= 1:
             return super().redraw(bound, result, drawn)
         return bound["input"] * drawn[1] / (1 - bound["p"]), drawn[1]
 
 
-class RandomSlope(Draw):
+class RandomSlope(RandomDraw):
     def redraw(self, bound: dict[str, object], result: object, drawn: object) -> object:
         return result  # It holds the input's values as well as the draw.
 
 
 RULES = [
-    Draw("normal uniform", scales=True),
+    RandomDraw("normal uniform", scales=True),
     Dropout("native_dropout", scales=True),
     RandomSlope("rrelu_with_noise", scales=True),
     OpRule("*rnn*"),  # Tagged as random for their dropout, but mostly arithmetic.

@@ -59,7 +59,7 @@ class Allocation(OpRule):
         return result
 
 
-class Resize(Allocation):
+class ResizeInPlace(Allocation):
     def kept(self, call: Call) -> int:
         return int(call.tensors[0].untyped_storage().nbytes() // call.tensors[0].element_size())
 
@@ -193,7 +193,7 @@ class Solve(OpRule):
 
 RULES = [
     Allocation("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
-    Resize("resize"),
+    ResizeInPlace("resize"),
     Sort("sort topk", gives_indices=True),
     Rank("kthvalue median nanmedian mode", gives_indices=True),
     Put("index_put _index_put_impl _unsafe_index_put", additive=True, reduces=True, atomic=True),

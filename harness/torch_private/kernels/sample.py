@@ -19,7 +19,7 @@ class CannotSample(BaseException):
 
 
 @dataclass
-class Written:
+class WrittenElements:
     """The elements of one storage that the sampled programs wrote."""
 
     tensor: torch.Tensor
@@ -36,7 +36,9 @@ class Sample:
     launch: int | None = None  # Its number in the run.
     programs: list[int] = field(default_factory=list)
     total: int = 0
-    written: dict[int, Written] = field(default_factory=dict)  # In the latest run, by the address of the storage.
+    written: dict[int, WrittenElements] = field(
+        default_factory=dict
+    )  # In the latest run, by the address of the storage.
 
     def written_elements(self, result: torch.Tensor) -> torch.Tensor:
         """Raises CannotSample unless the result is as the launch left it."""

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from .. import triton_interpreter, version_counter
 from .checks import BUILDER, mask_of
 from .hooks import Hooks
-from .sample import CannotSample, Sample, TooSlow, Written
+from .sample import CannotSample, Sample, TooSlow, WrittenElements
 
 FIRST_SECONDS = 1.0  # The programs that run in this time tell how long the whole grid would take.
 WHOLE_SECONDS = 30.0  # A run that would take longer is sampled.
@@ -35,13 +35,13 @@ def scattered(first: int, total: int) -> Iterator[int]:
             yield number
 
 
-def written_in(tensor: torch.Tensor, stores: list[Any]) -> Written:
+def written_in(tensor: torch.Tensor, stores: list[Any]) -> WrittenElements:
     storage = tensor.untyped_storage()
     elements = torch.zeros(storage.nbytes() // tensor.element_size(), dtype=torch.bool, device="cpu").numpy()
     for addresses in stores:
         places = (addresses.astype("int64") - storage.data_ptr()) // tensor.element_size()
         elements[places[(places >= 0) & (places < len(elements))]] = True
-    return Written(tensor, version_counter(tensor), elements)
+    return WrittenElements(tensor, version_counter(tensor), elements)
 
 
 class SampledRun:
