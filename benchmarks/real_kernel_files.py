@@ -178,7 +178,7 @@ LIGER = {
     ),
     "poly_norm": Kernel(
         "x, w, b",
-        randn(ROWS, "3", "1"),
+        randn(ROWS, "3", "()"),
         "(torch.stack([rms(x**3), rms(x**2), rms(x)], -1) @ w) + b.view(())",
         "L.liger_poly_norm(x, w, b)",
         *(3e-4, 1e-6),

@@ -84,6 +84,7 @@ def main(*patterns: str) -> int:
             variants = cell["variants"] or {"given": cell["verdict"], "tried": 0}
             texts = [one["text"] for one in cell["limitations"] if one["kind"] == "gradients"]
             gradients = "no" if any(text.startswith("Gradients") for text in texts) else "some" if texts else "yes"
+            gradients = "not reached" if variants["given"] in FAILS else gradients
             verdicts = variants["given"], cell["verdict"]
             row(path.stem, allclose, *verdicts, variants["tried"], gradients, f"{seconds:.0f} s")
             if cell["verdict"] not in (FAILS if path.stem.endswith("buggy") else (*FAILS, *PASSES)):

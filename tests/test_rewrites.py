@@ -185,6 +185,16 @@ def test_a_wrong_declaration_is_named(x, declared, words):
         repromatrix.check(add, (x, x), candidate=add, declared=declared)
 
 
+def test_a_weighted_mean_of_nothing_may_be_nan(torch, x):
+    def divided_last(x):
+        weights = (x - x.amax(1, keepdim=True)).exp() if x.shape[1] else x
+        return (weights * x.tanh()).sum(1) / weights.sum(1)
+
+    sides = {"program": lambda x: (x.softmax(1) * x.tanh()).sum(1), "candidate": divided_last, "backward": False}
+    result = repromatrix.check(args=(x,), vary=True, **sides)
+    assert result and result.variants["undecided"], result
+
+
 def test_a_condition_agrees_with_every_size_that_was_tried(torch):
     def wrong_for_most_widths(x):
         width = x.shape[1]

@@ -101,12 +101,18 @@ def is_slight(change: Change, evidence: Evidence) -> bool:
     return is_excused or judge(evidence).severity == "negligible"
 
 
+def has_more_nan(fault: Output) -> bool:
+    return fault.differences is not None and fault.differences.nan[1] > fault.differences.nan[0]
+
+
 def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
     """A kernel that was written for one dtype may return that one, and any may round as its own arithmetic does."""
     rewrite = evidence.rewrite
     size = evidence.comparison.largest_fault if evidence.comparison else None
     if rewrite and rewrite.own_rounding and not is_ordinary(change) and (size or 1) <= policy.TOLERABLE_ON_VARIANTS:
         return True
+    if change.is_empty and not evidence.symptoms and all(map(has_more_nan, evidence.faults)):
+        return True  # What a softmax or a mean of nothing gives is a matter of convention.
     is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
     has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)
     return change.dtype is not None and (is_about_as_accurate or has_own_dtype)

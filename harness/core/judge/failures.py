@@ -49,10 +49,10 @@ LOST_GPU = re.compile(
 )
 # No kernel raises these by itself; the OOM killer, a scheduler or a person does.
 FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGXFSZ, -signal.SIGXCPU}
-# The last three are how Triton's compiler rejects a kernel for its arguments.
+# The last four are how Triton rejects a kernel for its arguments.
 REFUSALS = (
     *("AssertionError", "ValueError", "TypeError", "NotImplementedError"),
-    *("CompilationError", "CompileTimeAssertionFailure", "OutOfResources"),
+    *("CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "AutotunerError"),
 )
 # A RuntimeError that the GPU, autograd or torch's Python raises is no check of the candidate's.
 NOT_ITS_CHECK = re.compile(r'CUDA error|Triton Error|/torch/(?!_ops\.py|_library/)[^"]*", line .*\n(    .*\n)*\S')
