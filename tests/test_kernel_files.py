@@ -47,7 +47,7 @@ def product(S, V, O):
     total = tl.zeros((32, 32), %s)
     for part in range(8):
         chosen = tl.where(tl.arange(0, 32)[None, :] // 4 == part, p, 0.0).to(tl.float16)
-        total = (total + tl.dot(chosen, tl.load(V + at))).to(total.dtype)
+        total = (total * 1.0 + tl.dot(chosen, tl.load(V + at))).to(total.dtype)
     tl.store(O + at, total * %s)
 
 def run(x):
@@ -73,7 +73,7 @@ DEVICE = triton.runtime.driver.active.get_active_torch_device()
 PROCESSORS = triton.runtime.driver.active.utils.get_device_properties(DEVICE.index)["multiprocessor_count"]
 
 def run(x):
-    assert x.device == DEVICE
+    assert x.device == DEVICE and triton.runtime.driver.active.get_current_target().backend == "cuda"
     out = torch.empty_like(x)
     kernel = scale.warmup(x, out, 100, 2.0, BLOCK=128, grid=(1,))
     kernel._init_handles()
@@ -152,6 +152,11 @@ CASES = {
         "reads 32 elements past the end of source",
     ),
     "driver": (kernel_file(SCALE + DRIVER, "run(x)", inputs="torch.randn(100, device=DEVICE)"), "identical", "bitwise"),
+    "asks_too_much": (
+        kernel_file("", "triton.runtime.driver.active.get_benchmarker()"),
+        "inconclusive",
+        "only a GPU has Driver.get_benchmarker",
+    ),
     "wrong_at_full_size": (
         kernel_file(ROW_SUM, "run(x, 2**16)", "x.sum(1)", "torch.rand(32, 2**17)"),
         "diverges",

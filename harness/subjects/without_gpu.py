@@ -101,7 +101,8 @@ class KernelWithoutGpu(WithoutGpu):
     """A kernel file must take the way that it would on a GPU, so its questions about the device are changed too."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        return self.generic_visit(node)
+        is_about_triton = any(ast.unparse(side).lower().endswith("backend") for side in (node.left, *node.comparators))
+        return node if is_about_triton else self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if node.attr == "is_cuda":

@@ -43,8 +43,8 @@ class InterpreterLimit(Exception):
     """A launch that would take too long."""
 
 
-class NotInterpreted(Exception):
-    """A function that the interpreter lacks."""
+class NotInterpreted(AttributeError):
+    """Something that the interpreter lacks."""
 
 
 def values(handle: Any) -> Any:

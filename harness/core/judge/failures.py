@@ -178,11 +178,12 @@ def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[
         limit = Judgement("inconclusive" if evidence.rewrite else "skipped", failure.message.splitlines()[0][:200])
         return limit.followed_by("Make the tensors smaller, or use a GPU.")
     summary = words.exception(failure)
-    if evidence.rewrite and failure.is_of_our_hooks and "NotInterpreted" not in failure.message:
+    is_lacking = "NotInterpreted" in f"{failure.type} {failure.message}"
+    if evidence.rewrite and failure.is_of_our_hooks and not is_lacking:
         return Judgement("error", f"repromatrix failed while it watched the candidate: {summary}")
     if evidence.rewrite and NEEDS_GPU.search(failure.message):
         return Judgement("inconclusive", f"The candidate asks for a GPU, and there is none: {summary}")
-    if evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback):
+    if is_lacking or (evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback)):
         return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -80,6 +81,13 @@ class KernelChecks:
         if dtype := NARROW_TYPES.get(result.dtype.scalar.name):
             self.narrow_sums[dtype] = max(self.narrow_sums.get(dtype, 0), terms)
 
+    def note_cast(self, result: Any) -> Any:
+        if result.dtype.scalar.name in NARROW_TYPES:
+            result.attr["roundings"] = roundings = roundings_of(result)
+            roundings[self.current_line()] += 1
+            self.note_terms(result, max(roundings.values()))
+        return result
+
     def note_sum(self, result: Any, terms: int) -> Any:
         if result.dtype.scalar.name in NARROW_TYPES:
             result.attr["terms"] = terms
@@ -100,9 +108,18 @@ def terms_of(handle: Any) -> int:
     return int(handle.attr.get("terms", 1))
 
 
-def roundings_of(*handles: Any) -> int:
-    """How often a running sum has been cast to a 16-bit type."""
-    return max(int(handle.attr.get("roundings", 0)) for handle in handles)
+def roundings_of(*handles: Any) -> collections.Counter[int]:
+    """By line of the kernel, how often that has cast these values to a 16-bit type. In a loop it is an accumulator."""
+    found = collections.Counter[int]()
+    for handle in handles:
+        found |= handle.attr.get("roundings", collections.Counter())
+    return found
+
+
+def derived_from(result: Any, *operands: Any) -> Any:
+    if any("roundings" in operand.attr for operand in operands):
+        result.attr["roundings"] = roundings_of(*operands)
+    return result
 
 
 def memory_hooks(checks: KernelChecks) -> Hooks:
@@ -135,20 +152,20 @@ def memory_hooks(checks: KernelChecks) -> Hooks:
 
 def sum_hooks(checks: KernelChecks) -> Hooks:
     def add(real: Any, builder: object, left: object, right: object) -> object:
-        result = real(builder, left, right)
-        result.attr["roundings"] = roundings_of(left, right)
-        return checks.note_sum(result, terms_of(left) + terms_of(right))
+        total = derived_from(real(builder, left, right), left, right)
+        return checks.note_sum(total, terms_of(left) + terms_of(right))
+
+    def multiply(real: Any, builder: object, left: object, right: object) -> object:
+        """A running sum may be scaled between its steps, as in an online softmax."""
+        product = derived_from(real(builder, left, right), left, right)
+        return checks.note_sum(product, max(terms_of(left), terms_of(right)))
 
     def convert(real: Any, builder: object, source: Any, *rest: object) -> object:
-        result = real(builder, source, *rest)
-        result.attr["roundings"] = roundings_of(source) + (result.dtype.scalar.name in NARROW_TYPES)
-        checks.note_terms(result, roundings_of(result))
-        return result
+        return checks.note_cast(derived_from(real(builder, source, *rest), source))
 
-    def dot(real: Any, builder: object, left: Any, right: object, total: object, *rest: object) -> object:
-        result = real(builder, left, right, total, *rest)
-        result.attr["roundings"] = roundings_of(total)
-        return checks.note_sum(result, left.data.shape[-1] + terms_of(total))
+    def dot(real: Any, builder: object, left: Any, right: object, start: object, *rest: object) -> object:
+        total = derived_from(real(builder, left, right, start, *rest), start)
+        return checks.note_sum(total, left.data.shape[-1] + terms_of(start))
 
     def reduce(real: Any, operation: Any, inputs: Any) -> object:
         results = real(operation, inputs)
@@ -158,6 +175,7 @@ def sum_hooks(checks: KernelChecks) -> Hooks:
 
     return {
         (BUILDER, "create_fadd"): add,
+        (BUILDER, "create_fmul"): multiply,
         (BUILDER, "cast_impl"): convert,
         (BUILDER, "create_dot"): dot,
         (interpreter.ReduceOps, "apply_impl"): reduce,

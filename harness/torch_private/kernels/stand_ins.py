@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from ..triton_interpreter import NotInterpreted
 from .hooks import hooked
 
 PROPERTIES = {  # Those of an A100, but for the number of its processors.
@@ -24,7 +25,12 @@ PROPERTIES = {  # Those of an A100, but for the number of its processors.
 }
 
 
-class Driver:
+class StandIn:
+    def __getattr__(self, name: str) -> Any:
+        raise NotInterpreted(f"only a GPU has {type(self).__name__}.{name}")
+
+
+class Driver(StandIn):
     utils = types.SimpleNamespace(get_device_properties=lambda device: dict(PROPERTIES))
 
     def __init__(self, device: str) -> None:
@@ -36,6 +42,12 @@ class Driver:
     def get_current_target(self) -> object:
         return GPUTarget("cuda", 80, 32)
 
+    def get_device_capability(self, device: object = None) -> tuple[int, int]:
+        return 8, 0
+
+    def get_device_interface(self) -> object:
+        return torch.cpu
+
     def get_current_device(self) -> int:
         return 0
 
@@ -43,7 +55,7 @@ class Driver:
         return 0
 
 
-class CompiledKernel:
+class CompiledKernel(StandIn):
     """What a launch and `warmup` return."""
 
     n_regs = 32
