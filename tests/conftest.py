@@ -25,6 +25,7 @@ FIRST_FILES = (
         "vary_commands",
     ),
     *("patch", "own_files", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "varying", "limits"),
+    "kernel_files",
 )
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.

@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from helpers import write_bundle
 from repromatrix.config.bundle import load_bundle
@@ -23,4 +24,6 @@ def measured(code, meta="", calls=1):
         settings = {"backend": "eager", **meta.settings} if "BACKEND" not in code else {}
         dtype = (meta.matrix.dtypes or ["native"])[0]
         spec = ProgramSpec(f"{folder}/bundle", "cpu", dtype, settings, meta.train, meta.grad)
-        return run_cell(RunCell(spec), Context(folder))
+        # A worker's audit hook would stay for good. On Python 3.11, coverage.py then fails in some threads.
+        with mock.patch("sys.addaudithook"):
+            return run_cell(RunCell(spec), Context(folder))

@@ -128,7 +128,7 @@ CASES = {
         (out.sum() + time.kept.sum()).backward()
         """,
         PASSES,
-        ["python", "eager_fallback"],
+        ["eager_fallback", "python"],
         "a gradient enters it other than through its results",
     ),
     "nested_tensor": (
@@ -327,7 +327,7 @@ def test_nproc_judges_every_rank(tmp_path, wrong_rank, verdict):
 
 def test_a_script_for_torchrun_that_ran_on_one_rank_says_so(tmp_path):
     cell = cells(write(tmp_path, "ranks", RANKS), "--torch", NEW, "--args=1", cwd=tmp_path)["ranks"]
-    assert (cell["verdict"], kinds_of(cell)) == ("identical", ["ranks", "eager_fallback"])
+    assert (cell["verdict"], kinds_of(cell)) == ("identical", ["eager_fallback", "ranks"])
     assert "--nproc" in cell["reason"]
 
 

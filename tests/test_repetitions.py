@@ -1,10 +1,10 @@
 """Judging a call changes nothing for the job, and a call that cannot be repeated is compared by its graphs."""
 
-import concurrent.futures
 import contextlib
 import copy
 import csv
 import gzip
+import inspect
 import itertools
 import logging.handlers
 import queue
@@ -214,14 +214,8 @@ def test_no_thread_of_ours_outlives_its_work(torch):
     assert not any(aside(threading.current_thread).is_alive() for _ in range(200))
 
 
-def test_threads_can_set_trace_functions_side_by_side_after_a_check(torch):
-    """As coverage.py does in each new thread."""
+def test_no_python_of_ours_hears_audit_events_once_a_check_is_over(torch):
+    from repromatrix.watching.side_effects import AuditHook
+
     repromatrix.check(torch.sin, (torch.ones(2),), backend="eager")
-
-    def set_again_and_again(number):
-        for _ in range(20_000):
-            sys.settrace(sys.gettrace())
-        return number
-
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(set_again_and_again, range(4))) == [0, 1, 2, 3]
+    assert inspect.isbuiltin(AuditHook.__call__)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from repromatrix.subjects.without_gpu import host_kernels
+from repromatrix.subjects.kernel_host import host_kernels
 from repromatrix.torch_private import interpret_triton, tree_leaves
 
 

@@ -19,9 +19,9 @@ from ..core.jobs import ImportKernel
 from ..core.protocol import Context
 from ..core.python_names import PythonNames
 from ..core.words import exception
-from ..subjects import without_gpu
 from ..subjects.codec import Encoder
 from ..subjects.device import seed_everything
+from ..subjects.kernel_host import host_kernels
 from ..torch_private.kernels import standing_in
 from .kernel_sizes import KernelSource, scaled_down
 from .reads import ReadLog
@@ -99,7 +99,7 @@ def import_kernel(job: ImportKernel, context: Context) -> list[Limitation]:
     reads = ReadLog(context)
     reads.start()
     reads.follow_torch(torch)
-    without_gpu.host_kernels(is_interpreted=False)
+    host_kernels(is_interpreted=False)
     source = KernelSource(job.text, job.path)
     sizes = scaled_down(source, job.most_elements, job.target_elements)
     inputs = inputs_of(source, sizes)

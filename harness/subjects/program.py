@@ -30,6 +30,7 @@ from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
 from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import device, weights, without_gpu
 from .codec import CONSTRUCTOR, Decoder, StoredCall, calls_of, load_tensor_file
+from .kernel_host import host_kernels
 
 UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
 
@@ -171,7 +172,7 @@ class Program:
             device.prepare(spec.device)
         self.is_hand_written = flags.is_hand_written(spec.settings)
         if self.is_hand_written and self.device != "cuda":
-            without_gpu.host_kernels(spec.device == devices.INTERPRETER)
+            host_kernels(spec.device == devices.INTERPRETER)
         keep_extensions(self.folder)
         self.widened = False
         self.module: types.ModuleType | None = None

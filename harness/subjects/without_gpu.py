@@ -1,4 +1,7 @@
-"""Running a script that was written for CUDA where there is none: its device, its timers and its banner."""
+"""Running a script that was written for CUDA where there is none: its device, its timers and its banner.
+
+This module must not import torch, since a script may set variables before it does.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,6 @@ from typing import Any
 from ..core import syntax
 from ..core.files import decode_python, is_installed
 from ..core.python_names import PythonNames
-from ..torch_private.kernels import standing_in
 from .replace_cuda import CUDA, ReplaceCuda
 
 
@@ -60,7 +62,6 @@ STAND_INS: dict[str, Any] = {
 }
 NAMES = {"__without_gpu__": types.SimpleNamespace(**STAND_INS)}
 GPU_LANGUAGES = ("cupy", "cutlass", "tilelang", "numba.cuda", "pycuda")
-FOR_THE_PROCESS = contextlib.ExitStack()
 PRETENDED = {"is_available": True, "device_count": 1}
 ONLY_FOR_GPUS = ("pin_memory", "device_ids", "output_device", "device_id")
 CARD_NUMBER = re.compile(r"\d|([\w.]*[._])?(rank|gpu|gpu_id|device_id)")
@@ -139,20 +140,6 @@ def names_cpu(arguments: list[str]) -> bool:
 
 def is_users_own(path: str, text: Callable[[], str]) -> bool:
     return not is_installed(path)
-
-
-def may_have_kernels(path: str, text: Callable[[], str]) -> bool:
-    """A library's kernels are written for a GPU just as the user's are."""
-    is_of_compilers = not {"torch", "triton"}.isdisjoint(path.rpartition("-packages/")[2].split("/")[:1])
-    return not is_installed(path) or (not is_of_compilers and "@triton.jit" in text())
-
-
-@functools.cache
-def host_kernels(is_interpreted: bool) -> None:
-    """For the rest of this process."""
-    if is_interpreted:
-        FOR_THE_PROCESS.enter_context(standing_in())
-    rewrite_imports(compile_kernel_file, may_have_kernels)
 
 
 def rewrite_imports(

@@ -20,6 +20,7 @@ import torch
 from torch.fx import GraphModule
 
 from ..core.evidence import GraphBreak
+from ..core.files import PACKAGE
 from .interceptor import Function
 from .shared_hooks import SharedHooks
 
@@ -85,7 +86,8 @@ def innermost_break(refusals: list[Any]) -> GraphBreak | None:
     if not placed:
         return None
     refusal = max(placed, key=lambda refusal: len(refusal.real_stack))
-    frame = refusal.real_stack[-1]
+    others = [frame for frame in refusal.real_stack if not frame.filename.startswith(f"{PACKAGE}/")]
+    frame = (others or refusal.real_stack)[-1]
     reason = str(refusal.msg).strip().partition("\n")[0][:LONGEST_REASON]
     return GraphBreak(f"{os.path.basename(frame.filename)}:{frame.lineno}", reason)
 
