@@ -87,7 +87,9 @@ def innermost_break(refusals: list[Any]) -> GraphBreak | None:
         return None
     refusal = max(placed, key=lambda refusal: len(refusal.real_stack))
     others = [frame for frame in refusal.real_stack if not frame.filename.startswith(f"{PACKAGE}/")]
-    frame = (others or refusal.real_stack)[-1]
+    if not others:  # Dynamo has tried one of our own wrappers.
+        return None
+    frame = others[-1]
     reason = str(refusal.msg).strip().partition("\n")[0][:LONGEST_REASON]
     return GraphBreak(f"{os.path.basename(frame.filename)}:{frame.lineno}", reason)
 
