@@ -73,6 +73,7 @@ def tests(session: nox.Session) -> None:
 def lint(session: nox.Session) -> None:
     """ruff on all code; the layers and strict mypy on the source."""
     install(session, "lint")
+    session.install("--no-deps", "torch==2.16.0")  # Only for its annotations.
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", "--no-logo", env={"PYTHONPATH": "."})

@@ -97,7 +97,9 @@ class Matrix:
                 self.faults.add(f"damaged: {path.parts[-3]}")
             elif record.verdict == record.repro.partition("-")[2]:
                 stored[record.repro] = record.finished
-            elif record.verdict != "error" and not record.evidence.failed_checks:  # Neither is kept for the next run.
+            elif (
+                record.verdict != "error" and not record.evidence.conditions.failed_checks
+            ):  # Neither is kept for the next run.
                 self.faults.add(f"false verdict: {record.repro} {record.verdict}: {record.reason}")
         self.faults |= {f"lost: {name}" for name in announced if name not in stored}
         self.faults |= {f"lost or run again: {name}" for name, when in self.kept.items() if stored.get(name) != when}

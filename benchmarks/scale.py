@@ -13,7 +13,7 @@ from pathlib import Path
 
 from repromatrix.cli import start_quickly
 from repromatrix.hosts import HostOptions
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.results.store import read_record
 from repromatrix.workflows.matrix import run_matrix
 from repromatrix.workflows.planning import Options, open_planner

@@ -24,12 +24,23 @@ from repromatrix.cells.variation import VaryOptions
 from repromatrix.cli import execute
 from repromatrix.config.schema import ReproFile
 from repromatrix.console import Console
-from repromatrix.core.evidence import Answer, Comparison, EagerRun, Evidence, Failure, Proof, Stage
+from repromatrix.core.evidence import (
+    Answer,
+    Compared,
+    Comparison,
+    EagerRun,
+    Evidence,
+    Failure,
+    Proof,
+    Raised,
+    RunConditions,
+    Stage,
+)
 from repromatrix.core.jobs import RunScript, TryScript
 from repromatrix.environments.releases import Release
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.hosts.execution.parent import Warmth
 from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
-from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.privacy import paths
 from repromatrix.results.record import Record, Subject
 from repromatrix.workflows.planning import Options, open_planner
@@ -203,13 +214,20 @@ def subject(name="bug", code="def build(): ...", **meta):
     return Subject(name, "digest", name, code, ["input.pt"], ReproFile.model_validate(meta))
 
 
-def evidence(*outputs, **fields):
-    """Of a cell that ran to its end, with these results."""
+def compared(*outputs, **fields):
     counts = [len(outputs), *(sum(map(test, outputs)) for test in COUNTED)]
     eager = EagerRun(1, ["float32"], ["cpu"], False, False, None, Answer("d", "f", 1.0, [1.0]))
-    return Evidence(
-        **{"eager": eager, "proof": Proof(), "comparison": Comparison([*outputs], *counts, None, None), **fields}
-    )
+    return Compared(**{"eager": eager, "comparison": Comparison([*outputs], *counts, None, None), **fields})
+
+
+def evidence(*outputs, **fields):
+    """Of a cell that ran to its end, with these results. A field may be one of `Compared` or `RunConditions` too."""
+
+    def take(kind):
+        return {name: fields.pop(name) for name in kind.__annotations__ if name in fields}
+
+    parts = {"result": compared(*outputs, **take(Compared)), "conditions": RunConditions(**take(RunConditions))}
+    return Evidence(**{"proof": Proof(), **parts, **fields})
 
 
 def record(verdict="identical", torch=NEW, **fields):
@@ -224,7 +242,7 @@ def raising(*functions, **fields):
     """The record of a cell that crashes with an AssertionError, in the last of these functions of torch."""
     frames = "".join(f'  File "/lib/torch/graph.py", line 1, in {name}\n' for name in functions)
     failure = Failure("AssertionError", "", functions[-1], frames)
-    return record("crashes", evidence=Evidence(Stage.COMPILED, failure=failure), **fields)
+    return record("crashes", evidence=Evidence(Stage.COMPILED, Raised(failure)), **fields)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def test_only_the_judge_makes_a_judgement():
 
 def test_results_and_records_are_made_in_one_place_each_from_a_judgement():
     assert calls_of("Result") == {"api/result.py"}
-    assert calls_of("Record") == {"hosts/execution/runner.py"}
+    assert calls_of("Record") == {"hosts/execution/measuring.py"}
 
 
 def test_no_verdict_is_written_into_anything_afterwards():

@@ -10,8 +10,8 @@ from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_
 from repromatrix.diagnosis.experiments import Experiments
 from repromatrix.diagnosis.explain import workaround
 from repromatrix.diagnosis.locate import locate_failure
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.hosts.execution.journal import Journal
-from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.workflows.choosing import failing_cell, one_repro
 from repromatrix.workflows.planning import Options, open_planner
 

@@ -14,7 +14,7 @@ from packaging.version import Version
 from repromatrix.cells.cell import Cell
 from repromatrix.config.bundle import load_bundle
 from repromatrix.console import Console
-from repromatrix.core.evidence import Death, Evidence, Failure, Stage
+from repromatrix.core.evidence import Death, Evidence, Failure, Raised, Stage
 from repromatrix.core.jobs import ProgramSpec, RunCell, Spelled, SpelledCall
 from repromatrix.core.judge import judge
 from repromatrix.core.protocol import Reply
@@ -25,10 +25,10 @@ from repromatrix.errors import MachineError
 from repromatrix.export.check import Check
 from repromatrix.export.draft import Draft
 from repromatrix.export.statements import statements_of
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.hosts.execution.doctor import Doctor
 from repromatrix.hosts.execution.obstacles import device_obstacle
 from repromatrix.hosts.execution.pool import PoolSettings, open_pool
-from repromatrix.hosts.execution.runner import RunOptions
 from repromatrix.hosts.execution.sandbox import gpu_files
 from repromatrix.hosts.execution.scheduling import Budget
 from repromatrix.hosts.execution.task import Outcome, Task
@@ -78,9 +78,9 @@ def cards(tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", MESSAGES)
 def test_a_gpus_errors_are_laid_at_the_right_door(text):
     failure = Failure(*text.split(": ", 1), "f", "")
-    assert judge(evidence(stage=Stage.COMPILED, failure=failure)).verdict == MESSAGES[text]
+    assert judge(evidence(stage=Stage.COMPILED, result=Raised(failure))).verdict == MESSAGES[text]
     if MESSAGES[text] == "error":
-        assert judge(evidence(stage=Stage.EAGER, failure=failure)).verdict == "error"
+        assert judge(evidence(stage=Stage.EAGER, result=Raised(failure))).verdict == "error"
 
 
 def test_cards_are_chosen_by_number_in_nvidia_smis_order(cards, tmp_path):
@@ -164,7 +164,7 @@ def test_a_launcher_that_does_not_link_is_the_machines_fault(torch, tmp_path):
     (tmp_path / "launcher.c").write_text("int launch;")
     with pytest.raises(subprocess.CalledProcessError) as raised:
         _build("launcher", str(tmp_path / "launcher.c"), str(tmp_path), [], [], ["no_such_cuda"], [])
-    found = judge(evidence(stage=Stage.COMPILED, failure=describe_error(raised.value)))
+    found = judge(evidence(stage=Stage.COMPILED, result=Raised(describe_error(raised.value))))
     assert (found.verdict, "Triton cannot build its launcher" in found.reason) == ("error", True)
 
 
@@ -181,7 +181,7 @@ def test_where_no_build_suits_that_is_said(cards, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("device", "name"), [("rocm", "ROCm"), ("xpu", "XPU"), ("mps", "MPS"), ("cuda", "Jetson")])
 def test_unsupported_devices_are_named_and_need_the_users_own_build(cards, device, name):
     found, release = cards(ORIN), Release.of(NEW)
-    assert f"{name} is not supported" in device_obstacle(device, release, found).unavailable
+    assert f"{name} is not supported" in device_obstacle(device, release, found).result.unavailable
     assert device_obstacle(device, replace(release, python="python"), found) is None
     (note,) = device_notes([record(device=device, machine={**MACHINE, "gpu": found.description["gpu"]})])
     assert "has never been tested" in note
@@ -253,7 +253,7 @@ def test_a_cell_that_finds_its_card_full_gets_the_whole_card(cards):
     def attempt(task):
         uses.append(task.card_use)
         full = Failure("OutOfMemoryError", "CUDA out of memory.") if task.card_use == "share" else None
-        return Outcome(Reply(Evidence(failure=full)), Death(0), Path())
+        return Outcome(Reply(Evidence(result=Raised(full))), Death(0), Path())
 
     with open_pool(PoolSettings(), Console()) as pool, mock.patch.object(pool, "attempt", attempt):
         outcome = pool.perform(Task(Release.of(NEW), RunCell(ProgramSpec("")), device="cuda"))

@@ -191,13 +191,13 @@ def test_a_foreach_operator_may_take_its_number_first():
 def test_cudnns_batch_norm_is_read_as_the_native_one_is(torch):
     from repromatrix.numerics.precision import Precision
     from repromatrix.numerics.rules import classify
-    from repromatrix.numerics.rules.base import Call
+    from repromatrix.numerics.rules.base import OperatorCall
 
     (image, gradient), (weight, mean, inverse) = torch.randn(2, 8, 3, 4), torch.rand(3, 3)
     statistics = weight, None, None, mean, inverse
     native = torch.ops.aten.native_batch_norm_backward.default, (gradient, image, *statistics, True, 1e-5, [True] * 3)
     cudnn = torch.ops.aten.cudnn_batch_norm_backward.default, (image, gradient, *statistics, 1e-5, torch.empty(0))
-    calls = [Call(classify(func), args, {}, Precision()) for func, args in (native, cudnn)]
+    calls = [OperatorCall(classify(func), args, {}, Precision()) for func, args in (native, cudnn)]
     assert torch.equal(*(call.rule.group_error(call, torch.zeros_like(image))[0] for call in calls))
 
 

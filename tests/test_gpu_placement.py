@@ -83,6 +83,9 @@ def test_recording_keeps_each_cards_generator_and_reseeds_no_other(torch, monkey
     cards = {
         **{"is_initialized": lambda: True, "device_count": lambda: 2, "get_rng_state": lambda card=0: states[card]},
         "set_rng_state": lambda state, card=0: states.update({card: state}),
+        "get_rng_state_all": lambda: list(states.values()),
+        "set_rng_state_all": lambda given: states.update(enumerate(given)),
+        "current_device": lambda: 0,
         "manual_seed": lambda seed: states.update({0: torch.tensor([seed])}),
         "manual_seed_all": lambda seed: pytest.fail("every card was reseeded"),
     }

@@ -8,12 +8,12 @@ import pytest
 from helpers import NEW, OLD, ROOT, cli, cli_json, evidence, record, subject
 from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Comparison, Failure, Mismatch, Output
-from repromatrix.core.failure_key import innermost_frames
+from repromatrix.core.failure_key import FailureKey, innermost_frames
 from repromatrix.core.failures import describe_error
 from repromatrix.core.judge import judge
 from repromatrix.core.programs import GeneratedProgram, Statement, StatementTemplate, TensorSpec
 from repromatrix.files import write_json
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.hunting.causes import DistinctFailure, needed_features
 from repromatrix.hunting.progress import HuntProgress
 from repromatrix.hunting.simpler import pruned, simpler
@@ -39,9 +39,13 @@ def program(*lines, results=None, x=MATRIX, **traits):
     return GeneratedProgram([("x", x)], statements, last if results is None else results, **traits)
 
 
-def failure(*operators, key="diverges values", gist="", backend="inductor", dtype="float32"):
+WRONG_VALUES = FailureKey("diverges", "values")
+INDEX_ERROR = FailureKey("crashes", "raises IndexError", frames=("loader",), exception="IndexError")
+
+
+def failure(*operators, key=WRONG_VALUES, gist="", backend="inductor", dtype="float32"):
     lines = [("value", name, f"{{0}}.{name}()", "x") for name in operators]
-    return DistinctFailure(program(*lines, x=replace(MATRIX, dtype=dtype)), "diverges", key, gist, backend)
+    return DistinctFailure(program(*lines, x=replace(MATRIX, dtype=dtype)), key, gist, backend)
 
 
 @pytest.fixture
@@ -144,10 +148,10 @@ def test_failures_are_grouped_by_their_key_their_stage_and_their_operators():
         failure("flip", "amin"),
         failure("cumsum"),
         failure("amin", backend="aot_eager"),
-        failure("amin", key="diverges dtype"),
-        failure("flip", key="crashes raises IndexError loader", gist="out of range"),
-        failure("roll", key="crashes raises IndexError loader", gist="out of range"),
-        failure("roll", key="crashes raises IndexError loader", gist="no dimensions"),
+        failure("amin", key=FailureKey("diverges", "dtype")),
+        failure("flip", key=INDEX_ERROR, gist="out of range"),
+        failure("roll", key=INDEX_ERROR, gist="out of range"),
+        failure("roll", key=INDEX_ERROR, gist="no dimensions"),
     ):
         progress.note_failure(one)
     assert [one.count for one in progress.failures] == [2, 1, 1, 1, 2, 1]
@@ -250,7 +254,7 @@ def test_a_planted_bug_is_found_reduced_and_reported_once(tmp_path):
         while not hunt.progress.failures:
             hunt.next_step()()
         killed = (record("error", OLD, reason="The worker was killed from outside."), None)
-        with mock.patch.object(hunt.runner, "measure", return_value=killed):
+        with mock.patch.object(hunt.runner.measurer, "measure", return_value=killed):
             hunt.report(hunt.progress.failures[0])
         assert HuntResult.of(hunt.runner.store, replace(hunt.progress, suspects=[])).status == 3
         hunt.save()
@@ -275,7 +279,7 @@ def test_a_program_that_kills_the_process_is_a_suspect_and_the_search_goes_on(tm
         while not hunt.progress.failures:
             hunt.next_step()()
         (found,) = hunt.progress.failures
-        assert (found.key, found.operators) == ("crashes was killed by SIGABRT", ["fatal"])
+        assert (str(found.key), found.operators) == ("crashes was killed by SIGABRT", ["fatal"])
         hunt.progress.suspects.clear()
         hunt.screen([4])
         assert (4 in hunt.progress.open_batches, hunt.progress.suspects) == (False, [])

@@ -5,13 +5,14 @@ import signal
 from dataclasses import replace
 
 import pytest
-from helpers import evidence
+from helpers import compared, evidence
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.core import protocol
 from repromatrix.core.evidence import (
     Aggregate,
     Bounds,
+    Compared,
     Death,
     Differences,
     Element,
@@ -22,11 +23,14 @@ from repromatrix.core.evidence import (
     Output,
     Problems,
     Proof,
+    Raised,
+    Refused,
     Rewrite,
     ScriptRun,
     SelfCheck,
+    Skipped,
     Stage,
-    Trials,
+    Undecidable,
     WideRun,
 )
 from repromatrix.core.failure_key import FailureKey
@@ -55,11 +59,11 @@ def died(stage, status, log="", **more):
     return Evidence(stage, Death(status, log, **more))
 
 
-def raised(stage, message="no", kind="RuntimeError", **more):
-    return Evidence(stage, failure=Failure(kind, message), **more)
+def raised(stage, message="no", kind="RuntimeError", undefined=None, **more):
+    return evidence(stage=stage, result=Raised(Failure(kind, message), undefined_failure=undefined), **more)
 
 
-def compared(*outputs, **changes):
+def with_comparison(*outputs, **changes):
     return evidence(comparison=replace(evidence(*outputs).comparison, **changes))
 
 
@@ -100,10 +104,14 @@ def compared(*outputs, **changes):
         ),
         (evidence(EQUAL, failed_checks=[SelfCheck("caches", False, "stale")]), "inconclusive", "caches check"),
         (evidence(WRONG, failed_checks=[SelfCheck("caches", False, "stale")]), "diverges", "beyond rounding"),
-        (raised(Stage.COMPILED, undefined_failure="inv: singular"), "unstable", "undefined (inv: singular)"),
+        (raised(Stage.COMPILED, undefined="inv: singular"), "unstable", "undefined (inv: singular)"),
         (evidence(WRONG, OPEN), "diverges", "beyond rounding"),
-        (compared(EQUAL, unobserved=["out[1] (lock)"]), "unstable", "could not be compared: out[1] (lock)"),
-        (compared(ROUNDED, problems=Problems(reference="bits")), "rounding", "could not be run in float64 (bits)"),
+        (with_comparison(EQUAL, unobserved=["out[1] (lock)"]), "unstable", "could not be compared: out[1] (lock)"),
+        (
+            with_comparison(ROUNDED, problems=Problems(reference="bits")),
+            "rounding",
+            "could not be run in float64 (bits)",
+        ),
         (evidence(), "broken", "nothing that can be compared"),
         (evidence(EQUAL, proof=NO_GRAPH), "uncompiled", "No graph."),
         (evidence(WRONG, proof=NO_GRAPH), "diverges", "beyond rounding"),
@@ -111,10 +119,9 @@ def compared(*outputs, **changes):
         (evidence(EQUAL, proof=Proof(False)), "uncompiled", "never ran"),
         (evidence(EQUAL, proof=Proof(caveat="2 frames fell back")), "identical", " 2 frames fell back."),
         (evidence(EQUAL, proof=None), "error", "without comparing"),
-        (evidence(WRONG, trials=Trials(9, diverging=2), failing_trial=4), "diverges", "but 2 of 9 new ones fail"),
         (Evidence(), "error", "without comparing"),
-        (Evidence(unavailable="no flag"), "skipped", "No flag."),
-        (Evidence(refused="no build()"), "broken", "No build()."),
+        (Evidence(result=Skipped("no flag")), "skipped", "No flag."),
+        (Evidence(result=Refused("no build()")), "broken", "No build()."),
         (raised(Stage.COMPILED), "crashes", "Eager runs, but the compiled program raises RuntimeError: no"),
         (raised(Stage.COMPILED, "C++ failed\nk.cpp: error: oops"), "crashes", "C++ failed: oops"),
         (raised(Stage.COMPILED, toolchain_broken=True), "error", "even a trivial kernel"),
@@ -170,14 +177,16 @@ def test_a_damaged_cache_is_a_cause_that_the_runner_can_act_on():
 
 
 @given(
-    st.from_type(Death) | st.none(),
-    st.from_type(Failure) | st.none(),
+    st.one_of(map(st.from_type, (Death, Skipped, Refused, Undecidable)))
+    | st.builds(Raised, st.from_type(Failure))
+    | st.just(compared(EQUAL)),
     st.from_type(Proof) | st.none(),
     st.sampled_from(Stage),
 )
-def test_nothing_passes_that_died_raised_or_is_not_proven_to_have_run(death, failure, proof, stage):
-    found = judge(evidence(EQUAL, death=death, failure=failure, proof=proof, stage=stage))
-    assert (found.verdict in CLEAN) == bool(not death and not failure and proof and proof.engaged and not proof.lacking)
+def test_nothing_passes_that_died_raised_or_is_not_proven_to_have_run(result, proof, stage):
+    found = judge(Evidence(stage, result, proof=proof))
+    is_proven = proof is not None and proof.engaged and not proof.lacking
+    assert (found.verdict in CLEAN) == (isinstance(result, Compared) and is_proven)
 
 
 @pytest.mark.parametrize("stored", [{"outputs": [{}]}, {"stage": "lunch"}, {"failure": "x"}, {"peak_memory": "1"}, []])

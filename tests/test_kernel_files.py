@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from helpers import NEW, cells, cli, cli_json, with_torch
 from repromatrix.cells.variation import VaryOptions
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.workflows.planning import Options, open_planner
 
 pytestmark = pytest.mark.workers

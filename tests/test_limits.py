@@ -30,7 +30,7 @@ def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
     assert (judge(healthy).verdict, judge(healthy).resolution < 1e-4) == ("rounding", True)
     assert "model.net[0].weight at step 0 is" in judge(faulty).reason
     for evidence, leaves in ((healthy, False), (faulty, True)):
-        losses = evidence.losses
+        losses = evidence.compared.losses
         assert (losses.free, len(losses.eager)) == (True, 8)
         assert (
             any(abs(c - e) > band for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True))

@@ -134,12 +134,12 @@ def test_a_new_failure_is_confirmed_on_stock_torch_and_is_flaky_if_it_does_not_r
 def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tmp_path):
     write_bundle(tmp_path / "repros/rare", "f = lambda x: x + (compiling() * (x[0, 0] > 0))", EAGER)
     cell = cells("--torch", NEW, "--trials", 20, "--atol", "1e-5", cwd=tmp_path, status=1)["rare"]
-    trials = cell["evidence"]["trials"]
+    trials = cell["variants"]["trials"]
     assert (trials["run"], trials["new_graphs"]) == (20, 0)
     assert 3 < trials["diverging"] == trials["outside_tolerance"] < 17
     assert "atol 1e-5" in (tmp_path / "results/rare/issue.md").read_text()
     assert (cell["verdict"], cell["confirmed"]) == ("diverges", True)
-    assert cell["reason"].startswith("The stored input passes, but")
+    assert cell["reason"].startswith("The given input passes. Of 20 inputs drawn like the given one, ")
     (variant,) = (tmp_path / "results/rare/variants").iterdir()
     assert [*verdicts_of(tmp_path, variant).values()] == ["diverges"]
 
@@ -155,8 +155,8 @@ def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
     write_bundle(tmp_path / "repros/chaos", code, EAGER)
     assert cells("--torch", NEW, cwd=tmp_path, status=0)["chaos"]["verdict"] == "identical"
     cell = cells("--torch", NEW, "--trials", 6, cwd=tmp_path, status=3)["chaos"]
-    assert (cell["verdict"], 0 < cell["evidence"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
-    assert "new ones could not be decided" in cell["reason"]
+    assert (cell["verdict"], 0 < cell["variants"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
+    assert re.match(r"Of 6 inputs drawn like the given one, \d could not be decided", cell["reason"])
 
 
 def test_tensor_files_as_people_save_them(tmp_path):

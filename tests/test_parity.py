@@ -15,7 +15,8 @@ from cases import CASES
 from helpers import NEW, SAMPLE, YOUNG_OBJECTS, run_python, write_bundle
 from parity import NAMES, write_program
 from repromatrix.core.verdict import WORST_FIRST
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
+from repromatrix.hosts.execution.with_script import measure_with_script
 from repromatrix.workflows.planning import Options, open_planner
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
@@ -92,7 +93,7 @@ class TestScript:
         path = programs / f"program_{name}.py"
         cell = planner.plan([str(SAMPLE)]).cells[0]
         cell = replace(cell, bundle=planner.source(path, path.name).unrecorded())
-        record, _ = planner.runner.measure_with_script(cell)
+        record, _ = measure_with_script(planner.runner.measurer, cell, planner.runner.stored)
         assert record.verdict == CASES[name][2], record.reason
 
 

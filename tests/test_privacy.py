@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from helpers import HEADER, NEW, cli, plain_python
-from repromatrix.core.evidence import Evidence, Stage
+from repromatrix.core.evidence import Evidence, Raised, Stage
 from repromatrix.core.failures import CONCEALS, describe_error
 from repromatrix.core.judge import judge
 from repromatrix.core.private_text import conceal
@@ -225,7 +225,7 @@ def test_paths_lose_their_folders(text, scrubbed):
 def test_concealing_a_message_never_changes_whose_fault_it_is(monkeypatch):
     monkeypatch.setenv(CONCEALS, "1")
     failure = describe_error(RuntimeError("out of memory in secret-job"), ["memory", "secret-job"])
-    found = judge(Evidence(Stage.COMPILED, failure=failure))
+    found = judge(Evidence(Stage.COMPILED, Raised(failure)))
     assert (found.verdict, "secret" in found.reason) == ("error", False)
 
 

@@ -22,6 +22,7 @@ from repromatrix.core.evidence import (
     Failure,
     Losses,
     Output,
+    Raised,
     ScriptRun,
 )
 from repromatrix.core.judge import judge
@@ -95,7 +96,7 @@ def test_names_and_errors_full_of_markup_stay_text(tmp_path):
     about = subject(
         name, f"'''{NASTY}\n````\n'''", title=NASTY, source=source, notes=NASTY, reported_on={"hardware": NASTY}
     )
-    failure = Evidence(failure=Failure("E", traceback=f"{NASTY}\n```\n</details><b>"))
+    failure = Evidence(result=Raised(Failure("E", traceback=f"{NASTY}\n```\n</details><b>")))
     records = [
         record("crashes", repro=name, flags=name, env=name, reason=NASTY, evidence=failure, settings={"x": NASTY})
     ]
@@ -359,6 +360,6 @@ def test_a_long_list_of_mistakes_is_cut_short_with_a_count(project):
     ],
 )
 def test_the_title_names_the_backend_the_device_the_operators_the_dtype_and_the_symptom(operators, named):
-    crash = record("crashes", evidence=Evidence(death=Death(-8)))
+    crash = record("crashes", evidence=Evidence(result=Death(-8)))
     title = opening_of(crash, [crash], {"operators": operators}, None, None).title
     assert title == f"[inductor][cpu] {named} on float32 crashes with SIGFPE"

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Answer
 from repromatrix.core.serial import to_json
+from repromatrix.core.variants import Change, Trials
 from repromatrix.core.verdict import WORST_FIRST
+from repromatrix.files import digest_of
 from repromatrix.releases.diff import diff
 from repromatrix.releases.expect import record_expected
 from repromatrix.results.expectations import exit_status, git_bisect_status
@@ -68,6 +70,33 @@ def test_the_frozen_sample_of_format_1_still_opens(project):
         in Path("results/sample/issue.md").read_text()
     )
     assert load_bundle(SAMPLE).meta.expected[0].verdict == "diverges"
+
+
+def stored_before(folder, verdict, **old_keys):
+    """A record with keys of its evidence that only earlier versions wrote."""
+    store = stored(folder, record(verdict))
+    path = store.path(record().id, MACHINE["id"])
+    old = json.loads(path.read_text())
+    del old["checksum"], old["limitations"]
+    old["evidence"].update(old_keys)
+    path.write_text(json.dumps({**old, "checksum": digest_of(old)}))
+    (opened,) = Store(folder).records(subject())
+    return opened
+
+
+def test_trials_that_were_stored_apart_open_as_variants(tmp_path):
+    opened = stored_before(tmp_path, "diverges", trials={"run": 9, "diverging": 2}, failing_trial=4)
+    variants = opened.evidence.variants
+    assert (variants.trials, variants.tried, variants.failed) == (Trials(9, diverging=2), 9, 2)
+    assert variants.failing[0].recipe == Change(values="fresh", draw=3)
+    assert (opened.evidence.is_of_variant, opened.given_verdict) == (True, "rounding")
+
+
+def test_a_script_that_was_stored_under_other_keys_opens_with_its_limitations(tmp_path):
+    script = {"ending": {"status": 0}, "calls": 5, "judged": 2, "unfaithful": "compiled call 1"}
+    opened = stored_before(tmp_path, "inconclusive", script=script)
+    assert opened.evidence.script.differs_from_copy == "compiled call 1"
+    assert [limitation.kind for limitation in opened.limitations] == ["calls"]
 
 
 def keys_of(value, path=()):

@@ -4,8 +4,8 @@ import itertools
 
 from hypothesis import given
 from hypothesis import strategies as st
-from repromatrix.diagnosis.shrink import shrink
 from repromatrix.releases.search import boundaries, search
+from repromatrix.shrinking import most_that_work, shrink
 
 histories = st.lists(st.sampled_from(["clean", "clean", "wrong", "crash", None]), min_size=2, max_size=30)
 
@@ -63,3 +63,4 @@ def test_shrinking_finds_exactly_the_items_that_matter(case):
     size, needed = case
     found = shrink(range(size), lambda candidates: next((c for c in candidates if needed <= set(c)), None), least=0)
     assert found == sorted(needed)
+    assert most_that_work(range(size), needed.isdisjoint) == sorted(set(range(size)) - needed)

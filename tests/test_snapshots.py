@@ -13,8 +13,10 @@ from repromatrix.core.evidence import (
     Failure,
     Limitation,
     Output,
+    Raised,
     Rewrite,
     Stage,
+    Undecidable,
 )
 from repromatrix.core.judge import judge
 from repromatrix.reports.issue import render_issue
@@ -33,12 +35,12 @@ REPROS = {
     "regression": (evidence(ROUNDED), evidence(WRONG)),
     "crash": (
         Evidence(Stage.COMPILED, Death(-11)),
-        Evidence(Stage.COMPILED, failure=Failure("AssertionError", "eager mode is required", "lower")),
+        Evidence(Stage.COMPILED, Raised(Failure("AssertionError", "eager mode is required", "lower"))),
     ),
     "kernel": (evidence(ROUNDED, rewrite=Rewrite()), evidence(WRONG, rewrite=Rewrite())),
     "undecided": (
         Evidence(Stage.COMPILED, Death(-9, killed_for="time", after=600)),
-        Evidence(cannot_judge="no answer"),
+        Evidence(result=Undecidable("no answer")),
     ),
 }
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import HEADER, NEW, OLD, ROOT, cells, cli, cli_json, write_bundle
 from repromatrix.cells.variation import VaryOptions
 from repromatrix.environments.releases import Release
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.releases.neighbours import with_neighbours
 from repromatrix.results.findings import Verification
 from repromatrix.workflows.planning import Options, open_planner

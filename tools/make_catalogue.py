@@ -14,7 +14,7 @@ from repromatrix.core.serial import to_json
 from repromatrix.core.verdict import FAILING
 from repromatrix.environments.releases import Release
 from repromatrix.export.exporter import Exporter
-from repromatrix.hosts.execution.runner import RunOptions
+from repromatrix.hosts.execution.cell_jobs import RunOptions
 from repromatrix.results.known import CATALOGUE, KnownBug, catalogue, operator_set
 from repromatrix.workflows.diagnosis import Shrinking, minimize
 from repromatrix.workflows.planning import Options, Planner, open_planner

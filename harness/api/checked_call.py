@@ -14,7 +14,7 @@ from .. import torch_private
 from ..comparison import Request, examine
 from ..comparison.request import go_on
 from ..core import flags, words
-from ..core.evidence import Evidence, Stage
+from ..core.evidence import Evidence, Refused, RunConditions, Stage
 from ..core.failures import Refusal
 from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu
@@ -62,14 +62,14 @@ def compile_candidate(arguments: CompileArguments) -> CompileAfresh:
 def examine_call(case: CallCase, examine_it: Callable[[Request], Evidence]) -> Evidence:
     """What each side prints is shown once."""
     if case.seeded_backward and not case.first.error and "gradient" not in case.first.roles.values():
-        return Evidence(refused="backward=True, but no result has a gradient that both sides can give")
+        return Evidence(result=Refused("backward=True, but no result has a gradient that both sides can give"))
     with contextlib.ExitStack() as stack:
 
         def enter(stage: Stage) -> None:
             if stage is Stage.JUDGE:
                 stack.enter_context(silenced())
 
-        return replace(examine_it(Request(enter=enter)), interpreted=is_interpreting() or None)
+        return examine_it(Request(enter=enter)).under(RunConditions(interpreted=is_interpreting() or None))
 
 
 def has_compiled_parts(candidate: object) -> bool:

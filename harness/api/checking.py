@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import torch_private
-from ..core.evidence import Evidence, Stage
+from ..core.evidence import Evidence, Raised, Stage, Undecidable
 from ..core.failures import Refusal, describe_error
 from ..core.variants import Variation
 from ..rewrites.declared import Declared, read_declared
@@ -155,9 +155,9 @@ def check(
             with judging_here(candidate is not None):
                 evidence = checked.examine(variation)
         except Refusal as refusal:
-            evidence = Evidence(cannot_judge=f"the call cannot be judged: {refusal}")
+            evidence = Evidence(result=Undecidable(f"the call cannot be judged: {refusal}"))
         except Exception as error:
-            evidence = Evidence(Stage.JUDGE, failure=describe_error(error))
+            evidence = Evidence(Stage.JUDGE, Raised(describe_error(error)))
         return result_of(evidence, f"{place}, on torch {torch.__version__}", checked.kept)
 
 

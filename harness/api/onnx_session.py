@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..numerics.walk import walk
 
@@ -45,7 +46,7 @@ def plain_name(text: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", text)).lower()
 
 
-def arguments_of(signature: inspect.Signature | None, args: Any, kwargs: dict[str, object]) -> list[FedArgument]:
+def arguments_of(signature: inspect.Signature | None, args: Args, kwargs: Kwargs) -> list[FedArgument]:
     """In the order of the program's parameters, whatever the order of the caller's keywords."""
     named = signature.bind(*args, **kwargs).arguments if signature else {"args": args, **kwargs}
     slots = [slot for name, value in named.items() for slot in walk(value, name)]

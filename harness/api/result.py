@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import html
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core import words
-from ..core.evidence import Evidence
+from ..core.evidence import Evidence, RunConditions
 from ..core.judge import judge
 from ..core.serial import Json, to_json
 from ..core.variants import variants_to_json
@@ -65,7 +65,7 @@ class Result:
 
 def result_of(evidence: Evidence, place: str, call: KeptCall | str) -> Result:
     if evidence.comparison and evidence.comparison.replays:
-        evidence = replace(evidence, failed_checks=failed_checks())
+        evidence = evidence.under(RunConditions(failed_checks=failed_checks()))
     found = judge(evidence)
     variants = variants_to_json(evidence.variants, lambda bundle: None) if evidence.variants else None
     limitations = to_json(found.limitations)

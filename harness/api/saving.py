@@ -13,6 +13,7 @@ import torch
 
 from .. import torch_private
 from ..core import syntax
+from ..core.call import Call
 from ..core.failures import Refusal, in_words
 from ..core.files import is_users
 from ..core.flags import Settings
@@ -26,7 +27,6 @@ from ..torch_private.entry_points import name_of
 from ..watching import routing
 from ..watching.aside import Side, judging_lock, on_side, silenced, unnoticed
 from ..watching.call_case import CallCase
-from ..watching.repeated import Call
 from ..watching.snapshot import CallObjects, Snapshot
 
 LOST_WITH_GPU = (
@@ -70,7 +70,7 @@ class KeptCall:
 
     def parts_of(self, copy: CallObjects) -> tuple[object, list[Call], Settings]:
         """The program, its calls and its settings."""
-        return copy.target, [(copy.args, copy.kwargs)], self.settings
+        return copy.target, [Call(copy.args, copy.kwargs)], self.settings
 
     def save(self, path: Path) -> None:
         """From its source if that can be quoted, since only that shows dynamo's bugs. Otherwise as a trace."""

@@ -44,7 +44,7 @@ def complaint() -> str | None:
 def failed_checks() -> list[SelfCheck]:
     """Once a process."""
     enabled = torch.backends.mkldnn.enabled  # Without oneDNN, no setting of the caller's makes products coarser.
-    torch.backends.mkldnn.enabled = False
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         found = aside(complaint)
     finally:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from .. import torch_private
 from ..comparison import examine
-from ..core.evidence import Evidence, Proof, Stage
+from ..core.call import Args, Kwargs
+from ..core.evidence import Evidence, Proof, RunConditions, Stage, Undecidable
 from ..core.failures import Refusal, in_words
 from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu
-from ..core.verdict import FAILING, WORST_FIRST
+from ..core.verdict import FAILING, rank_of
 from ..numerics.observe import Observation
 from ..subjects.modes import Modes
 from ..torch_private import compiled_functions
@@ -33,10 +34,6 @@ OTHER_DRAWS = (
 )
 UNTRUE_COPIES = "eager gives other results on a copy of the call than on the call itself, so no copy can be used"
 COMPILED_EARLIER = "Its graphs can be compared only if `watch` begins before its first call"
-
-
-def rank(result: Result) -> tuple[int, float]:
-    return WORST_FIRST.index(result.verdict), -(result.resolution or 0)
 
 
 class PendingCalls:
@@ -67,7 +64,7 @@ class WatchedCall(FollowedCall):
         self.recompiled = weakref.WeakSet[LiveCall]()  # The gradients of a new compile have stood in for theirs.
         self.graphs.is_complete = not function.has_unseen_graphs
 
-    def make(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def make(self, args: Args, kwargs: Kwargs) -> object:
         def compiled() -> object:
             graphs = graphs_compiled()
             try:
@@ -107,7 +104,9 @@ class WatchedCall(FollowedCall):
 
     def keep(self, result: Result) -> bool:
         """Returns whether it is the worst so far."""
-        is_worst = self.worst is None or rank(result) < rank(self.worst)
+        is_worst = self.worst is None or rank_of(result.verdict, result.resolution) < rank_of(
+            self.worst.verdict, self.worst.resolution
+        )
         if is_worst:
             self.worst = replace(result, _call="")
             self.report(result)
@@ -116,7 +115,7 @@ class WatchedCall(FollowedCall):
     def skip(self, place: str, why: str) -> None:
         if self.pending.is_open:
             self.can_follow_gradients = False
-            self.keep(result_of(Evidence(cannot_judge=f"it could not be judged: {why}"), place, ""))
+            self.keep(result_of(Evidence(result=Undecidable(f"it could not be judged: {why}")), place, ""))
 
     def wants_gradients(self, live: LiveCall) -> bool:
         has_failed = self.worst is not None and self.worst.verdict in FAILING
@@ -176,7 +175,7 @@ class WatchedCall(FollowedCall):
 
     def with_proof(self, live: LiveCall, evidence: Evidence) -> Evidence:
         if evidence.failure and evidence.stage is Stage.COMPILED:
-            return replace(evidence, toolchain_broken=blames_toolchain(evidence.failure))
+            return evidence.under(RunConditions(toolchain_broken=blames_toolchain(evidence.failure)))
         differs = evidence.comparison is not None and evidence.comparison.differing_outputs
         return replace(evidence, proof=Proof(share=self.share) if differs else self.proof(live))
 

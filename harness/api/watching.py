@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from ..core.call import Args, Kwargs
 from ..core.verdict import FAILING
 from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
 from ..torch_private.entry_points import name_of
@@ -43,7 +43,7 @@ class Watch:
         verdicts = "".join(f", {count:,} {verdict}" for verdict, count in counts.most_common())
         return f"{len(self.results):,} of {self.calls:,} compiled calls judged{verdicts}"
 
-    def _call(self, function: CompiledFunction, args: Any, kwargs: dict[str, object]) -> object:
+    def _call(self, function: CompiledFunction, args: Args, kwargs: Kwargs) -> object:
         line = f"{name_of(function.eager)[:80]}{users_line()}"
         graphs = graphs_compiled()
         self.calls += 1

@@ -52,7 +52,7 @@ def minimize(repro: str, to: Path, budget: float, as_json: bool, **shared: objec
         runner = planner.runner
         plan = choosing.one_repro(planner, repro)
         if len({cell.release for cell in plan.cells}) == 1:  # For the confirmation, while a core is idle anyway.
-            runner.pool.spare_interpreter(runner.cell_task(plan.cells[0]))
+            runner.pool.spare_interpreter(runner.jobs.cell_task(plan.cells[0]))
         cell, record = choosing.failing_cell(runner, plan)
         clean = scripts.clean_release(runner, cell, plan.cells)
         found = diagnosis.minimize(runner, cell, record, diagnosis.Shrinking(to.absolute(), budget, clean)).finding

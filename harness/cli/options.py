@@ -125,7 +125,7 @@ def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
     """Takes the shared options from among a command's own."""
     from ..cells.variation import VaryOptions
     from ..core.evidence import Tolerance
-    from ..hosts.execution.runner import RunOptions
+    from ..hosts.execution.cell_jobs import RunOptions
     from ..workflows.planning import Options, open_planner
 
     rtol = given.get("rtol")

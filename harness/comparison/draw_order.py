@@ -10,51 +10,41 @@ import torch
 
 from .. import torch_private
 from ..core import policy
+from ..core.call import Args, Kwargs
 from ..core.evidence import Output
 from ..core.failures import trouble
 from ..numerics.envelope import finite_gap, rms
 from ..numerics.observe import Key, Observation, Values
 from ..numerics.openness import comparable
 from ..subjects.case import Case
-
-State = list[torch.Tensor]
-
-
-def generator_states() -> State:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-def set_generator_states(state: State) -> None:
-    torch.set_rng_state(state[0])
-    if len(state) > 1:
-        torch.cuda.set_rng_state(state[1])
+from ..subjects.generators import RandomState
 
 
 class Draws(torch_private.DispatchMode):
     """Keeps the draws of the last call that makes any. A draw whose number is in `imposed` starts from that state."""
 
-    def __init__(self, imposed: dict[int, State]) -> None:
+    def __init__(self, imposed: dict[int, RandomState]) -> None:
         super().__init__()
         self.imposed = imposed
         self.count = 0
         self.is_new_call = True
-        self.start: State = []
-        self.kept: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
+        self.start = RandomState.of_torch()
+        self.kept: dict[int, tuple[Any, Args, Kwargs]] = {}
 
     def __enter__(self) -> Any:
         self.is_new_call = True
         return super().__enter__()
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         self.count += 1
         if self.count in self.imposed:
-            set_generator_states(self.imposed[self.count])
-        before = generator_states()
+            self.imposed[self.count].restore()
+        before = RandomState.of_torch()
         operands = torch_private.tree_map(lambda value: value.clone() if torch.is_tensor(value) else value, args)
         result = func(*args, **kwargs)
-        if not all(map(torch.equal, before, generator_states())):  # Attention without dropout has the tag too.
+        if before.has_torch_drawn_since():  # Attention without dropout has the tag too.
             if self.is_new_call:
                 self.is_new_call = False
                 self.start = before
@@ -62,12 +52,12 @@ class Draws(torch_private.DispatchMode):
             self.kept[self.count] = func, operands, kwargs
         return result
 
-    def states_in(self, order: Sequence[int]) -> dict[int, State]:
+    def states_in(self, order: Sequence[int]) -> dict[int, RandomState]:
         """Where each draw finds the generators if they are made in this order."""
         states = {}
-        set_generator_states(self.start)
+        self.start.restore()
         for number in order:
-            states[number] = generator_states()
+            states[number] = RandomState.of_torch()
             func, args, kwargs = self.kept[number]
             with torch.inference_mode():
                 func(*args, **kwargs)

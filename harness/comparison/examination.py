@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from ..core import policy
-from ..core.evidence import Comparison, Evidence, Mismatch, Output, Stage
+from ..core.evidence import Compared, Comparison, Evidence, Mismatch, Output, Stage
 from ..numerics.compare import CompareOptions, compare
 from ..numerics.observe import Observation
 from ..subjects.candidate import Candidate
@@ -38,22 +38,31 @@ def examine(case: C, candidate: Candidate[C], request: Request) -> Evidence:
 
     request.enter(Stage.JUDGE)
     comparison = request.remember(compiled, functools.partial(compare_results, case, candidate, compiled, request))
-    evidence = replace(
-        evidence, stage=Stage.DONE, eager=describe_eager(case, candidate, request), comparison=comparison
-    )
-    return evidence if compiled.overrun else with_further_evidence(evidence, case, candidate, compiled, request)
+    compared = Compared(comparison, describe_eager(case, candidate, request))
+    if compiled.overrun:
+        return replace(evidence, stage=Stage.DONE, result=compared)
+    compared = with_further_comparisons(compared, case, candidate, compiled, request)
+    evidence = replace(evidence, stage=Stage.DONE, result=compared)
+    return with_causes(evidence, case, candidate, compiled, request)
 
 
-def with_further_evidence(
+def with_further_comparisons(
+    compared: Compared, case: C, candidate: Candidate[C], compiled: Observation, request: Request
+) -> Compared:
+    """Each step runs only where the comparison has left its question open."""
+    if not compared.faults:
+        compared = with_other_faults(compared, case, candidate)
+    if not compared.faults:
+        compared = with_second_look(compared, case, candidate, request)
+    if request.measures_losses and is_training(case.first):
+        compared = replace(compared, losses=measure_losses(case, candidate, compiled))
+    return compared
+
+
+def with_causes(
     evidence: Evidence, case: C, candidate: Candidate[C], compiled: Observation, request: Request
 ) -> Evidence:
-    """Each step runs only where the comparison has left its question open."""
-    if not evidence.faults:
-        evidence = with_other_faults(evidence, case, candidate)
-    if not evidence.faults:
-        evidence = with_second_look(evidence, case, candidate, request)
-    if request.measures_losses and is_training(case.first):
-        evidence = replace(evidence, losses=measure_losses(case, candidate, compiled))
+    """Adds what may lie behind a difference, other than a bug in the compiler."""
     if case.first.random:
         evidence = with_random_numbers(evidence, case, candidate, compiled, request)
     if candidate.is_rewrite and evidence.faults and not evidence.generator:
@@ -81,6 +90,6 @@ def compare_results(case: C, candidate: Candidate[C], compiled: Observation, req
     return compare(case, compiled, options)
 
 
-def with_other_faults(evidence: Evidence, case: C, candidate: Candidate[C]) -> Evidence:
+def with_other_faults(compared: Compared, case: C, candidate: Candidate[C]) -> Compared:
     faults = candidate.other_faults(case)
-    return replace(evidence, comparison=Comparison.of_faults(faults)) if faults else evidence
+    return replace(compared, comparison=Comparison.of_faults(faults)) if faults else compared

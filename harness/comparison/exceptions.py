@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..core import policy, words
-from ..core.evidence import Comparison, Evidence, Mismatch, Output, Stage
+from ..core.evidence import Compared, Comparison, Evidence, Mismatch, Output, Raised, Stage, Undecidable
 from ..core.judge.failures import has_lost_gpu, is_rejection_of_program
 from ..numerics.facts import ProgramFacts
 from ..numerics.noise import Noise
@@ -27,19 +27,14 @@ def examine_candidates_exception(case: C, candidate: Candidate[C], error: BaseEx
     failure = case.describe_failure(error)
     evidence = candidate.evidence(failure)
     if has_lost_gpu(failure):  # Not even eager's results can be read any more.
-        return replace(evidence, stage=Stage.COMPILED, failure=failure)
+        return replace(evidence, stage=Stage.COMPILED, result=Raised(failure))
     if runs_with_own_generator(case, candidate):
         reason = "the compiled program runs, but raises with fallback_random, which comparing random results needs"
-        return Evidence(cannot_judge=f"{reason}: {words.exception(failure)}")
+        return Evidence(result=Undecidable(f"{reason}: {words.exception(failure)}"))
     if not candidate.is_rewrite:
         evidence = with_broken_rule(evidence, case)
-    return replace(
-        evidence,
-        stage=Stage.COMPILED,
-        eager=describe_eager(case, candidate, request),
-        failure=failure,
-        undefined_failure=undefined_cause(case, error),
-    )
+    raised = Raised(failure, describe_eager(case, candidate, request), undefined_cause(case, error))
+    return replace(evidence, stage=Stage.COMPILED, result=raised)
 
 
 def runs_with_own_generator(case: C, candidate: Candidate[C]) -> bool:
@@ -58,7 +53,7 @@ def examine_eagers_exception(case: C, candidate: Candidate[C], request: Request)
     error = case.first.error
     assert error
     failure = case.describe_failure(error)
-    broken = Evidence(Stage.EAGER, failure=failure)
+    broken = Evidence(Stage.EAGER, Raised(failure))
     # Another program may take more than the reference does, and a cast is our doing.
     if candidate.is_rewrite or case.is_cast or not is_rejection_of_program(failure):
         return broken
@@ -73,12 +68,12 @@ def examine_eagers_exception(case: C, candidate: Candidate[C], request: Request)
     if not faults:
         return broken
     if compiled.error is None and (cause := undefined_cause(case, error)):
-        return replace(broken, undefined_failure=cause)
+        return Evidence(Stage.EAGER, Raised(failure, undefined_failure=cause))
     if compiled.error is None and not always_raises(case):
         reason = f"eager raises {words.exception(failure)}, and the compiled program returns a result"
-        return Evidence(cannot_judge=f"{reason}, but so does eager on another run or with other rounding")
-    eager = describe_eager(case, candidate, request)
-    return replace(candidate.evidence(None), stage=Stage.DONE, eager=eager, comparison=Comparison.of_faults(faults))
+        return Evidence(result=Undecidable(f"{reason}, but so does eager on another run or with other rounding"))
+    compared = Compared(Comparison.of_faults(faults), describe_eager(case, candidate, request))
+    return replace(candidate.evidence(None), stage=Stage.DONE, result=compared)
 
 
 def ending_faults(eager: Observation, compiled: Observation) -> list[Output]:

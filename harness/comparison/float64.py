@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..core import policy
-from ..core.evidence import Comparison, Evidence, Output, WideRun
+from ..core.evidence import Compared, Comparison, Output, WideRun
 from ..core.failures import Refusal, trouble
 from ..core.judge.doubt import Doubt, doubt
 from ..numerics.compare import CompareOptions, compare
@@ -19,26 +19,26 @@ from .request import Request
 WIDEST_TYPES = {"float64", "complex128", "bool", "int64", "int32"}
 
 
-def with_second_look(evidence: Evidence, case: C, candidate: Candidate[C], request: Request) -> Evidence:
+def with_second_look(compared: Compared, case: C, candidate: Candidate[C], request: Request) -> Compared:
     """Where float64 shows a fault, its comparison takes the place of the first."""
-    doubtful = {key_of(output): output for output in evidence.outputs if doubt(output)}
+    doubtful = {key_of(output): output for output in compared.comparison.outputs if doubt(output)}
     if not doubtful or (recompiled := candidate.recompiled()) is None:
-        return evidence
+        return compared
     if "float64" in case.first.dtypes and case.first.dtypes <= WIDEST_TYPES:
-        return replace(evidence, wide=WideRun("unclear"))
+        return replace(compared, wide=WideRun("unclear"))
     wide_case = case.in_float64()
     try:
         if case.first.devices - {"cpu"}:  # It raises for what a GPU would assert on or misread in a plain run.
             case.reference((), None)
         compiled = run_in_float64(wide_case, recompiled)
     except Exception as error:
-        return replace(evidence, wide=WideRun("failed", trouble(error)))
+        return replace(compared, wide=WideRun("failed", trouble(error)))
     erase_small_differences(wide_case.first, compiled, case.first)
     comparison = compare(wide_case, compiled, CompareOptions(listed=None, for_report=request.for_report))
     wide = outcome_of(comparison, doubtful)
     if wide.outcome != "differs":
-        return replace(evidence, wide=wide)
-    return replace(evidence, wide=wide, comparison=replace(comparison, outputs=comparison.outputs[: request.listed]))
+        return replace(compared, wide=wide)
+    return replace(compared, wide=wide, comparison=replace(comparison, outputs=comparison.outputs[: request.listed]))
 
 
 def key_of(output: Output) -> Key:

@@ -9,6 +9,7 @@ import torch
 
 from .. import torch_private
 from ..core import words
+from ..core.call import Args, Kwargs
 from ..core.evidence import Evidence
 from ..core.failures import describe_error, trouble
 from ..numerics.tensors import Converter
@@ -23,7 +24,7 @@ RULES = {
 }
 LACKS_FAKE_KERNEL = ("no fake impl", "UnsupportedOperatorException", "no abstract impl", "Meta tensors")
 
-OperatorCall = tuple[Any, Any, dict[str, object]]
+KeptOperatorCall = tuple[Any, Args, Kwargs]
 
 
 class CustomCalls(torch_private.DispatchMode):
@@ -31,9 +32,9 @@ class CustomCalls(torch_private.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[OperatorCall] = []
+        self.calls: list[KeptOperatorCall] = []
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         if func.namespace not in TORCHS_NAMESPACES and sum(call[0] is func for call in self.calls) < MOST_CALLS:
             self.calls.append((func, *torch_private.tree_map(copy_of, (args, kwargs))))
         return func(*args, **kwargs)
@@ -43,9 +44,9 @@ def copy_of(value: object) -> object:
     return Converter(str(value.device), copy=True)(value) if isinstance(value, torch.Tensor) else value
 
 
-def rule_broken_by(operator: Any, args: Any, kwargs: dict[str, object]) -> str | None:
+def rule_broken_by(operator: Any, args: Args, kwargs: Kwargs) -> str | None:
     for test, rule in RULES.items():
-        outcome = torch.library.opcheck(operator, args, kwargs, test_utils=test, raise_exception=False)[test]
+        outcome = torch.library.opcheck(operator, tuple(args), kwargs, test_utils=test, raise_exception=False)[test]
         if not isinstance(outcome, Exception):
             continue
         # Without a fake kernel, the operator only runs in eager.

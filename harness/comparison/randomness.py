@@ -19,12 +19,15 @@ from .sides import run_candidate
 def with_random_numbers(
     evidence: Evidence, case: C, candidate: Candidate[C], compiled: Observation, request: Request
 ) -> Evidence:
-    faults = evidence.faults
+    compared = evidence.compared
+    assert compared
+    faults = compared.faults
     must_draw_as_eager = candidate.must_draw_as_eager and not case.first.draws_from_numpy
     if faults and (must_draw_as_eager or not follow_from_other_draws(faults, case, compiled)):
         return evidence
     if faults:
-        evidence = replace(evidence, generator=GeneratorTest(0, None, other_draws=True))
+        untested = GeneratorTest(0, None, other_draws=True)
+        evidence = replace(evidence, result=replace(compared, generator=untested))
     if not request.tests_generator:
         return evidence
     with candidate.own_generator() as own:
@@ -50,18 +53,22 @@ def follow_from_other_numbers(faults: list[Output], case: Case, compiled: Observ
 
 def with_own_generator(evidence: Evidence, case: C, own: Candidate[C], request: Request) -> Evidence:
     """Users compile without fallback_random, so what fails here fails for them."""
-    assert evidence.eager
-    without_fallback = replace(evidence.eager, fallback_random=False)
+    compared = evidence.compared
+    assert compared
+    without_fallback = replace(compared.eager, fallback_random=False)
     free_case = case.running_freely()
     request.enter(Stage.COMPILED)
     own.prepare(free_case)
     if error := run_candidate(free_case, own).error:
-        return replace(examine_candidates_exception(case, own, error, request), eager=without_fallback)
+        failed = examine_candidates_exception(case, own, error, request)
+        return replace(failed, result=replace(failed.raised, eager=without_fallback)) if failed.raised else failed
     request.enter(Stage.JUDGE)
     test, faults = test_generator(case, own)
     if faults:
-        return replace(evidence, eager=without_fallback, generator=test, comparison=Comparison.of_faults(faults))
-    return replace(evidence, generator=replace(test, other_draws=bool(evidence.faults)))
+        compared = replace(compared, comparison=Comparison.of_faults(faults), eager=without_fallback)
+    else:
+        test = replace(test, other_draws=bool(compared.faults))
+    return replace(evidence, result=replace(compared, generator=test))
 
 
 def test_generator(case: C, own: Candidate[C]) -> tuple[GeneratorTest, list[Output]]:

@@ -18,7 +18,8 @@ from ..subjects.case import C, Case
 
 
 def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results: Observation) -> Evidence:
-    assert evidence.comparison
+    compared = evidence.compared
+    assert compared
     accuracies = [accuracy_of(fault, case.first) for fault in evidence.faults]
     if None in accuracies:
         return evidence
@@ -37,8 +38,9 @@ def with_accuracy(evidence: Evidence, case: C, candidate: Candidate[C], results:
         return replace(evidence, rewrite=least_accurate)
     if any(doubt(output) > Doubt.SLIGHT for output in own.outputs):
         return replace(evidence, rewrite=replace(least_accurate, may_be_own_rounding=True))
-    comparison = replace(evidence.comparison, coarsest=max(evidence.comparison.coarsest or 0, own.coarsest or 0))
-    return replace(evidence, comparison=comparison, rewrite=replace(least_accurate, own_rounding=True))
+    coarsest = max(compared.comparison.coarsest or 0, own.coarsest or 0)
+    compared = replace(compared, comparison=replace(compared.comparison, coarsest=coarsest))
+    return replace(evidence, result=compared, rewrite=replace(least_accurate, own_rounding=True))
 
 
 def is_beyond_tolerating(fault: Output) -> bool:

@@ -19,7 +19,9 @@ from ..numerics.unwritten import is_unwritten
 def with_symptoms(evidence: Evidence, reference: Observation, candidate: Observation) -> Evidence:
     """One for each fault at most, and each only once."""
     found = (next(symptoms_of(fault, reference, candidate), None) for fault in evidence.faults)
-    return replace(evidence, symptoms=list(dict.fromkeys(filter(None, found)))[:2] or None)
+    symptoms = list(dict.fromkeys(filter(None, found)))[:2]
+    assert evidence.compared
+    return replace(evidence, result=replace(evidence.compared, symptoms=symptoms or None))
 
 
 def symptoms_of(fault: Output, reference: Observation, candidate: Observation) -> Iterator[str]:

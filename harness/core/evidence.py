@@ -6,9 +6,9 @@ where it is not finite, which JSON cannot say.
 
 import enum
 from dataclasses import dataclass, field, replace
-from typing import Literal, Optional
+from typing import Literal, Optional, Union
 
-from .serial import FLAT, stored_as
+from .serial import FLAT
 from .variants import Variants
 from .verdict import Verdict
 
@@ -304,21 +304,6 @@ class Compilation:
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Counts over fresh inputs."""
-
-    run: int = 0
-    differing: int = 0
-    diverging: int = 0
-    crashing: int = 0
-    unusable: int = 0
-    inconclusive: int = 0
-    outside_tolerance: int = 0
-    new_graphs: int = 0
-    stored_inconclusive: Optional[bool] = None
-
-
-@dataclass(frozen=True)
 class WideRun:
     """Both sides again in float64, which a logic error survives and rounding does not."""
 
@@ -398,7 +383,7 @@ class ScriptRun:
     write_refused: Optional[bool] = None  # Whether it ended on a write that its private view could not take.
     tests_left_out: Optional[int] = None  # They need fixtures.
     # A call that differs from its copy even with the compiler off.
-    differs_from_copy: Optional[str] = field(default=None, metadata=stored_as("unfaithful"))
+    differs_from_copy: Optional[str] = None
     tested_generator: Optional[bool] = None  # Whether inductor's own random numbers were tested.
     # Where the cell's verdict is its bundle's, the script's own.
     verdict: Optional[Verdict] = None
@@ -421,51 +406,128 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Each part is None until the run gets that far."""
+class Refused:
+    """The repro cannot be run as it is."""
 
-    stage: Optional[Stage] = None
-    death: Optional[Death] = field(default=None, metadata=FLAT)
-    refused: Optional[str] = None
-    unavailable: Optional[str] = None
-    cannot_judge: Optional[str] = None  # Why nothing can be said of a call.
-    failure: Optional[Failure] = None
-    eager: Optional[EagerRun] = field(default=None, metadata=FLAT)
-    proof: Optional[Proof] = None
-    compilation: Optional[Compilation] = None
-    toolchain_broken: Optional[bool] = None
-    vector_isa: Optional[str] = None
-    reduced_precision: Optional[dict[str, float]] = None
-    comparison: Optional[Comparison] = field(default=None, metadata=FLAT)
+    refused: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """This machine or this release lacks something that the cell needs."""
+
+    unavailable: str
+
+
+@dataclass(frozen=True)
+class Undecidable:
+    """Nothing can be said of the call, though nothing is wrong with it."""
+
+    cannot_judge: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """One side raised an exception. The stage says which."""
+
+    failure: Failure
+    eager: Optional[EagerRun] = field(default=None, metadata=FLAT)  # Where eager had returned.
+    undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Both sides ran to their end."""
+
+    comparison: Comparison = field(metadata=FLAT)
+    eager: EagerRun = field(metadata=FLAT)
     wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
     generator: Optional[GeneratorTest] = None
-    rewrite: Optional[Rewrite] = None
     symptoms: Optional[list[str]] = None  # What a hand-written candidate was seen to do wrong, in sentences.
     losses: Optional[Losses] = None
-    undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
-    broken_rule: Optional[str] = None  # One of torch's, on which compiling relies, and how the program breaks it.
-    limitations: Optional[list[Limitation]] = None  # Those of substitutions. The judge works out the others.
-    failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
-    trials: Optional[Trials] = None
-    failing_trial: Optional[int] = None  # From 1. The failure or the comparison is then that trial's.
-    inconclusive_trial: Optional[int] = None  # Likewise.
-    variants: Optional[Variants] = None
+
+    @property
+    def faults(self) -> list[Output]:
+        return [output for output in self.comparison.outputs if output.is_fault]
+
+
+RunResult = Union[Death, Skipped, Refused, Undecidable, Raised, Compared]
+
+
+@dataclass(frozen=True)
+class RunConditions:
+    """How and where a run was made. Each is None where it does not hold, or is not known."""
+
     tolerance: Optional[Tolerance] = None
-    place: Optional[str] = None  # Which of a script's calls this is about.
-    script: Optional[ScriptRun] = None
+    interpreted: Optional[bool] = None  # Whether the device is Triton's interpreter.
+    isolated: Optional[bool] = None
+    toolchain_broken: Optional[bool] = None
+    failed_checks: Optional[list[SelfCheck]] = None  # Those that this cell's verdict would rest on.
+    vector_isa: Optional[str] = None
+    reduced_precision: Optional[dict[str, float]] = None
     seconds: Optional[dict[str, float]] = None  # By stage.
     peak_memory: Optional[int] = None
-    isolated: Optional[bool] = None
-    interpreted: Optional[bool] = None  # Whether the device is Triton's interpreter.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A run has at most one result. The other parts may go with any result, and are None where they do not apply."""
+
+    stage: Optional[Stage] = None
+    result: Optional[RunResult] = field(default=None, metadata=FLAT)
+    conditions: RunConditions = field(default=RunConditions(), metadata=FLAT)
+    # What the candidate says of itself.
+    proof: Optional[Proof] = None
+    compilation: Optional[Compilation] = None
+    rewrite: Optional[Rewrite] = None
+    broken_rule: Optional[str] = None  # One of torch's, on which compiling relies, and how the program breaks it.
+    limitations: Optional[list[Limitation]] = None  # Those of substitutions. The judge works out the others.
+    # What the run was a part of.
+    variants: Optional[Variants] = None
+    place: Optional[str] = None  # Which of a script's calls this is about.
+    script: Optional[ScriptRun] = None
 
     @classmethod
     def of_trouble(cls, trouble: str) -> "Evidence":
         """For a cell that the machine kept from running."""
-        return cls(death=Death(None, trouble=trouble))
+        return cls(result=Death(None, trouble=trouble))
 
     def limited_by(self, *limitations: Limitation) -> "Evidence":
         known = dict.fromkeys([*(self.limitations or ()), *limitations])
         return replace(self, limitations=list(known) or None)
+
+    def under(self, conditions: RunConditions) -> "Evidence":
+        """Adds these conditions to those that are known already."""
+        given = {name: value for name, value in vars(conditions).items() if value is not None}
+        return replace(self, conditions=replace(self.conditions, **given))
+
+    @property
+    def death(self) -> Optional[Death]:
+        return self.result if isinstance(self.result, Death) else None
+
+    @property
+    def raised(self) -> Optional[Raised]:
+        return self.result if isinstance(self.result, Raised) else None
+
+    @property
+    def compared(self) -> Optional[Compared]:
+        return self.result if isinstance(self.result, Compared) else None
+
+    @property
+    def failure(self) -> Optional[Failure]:
+        return self.raised.failure if self.raised else None
+
+    @property
+    def comparison(self) -> Optional[Comparison]:
+        return self.compared.comparison if self.compared else None
+
+    @property
+    def generator(self) -> Optional[GeneratorTest]:
+        return self.compared.generator if self.compared else None
+
+    @property
+    def eager(self) -> Optional[EagerRun]:
+        return self.result.eager if isinstance(self.result, (Raised, Compared)) else None
 
     @property
     def outputs(self) -> list[Output]:
@@ -473,22 +535,25 @@ class Evidence:
 
     @property
     def faults(self) -> list[Output]:
-        return [output for output in self.outputs if output.is_fault]
+        return self.compared.faults if self.compared else []
 
     @property
     def is_of_script(self) -> bool:
         """Whether it comes from the script as written, and not from a bundle."""
         return self.script is not None and self.script.verdict is None
 
-    @property
-    def has_outcome(self) -> bool:
-        """Whether anything was seen that has a verdict."""
         return bool(self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge)
 
     @property
     def is_of_variant(self) -> bool:
         """Whether it comes from a generated input, and not from the given one."""
-        return bool(self.failing_trial or self.inconclusive_trial or (self.variants and self.variants.shown))
+        return self.variants is not None and self.variants.shown is not None
+
+    @property
+    def is_of_float64(self) -> bool:
+        """Whether its faults show only in a second run in float64."""
+        wide = self.compared.wide if self.compared else None
+        return wide is not None and wide.outcome == "differs"
 
     @property
     def compared_calls(self) -> int:

@@ -6,6 +6,7 @@ from typing import Optional
 from . import policy
 from .evidence import (
     Bounds,
+    Compared,
     Comparison,
     Differences,
     EagerRun,
@@ -137,7 +138,7 @@ def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> st
     texts = [fault(first, run, names_for(evidence), names_nearer=grade != "negligible")]
     if grade == "negligible":
         texts.append("It is negligible beside the rest of the result, but it is not rounding.")
-    if evidence.wide and evidence.wide.outcome == "differs":
+    if evidence.is_of_float64:
         texts.append("These values are from a run in float64, since rounding could hide the difference otherwise.")
     parameters = [other.path for other in rest if other.call == first.call and other.role in ("gradient", "state")]
     if run.is_training and first.role == "output" and parameters:
@@ -179,9 +180,10 @@ def why_unresolved(output: Output, run: EagerRun) -> str:
     return f"Rounding errors grow so much in the {subject} that a bug of {share(bounds.resolution)} could hide in them."
 
 
-def unresolved(output: Output, evidence: Evidence, run: EagerRun) -> str:
+def unresolved(output: Output, evidence: Evidence, compared: Compared) -> str:
     """Why, what the run in float64 showed, and what would decide it."""
-    wide = evidence.wide
+    wide = compared.wide
+    run = compared.eager
     shown = {
         "agrees": "In float64 the two sides agree, so the logic is right, but this dtype's kernels may not be.",
         "failed": f"It could not be run in float64 ({wide and wide.detail}).",
@@ -222,7 +224,7 @@ def cleared(output: Output, run: EagerRun) -> str:
 
 def flaw_of_check(evidence: Evidence) -> str:
     """What makes any pass worthless, if something does."""
-    for check in evidence.failed_checks or ():
+    for check in evidence.conditions.failed_checks or ():
         return f"This build fails the {check.name} check of `repromatrix doctor` ({check.detail})."
     if evidence.eager and evidence.eager.ran_kernels:
         return "model.py calls inductor itself, so the eager side is compiled too. Take that call out."
@@ -284,18 +286,3 @@ def other_strides(evidence: Evidence) -> Optional[str]:
     if not results or evidence.faults:
         return None
     return f"The strides differ in {listing(results)}. Torch allows that, but a later view() may fail on one side."
-
-
-def failing_trial(evidence: Evidence) -> Optional[str]:
-    if not (trials := evidence.trials):
-        return None
-    first = "The rest describes the first of them."
-    if evidence.failing_trial:
-        stored = "could not be decided" if trials.stored_inconclusive else "passes"
-        failing = trials.diverging + trials.crashing
-        return f"The stored input {stored}, but {failing} of {trials.run} new ones fail. {first}"
-    if evidence.inconclusive_trial:
-        return (
-            f"The stored input passes, but {trials.inconclusive} of {trials.run} new ones could not be decided. {first}"
-        )
-    return None

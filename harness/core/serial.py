@@ -10,18 +10,10 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 Json = dict[str, object]
 Reader = Callable[[Any], Any]
-# Marks a group of fields that JSON holds among its owner's. The group is there if its first field is.
+# Marks a group of fields that JSON holds among its owner's. Where the group is optional, or one of several, it is the
+# first one whose first field is there.
 FLAT = {"flat": True}
 SIMPLE = frozenset({str, int, float, bool, type(None)})
-
-
-def stored_as(key: str) -> dict[str, str]:
-    """Marks a field whose key in JSON is not its name."""
-    return {"key": key}
-
-
-def key_of(field: dataclasses.Field[object]) -> str:
-    return str(field.metadata.get("key", field.name))
 
 
 def is_flat(field: dataclasses.Field[object]) -> bool:
@@ -50,7 +42,7 @@ def fields_to_json(owner: object, fields: Iterable[dataclasses.Field[object]]) -
         if is_flat(field):
             written.update(to_json(part))
         else:
-            written[key_of(field)] = to_json(part)
+            written[field.name] = to_json(part)
     return written
 
 
@@ -100,6 +92,8 @@ def generic_reader(origin: object, parts: tuple[Any, ...]) -> Reader:
 
 
 def read_tuple(kinds: tuple[object, ...], value: Any) -> tuple[object, ...]:
+    if kinds[-1] is Ellipsis:
+        kinds = kinds[:1] * len(value)
     items = checked(value, len(value) == len(kinds))
     return tuple(reader(kind)(item) for kind, item in zip(kinds, items))
 
@@ -114,24 +108,45 @@ def typed_dict_reader(kind: Any) -> Reader:
     return read
 
 
+def first_key(group: Any) -> str:
+    first = dataclasses.fields(group)[0]
+    return first_key(typing.get_type_hints(group)[first.name]) if is_flat(first) else first.name
+
+
+def group_reader(kind: Any) -> Reader:
+    """It is given the JSON of the group's owner."""
+    if typing.get_origin(kind) is None:
+        return reader(kind)
+    alternatives = [group for group in typing.get_args(kind) if group is not type(None)]
+    readers = {first_key(group): reader(group) for group in alternatives}
+
+    def read(owner: Json) -> object:
+        for key, read_group in readers.items():
+            if key in owner:
+                return read_group(owner)
+        return None
+
+    return read
+
+
 def dataclass_reader(kind: Any) -> Reader:
     hints = typing.get_type_hints(kind)
-    fields = dataclasses.fields(kind)
-    own = {key_of(field): (field.name, reader(hints[field.name])) for field in fields if not is_flat(field)}
-    groups = {field.name: typing.get_args(hints[field.name])[0] for field in fields if is_flat(field)}
-    first_keys = {name: dataclasses.fields(group)[0].name for name, group in groups.items()}
-    required = [field for field in fields if field.default is field.default_factory is dataclasses.MISSING]
-    absent = dict.fromkeys(map(key_of, required))
+    groups = {}
+    own = {}
+    absent: Json = {}
+    for field in dataclasses.fields(kind):
+        if is_flat(field):
+            groups[field.name] = group_reader(hints[field.name])
+            continue
+        own[field.name] = reader(hints[field.name])
+        if field.default is field.default_factory is dataclasses.MISSING:
+            absent[field.name] = None
 
     def read(value: Any) -> object:
-        arguments = {}
-        for key, part in {**absent, **reader(dict)(value)}.items():
-            if key in own:
-                name, read_part = own[key]
-                arguments[name] = read_part(part)
-        for name, group in groups.items():
-            if first_keys[name] in value:
-                arguments[name] = reader(group)(value)
+        given = {**absent, **reader(dict)(value)}
+        arguments = {name: own[name](part) for name, part in given.items() if name in own}
+        for name, read_group in groups.items():
+            arguments[name] = read_group(value)
         return kind(**arguments)
 
     return read

@@ -2,7 +2,7 @@
 
 from typing import Optional
 
-from .variants import Variants
+from .variants import Trials, Variants
 from .verdict import FAILING
 from .words import count, listing, sentences
 
@@ -33,14 +33,22 @@ def summary(variants: Variants) -> str:
     )
 
 
+def rate(trials: Optional[Trials]) -> Optional[str]:
+    if trials and trials.failing:
+        return f"Of {trials.run} inputs drawn like the given one, {trials.failing} fail."
+    if trials and trials.inconclusive:
+        return f"Of {trials.run} inputs drawn like the given one, {trials.inconclusive} could not be decided."
+    return None
+
+
 def opening(variants: Optional[Variants]) -> Optional[str]:
     """What goes before the reason, where that is about a variant."""
     if variants is None or variants.shown is None:
         return None
     if not variants.failed:
-        return f"This is for the variant with {variants.shown}."
+        return sentences(rate(variants.trials), f"This is for the variant with {variants.shown}.")
     given = "could not be decided" if variants.given == "inconclusive" else "passes"
-    return sentences(f"The given input {given}.", variants.condition)
+    return sentences(f"The given input {given}.", rate(variants.trials), variants.condition)
 
 
 def ending(variants: Optional[Variants]) -> Optional[str]:

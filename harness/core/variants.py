@@ -109,6 +109,24 @@ class FailingVariant:
 
 
 @dataclass(frozen=True)
+class Trials:
+    """Counts over the variants that --trials asks for, which are drawn like the given input."""
+
+    run: int = 0
+    differing: int = 0
+    diverging: int = 0
+    crashing: int = 0
+    unusable: int = 0
+    inconclusive: int = 0
+    outside_tolerance: int = 0
+    new_graphs: int = 0
+
+    @property
+    def failing(self) -> int:
+        return self.diverging + self.crashing
+
+
+@dataclass(frozen=True)
 class Variants:
     given: Verdict  # On the given input.
     tried: int
@@ -125,6 +143,7 @@ class Variants:
     condition: Optional[str] = None  # When it fails, in words.
     table: list[VariantRow] = field(default_factory=list)
     shown: Optional[str] = None  # The change whose evidence the cell has, in place of the given input's.
+    trials: Optional[Trials] = None
 
 
 def variants_to_json(variants: Variants, path_of: Callable[[Optional[str]], Optional[str]]) -> Json:

@@ -15,7 +15,7 @@ from ..core.failure_key import FailureKey
 from ..core.jobs import LISTED
 from ..core.python_names import PythonNames
 from ..errors import ReproMatrixError
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.measuring import Measurer
 from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
 from .reductions import Reduction, Trace, materialise
@@ -57,9 +57,9 @@ def with_backend(cell: Cell, backend: str) -> Cell:
 
 
 class Experiments:
-    def __init__(self, runner: Runner, cell: Cell, record: Record, seconds: float | None = None) -> None:
-        self.runner = runner
-        self.pool = runner.pool
+    def __init__(self, measurer: Measurer, cell: Cell, record: Record, seconds: float | None = None) -> None:
+        self.measurer = measurer
+        self.pool = measurer.pool
         self.cell = cell
         self.record = record
         self.deadline = time.monotonic() + seconds if seconds else None
@@ -71,8 +71,8 @@ class Experiments:
         if self.deadline and time.monotonic() >= self.deadline:
             raise OutOfTime
         self.count += 1
-        task = self.runner.cell_task(cell, isolate, listed=listed)
-        return self.runner.experiment(cell, replace(task, timeout=self.seconds_left()))[0]
+        task = self.measurer.jobs.cell_task(cell, isolate, listed=listed)
+        return self.measurer.experiment(cell, replace(task, timeout=self.seconds_left()))[0]
 
     def seconds_left(self) -> float:
         """For one run."""
@@ -83,7 +83,7 @@ class Experiments:
         """Run the reduction, and give the figures of each of its outputs in the last call, by name."""
         calls = len(reduction.calls)
         listed = 2 * len(traced.outputs(reduction)) * calls
-        record = self.run(materialise(self.runner, self.cell, traced, reduction), listed=listed)
+        record = self.run(materialise(self.measurer.jobs, self.cell, traced, reduction), listed=listed)
         names = traced.names_by_path(reduction)
         last = [output for output in record.evidence.outputs if output.call == calls - 1 and output.role == "output"]
         return {names[output.path]: output for output in last if output.path in names}

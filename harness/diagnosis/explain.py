@@ -39,14 +39,14 @@ def first_stage(experiments: Experiments, shows: Callable[[Record], bool]) -> tu
 
 
 def ask_bisector(experiments: Experiments) -> dict[str, str | None]:
-    runner = experiments.runner
+    measurer = experiments.measurer
     cell = experiments.cell
     evidence = experiments.record.evidence
     status = evidence.death.status if evidence.death else None
     exception = evidence.failure.type if evidence.failure else None
     try:
-        task = runner.task(cell, RunBisector(runner.program(cell), status, exception))
-        found = runner.pool.perform(replace(task, timeout=experiments.seconds_left())).value(
+        task = measurer.jobs.task(cell, RunBisector(measurer.jobs.program(cell), status, exception))
+        found = measurer.pool.perform(replace(task, timeout=experiments.seconds_left())).value(
             "torch's CompilerBisector gave no answer"
         )
     except ReproMatrixError as error:

@@ -52,7 +52,7 @@ def part_of(minimiser: Minimiser, reduction: Reduction) -> FailingPart:
 
 
 def failing_part(experiments: Experiments) -> FailingPart:
-    minimiser = Minimiser(Experiments(experiments.runner, experiments.cell, experiments.record), steps_only=True)
+    minimiser = Minimiser(Experiments(experiments.measurer, experiments.cell, experiments.record), steps_only=True)
     minimiser.experiments.use_first_backend()
     if minimiser.start_from_trace():
         minimiser.shrink_steps()
@@ -66,7 +66,7 @@ def failing_part(experiments: Experiments) -> FailingPart:
 def locate_failure(experiments: Experiments, part: FailingPart | None) -> Location:
     """The kernel is that of the smallest failing part, so that little in it is innocent."""
     part = part or failing_part(experiments)
-    runner = experiments.runner
-    shown, code = runner.experiment(part.cell, runner.cell_task(part.cell, watch=True))
+    measurer = experiments.measurer
+    shown, code = measurer.experiment(part.cell, measurer.jobs.cell_task(part.cell, watch=True))
     fault = next(iter(shown.evidence.faults), None)
     return location(part.steps, part.text, kernel_of(code, [step.operator for step in part.steps], fault))

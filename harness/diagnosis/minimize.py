@@ -14,11 +14,11 @@ from ..core.words import count
 from ..errors import ReproMatrixError
 from ..hosts.execution.scheduling import work_through
 from ..results.record import Record
+from ..shrinking import halves, shrink
 from . import edits
 from .experiments import Experiments, same_failure, with_backend
 from .parts import narrow_to_submodule
 from .reductions import Reduction, Trace, materialise, trace
-from .shrink import halves, shrink
 
 T = TypeVar("T")
 FEW_STEPS = 16  # So few that compiling them all costs little more than compiling one.
@@ -42,7 +42,7 @@ class Minimiser:
         self.experiments = experiments
         self.improved = improved
         self.steps_only = steps_only
-        self.runner = experiments.runner
+        self.measurer = experiments.measurer
         self.confirms = confirms
         self.submodule: str | None = None  # The class of the one that the failure was narrowed to.
         self.traced: Trace | None = None
@@ -60,7 +60,7 @@ class Minimiser:
 
     def make(self, reduction: Reduction) -> Cell:
         if repr(reduction) not in self.cells:
-            self.cells[repr(reduction)] = materialise(self.runner, self.cell, self.traced, reduction)
+            self.cells[repr(reduction)] = materialise(self.measurer.jobs, self.cell, self.traced, reduction)
         return self.cells[repr(reduction)]
 
     def size(self, reduction: Reduction) -> tuple[int, str]:
@@ -122,7 +122,7 @@ class Minimiser:
         """Whether the failure survives tracing. Halves are tried with the whole, since each proves that as well."""
         found = self.experiments.record.evidence.faults
         try:
-            self.traced = trace(self.runner, self.cell, found[0].call if found else None)
+            self.traced = trace(self.measurer.jobs, self.cell, found[0].call if found else None)
         except ReproMatrixError as error:
             self.untraceable = str(error)
             return False
@@ -159,7 +159,7 @@ class Minimiser:
     def single_out(self, reduction: Reduction) -> bool:
         """Try one step alone. Where it goes wrong on the least of inputs too, that is likely the final answer."""
         versions = [reduction] if self.steps_only else [reduction, self.least(reduction)]
-        found = work_through(versions, self.suspects, self.runner.pool.jobs)
+        found = work_through(versions, self.suspects, self.measurer.pool.jobs)
         for index in found[0]:
             alone = replace(reduction, steps=(index,))
             hoped = []
@@ -255,12 +255,12 @@ class Minimiser:
         is_good_enough = repr(reduction) in self.experiments.isolated or not self.confirms
         known = self.experiments.known.get(repr(reduction)) if is_good_enough else None
         cell = self.make(reduction)
-        return known or self.runner.measure(cell, self.runner.cell_task(cell, isolate=True))[0]
+        return known or self.measurer.measure(cell, self.measurer.jobs.cell_task(cell, isolate=True))[0]
 
     def count_calls(self) -> int:
         if eager := self.experiments.record.evidence.eager:
             return eager.calls
         with contextlib.suppress(ReproMatrixError):  # A cell that died left no count.
-            task = self.runner.task(self.cell, Inspect(self.runner.program(self.cell)))
-            return self.runner.pool.perform(task).value("counting its calls").calls
+            task = self.measurer.jobs.task(self.cell, Inspect(self.measurer.jobs.program(self.cell)))
+            return self.measurer.pool.perform(task).value("counting its calls").calls
         return 1

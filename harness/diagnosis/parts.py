@@ -11,11 +11,11 @@ from .experiments import Experiments
 
 def submodule_cells(experiments: Experiments) -> dict[str, Cell]:
     """By the name of each one's class, smallest first."""
-    runner = experiments.runner
+    measurer = experiments.measurer
     cell = experiments.cell
     faults = experiments.record.evidence.faults
-    job = RecordSubmodules(runner.program(cell), faults[0].call if faults else None)
-    outcome = runner.pool.perform(runner.task(cell, job))
+    job = RecordSubmodules(measurer.jobs.program(cell), faults[0].call if faults else None)
+    outcome = measurer.jobs.perform(cell, job)
     cells = {}
     for number, name in enumerate(outcome.value("recording its submodules")):
         folder = outcome.folder / str(number)

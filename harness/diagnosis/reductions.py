@@ -15,7 +15,7 @@ from ..core.evidence import Output
 from ..core.flags import Settings
 from ..core.jobs import Step, TraceCall, TracedCall, TracedTensors, WriteVariant
 from ..core.python_names import PythonNames
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.cell_jobs import CellJobs
 from .statements import renamed, resized
 
 TAKES_SIZES = re.compile(r"view|reshape|expand|zeros|ones|full|empty|arange|norm|split|unflatten|rand|eye")
@@ -175,9 +175,9 @@ def head_of(program: str) -> str:
     return head
 
 
-def trace(runner: Runner, cell: Cell, call: int | None) -> Trace:
+def trace(jobs: CellJobs, cell: Cell, call: int | None) -> Trace:
     """Raises ReproMatrixError, with the reason, for a program that cannot be traced."""
-    outcome = runner.pool.perform(runner.task(cell, TraceCall(runner.program(cell), call)))
+    outcome = jobs.perform(cell, TraceCall(jobs.program(cell), call))
     return Trace(outcome.value("it cannot be traced"), outcome.folder / "values.pt")
 
 
@@ -189,9 +189,9 @@ def copy_modules(source: Path, target: Path) -> None:
             shutil.copyfile(file, copy)
 
 
-def materialise(runner: Runner, cell: Cell, traced: Trace | None, reduction: Reduction) -> Cell:
+def materialise(jobs: CellJobs, cell: Cell, traced: Trace | None, reduction: Reduction) -> Cell:
     """Write the reduction as a bundle in scratch space, and return the cell that runs it."""
-    folder = runner.pool.scratch.new_folder("reduction")
+    folder = jobs.pool.scratch.new_folder("reduction")
     kept_keys = {"source", "reported_on", "seed"}
     if reduction.source is None:
         assert traced is not None
@@ -211,8 +211,8 @@ def materialise(runner: Runner, cell: Cell, traced: Trace | None, reduction: Red
     kept = cell.bundle.meta.model_dump(mode="json", include=kept_keys, exclude_defaults=True)
     axes = {"devices": [cell.device], "dtypes": [dtype], "flags": ["default"]}
     write_meta(folder, {**kept, **new_keys, "settings": reduction.settings, "matrix": axes})
-    original = None if tensors else runner.program(cell)
+    original = None if tensors else jobs.program(cell)
     job = WriteVariant(original, str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors)
-    task = replace(runner.task(cell, job), writes=(folder,))
-    runner.pool.perform(task).value("writing a smaller bundle")
+    task = replace(jobs.task(cell, job), writes=(folder,))
+    jobs.pool.perform(task).value("writing a smaller bundle")
     return replace(cell, bundle=load_bundle(folder, name=cell.repro), dtype=dtype, flags="default", flag_set={})

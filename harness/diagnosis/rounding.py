@@ -95,7 +95,7 @@ def locate_rounding(experiments: Experiments, record: Record) -> Location:
     findings: list[Finding] = []
     steps: list[Step] = []
     try:
-        traced = trace(experiments.runner, experiments.cell, largest.call)
+        traced = trace(experiments.measurer.jobs, experiments.cell, largest.call)
         steps = traced.steps
         findings.append(follow_difference(traced, measure_intermediates(experiments, traced), largest.role))
         if largest.role == "output":

@@ -9,8 +9,8 @@ from ..core.flags import Settings
 from ..core.jobs import ListFlags
 from ..hosts.execution.task import Task
 from ..results.record import Record
+from ..shrinking import shrink
 from .experiments import Experiments, same_failure
-from .shrink import shrink
 
 # Each turns off one optimisation, or asks for eager's arithmetic. The mildest come first and are preferred.
 REMEDIES: Settings = {

@@ -13,7 +13,8 @@ from ..core.flags import WHAT_IS_COMPARED
 from ..core.jobs import Manner, Outline, OutlineProgram, Spelled
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.measuring import Measurer
+from ..hosts.execution.publishing import public_record
 from ..reports.title import symptom
 from ..results.findings import ScriptFinding
 from ..results.record import Record
@@ -22,7 +23,7 @@ from .check import choose_check
 from .draft import Draft, Precaution
 from .neutral_tensors import REAL_VALUES, Respelled, respell
 from .script import Form, render_script
-from .search import most_that_work
+from .search import most_that_work_in_time
 from .statements import precautions_of
 from .stripped_bundle import is_same_result, stripped_bundle
 from .trying import ScriptTester, with_test_packages
@@ -72,9 +73,9 @@ class Export:
             sentences.append(f"It also needs {', '.join(requirements)}.")
         return " ".join(sentences)
 
-    def finding(self, runner: Runner, key: str | None = None, minimised_from: Cell | None = None) -> ScriptFinding:
+    def finding(self, measurer: Measurer, key: str | None = None, minimised_from: Cell | None = None) -> ScriptFinding:
         cell = self.draft.cell
-        record = runner.public(cell.bundle, self.draft.record)
+        record = public_record(self.draft.record, measurer.jobs.concealer(cell.bundle))
         return ScriptFinding(
             script=self.script,
             status=self.status,
@@ -90,14 +91,14 @@ class Export:
             symptom=symptom(record),
             operators=self.outline.operators if self.outline else [],
             dtype=self.outline.dtype if self.outline else None,
-            output=runner.concealer(cell.bundle).text(self.output),
+            output=measurer.jobs.concealer(cell.bundle).text(self.output),
             for_gpu=self.for_gpu,
         )
 
 
 @dataclass(frozen=True)
 class Exporter:
-    runner: Runner
+    measurer: Measurer
     project: Path
     saved_name: str = SAVED_TENSORS
     form: Form = "script"
@@ -107,7 +108,7 @@ class Exporter:
     def export(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         try:
             cell, record = self.where_it_shows(cell, record)
-            stripped = stripped_bundle(self.runner, cell, record)
+            stripped = stripped_bundle(self.measurer, cell, record)
             cell, record = self.with_needed_settings(stripped.cell, stripped.record or record)
             found = self.first_verified(cell, record, clean)
         except NoAnswer as error:
@@ -116,10 +117,10 @@ class Exporter:
 
     def where_it_shows(self, cell: Cell, record: Record) -> tuple[Cell, Record]:
         """A fault that only the run in float64 could tell from rounding is written in float64."""
-        if not (record.evidence.wide and record.evidence.wide.outcome == "differs"):
+        if not record.evidence.is_of_float64:
             return cell, record
         wide = replace(cell, dtype="float64")
-        record = self.runner.experiment(wide)[0]
+        record = self.measurer.experiment(wide)[0]
         if record.verdict != "diverges":
             raise NoAnswer(f"in float64 the verdict is {record.verdict}")
         return wide, record
@@ -130,7 +131,7 @@ class Exporter:
 
         def fails_without(keys: list[str]) -> bool:
             fewer = cell.with_settings({key: value for key, value in cell.settings.items() if key not in keys})
-            seen = self.runner.experiment(fewer)[0]
+            seen = self.measurer.experiment(fewer)[0]
             still_fails = is_same_result(seen, record)
             if still_fails:
                 failing.append((fewer, seen))
@@ -138,13 +139,13 @@ class Exporter:
 
         droppable = [] if self.is_minimal else [key for key in cell.settings if key not in WHAT_IS_COMPARED]
         with contextlib.suppress(NoAnswer):  # If the search takes too long, the other settings stay.
-            most_that_work(droppable, fails_without)
+            most_that_work_in_time(droppable, fails_without)
         return failing[-1]
 
     def outline(self, cell: Cell) -> Outline | None:
-        task = self.runner.task(cell, OutlineProgram(self.runner.program(cell)))
+        task = self.measurer.jobs.task(cell, OutlineProgram(self.measurer.jobs.program(cell)))
         try:
-            return self.runner.pool.perform(task).value("listing its operators")
+            return self.measurer.pool.perform(task).value("listing its operators")
         except ReproMatrixError:
             return None
 
@@ -155,11 +156,11 @@ class Exporter:
             if not sums and not (tried and tried[-1].sums):  # It has no backward pass.
                 continue
             try:
-                variant = respell(self.runner, cell, manner, choose_check(record), sums)
+                variant = respell(self.measurer, cell, manner, choose_check(record), sums)
             except InputError as refusal:
                 refusals.append(str(refusal))
                 continue
-            seen = None if variant.spelled in tried else variant.verified_record(self.runner, record)
+            seen = None if variant.spelled in tried else variant.verified_record(self.measurer, record)
             tried.append(variant.spelled)
             if seen:
                 yield self.draft(cell, seen, variant, manner)
@@ -170,7 +171,7 @@ class Exporter:
         """The check of the new tensors may need fewer calls, or a float64 run, and then they are written again."""
         check = choose_check(record)
         if check.needs_float64 != variant.takes_dtype or (check.calls or 0) not in (0, len(variant.spelled.calls)):
-            variant = respell(self.runner, cell, manner, check, variant.spelled.sums)
+            variant = respell(self.measurer, cell, manner, check, variant.spelled.sums)
         return Draft(cell, record, check, variant.spelled, self.saved_name if variant.saved else None), variant
 
     def first_verified(self, cell: Cell, record: Record, clean: Release | None) -> Export:
@@ -178,7 +179,7 @@ class Exporter:
         refusals = ["the failure did not show with tensors that a script can make"]
         attempts = []
         for draft, variant in self.drafts(cell, record, refusals):
-            tester = ScriptTester(self.runner, self.project, variant.saved)
+            tester = ScriptTester(self.measurer.jobs, self.project, variant.saved)
             for version in versions_of(draft, tester):
                 attempts.append(self.verified(version, tester, clean))
                 if not attempts[-1].problem:
@@ -191,7 +192,7 @@ class Exporter:
         script = render_script(draft, self.project, self.form)
         runs_in = with_test_packages(draft.cell, self.form)
         if runs_in is not draft.cell:
-            self.runner.pool.provider.trust(runs_in.requirements)
+            self.measurer.pool.provider.trust(runs_in.requirements)
         releases = [draft.cell.release, *filter(None, [clean])]
         failing, *passing = tester.stock_runs(replace(draft, cell=runs_in), script, releases)
         problem = None
@@ -222,7 +223,8 @@ def versions_of(draft: Draft, tester: ScriptTester) -> list[Draft]:
         return replace(draft, omitted=frozenset(precautions))
 
     try:
-        unneeded = most_that_work(precautions_of(draft), lambda precautions: tester.works(without(precautions)))
+        precautions = precautions_of(draft)
+        unneeded = most_that_work_in_time(precautions, lambda dropped: tester.works(without(dropped)))
     except NoAnswer:  # The search took too long, and a longer script will do.
         unneeded = []
     return [without(unneeded), draft] if unneeded else [draft]

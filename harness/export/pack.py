@@ -10,7 +10,7 @@ from ..cells.cell import Cell
 from ..config.bundle import Bundle, own_files
 from ..core.files import decode
 from ..errors import InputError
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.measuring import Measurer
 from ..privacy.paths import scrub
 from ..results.record import Subject
 from ..results.store import FINDINGS, Store
@@ -61,15 +61,15 @@ def result_entries(store: Store, subject: Subject) -> Entries:
     return entries
 
 
-def trace_entries(runner: Runner, cell: Cell) -> Entries:
+def trace_entries(measurer: Measurer, cell: Cell) -> Entries:
     """Run the cell once more, in a new interpreter with TORCH_TRACE set."""
-    folder = runner.pool.scratch.new_folder("trace")
-    task = runner.cell_task(cell, isolate=True)
+    folder = measurer.pool.scratch.new_folder("trace")
+    task = measurer.jobs.cell_task(cell, isolate=True)
     task = replace(task, environ={**task.environ, "TORCH_TRACE": str(folder)}, writes=(folder,))
-    _, code = runner.measure(cell, task)
+    _, code = measurer.measure(cell, task)
     log = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.log")) if not path.is_symlink())
     found = {"output_code.py": code, "torch_trace.log": log}
-    concealer = runner.concealer(cell.bundle)
+    concealer = measurer.jobs.concealer(cell.bundle)
     return {name: concealer.code(text).encode() for name, text in found.items() if text}
 
 

@@ -5,29 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import NoAnswer
+from ..shrinking import most_that_work
 
 T = TypeVar("T")
 SECONDS = 300  # Of one search.
 
 
-def most_that_work(changes: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
-    """All at once, and then by halves: about 2 k log n tries where k of n cannot be made.
-
-    A change is given up only once it has been tried by itself, so that nothing stays in merely for lack of time.
-    Raises NoAnswer once the time is up.
-    """
-    made: list[T] = []
-    waiting = [list(changes)] if changes else []
+def most_that_work_in_time(changes: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
+    """Raises NoAnswer once the time is up, so that nothing stays in merely for lack of time."""
     deadline = time.monotonic() + SECONDS
-    while waiting:
-        group = waiting.pop()
-        if works([*made, *group]):
-            made += group
-        elif len(group) > 1:
-            waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
-        if waiting and time.monotonic() > deadline:
+
+    def works_in_time(made: list[T]) -> bool:
+        if time.monotonic() > deadline:
             raise NoAnswer(f"in {SECONDS} s it could not be found out what the failure needs")
-    return made
+        return works(made)
+
+    return most_that_work(changes, works_in_time)
 
 
 def most_that_keep_failure(
@@ -38,4 +31,4 @@ def most_that_keep_failure(
         return list(changes)
     if not still_fails([]):
         raise NoAnswer("the failure did not show again, so it is not known which of its strings it needs")
-    return most_that_work(most_that_work(changes, runs_alike), still_fails)
+    return most_that_work_in_time(most_that_work_in_time(changes, runs_alike), still_fails)

@@ -13,7 +13,7 @@ from ..core.jobs import ListInput, WriteStripped
 from ..core.private_text import conceal, private_numbers
 from ..core.words import count
 from ..errors import NoAnswer
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.measuring import Measurer
 from ..privacy.concealing import public_arguments
 from ..privacy.stripping import Omissions, Role, neutral_texts, strip, unread_state, variables_read
 from ..privacy.survey import survey
@@ -51,19 +51,19 @@ def must_never_be_written(text: str, variables: dict[str, str]) -> str | None:
 
 
 class BundleStripper:
-    def __init__(self, runner: Runner, cell: Cell, record: Record | None) -> None:
+    def __init__(self, measurer: Measurer, cell: Cell, record: Record | None) -> None:
         """Without a record, the copy only has to run as the original does in eager."""
-        self.runner = runner
+        self.measurer = measurer
         self.cell = cell
         self.record = record
-        self.program = runner.program(cell)
+        self.program = measurer.jobs.program(cell)
         self.sources = sources_of(cell.bundle)
         paths = (name.removeprefix("original/").removesuffix(".py").removesuffix("/__init__") for name in self.sources)
         self.modules = [path.replace("/", ".") for path in paths]
-        task = runner.task(cell, ListInput(self.program, self.modules))
-        self.input = runner.pool.perform(task).value("reading input.pt")
+        task = measurer.jobs.task(cell, ListInput(self.program, self.modules))
+        self.input = measurer.pool.perform(task).value("reading input.pt")
         self.code = survey(self.sources, is_bundle=True, roots=self.input.names)
-        numbers = private_numbers(runner.options.variables.values())
+        numbers = private_numbers(measurer.jobs.options.variables.values())
         self.neutral = neutral_texts([*self.code.texts, *filter(self.code.is_private, self.input.texts), *numbers])
         self.calls: list[int] | None = None
         self.verified: Stripped | None = None
@@ -78,13 +78,13 @@ class BundleStripper:
         changes += [("definition", name) for name in sorted(self.code.unused)]
         changes += [("state", name) for name in state]
         read = {name for code in self.sources.values() for name in variables_read(code)}
-        changes += [("variable", name) for name in self.runner.options.variables if name in read]
+        changes += [("variable", name) for name in self.measurer.jobs.options.variables if name in read]
         if self.code.has_numbers or self.input.has_numbers:
             changes.append(("numbers", ""))
         return [*changes, *(("text", text) for text in self.neutral)]
 
     def write_files(self, changes: list[Change], omitted: Omissions) -> Path:
-        folder = self.runner.pool.scratch.new_folder("stripped")
+        folder = self.measurer.pool.scratch.new_folder("stripped")
         original = Path(self.program.folder)
         for name in (*self.sources, *self.other_files):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,7 @@ class BundleStripper:
         job = WriteStripped(
             program, self.program.folder, self.modules, texts, sorted(omitted.state), omitted.numbers, self.calls
         )
-        reply = self.runner.pool.perform(replace(self.runner.task(self.cell, job), writes=(folder,))).reply
+        reply = self.measurer.pool.perform(replace(self.measurer.jobs.task(self.cell, job), writes=(folder,))).reply
         if not (folder / "input.pt").exists():
             raise NoAnswer("its input.pt could not be written again")
         return folder, reply and (reply.failure.type if reply.failure else reply.answer)
@@ -135,7 +135,7 @@ class BundleStripper:
             holds = ran == self.original_run
             record = None
         else:
-            record = self.runner.experiment(cell)[0] if isinstance(ran, list) else None
+            record = self.measurer.experiment(cell)[0] if isinstance(ran, list) else None
             holds = record is not None and is_same_result(record, self.record)
         if holds:
             self.verified = Stripped(cell, record)
@@ -155,7 +155,7 @@ class BundleStripper:
         made = most_that_keep_failure(possible, self.runs_alike, self.still_fails)
         kept = [change for change in possible if change not in set(made)]
         # Eager may give other forms without one of these, and the failure still show.
-        reasons = {change: must_never_be_written(change[1], self.runner.options.variables) for change in kept}
+        reasons = {change: must_never_be_written(change[1], self.measurer.jobs.options.variables) for change in kept}
         forbidden = [change for change in kept if change[0] == "text" and reasons[change]]
         if forbidden and not self.still_fails([*made, *forbidden]):
             raise NoAnswer(f"the failure needs {reasons[forbidden[0]]}, which is never written")
@@ -175,6 +175,6 @@ def described(kept: list[Change]) -> list[str]:
     return found + [f"the file {name}" for name in files[:SHOWN]]
 
 
-def stripped_bundle(runner: Runner, cell: Cell, record: Record | None) -> Stripped:
+def stripped_bundle(measurer: Measurer, cell: Cell, record: Record | None) -> Stripped:
     """Raises NoAnswer where the failure needs something that must not be shared."""
-    return BundleStripper(runner, cell, record and runner.with_own_names(cell, record)).run()
+    return BundleStripper(measurer, cell, record and measurer.with_own_names(cell, record)).run()

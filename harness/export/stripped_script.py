@@ -12,7 +12,7 @@ from ..core.failure_key import FailureKey
 from ..core.judge import judge
 from ..core.script_words import ended
 from ..hosts.execution.as_written import AsWritten
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.measuring import Measurer
 from ..hosts.execution.script_runs import EAGER, UNWATCHED
 from ..privacy.concealing import public_arguments
 from ..privacy.stripping import Omissions, neutral_texts, strip
@@ -25,8 +25,8 @@ from .stripped_bundle import listed_strings, must_never_be_written
 
 
 class ScriptStripper:
-    def __init__(self, runner: Runner, cell: Cell, script: Script, record: Record) -> None:
-        self.runner = runner
+    def __init__(self, measurer: Measurer, cell: Cell, script: Script, record: Record) -> None:
+        self.measurer = measurer
         self.cell = cell
         self.script = script
         self.record = record
@@ -39,7 +39,9 @@ class ScriptStripper:
 
     def runs(self, replaced: list[str], isolate: bool = False) -> AsWritten:
         script = replace(self.script, spec=replace(self.script.spec, text=self.text(replaced)))
-        return self.runner.as_written(replace(self.cell, bundle=replace(self.cell.bundle, script=script)), isolate)
+        return self.measurer.jobs.as_written(
+            replace(self.cell, bundle=replace(self.cell.bundle, script=script)), isolate
+        )
 
     def without_compiler(self, replaced: list[str]) -> object:
         run = self.runs(replaced).run(EAGER).script
@@ -59,13 +61,13 @@ class ScriptStripper:
     def names_a_place(self, text: str) -> bool:
         """A file of the user's is not in the report, so its name is of no use there."""
         is_file = os.path.exists(os.path.join(Path(self.script.spec.path).parent, text[:4000]))
-        return is_file or must_never_be_written(text, self.runner.options.variables) is not None
+        return is_file or must_never_be_written(text, self.measurer.jobs.options.variables) is not None
 
 
-def own_script(runner: Runner, cell: Cell, record: Record) -> findings.ScriptFinding:
+def own_script(measurer: Measurer, cell: Cell, record: Record) -> findings.ScriptFinding:
     """It is run on stock torch, with nothing judged."""
     assert cell.bundle.script
-    stripper = ScriptStripper(runner, cell, cell.bundle.script, record)
+    stripper = ScriptStripper(measurer, cell, cell.bundle.script, record)
     replaced = stripper.unneeded_texts()
     runs = stripper.runs(replaced, isolate=True)
     ending = runs.run(UNWATCHED).script.ending

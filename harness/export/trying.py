@@ -12,8 +12,8 @@ from ..core.evidence import Death
 from ..core.jobs import Job, RunScript, TryScript
 from ..environments import machine
 from ..environments.releases import Release
+from ..hosts.execution.cell_jobs import CellJobs
 from ..hosts.execution.parent import tail
-from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from .draft import Draft
 from .script import Form, render_script
@@ -76,20 +76,20 @@ class ScriptEnding:
 
 @dataclass(frozen=True)
 class ScriptTester:
-    runner: Runner
+    jobs: CellJobs
     project: Path
     saved: Path | None  # The tensor file that goes with the script.
 
     def write(self, draft: Draft, script: str) -> str:
         """Alone in a folder."""
-        folder = self.runner.pool.scratch.new_folder("script")
+        folder = self.jobs.pool.scratch.new_folder("script")
         (folder / "repro.py").write_text(script, encoding="utf-8")
         if self.saved and draft.saved_name:
             shutil.copyfile(self.saved, folder / draft.saved_name)
         return str(folder / "repro.py")
 
     def perform(self, cell: Cell, job: Job[None], compiles: bool = False, isolate: bool = False) -> ScriptEnding:
-        outcome = self.runner.pool.perform(replace(self.runner.task(cell, job, isolate), compiles=compiles))
+        outcome = self.jobs.pool.perform(replace(self.jobs.task(cell, job, isolate), compiles=compiles))
         return ScriptEnding(outcome.exit, tail(outcome.folder / "log", WHOLE_LOG))
 
     def quick_run(self, draft: Draft, seeds: int = 1, first_seed: int = 0) -> ScriptEnding:

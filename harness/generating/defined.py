@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.programs import GeneratedProgram
 from ..numerics.precision import Precision
 from ..numerics.rules import classify
-from ..numerics.rules.base import Call, Kind
+from ..numerics.rules.base import Kind, OperatorCall
 from ..numerics.tensors import dtype_name, is_plain, tensors_in
 from .tensors import DTYPES, make_calls
 
@@ -34,7 +35,7 @@ def places_of(tensor: torch.Tensor) -> torch.Tensor:
     return everywhere.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def require_orderless_write(target: torch.Tensor, call: Call) -> None:
+def require_orderless_write(target: torch.Tensor, call: OperatorCall) -> None:
     """Where elements overlap, the result depends on the order in which they are written."""
     places = places_of(target)
     if not target.is_contiguous() and places.unique().numel() < places.numel():
@@ -46,7 +47,7 @@ def require_orderless_write(target: torch.Tensor, call: Call) -> None:
             raise NotDefined("it reads from the memory that it writes to")
 
 
-def leaves_graph(call: Call) -> bool:
+def leaves_graph(call: OperatorCall) -> bool:
     """A shape or a number that depends on the values ends dynamo's graph."""
     tags = call.op.func.tags
     if call.op.name in ("index", "index_put"):
@@ -54,7 +55,7 @@ def leaves_graph(call: Call) -> bool:
     return torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
 
 
-def has_unchecked_sizes(call: Call) -> bool:
+def has_unchecked_sizes(call: OperatorCall) -> bool:
     """The kernels of batch norm leave it to their caller to give one parameter for each channel."""
     if "batch_norm" not in call.op.name or "input" not in call.bound:
         return False
@@ -63,8 +64,8 @@ def has_unchecked_sizes(call: Call) -> bool:
 
 
 class OnlyDefined(torch_private.DispatchMode):
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
-        call = Call(classify(func), args, kwargs, Precision())
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+        call = OperatorCall(classify(func), args, kwargs, Precision())
         if call.kind is Kind.RANDOM or leaves_graph(call):
             raise NotDefined(f"it calls {call.op.name}")
         if has_unchecked_sizes(call):

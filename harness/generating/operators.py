@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 
+from ..core.failures import Refusal
 from ..core.jobs import ListOperators
 from ..core.programs import StatementTemplate, TensorSpec
 from ..core.protocol import Context
 from ..numerics.tensors import dtype_name, tensors_in
-from ..subjects.device import seed_everything
+from ..recording.expressions import scalar_source, value_source
+from ..subjects.generators import seed_everything
 from ..torch_private.opinfo import operator_table
 from .idioms import IDIOMS
 from .tensors import DTYPES
@@ -43,10 +45,6 @@ LEFT_OUT = re.compile(
 )
 
 
-class NotSpelled(Exception):
-    """The sample holds a value that has no short source."""
-
-
 class SampleWriter:
     """Writes a sample's arguments, and gathers the tensors among them."""
 
@@ -59,26 +57,21 @@ class SampleWriter:
         is_index = not value.is_floating_point() and dtype_name(value.dtype) in DTYPES
         fits = 0 < value.numel() <= (MOST_ELEMENTS if is_data else MOST_INDICES)
         if value.layout != torch.strided or not fits or not (is_data or is_index):
-            raise NotSpelled
+            raise Refusal("the sample holds a tensor that has no short source")
         values = None if is_data else [int(one) for one in value.flatten().tolist()]
         self.operands.append(TensorSpec(list(value.shape), dtype_name(value.dtype), values=values))
         return f"{{{len(self.operands) - 1}}}"
 
     def spell(self, value: object) -> str:
-        if isinstance(value, torch.Tensor):
-            return self.tensor(value)
-        if isinstance(value, (list, tuple)):
-            items = [self.spell(item) for item in value]
-            return (
-                f"[{', '.join(items)}]"
-                if isinstance(value, list)
-                else f"({', '.join(items)}{',' if len(items) == 1 else ''})"
-            )
+        """Raises Refusal for a value that has no short source."""
+        return value_source(value, self.special)
+
+    def special(self, value: object) -> str | None:
+        if isinstance(value, (complex, torch.layout)):
+            raise Refusal("generated programs have only real, strided tensors")
         if isinstance(value, float):
-            return repr(round(value, 5) or value) if math.isfinite(value) else f'float("{value}")'
-        if value is None or type(value) in (bool, int, str, torch.dtype, torch.memory_format):
-            return repr(value)
-        raise NotSpelled
+            return scalar_source(round(value, 5) or value)
+        return self.tensor(value) if isinstance(value, torch.Tensor) else None
 
     def arguments(self, sample: Any) -> list[str]:
         positional = [self.spell(value) for value in (sample.input, *sample.args)]
@@ -105,7 +98,7 @@ def templates_of_sample(info: Any, sample: Any, dtype: torch.dtype, dtypes: list
     writer = SampleWriter(dtype)
     try:
         arguments = writer.arguments(sample)
-    except NotSpelled:
+    except Refusal:
         return []
     has_data_first = bool(writer.operands) and writer.operands[0].values is None
     text = next(filter(functools.partial(runs, sample=sample), spellings(info.name, arguments)), None)

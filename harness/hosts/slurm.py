@@ -20,8 +20,10 @@ from ..errors import InputError, MachineError, interrupted
 from ..results.record import Record, Subject
 from ..results.store import Store
 from . import HostOptions
+from .execution.cell_jobs import RunOptions
+from .execution.confirming import run_and_confirm
 from .execution.pool import PoolSettings, open_pool
-from .execution.runner import Runner, RunOptions
+from .execution.runner import Runner
 
 POLL_SECONDS = 2
 MINUTES = 60
@@ -44,7 +46,7 @@ class Batch:
         signal.signal(signal.SIGTERM, lambda *details: os._exit(128 + signal.SIGTERM))
         console = Console(yes=True)
         with open_pool(self.settings, console) as pool:
-            return Runner(pool, Store(self.results), console, self.options).run_and_confirm(self.cells)
+            return run_and_confirm(Runner(pool, Store(self.results), console, self.options), self.cells)
 
     def checkpoint(self) -> object:
         from submitit.helpers import DelayedSubmission
@@ -142,7 +144,7 @@ class Dispatcher:
 
     def failed(self, batch: Batch, reason: str) -> list[Record]:
         """Cells that the job did finish are in the results already; this run reports the whole batch as unanswered."""
-        return [self.runner.record(cell, judge(Evidence.of_trouble(reason))) for cell in batch.cells]
+        return [self.runner.measurer.record(cell, judge(Evidence.of_trouble(reason))) for cell in batch.cells]
 
     def collect(self, job: Any, batch: Batch) -> list[Record]:
         kind, value = self.submitit.core.utils.pickle_load(job.paths.result_pickle)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..config.flags import LADDER
+from ..core.failure_key import FailureKey
 from ..core.programs import ALIASED, GeneratedProgram, features_of
 from ..core.verdict import Verdict
 from ..files import digest_of
@@ -18,8 +19,7 @@ class DistinctFailure:
     """The first program that was reduced to it stands for all."""
 
     program: GeneratedProgram
-    verdict: Verdict
-    key: str  # Its FailureKey.
+    key: FailureKey
     gist: str
     backend: str  # The first that shows it.
     count: int = 1
@@ -28,7 +28,11 @@ class DistinctFailure:
     @classmethod
     def of(cls, trial: Trial) -> "DistinctFailure":
         backend = trial.settings.get("backend", "inductor")
-        return cls(trial.program, trial.judgement.verdict, str(trial.key), trial.gist, backend)
+        return cls(trial.program, trial.key, trial.gist, backend)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.key.verdict
 
     @property
     def stage(self) -> str:
@@ -46,18 +50,18 @@ class DistinctFailure:
 
     @property
     def is_aliasing(self) -> bool:
-        return self.key == "diverges aliasing"
+        return self.key.kind == "aliasing"
 
     @property
     def name(self) -> str:
         words = self.operators[-NAMED_OPERATORS:] or [self.program.statements[-1].role]
-        return "_".join([*words, digest_of(repr(self.program), self.key)[:6]])
+        return "_".join([*words, digest_of(repr(self.program), str(self.key))[:6]])
 
     def same_cause(self, other: "DistinctFailure") -> bool:
         if (self.key, self.gist, self.backend) != (other.key, other.gist, other.backend):
             return False
         # One exception from one place has one cause. So has a copy that is dropped or added, whatever its operator.
-        if self.key.startswith("crashes raises") or self.is_aliasing:
+        if self.key.exception or self.is_aliasing:
             return True
         fewer, more = sorted([set(self.operators), set(other.operators)], key=len)
         return fewer <= more if fewer else needed_features(self.program) == needed_features(other.program)

@@ -1,7 +1,7 @@
 """Turning a reduced failure into a bundle, a script that is verified on stock torch, and an issue.md."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..cells.cell import Cell
@@ -13,7 +13,8 @@ from ..diagnosis.explain import nothing_found, workaround
 from ..diagnosis.settings import SettingSearch, spelled
 from ..errors import NoAnswer, ReproMatrixError
 from ..export.exporter import Export, Exporter
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.confirming import as_confirmed, shows_again
+from ..hosts.execution.measuring import Measurer
 from ..results.findings import Explanation
 from ..results.record import Record
 from .causes import DistinctFailure
@@ -32,9 +33,9 @@ def cell_of(folder: Path, name: str, target: Target) -> Cell:
     return Cell(load_bundle(folder, name=name), target.release, target.device, "native", target.flags, target.settings)
 
 
-def write_bundle(runner: Runner, target: Target, failure: DistinctFailure) -> Cell:
-    folder = runner.pool.scratch.new_folder("finding") / "bundle"
-    Examiner(runner.pool, target).examine(failure.program, {**target.settings, "backend": "eager"}, keep_as=folder)
+def write_bundle(measurer: Measurer, target: Target, failure: DistinctFailure) -> Cell:
+    folder = measurer.pool.scratch.new_folder("finding") / "bundle"
+    Examiner(measurer.pool, target).examine(failure.program, {**target.settings, "backend": "eager"}, keep_as=folder)
     meta = {
         "reported_on": {"torch": target.release.version},
         "notes": "This program was generated, and then reduced, by repromatrix's hunt command.",
@@ -45,9 +46,9 @@ def write_bundle(runner: Runner, target: Target, failure: DistinctFailure) -> Ce
     return cell_of(folder, failure.name, target)
 
 
-def explanation_of(runner: Runner, cell: Cell, record: Record, failure: DistinctFailure) -> Explanation:
+def explanation_of(measurer: Measurer, cell: Cell, record: Record, failure: DistinctFailure) -> Explanation:
     """Reducing it has shown the stage and the operators, so only the settings are left to try."""
-    search = SettingSearch(Experiments(runner, cell, record))
+    search = SettingSearch(Experiments(measurer, cell, record))
     cure = search.cure(failure.stage, lambda record: record.verdict in CLEAN)[0]
     ladder = [*backends_below(cell.settings), cell.settings.get("backend", "inductor")]
     verdicts = dict.fromkeys(ladder[ladder.index(failure.backend) :], str(record.verdict))
@@ -68,21 +69,23 @@ def answered(record: Record) -> Record:
     return record
 
 
-def confirm(runner: Runner, project: Path, target: Target, failure: DistinctFailure) -> Confirmed | None:
+def confirm(measurer: Measurer, project: Path, target: Target, failure: DistinctFailure) -> Confirmed | None:
     """None unless it fails as a bundle, and again in a new process on torch as it was installed.
 
     Raises NoAnswer where the machine kept a run from saying either.
     """
-    cell = write_bundle(runner, target, failure)
-    record = answered(runner.measure(cell)[0])
+    cell = write_bundle(measurer, target, failure)
+    record = answered(measurer.measure(cell)[0])
     if record.verdict != failure.verdict:
         return None
     export = None
     with contextlib.suppress(ReproMatrixError):
-        export = Exporter(runner, project, is_seeded=True).export(cell, record, None)
+        export = Exporter(measurer, project, is_seeded=True).export(cell, record, None)
     has_verified_script = export is not None and not export.problem
-    again = record if has_verified_script else answered(runner.measure(cell, runner.cell_task(cell, True))[0])
-    if again.verdict != record.verdict:
+    shows = has_verified_script or shows_again(measurer, cell, record)
+    if shows is None:
+        raise NoAnswer("the run in a new process did not come to a verdict")
+    if not shows:
         return None
-    record = replace(record, confirmed=True, repeats=[2, 2])
-    return Confirmed(cell, record, export, explanation_of(runner, cell, record, failure))
+    record = as_confirmed(record)
+    return Confirmed(cell, record, export, explanation_of(measurer, cell, record, failure))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..config.flags import backends_below
 from ..core import devices
-from ..core.evidence import Evidence, Failure
+from ..core.evidence import Evidence, Failure, RunConditions
 from ..core.failure_key import FailureKey
 from ..core.flags import Settings, uses_inductor
 from ..core.jobs import A, ExamineProgram, Job
@@ -105,7 +105,7 @@ class Examiner:
         device = "cpu" if is_interpreted and not uses_inductor(settings) else self.target.device
         task = replace(self.target, device=device).task(ExamineProgram(program, device, settings))
         outcome = self.pool.perform(replace(task, timeout=min(LONGEST_PROGRAM_SECONDS, self.pool.settings.timeout)))
-        evidence = replace(evidence_of(outcome), interpreted=device == devices.INTERPRETER or None)
+        evidence = evidence_of(outcome).under(RunConditions(interpreted=device == devices.INTERPRETER or None))
         judgement = judge(evidence)
         if judgement.cause or outcome.exit.trouble:
             raise MachineError(judgement.reason)

@@ -126,9 +126,12 @@ def output_of(key: Key, pairing: Pairing, findings: Findings, tolerance: Toleran
     eager = pairing.expected[key]
     compiled = pairing.actual[key]
     differences = None
-    if flat(eager) is not None and measure.mismatch_of(eager, compiled) is None:
+    flat_eager = flat(eager)
+    if flat_eager is not None and measure.mismatch_of(eager, compiled) is None:
+        flat_compiled = flat(compiled)
+        assert flat_compiled is not None
         reference = flat_reference(eager, findings.reference.get(key))
-        differences = measure.differences(flat(eager), flat(compiled), reference, tolerance)
+        differences = measure.differences(flat_eager, flat_compiled, reference, tolerance)
     bounds = findings.bounds.get(key)
     differs_only_where_open = bool(bounds and differences and 0 < bounds.open == differences.differing)
     step = findings.steps.get(key)

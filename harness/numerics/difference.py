@@ -45,7 +45,7 @@ class Difference:
         self.add(self.again, 1)
         return self.full
 
-    def add(self, replay: object, gain: float) -> None:
+    def add(self, replay: Any, gain: float) -> None:
         if mismatch_of(self.eager, replay):
             return
         if self.screen:

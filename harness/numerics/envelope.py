@@ -268,6 +268,7 @@ class Envelope:
         slack = bound + 2 * policy.ELEMENT_LIMIT * self.overflow_unit * reference.abs()
         is_movable = self.varied | ~self.eager.isfinite() | bool(self.overflow_unit)
         is_near = ((self.compiled - reference).abs() <= slack) & reference.isfinite()
+        assert self.dtype
         largest = torch.finfo(self.dtype).max
         is_at_edge = (reference.abs() + bound > largest) & (self.eager.abs() < largest)
         overflows = self.compiled.isinf() & (self.compiled.sign() == reference.sign())

@@ -10,11 +10,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private
-from .rules.base import Call, Kind, Undefined
+from .rules.base import Kind, OperatorCall, Undefined
 from .tensors import is_inexact_type, tensors_in
 
 
-def constant_compared(call: Call) -> bool:
+def constant_compared(call: OperatorCall) -> bool:
     """Whether a comparison's second operand is rounded to the first one's type before it is compared."""
     if not call.rule.compares:
         return False
@@ -36,7 +36,7 @@ class ProgramFacts:
     allocated: torch.Tensor | None = None  # What the operator before this one left uninitialised.
     undefined_before: dict[str, Undefined] = field(default_factory=dict)  # As it was before that operator.
 
-    def note_undefined(self, call: Call, undefined: Undefined | None) -> None:
+    def note_undefined(self, call: OperatorCall, undefined: Undefined | None) -> None:
         """Memory that is filled as soon as it is allocated, as dropout's mask is, leaves nothing open."""
         filled = self.allocated is not None and call.rule.overwrites(call) is self.allocated
         if filled and not any(tensor is self.allocated for tensor in call.tensors[1:]):
@@ -45,7 +45,7 @@ class ProgramFacts:
             self.undefined_before = self.undefined
             self.undefined = {**self.undefined, f"{call.op.name.lstrip('_')}: {undefined.reason}": undefined}
 
-    def note(self, call: Call, result: Any) -> None:
+    def note(self, call: OperatorCall, result: Any) -> None:
         results = tensors_in(result)
         self.allocated = results[0] if call.kind is Kind.EMPTY and not call.op.written else None
         if call.kind is Kind.RANDOM:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from .measure import mismatch_of
@@ -29,7 +31,7 @@ class ChangingForms:
             self.findings.uncompared.add(key)
             self.doubtful.remove(key)
 
-    def shapes_reach_compiled(self, key: Key, replayed: torch.Tensor) -> bool:
+    def shapes_reach_compiled(self, key: Key, replayed: Any) -> bool:
         eager = self.pairing.expected[key]
         compiled = self.pairing.actual[key]
         sides = (compiled, eager, replayed)

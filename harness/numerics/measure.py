@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 
@@ -19,7 +19,7 @@ from .tensors import dtype_name
 from .walk import Label
 
 
-def figure(value: float) -> float | None:
+def figure(value: SupportsFloat) -> float | None:
     """JSON has no NaN or infinity."""
     return float(value) if math.isfinite(value) else None
 

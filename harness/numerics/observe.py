@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.evidence import Role
 from .tensors import bitwise_equal, checksum, digest, is_plain, overlap
 from .walk import Slot, tensor_slots, walk
@@ -115,7 +116,7 @@ def root(path: str) -> str:
     return "".join(itertools.takewhile(lambda letter: letter.isalnum() or letter == "_", path))
 
 
-def kind_of_call(args: Any, kwargs: dict[str, object]) -> object:
+def kind_of_call(args: Args, kwargs: Kwargs) -> object:
     """All about its tensors but their values. Calls of one kind mostly run the same code."""
     with torch_private.outside_modes():
         tensors = [slot.value for slot in tensor_slots(walk([args, kwargs], "call", {}))]

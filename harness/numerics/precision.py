@@ -46,7 +46,7 @@ def tf32_state() -> dict[str, bool]:
             return bool(new().fp32_precision == "tf32")
 
     cuda = torch.backends.cuda
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     return {"matmul": allowed(cuda.matmul, lambda: cuda.matmul), "conv": allowed(cudnn, lambda: cudnn.conv)}
 
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Any
 
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from .facts import ProgramFacts, constant_compared
 from .precision import Precision
 from .rules import classify
 from .rules.asserting import try_on_cpu
-from .rules.base import Call, Kind
+from .rules.base import Kind, OperatorCall
 from .rules.random import RandomDraw
 from .tensors import WIDEST, substitute
 
 INEXACT_KINDS = (Kind.ROUNDED, Kind.POINTWISE, Kind.COMPOUND)
 
 
-def widened(call: Call, tensors_too: bool) -> dict[str, object]:
+def widened(call: OperatorCall, tensors_too: bool) -> dict[str, object]:
     """The call's arguments in float64, except for the tensors that it writes to."""
     kept = {id(tensor) for tensor in call.mutated}
     narrow = [tensor for tensor in call.tensors if tensors_too and tensor.dtype in WIDEST and id(tensor) not in kept]
@@ -39,8 +39,8 @@ class Widen(torch_private.DispatchMode):
         self.drawn: collections.Counter[str] = collections.Counter()
         self.compared = 0
 
-    def dispatch(self, func: object, args: Any, kwargs: dict[str, object]) -> object:
-        call = Call(classify(func), args, kwargs, Precision())
+    def dispatch(self, func: object, args: Args, kwargs: Kwargs) -> object:
+        call = OperatorCall(classify(func), args, kwargs, Precision())
         if call.kind in INEXACT_KINDS and call.operands:
             self.facts.rounds = True
         if constant_compared(call) and self.compared < len(self.facts.compared_as):
@@ -55,7 +55,7 @@ class Widen(torch_private.DispatchMode):
                 return call.rule.redraw(widened(call, tensors_too=True), result, draws[number])
         return result
 
-    def round_constant(self, call: Call, constant: torch.Tensor | float) -> None:
+    def round_constant(self, call: OperatorCall, constant: torch.Tensor | float) -> None:
         narrow_type = self.facts.compared_as[self.compared]
         self.compared += 1
         rounded = torch.as_tensor(constant, dtype=torch.float64).to(narrow_type).double()

@@ -12,13 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import torch_private
 from ..core import policy
+from ..core.call import Args, Kwargs
 from .blocks import is_large, map_blocks
 from .facts import ProgramFacts
 from .noise import Noise, all_finite, unit_roundoff
 from .precision import Precision
 from .rules import classify
 from .rules.asserting import try_on_cpu
-from .rules.base import Call, Kind, Operator, whole_numbers
+from .rules.base import Kind, Operator, OperatorCall, whole_numbers
 from .rules.pointwise import Arithmetic
 from .rules.random import RandomDraw
 from .rules.undefined import Allocation
@@ -37,7 +38,7 @@ def signature(value: Any) -> object:
     return value if isinstance(value, (bool, torch.dtype, str)) else type(value)
 
 
-def result_types(call: Call) -> list[torch.dtype] | None:
+def result_types(call: OperatorCall) -> list[torch.dtype] | None:
     """The dtypes that eager gives, learnt from one real call. None: that of the first operand."""
     if call.rule.keeps_dtype(call):
         return None
@@ -51,7 +52,9 @@ def result_types(call: Call) -> list[torch.dtype] | None:
     return _result_types[key]
 
 
-def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: torch.Tensor | None) -> torch.Tensor:
+def result_error(
+    call: OperatorCall, result: torch.Tensor, nominal: torch.dtype, first: torch.Tensor | None
+) -> torch.Tensor:
     """Absolute, for each element of a result computed in `result.dtype` and destined for `nominal`."""
     unit = unit_roundoff(result.dtype)
     size = result.abs() if result.element_size() > 2 else result.abs().float()
@@ -61,7 +64,7 @@ def result_error(call: Call, result: torch.Tensor, nominal: torch.dtype, first: 
     return call.rule.result_error(call, call.rule.scale(call, size, first).mul_(relative), unit, nominal)
 
 
-def is_large_and_pointwise(call: Call) -> bool:
+def is_large_and_pointwise(call: OperatorCall) -> bool:
     """Whether calling it on each block of its tensors gives the very same result, layout included."""
     func = call.op.func
     sized = [tensor for tensor in call.tensors if tensor.dim()]
@@ -113,12 +116,12 @@ class Replay(torch_private.DispatchMode):
         self.variant = variant
         self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> Any:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         op = classify(func)
         if parts := foreach_parts(op, args):
             results = [self.dispatch(func, part, kwargs) for part in parts]
             return None if results[0] is None else [result[0] for result in results]
-        call = Call(op, args, kwargs, self.precision)
+        call = OperatorCall(op, args, kwargs, self.precision)
         if call.kind is not Kind.EXACT and any(hasattr(tensor, "__tensor_flatten__") for tensor in call.tensors):
             return NotImplemented  # The subclass then works on the tensors within it, and those calls come back here.
         try_on_cpu(func, args, kwargs)
@@ -132,7 +135,7 @@ class Replay(torch_private.DispatchMode):
             self.facts.note(call, result)
         return result
 
-    def compute(self, call: Call, args: Any, kwargs: dict[str, Any]) -> object:
+    def compute(self, call: OperatorCall, args: Args, kwargs: Kwargs) -> object:
         rule = call.rule
         func = call.op.func
         if isinstance(rule, Allocation):  # So that replays differ from each other only by their noise.
@@ -171,16 +174,16 @@ class Replay(torch_private.DispatchMode):
             self.narrowed.add(result.untyped_storage())
         return result
 
-    def pointwise_in_blocks(self, call: Call) -> torch.Tensor:
+    def pointwise_in_blocks(self, call: OperatorCall) -> torch.Tensor:
         large = [tensor for tensor in call.tensors if tensor.dim()]
 
         def one(*parts: torch.Tensor) -> Any:
             bound = substitute(call.bound, dict(zip(map(id, large), parts)))
-            return self.inexact(Call(call.op, (), bound, self.precision))
+            return self.inexact(OperatorCall(call.op, (), bound, self.precision))
 
         return self.in_blocks(one, *large)
 
-    def inexact(self, call: Call) -> object:
+    def inexact(self, call: OperatorCall) -> object:
         keeps_types = call.rule.opaque or call.rule.narrow_only
         wider: Wider = {} if keeps_types else dict.fromkeys(HALVES, torch.float32)
         types = result_types(call) if wider else []
@@ -198,7 +201,7 @@ class Replay(torch_private.DispatchMode):
                 return self.evaluate(call, wider, types)
         return self.evaluate(call, {}, types)
 
-    def shake_operands(self, call: Call, working: dict[int, torch.Tensor]) -> None:
+    def shake_operands(self, call: OperatorCall, working: dict[int, torch.Tensor]) -> None:
         """Puts each in `working`, by the id of the operand that it stands for."""
         written = set(map(id, call.mutated))
         for tensor in call.rule.shaken_operands(call):
@@ -210,7 +213,7 @@ class Replay(torch_private.DispatchMode):
             deviation = values.abs().mul_(call.rule.operand_error(call, tensor.dtype))
             working[id(tensor)] = self.noise.shake(values, deviation, by_value=False)
 
-    def evaluate(self, call: Call, wider: Wider, types: list[torch.dtype] | None) -> Any:
+    def evaluate(self, call: OperatorCall, wider: Wider, types: list[torch.dtype] | None) -> Any:
         rule = call.rule
         func = call.op.func
         mutated = call.mutated
@@ -241,11 +244,11 @@ class Replay(torch_private.DispatchMode):
                 finished[id(values)] = self.finish(call, values, dtype, first, exact)
         return substitute(result, finished)
 
-    def nominal(self, call: Call, types: list[torch.dtype] | None, index: int) -> torch.dtype:
+    def nominal(self, call: OperatorCall, types: list[torch.dtype] | None, index: int) -> torch.dtype:
         return call.operands[0].dtype if types is None else types[index]
 
     def arguments(
-        self, call: Call, working: dict[int, torch.Tensor], wider: Wider, types: list[torch.dtype] | None
+        self, call: OperatorCall, working: dict[int, torch.Tensor], wider: Wider, types: list[torch.dtype] | None
     ) -> dict[str, Any]:
         bound: dict[str, Any] = substitute(call.bound, working)
         if not wider:
@@ -263,7 +266,7 @@ class Replay(torch_private.DispatchMode):
         return bound
 
     def finish(
-        self, call: Call, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
+        self, call: OperatorCall, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
     ) -> torch.Tensor:
         if not is_inexact_type(values) or not is_plain(values) or values.element_size() == 1 or not values.numel():
             return values.to(dtype)
@@ -280,7 +283,7 @@ class Replay(torch_private.DispatchMode):
         )
 
     def perturb(
-        self, call: Call, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
+        self, call: OperatorCall, values: torch.Tensor, dtype: torch.dtype, first: torch.Tensor | None, exact: bool
     ) -> torch.Tensor:
         if not exact:
             values = self.noise.shake(values, result_error(call, values, dtype, first))
@@ -312,14 +315,14 @@ def rounded_bias_correction(noise: Noise) -> Iterator[None]:
     """
     rates: list[tuple[dict[str, Any], Any]] = []
 
-    def before(optimizer: Any, args: Any, kwargs: object) -> None:
+    def before(optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         for group in optimizer.param_groups:
             if "betas" in group and group["lr"] is not None:
                 rates.append((group, group["lr"]))
                 error = unit_roundoff(torch.float32) / 2 / (1 - max(map(float, group["betas"])))
                 group["lr"] = group["lr"] * noise.factor(error)  # Not in place, since it may be a tensor.
 
-    def after(optimizer: Any, args: Any, kwargs: object) -> None:
+    def after(optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         while rates:
             group, group["lr"] = rates.pop()
 

@@ -342,7 +342,7 @@ def is_absent_or_zero_derivative(key: Key, eager: object, compiled: object) -> b
     return is_zero_gradient(eager) and is_zero_gradient(compiled)
 
 
-def is_zero_gradient(value: torch.Tensor | None) -> bool:
+def is_zero_gradient(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return not bool(value.any())
     return value is None or value == NOTHING

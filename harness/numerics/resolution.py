@@ -81,6 +81,7 @@ def sizes_of(envelope: Envelope, assessment: Assessment) -> Sizes:
     compiled = envelope.compiled
     reference = envelope.eager if envelope.reference is None else envelope.reference
     eager = torch.where(envelope.eager.isfinite(), envelope.eager, reference)  # Where it overflowed.
+    assert envelope.dtype
     kept = ~envelope.open & (eager.abs() < torch.finfo(envelope.dtype).max) & compiled.isfinite()
     unknown = ~envelope.open & ~kept & unequal(compiled, eager) & (compiled != reference)
     unknown_share = float(unknown.double().mean())

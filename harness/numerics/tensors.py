@@ -143,7 +143,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     values = dense(tensor).contiguous()
-    buffer = (ctypes.c_char * (values.numel() * values.element_size())).from_address(values.data_ptr())
+    buffer: Any = (ctypes.c_char * (values.numel() * values.element_size())).from_address(values.data_ptr())
     buffer.owner = values
     return memoryview(buffer)
 

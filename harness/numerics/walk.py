@@ -14,13 +14,14 @@ import operator
 import pathlib
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from .uncopied import Uncopied
 
 PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
@@ -31,7 +32,7 @@ RESERVED = ("model", "out", "args", "kwargs")
 MAX_DEPTH = 60
 RUNNERS = ("_pytest.", "pluggy.", "unittest.case", "IPython.", "ipykernel.")  # Their objects reach a whole session.
 
-Setter = Callable[[Any], None]
+Setter = Callable[[Any], object]
 Part = tuple[str, Any, "Setter | None"]
 
 
@@ -197,7 +198,7 @@ def label_of(value: object) -> Label | None:
 def simple(value: object) -> object:
     """The value as one comparable thing, or NotImplemented where it has parts."""
     if isinstance(value, torch.Tensor) and (value.is_nested or not hasattr(value, "__tensor_flatten__")):
-        is_unset = isinstance(value, torch.nn.parameter.UninitializedTensorMixin) or value.is_meta
+        is_unset = torch_private.is_lazy(value) or value.is_meta
         return Opaque("a tensor without values") if is_unset else value
     if isinstance(value, (*PRINTABLE, *PRINTABLE_TOO)):
         return Label(repr(value))
@@ -249,7 +250,7 @@ def walk_state(model: object, namespace: dict[str, object]) -> Iterator[Slot]:
             yield from walk(value, global_path(name), seen, item_setter(namespace, name))
 
 
-def argument_slots(args: Sequence[object], kwargs: dict[str, object]) -> list[Slot]:
+def argument_slots(args: Args, kwargs: Kwargs) -> list[Slot]:
     return [*walk(list(args), "args"), *walk(kwargs, "kwargs")]
 
 

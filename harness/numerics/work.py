@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core.call import Args, Kwargs
 from ..torch_private import DispatchMode
 from .tensors import tensors_in
 
@@ -21,7 +22,7 @@ class Work(DispatchMode):
         self.largest = 0
         self.total = 0
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
         sizes = [] if func.is_view else [tensor.numel() for tensor in tensors_in(result)]
         self.largest = max([self.largest, *sizes])

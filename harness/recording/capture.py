@@ -15,6 +15,7 @@ import torch
 
 from .. import torch_private
 from ..core import syntax
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..core.flags import Settings
 from ..core.jobs import ProgramSpec
@@ -79,10 +80,10 @@ class Capture:
         self.recording: Recording | ExportRecording | None = None
         self.call: StoredCall | None = None
 
-        def before(module: object, args: Any, kwargs: dict[str, object]) -> None:
+        def before(module: object, args: Args, kwargs: Kwargs) -> None:
             self.guarded(self.before, args, kwargs)
 
-        def after(module: Any, args: Any, kwargs: dict[str, object], result: Any) -> None:
+        def after(module: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
             self.guarded(self.after, result)
 
         before.belongs_to_capture = after.belongs_to_capture = True  # type: ignore[attr-defined]
@@ -105,7 +106,7 @@ class Capture:
         finally:
             self.busy = False
 
-    def before(self, args: object, kwargs: dict[str, Any]) -> None:
+    def before(self, args: Args, kwargs: Kwargs) -> None:
         if self.recording is None:
             settings = {**global_settings.changed_since(global_settings.defaults()), **self.settings}
             if self.route == "export":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core.call import Args, Kwargs
 from ..core.evidence import Limitation
 from ..core.failures import Refusal
 from ..core.flags import Settings
@@ -15,7 +16,7 @@ from ..numerics.tensors import Converter
 from ..numerics.walk import Slot, tensor_slots, walk
 from ..subjects.codec import Decoder, Encoder, StoredCall
 from .bundle import RecordedBundle
-from .graph import GraphStep, steps_of
+from .graph import method_of
 from .recording import CallLog, undisturbed
 from .writer import blank
 
@@ -27,13 +28,11 @@ FROZEN = Limitation(
 )
 
 
-def given_tensors(args: object, kwargs: dict[str, object]) -> list[torch.Tensor]:
+def given_tensors(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     return list({id(slot.value): slot.value for slot in tensor_slots(walk([args, kwargs], "call"))}.values())
 
 
-def produced(
-    result: object, args: object, kwargs: dict[str, object], given: list[torch.Tensor]
-) -> tuple[torch.Tensor, ...]:
+def produced(result: object, args: Args, kwargs: Kwargs, given: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """The tensors returned, then those that the call put into its arguments, such as a cache's."""
     returned = [slot.value for slot in tensor_slots(walk(result, "out"))]
     old = set(map(id, given + returned))
@@ -93,16 +92,12 @@ class ExportRecording(CallLog):
                 **dict(flat.named_parameters(remove_duplicate=False)),
                 **dict(flat.named_buffers(remove_duplicate=False)),
             }
-            steps, inputs, outputs = steps_of(
-                unlifted, lambda tensor, name: self.attribute(live.get(name, tensor), name)
-            )
+            return method_of(unlifted, lambda tensor, name: self.attribute(live.get(name, tensor), name))
         except Exception as error:
             reason = str(error).strip().split("\n")[0][:300]
             raise Refusal(f'torch.export cannot trace this module ({reason}). Use route="classes".') from error
-        lines = [*map(GraphStep.statement, steps), f"return ({''.join(f'{name}, ' for name in outputs)})"]
-        return f"({', '.join(['self', *inputs])}):\n" + textwrap.indent("\n".join(lines), "    ")
 
-    def before(self, args: Any, kwargs: dict[str, Any]) -> StoredCall:
+    def before(self, args: Args, kwargs: Kwargs) -> StoredCall:
         call = self.open_call(args, kwargs)
         tensors = given_tensors(args, kwargs)
         encode = Encoder(lambda value: None)

@@ -48,7 +48,7 @@ def runtime_settings() -> Settings:
     found: Settings = {
         "torch.default_dtype": dtype_name(torch.get_default_dtype()),
         "torch.deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-        "torch.fill_uninitialized_memory": torch.utils.deterministic.fill_uninitialized_memory,
+        "torch.fill_uninitialized_memory": torch_private.fills_new_memory(),
         "torch.backends.cudnn.allow_tf32": tf32["conv"],
         "torch.float32_matmul_precision": "high" if tf32["matmul"] else "highest",
     }

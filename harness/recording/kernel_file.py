@@ -20,7 +20,7 @@ from ..core.protocol import Context
 from ..core.python_names import PythonNames
 from ..core.words import exception
 from ..subjects.codec import Encoder
-from ..subjects.device import seed_everything
+from ..subjects.generators import seed_everything
 from ..subjects.kernel_host import host_kernels
 from ..torch_private.kernels import standing_in
 from .kernel_sizes import KernelSource, scaled_down

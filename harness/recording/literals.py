@@ -11,6 +11,7 @@ import torch
 
 from ..core import syntax
 from ..numerics.tensors import bitwise_equal
+from .expressions import scalar_source
 
 ALWAYS_LITERAL = 16
 SMALL_START = 1000  # A run of numbers from beyond this may be one of customers' ids.
@@ -20,10 +21,8 @@ def number(value: Any, dtype: torch.dtype) -> str:
     """The shortest spelling that gives the value back."""
     if isinstance(value, list):
         return f"[{', '.join(number(item, dtype) for item in value)}]"
-    if not isinstance(value, float):
-        return repr(value)
-    if not math.isfinite(value):
-        return f'float("{value}")'
+    if not isinstance(value, float) or not math.isfinite(value):
+        return scalar_source(value) or repr(value)
     spellings = (float(f"{value:.{digits}g}") for digits in range(1, 18))
     return repr(next((short for short in spellings if torch.tensor(short, dtype=dtype).item() == value), value))
 

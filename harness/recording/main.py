@@ -12,6 +12,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..core.call import Kwargs
 from ..core.jobs import ScriptSpec
 
 
@@ -92,7 +93,7 @@ def run_tests_or_main(namespace: dict[str, object], leave_out: Callable[[], None
         raise failures[0]
 
 
-def calls(function: Any) -> list[tuple[Any, dict[str, object]]]:
+def calls(function: Any) -> list[tuple[Callable[..., object], Kwargs]]:
     parameters = inspect.signature(function).parameters
     needed = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
     return [(function, case) for case in parametrised(function) if needed <= case.keys() <= parameters.keys()]

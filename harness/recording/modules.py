@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..numerics.walk import attribute, fields, member, simple
 from .source import spread
@@ -23,7 +24,7 @@ MISSING = object()
 class Construction:
     """The arguments that a module was made with. Copies of the module keep them; pickles do not."""
 
-    def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args = args
         self.kwargs = kwargs
 
@@ -45,7 +46,7 @@ def note_constructions() -> None:
         vars(module)[CONSTRUCTED] = Construction(args, kwargs)
         return module
 
-    torch.nn.Module.__new__ = staticmethod(new)
+    torch.nn.Module.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment]
 
 
 def guess_construction(module: Any) -> Construction:
@@ -132,7 +133,7 @@ class Reconciler:
                     self.run(f"{path}.{name} = {text}" if plain else f"setattr({path}, {name!r}, {text})")
         self.hooks(live, rebuilt, path)
 
-    def hooks(self, live: Any, rebuilt: object, path: str) -> None:
+    def hooks(self, live: torch.nn.Module, rebuilt: torch.nn.Module, path: str) -> None:
         present = [method for method, _, _ in torch_private.module_hooks(rebuilt)]
         for method, hook, with_kwargs in torch_private.module_hooks(live):
             if hasattr(hook, "belongs_to_capture"):
@@ -183,7 +184,7 @@ class Reconciler:
         return False
 
     def tensor(self, live: torch.Tensor, rebuilt: torch.Tensor, path: str) -> bool:
-        lazy = isinstance(live, torch.nn.parameter.UninitializedTensorMixin)
+        lazy = torch_private.is_lazy(live)
         if not lazy and (live.shape != rebuilt.shape or live.layout != rebuilt.layout):
             return False
         if live.dtype != rebuilt.dtype:

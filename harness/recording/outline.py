@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from ..core.call import Args, Kwargs
 from ..core.jobs import Outline, OutlineProgram
 from ..core.protocol import Context
 from ..numerics.tensors import dtype_name, tensors_in
@@ -36,7 +37,7 @@ class OperatorList(TorchFunctionMode):
             self.names[name] = None
         self.dtypes.update({dtype_name(operand.dtype): None for operand in operands})
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         name = operator_name(func)
         operands = tensors_in([args, list((kwargs or {}).values())])
         try:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.evidence import Limitation
 from ..core.failures import Refusal
 from ..core.flags import HAND_WRITTEN, Settings
@@ -21,8 +22,9 @@ from ..core.python_names import PythonNames
 from ..numerics.observe import fingerprint, kind_of_call
 from ..numerics.tensors import Converter, bitwise_equal, digest
 from ..numerics.walk import Label, Opaque, Slot, global_path, gradient_slots, tensor_slots, walk
-from ..subjects.codec import TAG, Encoder, StoredCall, library_name, script_class_name
-from ..subjects.device import device_in_use, generator_state, kept_random_state, seed_everything
+from ..subjects.codec import Encoder, StoredCall, library_name, script_class_name, tensor_with_traits
+from ..subjects.device import device_in_use
+from ..subjects.generators import RandomState, kept_random_state, seed_everything
 from ..subjects.program import is_step_count, without_compilation
 from . import definitions, global_settings
 from .bundle import RecordedBundle, output_digests
@@ -44,8 +46,9 @@ def undisturbed() -> Iterator[None]:
 
 
 def generator_states() -> StoredCall:
-    on_gpu = {"device_rng": generator_state("cuda")} if torch.cuda.is_initialized() else {}
-    return {"rng": torch.get_rng_state(), **on_gpu}
+    state = RandomState.of_torch()
+    on_gpu = {"device_rng": state.cards[torch.cuda.current_device()]} if state.cards else {}
+    return {"rng": state.cpu, **on_gpu}
 
 
 class CallLog:
@@ -57,7 +60,7 @@ class CallLog:
         self.limitations: list[Limitation] = []
         self.used_gpu = self.differentiable = False
 
-    def open_call(self, args: object, kwargs: dict[str, object]) -> StoredCall:
+    def open_call(self, args: Args, kwargs: Kwargs) -> StoredCall:
         self.used_gpu |= any(slot.value.is_cuda for slot in tensor_slots(walk([args, kwargs], "call")))
         modes = {"grad": global_settings.grad_mode(), "autocast": global_settings.autocast_dtype()}
         on_device = {"on_device": True} if torch_private.has_default_device() else {}
@@ -166,14 +169,14 @@ class Recording(CallLog):
             if (carried and slot.value is not None) if fresh else self.left.get(slot.path) != self.mark(slot.value):
                 value = encode.tensor(slot.value.detach()) if tensor else encode(slot.value)
                 found[self.from_outside(slot.path)] = (
-                    {TAG: "tensor", "data": value, "fixed": True} if tensor and is_step_count(slot) else value
+                    tensor_with_traits(value, fixed=True) if tensor and is_step_count(slot) else value
                 )
         return found
 
     def mark(self, value: Any) -> Any:
         return fingerprint(value)[1] if isinstance(value, torch.Tensor) else repr(value)
 
-    def before(self, args: Any, kwargs: dict[str, Any]) -> StoredCall | None:
+    def before(self, args: Args, kwargs: Kwargs) -> StoredCall | None:
         """Return the call to pass to `after`, or None if it is not to be kept."""
         kind = kind_of_call(args, kwargs)
         room = 1 if kind in self.kinds else ROOM_FOR_NEW_KINDS

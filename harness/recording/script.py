@@ -19,6 +19,7 @@ import torch
 
 from .. import torch_private
 from ..core import syntax
+from ..core.call import Args, Kwargs
 from ..core.evidence import Stage
 from ..core.failures import Refusal, describe_error, in_words
 from ..core.files import write_atomically
@@ -29,7 +30,7 @@ from ..core.serial import to_json
 from ..file_view import writes
 from ..numerics.walk import tensor_slots, walk
 from ..subjects import without_gpu
-from ..subjects.device import seed_everything
+from ..subjects.generators import seed_everything
 from ..subjects.replace_cuda import ReplaceCuda
 from ..torch_private import shortcuts
 from ..torch_private.interceptor import Function, Interceptor, Kind
@@ -59,7 +60,7 @@ class CompiledModule(torch.nn.Module):
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[object]]:
         return vars(self)["_compile_again"], (self._orig_mod,)
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         inner = super().__getattr__("_orig_mod")
         return inner if name == "_orig_mod" else getattr(inner, name)
 
@@ -108,7 +109,7 @@ class Recorder:
     def settings(self, arguments: dict[str, Any]) -> Settings:
         return global_settings.with_arguments(global_settings.changed_since(self.baseline), arguments, self.backends)
 
-    def subject(self, model: object, args: Any) -> tuple[object, object]:
+    def subject(self, model: object, args: Args) -> tuple[object, Args]:
         """A compiled method belongs with its object, and a module's forward is the module."""
         target = self.catalog.unwrap(model)
         name = getattr(target, "__name__", "")
@@ -122,7 +123,7 @@ class Recorder:
             return owner, args
         return torch_private.called_module(target), args
 
-    def call(self, model: Any, arguments: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, model: Any, arguments: dict[str, Any], args: Args, kwargs: Kwargs) -> Any:
         if self.depth:  # Inside another compiled object, which is traced as a whole.
             return model(*args, **kwargs)
         self.depth += 1
@@ -153,7 +154,7 @@ class Recorder:
             self.reported = time.monotonic()
             write_atomically(self.context.path("tallies/main.now"), json.dumps(to_json(Moment(calls=self.calls))))
 
-    def key(self, target: Any, settings: Settings, args: Any, kwargs: dict[str, Any], compiled: int) -> Any:
+    def key(self, target: Any, settings: Settings, args: Args, kwargs: Kwargs, compiled: int) -> Any:
         """Dynamo keeps its state with the code, so compiling a function again continues the same sequence of
         calls. Another dtype, though, makes another repro."""
         code = getattr(target, "__func__", target)

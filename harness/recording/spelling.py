@@ -24,9 +24,10 @@ from ..core.protocol import Context
 from ..numerics.tensors import Converter, bitwise_equal, is_plain
 from ..numerics.walk import MODEL_MODULE, member, tensor_slots, walk, walk_state
 from ..subjects import settings, weights
-from ..subjects.codec import TAG, StoredCall, without_random_state
+from ..subjects.codec import StoredCall, is_tagged, tag_of, without_random_state
 from ..subjects.program import Instance, Program, is_step_count
 from ..subjects.run import Run, cotangent_seed
+from .expressions import sequence_source
 from .literals import ALWAYS_LITERAL, literal, number, pattern, seeded, with_method
 
 LONGEST_LITERAL = 3_000  # Elements, over the whole script.
@@ -108,7 +109,7 @@ class Speller:
         """For one that is contiguous, or is so in another order of its dimensions."""
         if tensor.is_contiguous():
             return self.values(tensor)
-        order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride(dimension))
+        order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
         if not tensor.permute(order).is_contiguous():
             return None
         back = tuple(map(order.index, range(tensor.dim())))
@@ -153,19 +154,17 @@ class Speller:
             return self.tensor(value, shared)
         if isinstance(value, torch.Size) or not isinstance(value, (list, tuple, dict)):
             return number(value, torch.float64), value
-        if isinstance(value, dict) and TAG in value:
+        if is_tagged(value):
             return self.tagged(value, shared)
         parts = [self.spell(item, shared) for item in (value.values() if isinstance(value, dict) else value)]
         texts = [text for text, _ in parts]
         made = [item for _, item in parts]
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {text}" for key, text in zip(value, texts)) + "}", dict(zip(value, made))
-        text = ", ".join(texts)
-        as_tuple = f"({text},)" if len(parts) == 1 else f"({text})"
-        return f"[{text}]" if isinstance(value, list) else as_tuple, type(value)(made)
+        return sequence_source(value, texts), type(value)(made)
 
     def tagged(self, value: dict[str, Any], shared: set[int]) -> tuple[str, object]:
-        kind = value[TAG]
+        kind = str(tag_of(value))
         module, _, qualified = value.get("class", "").partition(":")
         cls = qualified if module == MODEL_MODULE else f"__import__({module!r}, fromlist=['_']).{qualified}"
         if kind == "tensor":

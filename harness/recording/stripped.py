@@ -17,7 +17,7 @@ from ..numerics.measure import describe
 from ..numerics.walk import MODEL_MODULE
 from ..subjects import settings
 from ..subjects.bundle_case import BundleCase
-from ..subjects.codec import TAG, StoredCall, calls_of, load_tensor_file
+from ..subjects.codec import StoredCall, calls_of, is_tagged, load_tensor_file, tag_of
 from ..subjects.program import Program
 
 
@@ -79,7 +79,7 @@ class Stripper:
         return self.done[id(value)]
 
     def container(self, value: Any) -> object:
-        if isinstance(value, dict) and TAG in value:
+        if is_tagged(value):
             return self.tagged(value)
         if isinstance(value, dict):
             return type(value)((self(key), self(item)) for key, item in value.items() if self.is_kept(key))
@@ -92,11 +92,11 @@ class Stripper:
         made = dict(value)
         module, _, name = value.get("class", "").partition(":")
         self.names.update(name.split("."))
-        if value[TAG] == "state":
+        if tag_of(value) == "state":
             made["path"] = self.expression(value["path"])
-        elif value[TAG] == "bytes":
+        elif tag_of(value) == "bytes":
             made["items"] = list(self.text(bytes(value["items"]).decode("latin-1")).encode("latin-1"))
-        elif value[TAG] != "int":
+        elif tag_of(value) != "int":
             made.update({key: self(value[key]) for key in ("items", "value") if key in value})
         if "fields" in value:  # A library's objects read their fields unseen.
             is_own = module in (MODEL_MODULE, "types", "argparse", *self.job.modules)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..core import syntax
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..core.files import is_users
 from ..core.jobs import RecordSubmodules
@@ -60,10 +61,10 @@ class PartRecorder:
         call.belongs_to_capture = True  # type: ignore[attr-defined]
         return call
 
-    def before(self, args: object, kwargs: dict[str, Any]) -> None:
+    def before(self, args: Args, kwargs: Kwargs) -> None:
         self.call = self.recording.before(args, kwargs)
 
-    def after(self, args: object, kwargs: object, result: object) -> None:
+    def after(self, args: Args, kwargs: Kwargs, result: object) -> None:
         for hook in self.hooks:
             hook.remove()
         if self.call is not None:

@@ -17,6 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..core.jobs import Step, TraceCall, TracedCall, TracedValue
 from ..core.protocol import Context
@@ -27,8 +28,8 @@ from ..subjects import settings
 from ..subjects.program import Program
 from ..subjects.run import Run
 from .catalog import Catalog
+from .expressions import device_source, value_source
 from .global_settings import autocast_dtype
-from .graph import spell
 from .source import Source
 
 MOST_STEPS = 5_000
@@ -38,19 +39,18 @@ INFIX.update({"matmul": "@", "and": "&", "or": "|", "xor": "^", "eq": "==", "ne"
 UNTRACEABLE = ("backward", "register_hook", "__set__")
 
 
-def argument(value: Any, names: dict[int, str], subscript: bool = False) -> str:
-    if isinstance(value, torch.Tensor):
-        return names[id(value)]
-    if isinstance(value, slice):
-        ends = ["" if end is None else argument(end, names) for end in (value.start, value.stop, value.step)]
-        return ":".join(ends).removesuffix(":" if value.step is None else "")
-    if isinstance(value, (list, tuple)):
-        items = ", ".join(argument(item, names) for item in value)
-        comma = "," if len(value) == 1 else ""
-        if isinstance(value, list):
-            return f"[{items}]"
-        return f"{items}{comma}" if subscript and value else f"({items}{comma})"
-    return "..." if value is Ellipsis else spell(value, {})
+def argument(value: object, names: dict[int, str], subscript: bool = False) -> str:
+    def special(part: object) -> str | None:
+        if isinstance(part, torch.Tensor):
+            return names[id(part)]
+        if isinstance(part, slice):
+            ends = [part.start, part.stop] if part.step is None else [part.start, part.stop, part.step]
+            return ":".join("" if end is None else argument(end, names) for end in ends)
+        return "..." if part is Ellipsis else device_source(part)
+
+    text = value_source(value, special)
+    needs_no_brackets = subscript and isinstance(value, tuple) and len(value) > 0
+    return text[1:-1] if needs_no_brackets else text
 
 
 class Tracer(TorchFunctionMode):
@@ -84,7 +84,7 @@ class Tracer(TorchFunctionMode):
         self.described[name] = TracedValue("input", list(tensor.shape), str(tensor.dtype), tensor.requires_grad)
         return name
 
-    def expression(self, func: Any, args: Any, kwargs: dict[str, object]) -> tuple[str, str]:
+    def expression(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[str, str]:
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
@@ -129,7 +129,7 @@ class Tracer(TorchFunctionMode):
     def is_new(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and id(value) not in self.names
 
-    def add_step(self, operator: str, expression: str, result: object, uses: list[str], mutated: list[str]) -> None:
+    def add_step(self, operator: str, expression: str, result: Any, uses: list[str], mutated: list[str]) -> None:
         parts = result if isinstance(result, (list, tuple)) else [result]
         are_new = list(map(self.is_new, parts))
         targets = [
@@ -149,7 +149,7 @@ class Tracer(TorchFunctionMode):
         outputs = [name for path, name in names.items() if root(path) == "out"]
         return TracedCall(self.steps, outputs, self.described, calls, grad, self.autocast, names)
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in UNTRACEABLE:
             raise Refusal(f"it uses a tensor's {func.__name__}")

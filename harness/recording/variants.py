@@ -12,7 +12,7 @@ from ..core.jobs import TracedTensors, WriteVariant
 from ..core.protocol import Context
 from ..numerics.tensors import FLOATS, Converter
 from ..subjects import settings, weights
-from ..subjects.codec import TAG, calls_of, load_tensor_file
+from ..subjects.codec import calls_of, load_tensor_file, tensor_with_traits
 from ..subjects.program import Program
 
 
@@ -45,7 +45,7 @@ def from_trace(traced: TracedTensors, numbers: list[int], folder: Path, reshape:
     for values in (recorded[number] for number in numbers):
         args = [reshape(values[name]) for name in traced.inputs]
         changed = [name in traced.mutated and arg.requires_grad for name, arg in zip(traced.inputs, args)]
-        args = [{TAG: "tensor", "data": a, "computed": True} if c else a for a, c in zip(args, changed)]
+        args = [tensor_with_traits(a, computed=True) if c else a for a, c in zip(args, changed)]
         calls.append({"args": args, "kwargs": {}})
     torch.save(tuple(calls[0]["args"]) if len(calls) == 1 else {"__calls__": calls}, folder / "input.pt")
     if traced.state:

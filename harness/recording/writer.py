@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import collections
 import enum
-import math
 import re
 import sys
 from collections.abc import Callable
@@ -13,16 +12,15 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..numerics.tensors import Converter, is_plain, is_subclass_instance
 from .catalog import Catalog
+from .expressions import scalar_source
 from .source import Source, spread
 
 LARGEST_ARRAY = 20_000
-WRITTEN_AS_REPR = (
-    *(bool, int, float, complex, str, bytes, type(None), range, slice, type(Ellipsis)),
-    *(torch.dtype, torch.layout, torch.memory_format, torch.Size),
-)
 Write = Callable[[Any, str], str]  # Takes a value and a hint for its name, and returns an expression.
 
 
@@ -59,7 +57,7 @@ class BaseWriter(abc.ABC):
         return blank(tensor)
 
     def keep(self, live: torch.Tensor, rebuilt: torch.Tensor, path: str) -> None:
-        if isinstance(live, torch.nn.parameter.UninitializedTensorMixin):
+        if torch_private.is_lazy(live):
             raise Refusal("the model has lazy layers without weights yet; call it once before compiling it")
         self.remember(live, path)
         self.snapshots[id(rebuilt)] = (rebuilt, self.copy(live), path)
@@ -74,7 +72,7 @@ class BaseWriter(abc.ABC):
     def write(self, value: Any, hint: str = "value", name: str | None = None) -> str:
         """Return an expression for the value, after any statements that it needs."""
 
-    def arguments(self, args: Any, kwargs: dict[str, Any], write: Write | None = None) -> list[str]:
+    def arguments(self, args: Args, kwargs: Kwargs, write: Write | None = None) -> list[str]:
         write = write or self.write
         return [*(write(arg, "value") for arg in args), *(f"{key}={write(arg, key)}" for key, arg in kwargs.items())]
 
@@ -94,13 +92,11 @@ class BaseWriter(abc.ABC):
             return "DEVICE"
         if kind is torch.device:
             return 'torch.device("cpu")' if self.catalog.placement.stays_on_cpu(value) else "torch.device(DEVICE)"
-        if kind is float and not math.isfinite(value):
-            return f'float("{value}")'
-        if kind in WRITTEN_AS_REPR:
+        if kind in (range, slice, type(Ellipsis), torch.Size):
             return repr(value)
         if isinstance(value, enum.Enum):
             return f"{self.write(kind)}.{value.name}"
-        return None
+        return None if kind.__module__ == "numpy" else scalar_source(value)
 
     def sequence(self, value: Any, hint: str, write: Write) -> str | None:
         kind = type(value)

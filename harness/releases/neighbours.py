@@ -10,6 +10,7 @@ from ..core.flags import is_hand_written
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..core.words import sentences
 from ..environments.releases import Release
+from ..hosts.execution.confirming import run_and_confirm
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.variants import without_variants
 from ..results.findings import Verification
@@ -25,7 +26,7 @@ def with_neighbours(runner: Runner, found: Verification, cells: Sequence[Cell], 
     """`cells` are those that passed, with their variation. `before` is the release without the fix."""
     if not any(cell.variation for cell in cells):
         return found
-    records = runner.run_and_confirm(cells)
+    records = run_and_confirm(runner, cells)
     by_id = {record.id: record for record in records}
     found = replace(found, records=[by_id.get(record.id, record) for record in found.records])
     for cell, record in zip(cells, records, strict=True):
@@ -45,8 +46,8 @@ def with_failing_neighbour(
     failed = replace(found, status=errors.FINDING, last_failing=cell.env, first_clean=None)
     if before is None:
         return replace(failed, finding="new failure", reason=record.reason)
-    neighbour = without_variants(runner.store, cell, record)[0]
-    earlier = runner.measure(replace(neighbour, release=before))[0].verdict
+    neighbour = without_variants(runner.store.folder, cell, record)[0]
+    earlier = runner.measurer.measure(replace(neighbour, release=before))[0].verdict
     if earlier in CLEAN:
         opening = f"The reported input is fixed, but a nearby one that passes on {before.name} now fails."
         return replace(failed, finding="new failure", reason=sentences(opening, record.reason))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..cells.cell import Cell
 from ..core.verdict import CLEAN, FAILING, INCOMPLETE
 from ..environments.releases import Release
+from ..hosts.execution.confirming import confirm_surprises
 from ..hosts.execution.runner import Runner
 from ..results.record import Record
 from . import search
@@ -67,7 +68,7 @@ class Prober:
 
     def confirm(self, release: Release) -> bool:
         """False where an undeclared failure turns out to be flaky."""
-        self.records[release] = self.runner.confirm(self.cells(release), self.records[release])
+        self.records[release] = confirm_surprises(self.runner, self.cells(release), self.records[release])
         return all(record.confirmed is not False for record in self.records[release])
 
     def commit(self, release: Release) -> str | None:

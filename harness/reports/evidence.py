@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core import variant_words, words
-from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun, Trials
+from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun
 from ..core.script_words import ended
+from ..core.variants import Trials
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..results.record import Record
 from . import markdown
@@ -98,7 +99,7 @@ def eager_facts(eager: EagerRun, comparison: Comparison | None) -> Iterator[str]
 
 
 def trials_fact(trials: Trials, evidence: Evidence) -> str:
-    outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.tolerance else ""
+    outside = f", {trials.outside_tolerance} are outside the tolerance" if evidence.conditions.tolerance else ""
     text = f"Of {trials.run} trials on fresh inputs, {trials.differing} differ{outside}, "
     text += f"{trials.diverging} diverge and {trials.crashing} crash."
     if trials.inconclusive:
@@ -117,8 +118,8 @@ def facts(record: Record) -> Iterator[str]:
         yield from eager_facts(evidence.eager, evidence.comparison)
     if evidence.script:
         yield from script_facts(evidence.script)
-    if evidence.trials:
-        yield trials_fact(evidence.trials, evidence)
+    if evidence.variants and evidence.variants.trials:
+        yield trials_fact(evidence.variants.trials, evidence)
     elif evidence.variants and record.verdict in FAILING:  # A pass says it in its reason.
         yield variant_words.what_was_tried(evidence.variants)
 
@@ -131,7 +132,7 @@ def where(record: Record) -> str:
 
 def describe(record: Record, most_outputs: int) -> CellSection:
     evidence = record.evidence
-    tolerance = record.evidence.tolerance
+    tolerance = record.evidence.conditions.tolerance
     header = [
         "result",
         "elements that differ",
@@ -148,7 +149,7 @@ def describe(record: Record, most_outputs: int) -> CellSection:
     more = max(evidence.comparison.observed - len(rows), 0) if evidence.comparison else 0
     notes = [*facts(record), *([f"The table leaves out {words.count(more, 'more result')}."] if rows and more else [])]
     table = markdown.table(header, rows) if rows else None
-    losses = evidence.losses if most_outputs else None
+    losses = evidence.compared.losses if evidence.compared and most_outputs else None
     curves = (loss_table(losses), loss_note(losses)) if losses else ()
     return CellSection(record.id, where(record), record.verdict, record.reason, table, notes, *curves)
 

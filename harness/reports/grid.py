@@ -68,13 +68,14 @@ def amount(record: Record) -> str:
 
 def entry(record: Record, same_code: bool = False) -> Markdown:
     verdict = Markdown(f"**{record.verdict}**") if record.verdict in FAILING else record.verdict
-    trials = record.evidence.trials
+    variants = record.evidence.variants
+    trials = variants.trials if variants else None
     is_flaky = record.confirmed is False
     details = [
         amount(record),
         f"a {record.severity} error" if record.severity in ("negligible", "small") else "",
         f"failed in {record.repeats[0]} of {record.repeats[1]} runs" if is_flaky and record.repeats else "",
-        f"{trials.diverging + trials.crashing} of {trials.run} new inputs fail" if trials else "",
+        f"{trials.failing} of {trials.run} new inputs fail" if trials else "",
     ]
     marks = [
         f"({'; '.join(filter(None, details))})" if any(details) else "",

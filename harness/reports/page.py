@@ -34,6 +34,7 @@ def cell_data(record: Record, changed: bool | None) -> Json:
         *patch_notes([record]),
         *(["This flag set did not change the generated code."] if changed is False else []),
     ]
+    losses = record.evidence.compared.losses if record.evidence.compared else None
     return {
         **{key: getattr(record, key) for key in ("id", "env", "device", "dtype", "flags", "verdict")},
         "reason": sentence(record.reason),
@@ -44,7 +45,7 @@ def cell_data(record: Record, changed: bool | None) -> Json:
             *(["The failure was repeated in a new process with an empty cache."] if record.confirmed else []),
         ],
         "outputs": outputs,
-        "losses": {**to_json(losses), "note": loss_note(losses)} if (losses := record.evidence.losses) else None,
+        "losses": {**to_json(losses), "note": loss_note(losses)} if losses else None,
         "log": evidence.error_log(record)[-2000:],
     }
 

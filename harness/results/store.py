@@ -12,7 +12,6 @@ Every file is written beside its place and renamed, so readers, and other runs, 
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -20,14 +19,13 @@ from ..config import names
 from ..config.schema import ReproFile
 from ..core.devices import DEVICES
 from ..core.files import write_atomically
-from ..core.judge.limitations import limitations_of
 from ..core.serial import Json, from_json
-from ..core.verdict import COMPARED
 from ..errors import InputError
 from ..files import digest_of, read_json, write_json
 from ..privacy.paths import scrub, scrub_values
 from .findings import Kind, ScriptFinding
 from .footprint import make_folder
+from .migration import migrated
 from .own_files import OwnFiles
 from .record import FORMAT, Record, ScriptOptions, Subject, parse_version
 
@@ -58,9 +56,7 @@ def read_record(path: Path) -> Record | None:
     if stored is None or stored.pop("checksum", None) != digest_of(stored):
         return None
     try:
-        record = from_json(Record, stored)
-        if "limitations" not in stored and record.verdict in COMPARED:
-            record = replace(record, limitations=limitations_of(record.evidence))
+        record = from_json(Record, migrated(stored))
         for name in (record.repro, record.env, record.flags, record.machine["id"]):
             names.label(name)
         parse_version(record.torch)

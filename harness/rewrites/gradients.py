@@ -9,6 +9,7 @@ import torch
 
 from .. import torch_private
 from ..core import words
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..numerics.tensors import checksum, is_castable, is_plain, tensors_in
 from ..numerics.unwritten import fill_as_unwritten
@@ -47,7 +48,7 @@ class UnseenWrites(DispatchMode):
             is_lent = not tensor.untyped_storage().resizable()
             self.has_found |= is_castable(tensor) and (is_lent or (known is not None and checksum(known) != mark))
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         self.verify(tensors_in([args, list(kwargs.values())]))
         result = func(*args, **kwargs)
         for tensor in filter(is_plain, tensors_in(result)):

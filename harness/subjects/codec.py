@@ -15,7 +15,7 @@ import re
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,9 +24,25 @@ from ..core.failures import Refusal, Unavailable
 from ..numerics.tensors import INTEGER_OF_SIZE, Converter, dtype_name, is_plain, is_subclass_instance, subclass_fields
 from ..numerics.walk import MODEL_MODULE, fields
 
+if TYPE_CHECKING:
+    from typing import TypeGuard
+
 PORTABLE = re.compile(r"bool|uint8|int(8|16|32|64)|b?float16|float(32|64)|complex(64|128)")
 StoredCall = dict[str, Any]  # The user's own arguments, and the modes and state that they were passed in.
 TAG = "__kind__"
+
+
+def tag_of(value: object) -> str | None:
+    """The kind of value that a stored dict stands for. None for a value that stands for itself."""
+    return value.get(TAG) if isinstance(value, dict) else None
+
+
+def is_tagged(value: object) -> TypeGuard[dict[str, Any]]:
+    return tag_of(value) is not None
+
+
+def tensor_with_traits(data: object, **traits: object) -> dict[str, object]:
+    return {TAG: "tensor", "data": data, **traits}
 
 
 def load_tensor_file(path: Path, mmap: bool = False) -> Any:
@@ -115,7 +131,7 @@ class Encoder:
         if is_subclass_instance(value):
             extras["class"] = self.name_class(type(value))
             extras["fields"] = {name: self(part) for name, part in subclass_fields(value).items()}
-        return {TAG: "tensor", "data": data, **extras} if extras else data
+        return tensor_with_traits(data, **extras) if extras else data
 
     def special(self, value: Any) -> dict[str, object] | None:
         if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
@@ -218,7 +234,7 @@ class Decoder:
             raise Refusal(f"input.pt holds a value of the unknown kind {kind!r}; upgrade repromatrix")
         return makers[kind]()
 
-    def constant(self, name: str) -> object:
+    def constant(self, name: str) -> Any:
         if not hasattr(torch, name):
             raise Unavailable(f"torch {torch.__version__} lacks torch.{name}")
         return getattr(torch, name)
@@ -230,7 +246,7 @@ class Decoder:
         return array[()] if value["scalar"] else array
 
     def tensor(self, value: dict[str, Any]) -> torch.Tensor:
-        tensor = value["data"].clone() if value.get("fixed") else self(value["data"])
+        tensor: torch.Tensor = value["data"].clone() if value.get("fixed") else self(value["data"])
         if "dtype" in value:
             tensor = tensor.view(self.constant(value["dtype"]))
         if "class" in value:

@@ -46,7 +46,7 @@ def name_of_node(node: Node, module: GraphModule) -> str | None:
     if not any(isinstance(leaf, torch.Tensor) for leaf in torch_private.tree_leaves(value)):
         return None
     if node.op == "call_module":
-        return type(module.get_submodule(node.target)).__name__.lower()
+        return type(module.get_submodule(str(node.target))).__name__.lower()
     if node.op in ("call_function", "call_method"):
         return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
     return None

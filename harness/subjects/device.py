@@ -1,12 +1,6 @@
-"""Making a cell's device ready, waiting for it, and its random numbers."""
+"""Making a cell's device ready, and waiting for it."""
 
 from __future__ import annotations
-
-import contextlib
-import random
-import sys
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -45,31 +39,3 @@ def synchronize(device: str) -> None:
     """A kernel's error surfaces only here."""
     if device != "cpu":
         getattr(torch, "accelerator", getattr(torch, device)).synchronize()
-
-
-def generator_state(device: str) -> torch.Tensor | None:
-    return None if device == "cpu" else getattr(torch, device).get_rng_state()
-
-
-def seed_everything(seed: int, device: str | None = None) -> None:
-    """With a device, no other card is touched: in `capture`, those are the user's."""
-    random.seed(seed)
-    torch.manual_seed(seed) if device is None else torch.default_generator.manual_seed(seed)
-    if device not in (None, "cpu"):
-        getattr(torch, str(device)).manual_seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
-
-
-@contextlib.contextmanager
-def kept_random_state() -> Iterator[None]:
-    numpy: Any = sys.modules.get("numpy.random")
-    python = random.getstate()
-    array = numpy and numpy.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python)
-        if numpy:
-            numpy.set_state(array)

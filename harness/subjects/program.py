@@ -30,6 +30,7 @@ from ..numerics.walk import MODEL_MODULE, Slot, tensor_slots, walk, walk_state
 from ..torch_private.interceptor import Function, Interceptor, Kind
 from . import device, weights, without_gpu
 from .codec import CONSTRUCTOR, Decoder, StoredCall, calls_of, load_tensor_file
+from .generators import seed_everything
 from .kernel_host import host_kernels
 
 UNTIL_REPLAY = 3  # A CUDA graph's first call warms up, and its second records.
@@ -227,7 +228,7 @@ class Program:
         return module
 
     def build(self) -> tuple[Any, dict[str, object]]:
-        device.seed_everything(self.seed, self.device)
+        seed_everything(self.seed, self.device)
         # A hand-written candidate may compile parts of itself.
         with contextlib.nullcontext() if self.is_hand_written else without_compilation():
             namespace = vars(self.execute())

@@ -13,13 +13,15 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.failures import Refusal
 from ..numerics.envelope import finite_rms
 from ..numerics.observe import Key, Observation, fingerprint
-from ..numerics.tensors import convert_in_place, dense, digest, is_plain
+from ..numerics.tensors import convert_in_place, dense, is_plain
 from ..numerics.walk import Slot, argument_slots, gradient_slots, tensor_slots, walk
 from .codec import Decoder, StoredCall
-from .device import generator_state, seed_everything, synchronize
+from .device import synchronize
+from .generators import position_of_generators, seed_everything
 from .modes import in_float64, in_modes, read_modes
 from .observer import Observer
 from .program import Instance, Program, place_step_counts, without_compilation
@@ -34,12 +36,6 @@ def cotangent(tensor: torch.Tensor, path: str, seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(cotangent_seed(path, seed))
     values = (torch.randn(tensor.shape, generator=generator, dtype=torch.float32) * 32).round() / 32
     return values.to(tensor.device, tensor.dtype)
-
-
-def random_state(device: str) -> str:
-    """Where the generators stand. Each GPU has one of its own."""
-    of_device = torch.cuda.get_rng_state_all() if device == "cuda" else [generator_state(device)]
-    return "".join(digest(state) for state in (torch.get_rng_state(), *of_device) if state is not None)
 
 
 def numpy_state() -> object:
@@ -186,10 +182,10 @@ class Run(Observer):
             if slot.value is not None:
                 self.keep(number, slot, "gradient")
 
-    def invoke(self, number: int, call: StoredCall, args: list[Any], kwargs: dict[str, object]) -> list[Slot]:
+    def invoke(self, number: int, call: StoredCall, args: Args, kwargs: Kwargs) -> list[Slot]:
         device = self.instance.device
         autocast = self.program.autocast(call)
-        drawn = random_state(device)
+        drawn = position_of_generators(device)
         of_numpy = numpy_state()
         with contextlib.ExitStack() as stack:
             stack.enter_context(grad_context(self.program.grad_mode(call)))
@@ -206,7 +202,7 @@ class Run(Observer):
                 out = generator(out)
             self.keep_modes(number, read_modes())
         synchronize(device)
-        self.seen.streams.append(random_state(device))
+        self.seen.streams.append(position_of_generators(device))
         self.seen.draws_from_numpy |= of_numpy is not None and numpy_state() != of_numpy
         self.seen.random |= self.seen.streams[-1] != drawn or self.seen.draws_from_numpy
         return list(walk(out, "out"))

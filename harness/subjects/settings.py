@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from ..core import flags
@@ -12,7 +10,9 @@ from ..core.failures import Unavailable
 
 def backend_switch(key: str) -> tuple[object, str]:
     *owners, name = key.split(".")[1:]
-    owner = functools.reduce(lambda parent, child: getattr(parent, child, None), owners, torch)
+    owner: object = torch
+    for child in owners:
+        owner = getattr(owner, child, None)
     if not hasattr(owner, name):
         raise Unavailable(f"torch {torch.__version__} lacks {key}")
     return owner, name

@@ -77,7 +77,7 @@ def load_state_dict(model: Any, path: Path) -> set[int]:
     own = model.state_dict(keep_vars=True)
     stored = match_keys(load_tensor_file(path, mmap=True), set(own))
     live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    lazy = any(isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin) for tensor in own.values())
+    lazy = any(torch_private.is_lazy(tensor) for tensor in own.values())
     if lazy or not all(id(tensor) in live for tensor in own.values()):
         model.load_state_dict(stored)  # Lazy, packed or extra state needs the module's own loader.
         return live

@@ -16,7 +16,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -25,6 +25,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..core.call import Args, Kwargs
 from ..core.evidence import Compilation
 from ..core.failures import Unavailable
 from ..core.flags import CONFIGS, Settings, config_of
@@ -43,17 +44,34 @@ Overload = Any
 class DispatchMode(TorchDispatchMode):
     """Sees every operation below autograd and autocast."""
 
+    if TYPE_CHECKING:
+
+        def __init__(self) -> None: ...
+
+        def __enter__(self) -> Any: ...
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled under these modes, and the guard costs time on every operation.
 
-    def __torch_dispatch__(self, func: Overload, classes: object, args: object = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self, func: Overload, classes: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         # The gradient of sgn is a tensor of zeros with no memory, and reading it below autograd is a segfault.
         real = torch.ops.aten.zeros.default if func is torch.ops.aten._efficientzerotensor.default else func
         return self.dispatch(real, args, kwargs or {})
 
-    def dispatch(self, func: Overload, args: object, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Overload, args: Args, kwargs: Kwargs) -> object:
         raise NotImplementedError
+
+
+def is_lazy(tensor: object) -> bool:
+    """Whether it belongs to a lazy layer that has not been called yet."""
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def fills_new_memory() -> bool:
+    return bool(torch.utils.deterministic.fill_uninitialized_memory)
 
 
 def outside_modes() -> Any:
@@ -124,7 +142,7 @@ def called_module(target: Any) -> Any:
     return target
 
 
-def uncompiled(target: Any) -> object:
+def uncompiled(target: Any) -> Any:
     """What was handed to torch.compile, if the target is its result."""
     if isinstance(target, dynamo().eval_frame.OptimizedModule):
         return target._orig_mod
@@ -403,7 +421,7 @@ def compile_counters() -> Compilation:
     )
 
 
-def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor | None) -> bool:
+def same(eager: torch.Tensor, compiled: torch.Tensor, reference: object) -> bool:
     return bool(dynamo().utils.same(eager, compiled, fp64_ref=reference, log_error=lambda *args, **kwargs: None))
 
 

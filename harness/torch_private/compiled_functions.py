@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 
+from ..core.call import Args, Kwargs
 from . import backends, called_module, dynamo, is_freezing, optional, unwrapped
 from .interceptor import Function, acts_for_user
 
@@ -158,7 +159,7 @@ def is_compiling_for_user() -> bool:
 
 
 @contextlib.contextmanager
-def diverted_to(divert: Callable[[CompiledFunction, object, dict[str, object]], Any]) -> Iterator[None]:
+def diverted_to(divert: Callable[[CompiledFunction, Args, Kwargs], Any]) -> Iterator[None]:
     """Send every call of a compiled function there, whenever it was made and whoever holds it.
 
     Dynamo has no hook for a call, so each function is changed in place, and changed back afterwards.

@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..core.call import Args, Kwargs
 from .exported_programs import ExportSource
 from .interceptor import Function
 
@@ -33,7 +34,7 @@ class CompiledObject:
     def arguments(self, args: Any) -> Any:
         return tuple(args[0]) if self.boxed else args
 
-    def broken_rule(self, args: Any, kwargs: dict[str, object]) -> str | None:
+    def broken_rule(self, args: Args, kwargs: Kwargs) -> str | None:
         return self.source.broken_rule(args, kwargs, is_package=self.has_own_state) if self.source else None
 
     def results(self, out: Any) -> object:

@@ -54,7 +54,7 @@ class EntryPoints:
 
     def watched(self, model: object, make: Function, by_dynamo: bool = True) -> Any:
         if isinstance(model, type):
-            model.__call__ = self.watched(model.__call__, make)  # type: ignore[method-assign]
+            model.__call__ = self.watched(model.__call__, make)
             return model
         # Dynamo knows its own wrappers when it is given one again, but not ours around them.
         compiled = make(self.inside.get(model, model) if isinstance(model, types.FunctionType) else model)

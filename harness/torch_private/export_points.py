@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from ..core.call import Args, Kwargs
 from . import foreign_modes
 from .compiled_object import CallWatcher, CompiledObject, callable_like
 from .exported_programs import ExportSource, take_tensors, with_same_tensors
 from .interceptor import Function, Kind, acts_for_user
 
 
-def first_argument(args: tuple[object, ...], kwargs: dict[str, object], skip: int = 0) -> Any:
+def first_argument(args: Args, kwargs: Kwargs, skip: int = 0) -> Any:
     return [*args, *kwargs.values()][skip]
 
 

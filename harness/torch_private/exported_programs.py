@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core.call import Args, Kwargs
 from . import tree_leaves
 
 TABLES = ("_parameters", "_buffers", "_modules")
@@ -86,7 +87,7 @@ class ExportSource:
         examples = [example_of(spec.arg.name, values.get(spec.arg.name)) for spec in specs]
         return cls(module, examples, list((program.example_inputs or ((), {}))[1]))
 
-    def broken_rule(self, args: Any, kwargs: dict[str, object], is_package: bool) -> str | None:
+    def broken_rule(self, args: Args, kwargs: Kwargs, is_package: bool) -> str | None:
         if set(kwargs) != set(self.keywords):
             return None
         given = tree_leaves([args, [kwargs[name] for name in self.keywords]])

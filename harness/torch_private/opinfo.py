@@ -13,5 +13,5 @@ from typing import Any
 def operator_table() -> list[Any]:
     """Importing it changes torch's global state, so the process is then unfit for anything else."""
     if importlib.util.find_spec("expecttest") is None:  # Only torch's TestCase derives from it, and none is run.
-        sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)  # type: ignore[assignment]
+        sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
     return list(importlib.import_module("torch.testing._internal.common_methods_invocations").op_db)

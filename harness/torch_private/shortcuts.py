@@ -92,7 +92,7 @@ def probe_only_the_widest_isa() -> None:
         chosen = torch._inductor.config.cpp.simdlen is not None or os.environ.get("ATEN_CPU_CAPABILITY")
         return every() if chosen else widest()
 
-    needed.cache_clear = every.cache_clear  # type: ignore[attr-defined]
+    needed.cache_clear = every.cache_clear
     module.valid_vec_isa_list = needed
 
 
@@ -110,7 +110,7 @@ def remember_precompiled_header() -> None:
 
         return remembered(name + command, build, lambda path: Path(f"{path}.gch").exists())
 
-    header.cache_clear = getattr(precompile, "cache_clear", lambda: None)  # type: ignore[attr-defined]
+    header.cache_clear = getattr(precompile, "cache_clear", lambda: None)
     codecache._precompile_header = header
 
 

@@ -15,7 +15,7 @@ from ..core.variants import Variation
 from ..core.words import listing
 from ..numerics.tensors import is_plain, is_subclass_instance
 from ..numerics.walk import attribute
-from ..subjects.codec import TAG, StoredCall
+from ..subjects.codec import StoredCall, is_tagged
 
 Path = tuple[object, ...]  # The keys and positions that lead from a call to one of its tensors.
 Replace = Callable[[Path, torch.Tensor], torch.Tensor]
@@ -37,7 +37,7 @@ def map_tensors(value: Any, replace: Replace, path: Path) -> Any:
         return replace(path, value) if is_plain(value) and not is_subclass_instance(value) else value
     if type(value) in (list, tuple):
         return type(value)(map_tensors(item, replace, (*path, index)) for index, item in enumerate(value))
-    if type(value) is not dict or (TAG in value and "dtype" in value):  # The second holds a tensor's bits.
+    if type(value) is not dict or (is_tagged(value) and "dtype" in value):  # The second holds a tensor's bits.
         return value
     return {key: map_tensors(item, replace, (*path, key)) for key, item in value.items()}
 
@@ -73,10 +73,9 @@ def name_of(path: Path, call: StoredCall, parameters: list[inspect.Parameter]) -
     holder = call[str(part)][first]
     is_field = False
     for step in steps:
-        is_tagged = isinstance(holder, dict) and TAG in holder
-        if not is_tagged:
+        if not is_tagged(holder):
             name = attribute(name, str(step)) if is_field else f"{name}[{step!r}]"
-        is_field = is_tagged and step == "fields"
+        is_field = is_tagged(holder) and step == "fields"
         holder = holder[step]
     return name
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ..core.evidence import Evidence, Stage
+from ..core.evidence import Evidence, Raised, Stage, Undecidable
 from ..core.failure_key import FailureKey
 from ..core.failures import Refusal, Unavailable, describe_error
 from ..core.jobs import Attempt
@@ -33,7 +33,7 @@ from .inputs import Inputs, NotApplicable, make_inputs
 from .sides import Sides
 from .values import NOT_FINITE
 
-Outcome = Literal["passed", "failed", "refused", "undecided", "invalid"]
+VariantOutcome = Literal["passed", "failed", "refused", "undecided", "invalid"]
 
 
 class AttemptLog:
@@ -60,7 +60,7 @@ class AttemptLog:
 class Tried:
     change: Change
     text: str
-    outcome: Outcome
+    outcome: VariantOutcome
     evidence: Evidence
     verdict: Verdict
 
@@ -151,12 +151,12 @@ class Attempts:
         try:
             evidence = self.sides.examine(case, inputs)
         except (Refusal, Unavailable) as obstacle:
-            return Evidence(cannot_judge=str(obstacle))
+            return Evidence(result=Undecidable(str(obstacle)))
         except Exception as error:
-            return Evidence(Stage.JUDGE, failure=describe_error(error))
+            return Evidence(Stage.JUDGE, Raised(describe_error(error)))
         return None if self.rests_on_nan(change, case.first, evidence) else evidence
 
-    def outcome_of(self, change: Change, evidence: Evidence, verdict: Verdict) -> Outcome:
+    def outcome_of(self, change: Change, evidence: Evidence, verdict: Verdict) -> VariantOutcome:
         if verdict == "broken":  # The reference killed the process.
             return "invalid"
         if self.sides.is_hand_written and change != Change():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..comparison import Request
-from ..core.evidence import Evidence, Limitation
+from ..core.evidence import Evidence, Limitation, RunConditions
 from ..core.judge import judge
 from ..core.judge.failures import lacks_backward
 from ..core.variants import Change, Variation
@@ -186,7 +186,7 @@ class HandWrittenSides(LiveSides):
         if candidate.kinks:
             evidence = examine_configurations(case, candidate, request, seconds, times_them=is_given)
         self.has_failed |= is_given and judge(evidence).verdict in FAILING
-        return replace(evidence, interpreted=is_interpreting() or None)
+        return evidence.under(RunConditions(interpreted=is_interpreting() or None))
 
     def with_gradients(self, forward: Evidence, inputs: Inputs, request: Request) -> Evidence:
         """The results have passed."""

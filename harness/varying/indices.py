@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..numerics.tensors import digest, is_inexact_type, is_plain, tensors_in
 from ..torch_private import DispatchMode
 from .arguments import Argument
@@ -42,7 +43,7 @@ class IndexFinder(DispatchMode):
         sources: set[int] = self.sources[tensor]
         return sources
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         name = func.overloadpacket.__name__
         parameters = [parameter.name for parameter in torch_private.schema(func).arguments]
         operands = [(key, one) for key, value in [*zip(parameters, args), *kwargs.items()] for one in tensors_in(value)]

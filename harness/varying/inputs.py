@@ -10,7 +10,7 @@ import torch
 
 from ..core.variants import IN_CONSTRUCTOR, Change, Resize
 from ..numerics.tensors import FLOATS, Converter, cast_values, is_inexact_type
-from ..subjects.codec import CONSTRUCTOR, TAG, StoredCall
+from ..subjects.codec import CONSTRUCTOR, StoredCall, is_tagged
 from .arguments import Argument, Path, map_call, tensors_of
 from .layouts import SHARED, laid_out
 from .values import INTEGERS, Draw, is_ascending, new_values, resample
@@ -71,7 +71,7 @@ def without_marks(value: Any) -> Any:
         return type(value)(map(without_marks, value))
     if type(value) is not dict:
         return value
-    return {key: without_marks(item) for key, item in value.items() if not (TAG in value and key == "marks")}
+    return {key: without_marks(item) for key, item in value.items() if not (is_tagged(value) and key == "marks")}
 
 
 class InputMaker:

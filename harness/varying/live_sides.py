@@ -5,13 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..comparison import Request, examine
-from ..core.evidence import Evidence
+from ..core.evidence import Evidence, RunConditions
 from ..numerics.walk import tensor_slots, walk
 from ..subjects.case import Case
 from ..subjects.codec import StoredCall
@@ -102,4 +101,4 @@ class CompiledSides(LiveSides):
                 separate_compiler_state({"fallback_random": True} if case.first.random else {})
             )
             self.built_for = compiled_for(inputs.change)
-        return replace(examine(case, self.candidate, self.request), interpreted=is_interpreting() or None)
+        return examine(case, self.candidate, self.request).under(RunConditions(interpreted=is_interpreting() or None))

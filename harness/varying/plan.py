@@ -15,7 +15,7 @@ from ..core.policy import NARROW_ROUNDOFF
 from ..core.variants import IN_CONSTRUCTOR, Change, Resize
 from ..numerics.tensors import FLOATS, dtype_name
 from ..numerics.work import Work
-from .attempts import Attempts, Outcome
+from .attempts import Attempts, VariantOutcome
 from .axes import Axis, find_axes
 from .layouts import LAYOUTS, SHARED
 from .smaller import elements_with, smaller_inputs
@@ -79,7 +79,7 @@ class VariantPlan:
     def change(self, **parts: Any) -> Change:
         return Change(base=self.base, **parts)
 
-    def has_outcome(self, change: Change, outcome: Outcome) -> bool:
+    def has_outcome(self, change: Change, outcome: VariantOutcome) -> bool:
         tried = self.attempts.tried.get(repr(change))
         return tried is not None and tried.outcome == outcome
 

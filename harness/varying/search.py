@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import get_args
 
-from ..core.evidence import Evidence, Stage, Trials
+from ..core.evidence import Compared, Evidence, Raised, RunConditions, Stage
 from ..core.judge import judge
 from ..core.judge.failures import is_too_slow
-from ..core.variants import Change, FailingVariant, RefusedVariant, VariantKind, VariantRow, Variants, Variation
+from ..core.variants import Change, FailingVariant, RefusedVariant, Trials, VariantKind, VariantRow, Variants, Variation
 from ..core.verdict import CLEAN, COMPARED, FAILING
 from ..core.words import count, exception, listing, sentences
 from .attempts import AttemptLog, Attempts, Tried
@@ -43,7 +43,7 @@ def graphs_in(evidence: Evidence) -> int:
     return evidence.compilation.graphs if evidence.compilation else 0
 
 
-def count_trials(trials: list[Tried], given: Tried) -> Trials:
+def count_trials(trials: list[Tried]) -> Trials:
     run = [trial for trial in trials if trial.outcome != "invalid"]
     comparisons = [trial.evidence.comparison for trial in run if trial.evidence.comparison]
     return Trials(
@@ -55,17 +55,19 @@ def count_trials(trials: list[Tried], given: Tried) -> Trials:
         inconclusive=sum(trial.verdict == "inconclusive" for trial in run),
         outside_tolerance=sum(bool(comparison.outside_tolerance) for comparison in comparisons),
         new_graphs=graphs_in(run[-1].evidence) - graphs_in(run[0].evidence) if run else 0,
-        stored_inconclusive=given.verdict == "inconclusive" or None,
     )
 
 
 def in_place_of(given: Evidence, other: Evidence) -> Evidence:
     """A variant's evidence, with what lets the given input's eager results be compared across releases."""
-    if other.eager and given.eager:
-        other = replace(other, eager=replace(other.eager, eager_answer=given.eager.eager_answer))
-    if other.comparison and given.comparison:
-        other = replace(other, comparison=replace(other.comparison, eager_error_norm=given.comparison.eager_error_norm))
-    return replace(other, losses=None, reduced_precision=given.reduced_precision, limitations=given.limitations)
+    result = other.result
+    if isinstance(result, (Raised, Compared)) and result.eager and given.eager:
+        result = replace(result, eager=replace(result.eager, eager_answer=given.eager.eager_answer))
+    if isinstance(result, Compared) and given.comparison:
+        comparison = replace(result.comparison, eager_error_norm=given.comparison.eager_error_norm)
+        result = replace(result, comparison=comparison)
+    other = other.under(RunConditions(reduced_precision=given.conditions.reduced_precision))
+    return replace(other, result=result, limitations=given.limitations)
 
 
 def order_of(tried: Tried) -> tuple[object, ...]:
@@ -182,11 +184,6 @@ class Search:
     def evidence(self) -> Evidence:
         shown = self.shown()
         evidence = self.given.evidence if shown is self.given else in_place_of(self.given.evidence, shown.evidence)
-        if self.trials:
-            evidence = replace(evidence, trials=count_trials(self.trials, self.given))
-        if shown.change.is_like_given and self.trials and shown.outcome != "passed":
-            field = "failing_trial" if shown.outcome == "failed" else "inconclusive_trial"
-            evidence = replace(evidence, **{field: shown.change.draw + 1})  # type: ignore[arg-type]
         return replace(evidence, variants=self.summary(shown))
 
     def summary(self, shown: Tried) -> Variants:
@@ -215,6 +212,7 @@ class Search:
             condition=self.condition(),
             table=[VariantRow(tried.text, tried.verdict) for tried in self.table()],
             shown=None if shown is self.given else shown.text,
+            trials=count_trials(self.trials) if self.trials else None,
         )
 
     def condition(self) -> str | None:

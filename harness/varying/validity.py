@@ -111,7 +111,8 @@ def is_beyond_kernels_promise(change: Change, evidence: Evidence) -> bool:
     size = evidence.comparison.largest_fault if evidence.comparison else None
     if rewrite and rewrite.own_rounding and not is_ordinary(change) and (size or 1) <= policy.TOLERABLE_ON_VARIANTS:
         return True
-    if change.is_empty and not evidence.symptoms and all(map(has_more_nan, evidence.faults)):
+    has_symptoms = evidence.compared is not None and bool(evidence.compared.symptoms)
+    if change.is_empty and not has_symptoms and all(map(has_more_nan, evidence.faults)):
         return True  # What a softmax or a mean of nothing gives is a matter of convention.
     is_about_as_accurate = bool(rewrite and rewrite.path and rewrite.factor <= policy.LESS_ACCURATE_FACTOR)
     has_own_dtype = any(fault.kind == "dtype" for fault in evidence.faults)

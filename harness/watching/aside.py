@@ -7,7 +7,6 @@ import contextvars
 import ctypes
 import enum
 import io
-import random
 import sys
 import threading
 import warnings
@@ -21,6 +20,7 @@ import torch
 from ..core.failures import describe_error
 from ..core.judge.failures import has_lost_gpu
 from ..subjects.device import require_no_capture
+from ..subjects.generators import RandomState
 from .threads import has_other_threads
 
 T = TypeVar("T")
@@ -51,30 +51,15 @@ def on_side(side: Side) -> Iterator[None]:
         this_thread.side = before
 
 
-class RandomState:
+def own_random_state() -> RandomState:
     """Python's and NumPy's generators are left alone where another thread may be drawing from them."""
-
-    def __init__(self) -> None:
-        is_alone = not has_other_threads()
-        self.python = random.getstate() if is_alone else None
-        self.cpu = torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-        self.numpy = sys.modules["numpy"].random.get_state() if is_alone and "numpy.random" in sys.modules else None
-
-    def restore(self) -> None:
-        if self.python is not None:
-            random.setstate(self.python)
-        torch.set_rng_state(self.cpu)
-        if self.cuda is not None:
-            torch.cuda.set_rng_state_all(self.cuda)
-        if self.numpy is not None:
-            sys.modules["numpy"].random.set_state(self.numpy)
+    return RandomState.of_torch() if has_other_threads() else RandomState.of_all()
 
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
     """Without warnings, and with the random generators put back afterwards."""
-    state = RandomState()
+    state = own_random_state()
     try:
         # The device's own autograd thread may be the one that is waiting.
         with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):

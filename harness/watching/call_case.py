@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..core.call import Args, Kwargs
 from ..core.devices import INTERPRETER, INTERPRETS
 from ..core.evidence import Failure
 from ..core.failures import CannotRepeat, Refusal, describe_error
@@ -18,15 +19,16 @@ from ..numerics.precision import Precision, working_precision
 from ..numerics.uncopied import Uncopied
 from ..numerics.walk import Slot, tensor_slots
 from ..subjects.case import Case, steps_seen_by
-from ..subjects.device import device_in_use, seed_everything, synchronize
+from ..subjects.device import device_in_use, synchronize
+from ..subjects.generators import RandomState, position_of_generators, seed_everything
 from ..subjects.modes import Modes, autocasts, in_float64, in_modes, read_modes
-from ..subjects.run import cotangent, numpy_state, random_state
+from ..subjects.run import cotangent, numpy_state
 from ..subjects.sampler import Move, Sampler
 from ..torch_private import DispatchMode
 from ..torch_private.compiled_object import CompiledObject
 from ..torch_private.control_flow import plain_control_flow
 from ..torch_private.interceptor import Function
-from .aside import RandomState, Side, on_side
+from .aside import Side, on_side, own_random_state
 from .call_observer import CallObserver
 from .first_run import first_run
 from .gradients import BackwardPass, Source, repeat_passes
@@ -38,7 +40,7 @@ from .threads import has_other_threads
 class NoCollectives(DispatchMode):
     """Other ranks do not repeat a call when this one does, so a collective would wait for ever."""
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         if "c10d" in func.namespace:
             raise Refusal("it communicates with other ranks, so no rank can repeat it alone")
         return func(*args, **kwargs)
@@ -51,7 +53,7 @@ def has_other_ranks() -> bool:
 
 def generators() -> str:
     """Where the random generators stand."""
-    return random_state(device_in_use())
+    return position_of_generators(device_in_use())
 
 
 class ProgramRaised(Exception):
@@ -247,13 +249,11 @@ def as_the_programs(observer: CallObserver) -> Iterator[None]:
         raise ProgramRaised(observer.seen) from None
 
 
-def case_of_call(
-    program: object, args: Sequence[object], kwargs: dict[str, object], modes: Modes, backward: bool = False
-) -> CallCase:
+def case_of_call(program: object, args: Args, kwargs: Kwargs, modes: Modes, backward: bool = False) -> CallCase:
     """For a call that nobody else will make."""
     snapshot = Snapshot(program, args, kwargs)
     return CallCase(
-        CompiledObject(None, ""), snapshot, modes, RandomState(), snapshot.paths(), seeded_backward=backward
+        CompiledObject(None, ""), snapshot, modes, own_random_state(), snapshot.paths(), seeded_backward=backward
     )
 
 
@@ -268,7 +268,7 @@ class CallSampler(Sampler):
             seed_everything(seed, "cpu")
         if device_in_use() == "cuda":  # The call may draw on any of the cards.
             torch.cuda.manual_seed_all(seed)
-        return replace(self.case, random=RandomState(), move=move).plain()
+        return replace(self.case, random=own_random_state(), move=move).plain()
 
     def in_float64(self, wanted: Collection[Key]) -> Observation:
         return self.case.reference(wanted, None)

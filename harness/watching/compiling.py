@@ -11,7 +11,7 @@ import torch
 
 from .. import torch_private
 from ..core import flags
-from ..core.evidence import CompiledShare, Evidence, Failure, Proof
+from ..core.evidence import CompiledShare, Evidence, Failure, Proof, RunConditions
 from ..numerics.observe import Observation, unsteady_keys
 from ..subjects.candidate import Candidate
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
@@ -73,7 +73,7 @@ class CompileInPlace(Candidate[CallCase]):
 
     def evidence(self, failure: Failure | None) -> Evidence:
         if failure:
-            return Evidence(toolchain_broken=blames_toolchain(failure))
+            return Evidence(conditions=RunConditions(toolchain_broken=blames_toolchain(failure)))
         return Evidence(proof=proof_of(torch_private.compile_counters(), self.share))
 
 

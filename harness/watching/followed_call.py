@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ..core.call import Args, Kwargs
 from ..core.evidence import CompiledShare, Evidence, Limitation
 from ..core.failures import in_words
 from ..subjects.compiled_share import ShareCounter
@@ -94,7 +95,7 @@ class FollowedCall(abc.ABC):
     def can_compare_graphs(self) -> bool:
         return self.subject.context is not None
 
-    def run(self, compiled: Callable[[], object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def run(self, compiled: Callable[[], object], args: Args, kwargs: Kwargs) -> object:
         """`compiled` makes the program's own call."""
 
         def call() -> object:
@@ -118,7 +119,7 @@ class FollowedCall(abc.ABC):
         else:
             self.skip(self.place, why)
 
-    def copy_call(self, subject: CompiledObject, args: Sequence[object], kwargs: dict[str, object]) -> LiveCall:
+    def copy_call(self, subject: CompiledObject, args: Args, kwargs: Kwargs) -> LiveCall:
         modes = read_modes()
         with self.beside_program():
             return aside(lambda: LiveCall(subject, args, kwargs, modes, self.options))
@@ -177,8 +178,10 @@ class FollowedCall(abc.ABC):
             f"A compiled call could not be compared as a whole, since {self.why_by_graphs}. So each of its graphs was "
             "compared, but not what dynamo made of its Python code."
         )
-        comparison = evidence.comparison and replace(evidence.comparison, other_strides=None)
-        return replace(evidence, comparison=comparison).limited_by(Limitation("python", text))
+        if compared := evidence.compared:  # The strides of a graph's results are not the program's.
+            comparison = replace(compared.comparison, other_strides=None)
+            evidence = replace(evidence, result=replace(compared, comparison=comparison))
+        return evidence.limited_by(Limitation("python", text))
 
     def after_backward(self, live: LiveCall, place: str, read: Callable[[], BackwardPass]) -> None:
         place = f"the backward pass of {place}"

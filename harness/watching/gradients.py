@@ -160,8 +160,9 @@ class BackwardTap:
     def as_source(self, flow: Flow, path: str, cotangent: torch.Tensor) -> torch.Tensor:
         alias = alias_of(cotangent)
         name = cotangent_name(flow.number, path)
-        alias.grad_fn.metadata[self.mark] = name
-        alias.grad_fn.register_prehook(functools.partial(self.note_asked, name))
+        node: Any = alias.grad_fn
+        node.metadata[self.mark] = name
+        node.register_prehook(functools.partial(self.note_asked, name))
         flow.variable_cotangents.add(path)
         self.cut_off.add(name)
         return alias

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.words import count
 from ..numerics.tensors import HALVES, dtype_name, is_plain, is_subclass_instance, replace_data
 from ..numerics.unwritten import fill_as_unwritten
@@ -80,9 +81,10 @@ class Guard(DispatchMode):
         self.free_unused()
         size = BYTES_BEFORE + tensor.untyped_storage().nbytes() + BYTES_AFTER
         whole = torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=tensor.device)
-        storage = whole.untyped_storage()[BYTES_BEFORE : size - BYTES_AFTER]
+        storage: torch.UntypedStorage = whole.untyped_storage()[BYTES_BEFORE : size - BYTES_AFTER]
         self.memories.append(GuardedMemory(whole, name, tensor.element_size(), torch_private.is_unused(storage)))
-        return storage.copy_(tensor.untyped_storage())
+        storage.copy_(tensor.untyped_storage())
+        return storage
 
     def free_unused(self) -> None:
         in_use = []
@@ -104,7 +106,7 @@ class Guard(DispatchMode):
             for slot in sharing.values():
                 replace_data(slot.value, on_storage(slot.value.detach(), storage))
 
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         try:
             result = func(*args, **kwargs)
         except Exception:
@@ -120,7 +122,7 @@ class Guard(DispatchMode):
         described = f"a {dtype_name(result.dtype)} tensor of shape {list(result.shape)} that it allocated"
         return on_storage(result, self.guarded_copy(result, described))
 
-    def note_sum(self, result: torch.Tensor, operands: list[object]) -> None:
+    def note_sum(self, result: torch.Tensor, operands: Args) -> None:
         terms = sum(self.terms.get(one, 1) if isinstance(one, torch.Tensor) else 1 for one in operands)
         self.terms[result] = terms
         dtype = dtype_name(result.dtype)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..comparison import Request, examine
 from ..core import words
-from ..core.evidence import Evidence, Failure, Mismatch, Output, Proof, Stage
+from ..core.call import Args, Kwargs
+from ..core.evidence import Evidence, Failure, Mismatch, Output, Proof, Raised, Stage
 from ..core.failures import CannotRepeat, Refusal
 from ..core.judge.failures import has_lost_gpu
 from ..numerics.observe import Observation, kind_of_call, unsteady_keys
@@ -21,7 +22,7 @@ from ..subjects.modes import GRAD, INFERENCE, Modes
 from ..subjects.run import cotangent
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_object import CompiledObject
-from .aside import RandomState
+from .aside import own_random_state
 from .call_case import CallCase, has_other_ranks
 from .call_observer import CallObserver
 from .compiling import CompileAfresh, Recompiles
@@ -104,7 +105,9 @@ def has_derivatives(case: CallCase, source: Source) -> bool:
     name = gradient_name(backward.number, source)
     variables = [cotangent_name(backward.number, path) for path in backward.variable_cotangents]
     asked: list[Source] = [*case.snapshot.requiring_grad, *variables]
-    probe = BackwardPass(0, {name: cotangent(backward.gradients[source], name, 0)}, dict.fromkeys(asked))
+    gradient = backward.gradients[source]
+    assert gradient is not None
+    probe = BackwardPass(0, {name: cotangent(gradient, name, 0)}, dict.fromkeys(asked))
     derivatives = replace(case, passes=[*case.passes, probe]).plain().values.values()
     return any(derivative is not None and derivative.any() for derivative in derivatives)
 
@@ -115,8 +118,8 @@ class LiveCall:
     def __init__(
         self,
         subject: CompiledObject,
-        args: Sequence[object],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
         modes: Modes,
         options: LiveOptions,
     ) -> None:
@@ -136,7 +139,7 @@ class LiveCall:
             subject,
             self.snapshot,
             modes,
-            RandomState(),
+            own_random_state(),
             paths=original.paths(self.observer.given + self.observer.held),
             trusts_extensions=False,
             may_run_backward=bool(self.sources) and modes[GRAD] and not modes[INFERENCE],
@@ -174,8 +177,8 @@ class LiveCall:
 
     def examine_return(self, seen: Observation, draws: DrawsOfCall) -> Evidence | None:
         evidence = self.examine(self.case, FinishedCall(self, seen, draws))
-        if evidence and evidence.stage is Stage.EAGER and evidence.failure and not evidence.undefined_failure:
-            raise Refusal(f"on a copy of the call, eager raises {words.exception(evidence.failure)}")
+        if evidence and evidence.stage is Stage.EAGER and evidence.raised and not evidence.raised.undefined_failure:
+            raise Refusal(f"on a copy of the call, eager raises {words.exception(evidence.raised.failure)}")
         return evidence
 
     def examine_exception(self, error: Exception, modes: Modes, caller_may_catch: bool) -> Evidence:
@@ -187,7 +190,7 @@ class LiveCall:
     def lost_gpu(self, error: Exception) -> Evidence | None:
         """Eager had run to its end before the call, so it is the compiled code that has made the GPU unusable."""
         failure = self.case.describe_failure(error)
-        return Evidence(Stage.COMPILED, failure=failure) if has_lost_gpu(failure) and not self.eager_raises else None
+        return Evidence(Stage.COMPILED, Raised(failure)) if has_lost_gpu(failure) and not self.eager_raises else None
 
     def examine_backward(self, backward: BackwardPass) -> Evidence | None:
         if not backward.cotangents or not backward.gradients:

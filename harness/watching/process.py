@@ -32,6 +32,7 @@ from ..file_view import writes
 from ..recording import main
 from ..recording.reads import ReadLog
 from ..subjects import without_gpu
+from ..subjects.generators import seed_everything
 from .imports import ImportHooks
 from .ranks import run_ranks
 
@@ -93,7 +94,6 @@ class Process:
 
     def watch(self, torch: Any) -> None:
         from .. import torch_private
-        from ..subjects.device import seed_everything
         from ..subjects.generated import GeneratedCode
         from ..subjects.settings import apply_shared
         from ..torch_private import shortcuts

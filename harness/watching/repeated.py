@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import torch_private
+from ..core.call import Args, Call, Kwargs
 from ..numerics.tensors import is_plain
 from ..subjects.codec import StoredCall
-
-Call = tuple[Sequence[Any], dict[str, Any]]
 
 
 def tensors_of(value: object) -> list[torch.Tensor]:
@@ -48,17 +47,17 @@ class Repeated:
     def __init__(self, program: Callable[..., object]) -> None:
         self.program = program
 
-    def __call__(self, *calls: Call) -> list[object]:
+    def __call__(self, *calls: tuple[Args, Kwargs]) -> list[object]:
+        """They are plain tuples, which input.pt can hold."""
         results = []
         latest = None
-        for call in calls:
+        for call in map(Call._make, calls):
             latest = in_memory_of(latest, call) if latest else call
-            args, kwargs = latest
-            results.append(kept(self.program(*args, **kwargs), latest))
+            results.append(kept(self.program(*latest.args, **latest.kwargs), latest))
         return results
 
 
-def as_one_call(program: Any, calls: list[StoredCall]) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+def as_one_call(program: Any, calls: list[StoredCall]) -> tuple[Any, Args, Kwargs]:
     if len(calls) == 1:
         return program, calls[0]["args"], calls[0]["kwargs"]
     return Repeated(program), [(call["args"], call["kwargs"]) for call in calls], {}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..torch_private.compiled_functions import CompiledFunction, diverted_to
 from ..torch_private.graphs import graph_hooks
 from ..torch_private.shared_hooks import SharedHooks
@@ -21,7 +22,7 @@ receivers: list[Receiver] = []  # The innermost gets the call.
 os.register_at_fork(after_in_child=receivers.clear)  # Nobody would see a child's results.
 
 
-def route(function: CompiledFunction, args: Any, kwargs: dict[str, Any]) -> object:
+def route(function: CompiledFunction, args: Args, kwargs: Kwargs) -> object:
     if guarding.is_on:
         raise NeedsCompiler
     if this_thread.side is not None:  # Dynamo may be looking on, and would trace any function called from here.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Protocol
 
+from ..core.call import Args, Kwargs
 from ..core.evidence import Evidence, Stage
 from ..core.failures import CannotRepeat, in_words
 from ..core.jobs import Moment, Tally, WatchScript
@@ -56,7 +57,7 @@ class ScriptCall(FollowedCall):
         with self.watcher.judging(), self.watcher.not_reading() if self.is_examined else contextlib.nullcontext():
             yield
 
-    def copy_call(self, subject: CompiledObject, args: Sequence[object], kwargs: dict[str, object]) -> LiveCall:
+    def copy_call(self, subject: CompiledObject, args: Args, kwargs: Kwargs) -> LiveCall:
         why_by_graphs = self.job.why_by_graphs or (self.job.traces and "its graphs are to be traced")
         if why_by_graphs and self.can_compare_graphs and not subject.is_part:
             raise CannotRepeat(why_by_graphs)

@@ -23,6 +23,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .. import torch_private
+from ..core.call import Args, Kwargs
 from ..core.failures import CannotRepeat, Refusal
 from ..core.files import is_users
 from ..numerics.clock import as_it_runs_now
@@ -216,7 +217,7 @@ class CallObjects:
 
 class Snapshot:
     def __init__(
-        self, target: Any, args: Any, kwargs: dict[str, object], memory: float = math.inf, keeps_compiled: bool = False
+        self, target: Any, args: Args, kwargs: Kwargs, memory: float = math.inf, keeps_compiled: bool = False
     ) -> None:
         """Unless it `keeps_compiled`, copies of compiled modules and methods are plain ones."""
         file = io.BytesIO()

@@ -43,7 +43,7 @@ def with_eager_values(live: LiveCall, out: object, results: EagerResults) -> obj
     eager, leaves = results
     differentiable = {}
     for slot in live.reached:
-        replacement = eager.get(slot.path)
+        replacement: Any = eager.get(slot.path)
         overwrite(slot, replacement)
         if slot.path.startswith("out") and can_take_graph_of(slot.value, replacement):
             differentiable[id(slot.value)] = replacement
@@ -66,7 +66,7 @@ def can_take_graph_of(own: torch.Tensor, other: torch.Tensor) -> bool:
     return are_like_tensors(own, other) and bool(own.grad_fn and other.grad_fn) and own.stride() == other.stride()
 
 
-def overwrite(slot: Slot, replacement: torch.Tensor | float) -> None:
+def overwrite(slot: Slot, replacement: Any) -> None:
     own = slot.value
     if isinstance(own, float) and isinstance(replacement, float) and slot.put:
         slot.put(replacement)

@@ -17,13 +17,14 @@ import torch
 from .. import torch_private
 from ..comparison import Request
 from ..core import flags
-from ..core.evidence import Evidence, Failure, Limitation, Proof, Stage
+from ..core.call import Args, Kwargs
+from ..core.evidence import Evidence, Failure, Limitation, Proof, Raised, Stage
 from ..core.failures import describe_error
 from ..core.files import is_users
 from ..core.jobs import Moment, Tally, WatchScript
 from ..core.judge import judge
 from ..core.protocol import Context
-from ..core.verdict import FAILING, WORST_FIRST
+from ..core.verdict import FAILING
 from ..numerics.observe import kind_of_call
 from ..subjects.candidates.torch_compile import is_toolchain_broken, proof_of
 from ..subjects.generated import GeneratedCode
@@ -53,12 +54,6 @@ def users_line(frame: types.FrameType | None = None) -> str:
 def change_random_numbers() -> None:
     """As inductor's own generator does: the numbers follow from the seed, and are not eager's."""
     torch.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
-
-
-def rank(evidence: Evidence) -> tuple[int, float]:
-    """Least for the worst. Among passes, that is the one in which most could hide."""
-    found = judge(evidence)
-    return WORST_FIRST.index(found.verdict), 0 if found.verdict in FAILING else -(found.resolution or 0)
 
 
 class Log(Protocol):
@@ -159,7 +154,7 @@ class Watcher:
             with contextlib.suppress(Exception):
                 if inputs is not None:  # An exported program has run in eager already.
                     aside(lambda: subject.eager(*inputs))
-                self.note(Evidence(Stage.COMPILED, failure=describe_error(error)), self.moment.place)
+                self.note(Evidence(Stage.COMPILED, Raised(describe_error(error))), self.moment.place)
             raise
 
     def count_compiled(self) -> None:
@@ -222,7 +217,7 @@ class Watcher:
         tally.limitations += [limitation for limitation in evidence.limitations or () if limitation.kind not in known]
         if evidence.eager:
             tally.devices = sorted({*tally.devices, *evidence.eager.devices})
-        if tally.worst is None or rank(evidence) < rank(tally.worst):
+        if tally.worst is None or judge(evidence).rank < judge(tally.worst).rank:
             tally.worst = evidence
         self.log.save()
 
@@ -246,7 +241,7 @@ class Watcher:
         has_failure = self.tally.worst and judge(self.tally.worst).verdict in FAILING
         return self.job.judges and not has_failure
 
-    def is_due(self, subject: CompiledObject, place: str, args: object, kwargs: dict[str, object]) -> bool:
+    def is_due(self, subject: CompiledObject, place: str, args: Args, kwargs: Kwargs) -> bool:
         """Every call is judged while time lasts, and after that each of a new kind."""
         try:
             kind = place.partition("(")[2], kind_of_call(subject.arguments(args), kwargs)
@@ -264,7 +259,7 @@ class Watcher:
                 self.log.save()
         self.skip(place, f"it is called under {mode}")
 
-    def call(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> object:
+    def call(self, subject: CompiledObject, function: Function, args: Args, kwargs: Kwargs) -> object:
         self.moment.calls += 1
         place = self.moment.place = f"compiled call {self.moment.calls} ({subject.name[:80]}{users_line()})"
         if self.job.other_random_numbers:
@@ -288,7 +283,7 @@ class Watcher:
         finally:
             self.count(call)
 
-    def run(self, subject: CompiledObject, function: Function, args: Any, kwargs: dict[str, Any]) -> object:
+    def run(self, subject: CompiledObject, function: Function, args: Args, kwargs: Kwargs) -> object:
         try:
             with self.compiler(), graph_hooks if subject.context and self.job.judges else contextlib.nullcontext():
                 return function(*args, **kwargs)

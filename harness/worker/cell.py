@@ -19,7 +19,7 @@ import torch
 from .. import torch_private
 from ..comparison import Request, examine
 from ..core import flags
-from ..core.evidence import Comparison, Evidence, Stage
+from ..core.evidence import Comparison, Evidence, RunConditions, Stage
 from ..core.failures import Unavailable
 from ..core.jobs import RunCell
 from ..core.protocol import Context
@@ -156,7 +156,7 @@ class CellRun:
         if evidence.failure or self.case.first.error:
             return evidence
         precision = self.case.precision
-        return replace(evidence, reduced_precision={"matmul": precision.matmul, "conv": precision.conv})
+        return evidence.under(RunConditions(reduced_precision={"matmul": precision.matmul, "conv": precision.conv}))
 
     def make_sides(self) -> tuple[BundleSides, Callable[[Inputs], list[StoredCall]]]:
         sides = BundleSides(self.case, self.candidate, replace(self.request(), tests_generator=False))
@@ -175,4 +175,4 @@ def run_cell(job: RunCell, context: Context) -> Evidence:
     cell = CellRun(job, context)
     evidence = cell.run()
     cell.enter(evidence.stage or Stage.DONE)
-    return replace(evidence, seconds=cell.seconds)
+    return evidence.under(RunConditions(seconds=cell.seconds))

@@ -22,6 +22,7 @@ from ..recording.reads import follow_bundle
 from ..rewrites.declared import read_declared
 from ..subjects import device, without_gpu
 from ..subjects.codec import CONSTRUCTOR, Encoder, StoredCall
+from ..subjects.generators import seed_everything
 from ..subjects.modes import Modes, for_judging, in_modes, read_modes
 from ..subjects.program import Instance, Program
 from ..subjects.run import grad_context
@@ -97,7 +98,7 @@ class HandWrittenRun:
 
     def examine_given(self) -> Evidence:
         self.context.enter(Stage.EAGER)
-        device.seed_everything(self.program.seed, self.program.device)
+        seed_everything(self.program.seed, self.program.device)
         given = Inputs(Change(), self.sides.calls)
         case = self.sides.case(given)
         if not case.first.error:

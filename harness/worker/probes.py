@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from .. import torch_private
-from ..core.evidence import Evidence, Stage
+from ..core.evidence import Evidence, Raised, Stage
 from ..core.failures import describe_error
 from ..core.jobs import Probe, ProgramSpec, RunCell, RunProbes
 from ..core.protocol import Context
@@ -35,5 +35,5 @@ def run_probes(job: RunProbes, context: Context) -> list[Evidence]:
                 run_probe(probe, job.device, replace(context, folder=str(context.path(str(number))), shared=None))
             )
         except Exception as error:
-            found.append(Evidence(Stage.SETUP, failure=describe_error(error)))
+            found.append(Evidence(Stage.SETUP, Raised(describe_error(error))))
     return found

@@ -82,7 +82,7 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
     for batch in filter(None, batches_to_try(runner, plan)):
         seen += zip(batch, runner.run(batch), strict=True)
         if failing := [pair for pair in seen if pair[1].verdict in FAILING]:
-            return without_variants(runner.store, *failing[0])
+            return without_variants(runner.store.folder, *failing[0])
     ran = [pair for pair in seen if pair[1].verdict in COMPARED]
     if not ran:
         record = min((record for _, record in seen), key=lambda record: WORST_FIRST.index(record.verdict))
@@ -91,7 +91,7 @@ def representative_cell(runner: Runner, plan: Plan) -> tuple[Cell, Record]:
         ran, key=lambda pair: (pair[1].given_verdict != "inconclusive", pair[1].given_verdict != "rounding")
     )
     cell = replace(cell, variation=None)
-    return cell, runner.measure(cell)[0] if record.evidence.is_of_variant else record
+    return cell, runner.measurer.measure(cell)[0] if record.evidence.is_of_variant else record
 
 
 def require_bundle(cell: Cell, record: Record) -> None:

@@ -58,14 +58,14 @@ def explain(
         raise NoAnswer(
             f"The cause was not looked for: `explain` knows the stages of torch.compile, not of {candidate}."
         )
-    record = runner.with_own_names(cell, record)
+    record = runner.measurer.with_own_names(cell, record)
     reduced = None
     if smaller:
-        experiments = Experiments(runner, smaller.cell, smaller.record, seconds)
+        experiments = Experiments(runner.measurer, smaller.cell, smaller.record, seconds)
         reduced = explaining.Reduced(experiments, with_own_lines(smaller.part, cell))
-    explained = explaining.explain(Experiments(runner, cell, record), runner.console.say, reduced)
+    explained = explaining.explain(Experiments(runner.measurer, cell, record), runner.console.say, reduced)
     # The evidence tells which strings in its sentences come from the data.
-    found: Explanation = runner.concealer(cell.bundle).data([explained, to_json(record.evidence)])[0]
+    found: Explanation = runner.jobs.concealer(cell.bundle).data([explained, to_json(record.evidence)])[0]
     runner.store.save_finding(Subject.of(cell.bundle), "explain", found)
     return found
 
@@ -110,7 +110,7 @@ def smallest_confirmed(minimiser: Minimiser, clean: Release | None) -> tuple[Red
         if not minimiser.shows_failure(reduction, seen):
             continue
         cell = minimiser.make(reduction)
-        if clean is None or minimiser.runner.experiment(replace(cell, release=clean))[0].verdict in CLEAN:
+        if clean is None or minimiser.measurer.experiment(replace(cell, release=clean))[0].verdict in CLEAN:
             return reduction, seen
     return None
 
@@ -156,10 +156,10 @@ def minimize(runner: Runner, cell: Cell, record: Record, how: Shrinking) -> Mini
         runner.console.note(f"It still fails with {size}.")
 
     try:
-        shared = shareable_bundle(runner, cell, record)
+        shared = shareable_bundle(runner.measurer, cell, record)
     except NoAnswer as error:
         raise NoAnswer(f"{cell.id} was not minimised, because {error}.") from error
-    experiments = Experiments(runner, shared.cell, shared.record or record, how.seconds)
+    experiments = Experiments(runner.measurer, shared.cell, shared.record or record, how.seconds)
     minimiser = Minimiser(experiments, improved, confirms=how.confirms)
     try:
         finished = run_within_budget(minimiser)
@@ -186,7 +186,7 @@ def minimize(runner: Runner, cell: Cell, record: Record, how: Shrinking) -> Mini
         "before": minimiser.original_size(),
         "after": size,
         "finished": finished,
-        "summary": runner.concealer(cell.bundle).text(summary_of(minimiser, reduction, how.clean, finished)),
+        "summary": runner.jobs.concealer(cell.bundle).text(summary_of(minimiser, reduction, how.clean, finished)),
         "code": smaller.bundle.code,
     }
     runner.store.save_finding(Subject.of(cell.bundle), "minimize", finding)

@@ -35,6 +35,8 @@ def check_builds(planner: Planner) -> list[CheckedBuild]:
             found.append(CheckedBuild(release.name, device, SelfCheck("environment", False, str(error))))
             continue
         questions = [(name, release, requirements, device) for name in checks_for(device)]
-        checks = work_through(questions, lambda question: runner.doctor.check(*question, again=True), runner.pool.jobs)
+        checks = work_through(
+            questions, lambda question: runner.measurer.doctor.check(*question, again=True), runner.pool.jobs
+        )
         found += [CheckedBuild(release.name, device, check) for check in checks]
     return found

@@ -53,7 +53,7 @@ class Hunt:
         self.options = options
         self.examiner = Examiner(runner.pool, target)
         given = target.device, target.flags, target.settings, options.seed, sorted(options.operators), options.shard
-        key = digest_of(templates.name, runner.context, given)
+        key = digest_of(templates.name, runner.measurer.keys.context, given)
         self.path = runner.store.folder / ".repromatrix" / "hunts" / f"{key}.json"
         self.progress = read_json(self.path, HuntProgress) or HuntProgress()
         self.lock = threading.RLock()
@@ -132,7 +132,7 @@ class Hunt:
 
     def report(self, failure: DistinctFailure) -> None:
         try:
-            confirmed = confirm(self.runner, self.project, self.target, failure)
+            confirmed = confirm(self.runner.measurer, self.project, self.target, failure)
         except NoAnswer as error:  # It stays among those that were found, and the next run confirms it.
             self.runner.console.say(f"{failure.name} could not be confirmed this time. {error}")
             return

@@ -6,6 +6,7 @@ from pathlib import Path
 from .. import errors
 from ..core.serial import Json
 from ..core.words import count, sentences
+from ..hosts.execution.publishing import public_record
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.versions import collect_versions
 from ..hunting.causes import DistinctFailure
@@ -30,7 +31,7 @@ def store_finding(runner: Runner, project: Path, target: Target, found: Confirme
     cell = cell_of(folder, name, target)
     subject = Subject.of(cell.bundle)
     store.save_subject(subject)
-    record = store.save(runner.public(cell.bundle, found.record))
+    record = store.save(public_record(found.record, runner.jobs.concealer(cell.bundle)))
     store.save_finding(subject, "explain", found.explanation)
     if found.export:
         keep_script(runner, subject, found.export, None)

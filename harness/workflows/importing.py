@@ -141,7 +141,7 @@ class Importer:
                 return self.attempt(release, self.source.spec)
             except ReproMatrixError as error:
                 failures.append(error)
-        concealer = self.runner.concealer(self.source.unrecorded())
+        concealer = self.runner.jobs.concealer(self.source.unrecorded())
         failures[0].public = concealer.text(str(failures[0]))
         raise failures[0]
 
@@ -152,7 +152,7 @@ class Importer:
 
     def cuda_works(self, release: Release) -> bool:
         """Where it does not, the cells say why."""
-        return self.runner.doctor.check("counters", release, self.source.requirements, "cuda").ok
+        return self.runner.measurer.doctor.check("counters", release, self.source.requirements, "cuda").ok
 
     def attempt(self, release: Release, spec: ScriptSpec) -> list[Bundle]:
         manifest, folders = self.record(release, spec)
@@ -160,7 +160,7 @@ class Importer:
             return self.keep(manifest, folders)
         spec = manifest.spec
         cell = self.cell(release, self.source.unrecorded(manifest), on_gpu=True)
-        watched = self.runner.as_written(cell).run(EAGER_AGAINST_ITS_COPY)
+        watched = self.runner.jobs.as_written(cell).run(EAGER_AGAINST_ITS_COPY)
         seen = watched.script
         evidence = watched.evidence
         if evidence.death and (evidence.death.killed_for or evidence.death.trouble):
@@ -184,7 +184,7 @@ class Importer:
 
     def has_answer_compiled(self, cell: Cell) -> bool:
         """For a script that calls nothing, or fails, with the compiler off."""
-        watched = self.runner.as_written(cell).measure(lambda: False)
+        watched = self.runner.jobs.as_written(cell).measure(lambda: False)
         return judge(replace(watched.evidence, script=watched.script)).verdict not in ("broken", "uncompiled")
 
     def record(self, release: Release, spec: ScriptSpec) -> tuple[Manifest, dict[int, Path]]:
@@ -193,7 +193,7 @@ class Importer:
         cell = self.cell(release, self.source.unrecorded(Manifest(spec, [], [], None)), on_gpu=True)
         assert cell.bundle.script
         with one_execution(self.pool, cell.bundle.script) as executed:
-            task = self.runner.task(cell, RecordScript(executed))
+            task = self.runner.jobs.task(cell, RecordScript(executed))
             outcome = self.pool.perform(replace(task, doing=f"Recording {self.source.argument}"))
         read = reads.reads_of(outcome.folder, self.pool.settings.sandbox)
         folders = {}
@@ -229,7 +229,7 @@ class Importer:
         if pythons := list(filter(is_python, self.source.requirements)):
             meta["requirements"] = [*bundle.meta.requirements, *pythons]
         cell = self.cell(release, bundle, bundle.meta.reported_on.device == "cuda")
-        task = self.runner.task(cell, CheckRecording(self.runner.program(cell), outputs))
+        task = self.runner.jobs.task(cell, CheckRecording(self.runner.jobs.program(cell), outputs))
         task = replace(task, requirements=self.source.requirements)
         if differing := self.pool.perform(task).value("the recorded bundle does not run"):
             text = (

@@ -17,7 +17,7 @@ from ..environments.releases import Release
 from ..errors import InputError
 from ..files import digest_of, file_digest, own_code, read_json, write_json
 from ..hosts.execution import reads
-from ..hosts.execution.runner import Runner
+from ..hosts.execution.cell_jobs import CellJobs
 from ..sources.kernels import as_solution, files_beside, read_reference
 from .importing import GivenScript
 
@@ -32,10 +32,10 @@ READS = ".reads.json"  # A hidden file is no part of a bundle.
 
 class KernelImporter:
     def __init__(
-        self, runner: Runner, releases: Sequence[Release], source: GivenScript, on_gpu: bool, reference: Path | None
+        self, jobs: CellJobs, releases: Sequence[Release], source: GivenScript, on_gpu: bool, reference: Path | None
     ) -> None:
         """With a `reference`, the source has only ModelNew."""
-        self.runner = runner
+        self.jobs = jobs
         self.releases = sorted(releases, key=lambda release: release.order, reverse=True)
         self.source = source
         self.reference = reference
@@ -57,11 +57,11 @@ class KernelImporter:
         self.limits = HAND_WRITTEN_LIMIT if self.is_hand_written else most, target
         beside = [(name, file_digest(file)) for name, file in self.files.items()]
         texts = self.text, self.solution, reference and reference.name
-        key = digest_of(texts, beside, source.requirements, self.limits, runner.options.variables, own_code())
-        self.home = runner.pool.settings.root / "imports" / key
+        key = digest_of(texts, beside, source.requirements, self.limits, jobs.options.variables, own_code())
+        self.home = jobs.pool.settings.root / "imports" / key
 
     def remembered(self) -> list[Bundle] | None:
-        for path in [] if self.runner.options.force else self.home.glob(f"[!.]*/{READS}"):
+        for path in [] if self.jobs.options.force else self.home.glob(f"[!.]*/{READS}"):
             known = read_json(path, list[Read])
             if known is not None and reads.unchanged(known):
                 with contextlib.suppress(InputError, FileNotFoundError):
@@ -84,11 +84,11 @@ class KernelImporter:
 
     def write(self, folder: Path) -> None:
         source = self.source
-        pool = self.runner.pool
+        pool = self.jobs.pool
         cell = Cell(source.unrecorded(), self.releases[0], "cpu", "native", "default", {})
         needed = [self.path, *files_beside(self.path, self.text).values()]
         path = pool.scratch.reachable(self.path.parent, needed) / self.path.name
-        task = self.runner.task(cell, ImportKernel(str(path), self.text, *self.limits, self.solution))
+        task = self.jobs.task(cell, ImportKernel(str(path), self.text, *self.limits, self.solution))
         outcome = pool.perform(replace(task, doing=f"Reading {source.argument}"))
         limitations = outcome.value("making its inputs")
         folder.mkdir()

@@ -77,7 +77,7 @@ class MatrixRun:
     def where_saved(self, repro: str, bundle: str) -> str:
         if (shared := self.store.of(repro) / bundle).is_dir():
             return f"The input that fails is saved as {shared}."
-        private = private_place(self.store, repro, bundle)
+        private = private_place(self.store.folder, repro, bundle)
         return f"The input that fails has your own values, so it is not among the results. It is saved as {private}."
 
     def to_json(self) -> Json:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..cells.cell import Cell
 from ..core.verdict import FAILING
 from ..errors import NoAnswer
+from ..hosts.execution.confirming import confirm_each_repro
 from ..hosts.execution.runner import Runner
 from ..releases.neighbours import as_reported, with_neighbours
 from ..releases.patches import CellPair, verify_patch
@@ -41,7 +42,7 @@ def run_both_ways(runner: Runner, cells: Sequence[Cell], patched: Sequence[Cell]
         }
 
     deciding = [(cell, record) for cell, record in changed_cells(paired(), cells, patched) if record.verdict in FAILING]
-    records.update({record.id: record for record in runner.confirm_each_repro(deciding)})
+    records.update({record.id: record for record in confirm_each_repro(runner, deciding)})
     return paired()
 
 

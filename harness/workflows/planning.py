@@ -26,9 +26,11 @@ from ..environments.patch_file import Patch, read_patch
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer, ReproMatrixError, suggest
 from ..files import read_json
+from ..hosts.execution.cell_jobs import RunOptions
 from ..hosts.execution.inspection import uncastable
 from ..hosts.execution.pool import DEFAULT_TIMEOUT, PoolSettings, open_pool
-from ..hosts.execution.runner import Runner, RunOptions
+from ..hosts.execution.publishing import argument_path
+from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from ..results.store import Store
 from ..sources import archives
@@ -146,7 +148,7 @@ class Planner:
 
     def remembered(self, name: str) -> str | None:
         store = self.runner.store
-        if private := read_json(self.runner.argument_path(name), str):
+        if private := read_json(argument_path(self.runner.store, name), str):
             return private
         with contextlib.suppress(ValueError):
             if (store.of(name) / "repro.json").exists() and (subject := store.subject(name)):
@@ -221,7 +223,7 @@ class Planner:
             return Importer(self.runner, releases, source)
         devices = self.overrides.devices or self.matrix.file.devices or ["cuda"]
         on_gpu = bool(self.runner.pool.machine.gpus) and list(devices) == ["cuda"]
-        return KernelImporter(self.runner, releases, source, on_gpu, self.reference)
+        return KernelImporter(self.runner.jobs, releases, source, on_gpu, self.reference)
 
     def import_scripts(
         self, axes: AxisChooser, scripts: dict[Path, str], run: bool
@@ -275,7 +277,7 @@ class Planner:
         cells = expand(chosen)
         if bundles and not cells:
             raise InputError("`exclude` leaves no cell to run.")
-        cells = as_native(cells, uncastable(self.runner, cells, ask=run))
+        cells = as_native(cells, uncastable(self.runner.jobs, cells, ask=run))
         if request.selectors:  # One among the REPROs narrows only the repros that it names.
             heads = [pattern.partition("/")[0] for pattern in request.selectors]
             named = {b.argument for b in bundles if any(b.name == head or fnmatchcase(b.name, head) for head in heads)}

@@ -9,6 +9,7 @@ from ..config.matrix import parse_overrides
 from ..core.verdict import FAILING
 from ..environments.releases import Release
 from ..errors import InputError, NoAnswer
+from ..hosts.execution.confirming import run_and_confirm
 from ..hosts.execution.obstacles import obstacle
 from ..hosts.execution.runner import Runner
 from ..releases import bisect as bisection
@@ -118,7 +119,7 @@ def run_on_each(planner: Planner, names: list[str], arguments: Sequence[str]) ->
     plan = replace(planner, releases=chosen).plan(arguments)
     combinations = {(cell.repro, cell.combination): cell for cell in plan.cells}.values()
     cells = [replace(cell, release=release) for release in chosen for cell in combinations]
-    records = planner.runner.run_and_confirm(cells)
+    records = run_and_confirm(planner.runner, cells)
     write_reports(planner.runner.store, plan.project)
     return {name: [record for record in records if record.env == release.name] for name, release in releases.items()}
 

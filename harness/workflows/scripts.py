@@ -18,6 +18,7 @@ from ..export.script import Form
 from ..export.stripped_bundle import Stripped
 from ..export.stripped_script import own_script
 from ..files import digest_of
+from ..hosts.execution.confirming import confirm_surprises
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
 from ..hosts.execution.variants import without_variants
@@ -69,7 +70,7 @@ def keep_script(
     runner: Runner, subject: Subject, export: Export, key: str | None, minimised_from: Cell | None = None
 ) -> Path:
     """Returns where it was written."""
-    runner.store.save_finding(subject, "script", export.finding(runner, key, minimised_from))
+    runner.store.save_finding(subject, "script", export.finding(runner.measurer, key, minimised_from))
     if export.saved:
         runner.store.own.write(runner.store.of(subject.name) / SAVED_TENSORS, export.saved.read_bytes())
     warn(runner, subject.name, export.warning)
@@ -82,7 +83,7 @@ def warn(runner: Runner, repro: str, warning: str | None) -> None:
 
 
 def keep_own_script(runner: Runner, subject: Subject, cell: Cell, record: Record, key: str) -> None:
-    found = own_script(runner, cell, record)
+    found = own_script(runner.measurer, cell, record)
     runner.store.save_finding(subject, "script", {**found, "key": key})
     warn(runner, subject.name, found["warning"])
 
@@ -108,7 +109,7 @@ def failures_to_show(runner: Runner, cells: Sequence[Cell], records: Sequence[Re
         has_its_release = cell.repro in chosen and chosen[cell.repro][1].env == record.env
         if can_be_shown and not has_its_release:
             chosen[cell.repro] = (cell, record)
-    return [without_variants(runner.store, cell, record) for cell, record in chosen.values()]
+    return [without_variants(runner.store.folder, cell, record) for cell, record in chosen.values()]
 
 
 def is_up_to_date(runner: Runner, wanted: WantedScript) -> bool:
@@ -127,7 +128,7 @@ def export_of_operators(
     how = Shrinking(runner.pool.scratch.new_folder("operators") / "minimal", SECONDS_TO_SHRINK, clean, confirms=False)
     try:
         smaller = minimize(runner, operators, seen, how)
-        exporter = Exporter(runner, project, is_seeded=smaller.is_seeded, is_minimal=True, **options)
+        exporter = Exporter(runner.measurer, project, is_seeded=smaller.is_seeded, is_minimal=True, **options)
         export = exporter.export(smaller.cell, smaller.record, clean)
     except NoAnswer:
         return None
@@ -143,12 +144,12 @@ def export_one(runner: Runner, project: Path, wanted: WantedScript) -> None:
         elif wanted.record.evidence.is_of_script:
             keep_own_script(runner, subject, cell, wanted.record, wanted.key)
         else:
-            export = Exporter(runner, project).export(cell, wanted.record, wanted.clean)
+            export = Exporter(runner.measurer, project).export(cell, wanted.record, wanted.clean)
             keep_script(runner, subject, export, wanted.key)
     except ReproMatrixError as error:
         runner.console.say(str(error))
         if isinstance(error, NoAnswer):
-            status = runner.concealer(cell.bundle).text(str(error))
+            status = runner.jobs.concealer(cell.bundle).text(str(error))
             runner.store.save_finding(subject, "script", {"script": None, "status": status, "key": wanted.key})
 
 
@@ -171,7 +172,7 @@ def confirm_and_export(runner: Runner, project: Path, cells: Sequence[Cell], rec
     """Each starts a new interpreter, so they run side by side."""
     confirmed: list[Record] = []
     steps: list[Callable[[], None]] = [
-        lambda: confirmed.extend(runner.confirm(cells, records)),
+        lambda: confirmed.extend(confirm_surprises(runner, cells, records)),
         lambda: export_failures(runner, project, cells, records),
     ]
     work_through(steps, lambda step: step(), runner.pool.jobs)
@@ -195,13 +196,13 @@ def export(planner: Planner, argument: str, output: Path, form: Form) -> Export:
     made = export_of_operators(runner, plan.project, cell, record, clean, saved_name=saved, form=form)
     if made is None:
         require_bundle(cell, record)
-        made = Exporter(runner, plan.project, saved, form).export(cell, record, clean)
+        made = Exporter(runner.measurer, plan.project, saved, form).export(cell, record, clean)
     runner.store.own.write(output, made.script)
     if made.saved:
         runner.store.own.write(output.with_name(saved), made.saved.read_bytes())
     warn(runner, cell.repro, made.warning)
     if form == "script":
-        runner.store.save_finding(Subject.of(cell.bundle), "script", made.finding(runner))
+        runner.store.save_finding(Subject.of(cell.bundle), "script", made.finding(runner.measurer))
     write_reports(runner.store, plan.project)
     return made
 
@@ -223,7 +224,7 @@ def pack(planner: Planner, argument: str, output: Path | None) -> Path:
     needed = packing.bundle_entries(shared.cell.bundle, runner.console.say)
     optional = packing.result_entries(store, Subject.of(bundle))
     if shared.record:
-        optional.update(packing.trace_entries(runner, shared.cell))
+        optional.update(packing.trace_entries(runner.measurer, shared.cell))
     store.own.write(output, packing.fit(bundle.name, needed, optional, runner.console.say))
     warn(runner, bundle.name, warning_about(shared.still_holds, "The zip"))
     return output
@@ -237,8 +238,8 @@ def bundle_to_share(runner: Runner, plan: Plan) -> Stripped:
         cell = replace(plan.cells[0], device="cpu")
         record = None
     if record and record.evidence.is_of_script:
-        record = runner.measure(cell)[0]
+        record = runner.measurer.measure(cell)[0]
     try:
-        return shareable_bundle(runner, cell, record)
+        return shareable_bundle(runner.measurer, cell, record)
     except NoAnswer as error:
         raise NoAnswer(f"{cell.repro} was not packed: {error}.") from error

@@ -31,21 +31,21 @@ def unshared_variants(runner: Runner, record: Record) -> list[FailingVariant]:
 
 
 def without_private_values(runner: Runner, cell: Cell) -> Stripped:
-    stripped = stripped_bundle(runner, replace(cell, variation=None), None)
-    return replace(stripped, cell=respell(runner, stripped.cell, "seeded").cell)
+    stripped = stripped_bundle(runner.measurer, replace(cell, variation=None), None)
+    return replace(stripped, cell=respell(runner.measurer, stripped.cell, "seeded").cell)
 
 
 def share_variants_of(runner: Runner, cell: Cell, wanted: list[FailingVariant]) -> None:
     assert cell.variation
     neutral = without_private_values(runner, cell)
     variation = replace(cell.variation, explores=False, trials=0, changes=[one.recipe for one in wanted])
-    found = runner.measure(replace(neutral.cell, variation=variation))[0].evidence.variants
+    found = runner.measurer.measure(replace(neutral.cell, variation=variation))[0].evidence.variants
     again = {repr(one.recipe): one for one in found.failing} if found else {}
     for variant in wanted:
         twin = again.get(repr(variant.recipe))
         if twin is None or twin.verdict != variant.verdict or twin.bundle is None:
             continue
-        bundle = load_bundle(private_place(runner.store, cell.repro, twin.bundle), name=cell.repro)
+        bundle = load_bundle(private_place(runner.store.folder, cell.repro, twin.bundle), name=cell.repro)
         target = runner.store.of(cell.repro) / str(variant.bundle)
         target.parent.mkdir(parents=True, exist_ok=True)
         replace_bundle(replace(cell, bundle=bundle), target)

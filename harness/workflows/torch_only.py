@@ -22,14 +22,14 @@ def needs_more_than_torch(cell: Cell, record: Record) -> bool:
 
 def traces_of_bundle(runner: Runner, cell: Cell, record: Record) -> Iterator[tuple[Trace, Reduction]]:
     faults = record.evidence.faults
-    traced = trace(runner, cell, faults[0].call if faults else None)
+    traced = trace(runner.jobs, cell, faults[0].call if faults else None)
     yield traced, traced.whole(cell.settings)
 
 
 def traces_of_script(runner: Runner, cell: Cell, record: Record) -> Iterator[tuple[Trace, Reduction]]:
     """The script is run once more, as far as its first graph that fails."""
     script = record.evidence.script
-    found = runner.as_written(cell).failing_trace(draws_as_eager=script is not None and script.fallback_random)
+    found = runner.jobs.as_written(cell).failing_trace(draws_as_eager=script is not None and script.fallback_random)
     if found is None:
         return
     failing, values = found
@@ -46,8 +46,8 @@ def as_operators(runner: Runner, cell: Cell, record: Record) -> tuple[Cell, Reco
     for route in routes:
         with contextlib.suppress(ReproMatrixError):
             for traced, whole in route(runner, cell, record):
-                made = materialise(runner, cell, traced, whole)
-                seen = runner.experiment(made)[0]
+                made = materialise(runner.jobs, cell, traced, whole)
+                seen = runner.measurer.experiment(made)[0]
                 if seen.verdict == record.verdict:
                     bundle = replace(made.bundle, origin=cell.bundle.origin or cell.bundle)
                     return replace(made, bundle=bundle, flags=cell.flags), seen

@@ -14,6 +14,7 @@ from ..environments.releases import Release
 from ..errors import NoAnswer, ReproMatrixError
 from ..export.exporter import Exporter
 from ..files import digest_of, read_json, write_json
+from ..hosts.execution.confirming import confirm_surprises
 from ..hosts.execution.journal import Journal
 from ..hosts.execution.runner import Runner
 from ..hosts.execution.scheduling import work_through
@@ -91,7 +92,7 @@ class Triage:
         self.paragraphs += list(filter(None, conditions))[-1:]
 
     def confirm(self) -> None:
-        self.records = self.runner.confirm(self.plan.cells, self.records)
+        self.records = confirm_surprises(self.runner, self.plan.cells, self.records)
 
     def search_releases(self) -> None:
         """That can take long, so the report gets a script first."""
@@ -139,7 +140,7 @@ class Triage:
         """Of the original, if the smaller program's cannot be verified."""
         export = None
         if smaller:
-            exporter = Exporter(self.runner, self.plan.project, is_seeded=smaller.is_seeded, is_minimal=True)
+            exporter = Exporter(self.runner.measurer, self.plan.project, is_seeded=smaller.is_seeded, is_minimal=True)
             try:
                 export = exporter.export(smaller.cell, smaller.record, clean)
             except ReproMatrixError as error:
@@ -183,7 +184,7 @@ class Triage:
             self.paragraphs += earlier.paragraphs
             return
         known = len(self.paragraphs)
-        self.runner.journal = self.journal
+        self.runner.measurer.journal = self.journal
         self.investigate(cell, record, clean)
         if self.is_complete:
             key = digest_of(record.key, clean and clean.name, self.findings())

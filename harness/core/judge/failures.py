@@ -5,7 +5,7 @@ import signal
 from typing import Optional
 
 from .. import words
-from ..evidence import Death, Evidence, Failure, Stage
+from ..evidence import Death, Evidence, Failure, Raised, Stage
 from ..jobs import Attempt
 from ..side_names import names_for
 from .judgement import Cause, Judgement
@@ -141,18 +141,19 @@ def is_too_slow(failure: Optional[Failure]) -> bool:
     return failure is not None and (failure.type == "RunTooSlow" or "InterpreterLimit" in failure.traceback)
 
 
-def judge_exception(failure: Failure, evidence: Evidence, cast: bool) -> Judgement:
+def judge_exception(raised: Raised, evidence: Evidence, cast: bool) -> Judgement:
+    failure = raised.failure
     summary = words.exception(failure)
     if is_refusal(evidence):
         return Judgement("inconclusive", f"The candidate refuses this input, so nothing was compared: {summary}")
     excuse = judge_machine_failure(failure, evidence.stage) or judge_interpreter_failure(failure, evidence)
     if excuse:
         return excuse
-    if evidence.undefined_failure:
+    if raised.undefined_failure:
         names = names_for(evidence)
         side = names.reference if evidence.stage is Stage.EAGER else names.candidate
-        return Judgement("unstable", f"{side} raises where the result is undefined ({evidence.undefined_failure}).")
-    if evidence.toolchain_broken:
+        return Judgement("unstable", f"{side} raises where the result is undefined ({raised.undefined_failure}).")
+    if evidence.conditions.toolchain_broken:
         return Judgement("error", f"The C++ compiler cannot build even a trivial kernel here: {summary}")
     if evidence.stage is Stage.COMPILED:
         sides = "The reference runs, but the candidate" if evidence.rewrite else "Eager runs, but the compiled program"
@@ -183,7 +184,7 @@ def judge_interpreter_failure(failure: Failure, evidence: Evidence) -> Optional[
         return Judgement("error", f"repromatrix failed while it watched the candidate: {summary}")
     if evidence.rewrite and NEEDS_GPU.search(failure.message):
         return Judgement("inconclusive", f"The candidate asks for a GPU, and there is none: {summary}")
-    if is_lacking or (evidence.interpreted and INTERPRETER_FAILS.search(failure.traceback)):
+    if is_lacking or (evidence.conditions.interpreted and INTERPRETER_FAILS.search(failure.traceback)):
         return Judgement("inconclusive", f"Triton's interpreter cannot run a kernel, though a GPU may: {summary}")
     return None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from ..evidence import Limitation
-from ..verdict import Severity, Verdict
+from ..verdict import Severity, Verdict, rank_of
 from ..words import sentences
 
 
@@ -35,6 +35,10 @@ class Judgement:
     resolution: Optional[float] = None
     severity: Optional[Severity] = None
     limitations: tuple[Limitation, ...] = ()
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return rank_of(self.verdict, self.resolution)
 
     def followed_by(self, *texts: Optional[str]) -> "Judgement":
         return replace(self, reason=sentences(self.reason, *texts))

@@ -42,7 +42,7 @@ def limitations_of(evidence: Evidence) -> list[Limitation]:
         functions = count(evidence.compilation.fallback_frames, "function")
         found.append(Limitation("eager_fallback", f"Dynamo gave up on {functions}, which ran in eager on both sides."))
     found += of_random_numbers(evidence)
-    if evidence.interpreted and evidence.comparison:
+    if evidence.conditions.interpreted and evidence.comparison:
         found.append(Limitation("device", INTERPRETED))
     return in_order(dict.fromkeys(found))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .. import reasons, variant_words
-from ..evidence import Evidence
+from ..evidence import Compared, Death, Evidence, Raised, Refused, Skipped, Undecidable
 from ..verdict import CLEAN, FAILING
 from .failures import judge_death, judge_exception
 from .judgement import Judgement
@@ -17,7 +17,7 @@ def judge_run(evidence: Evidence, cast: bool = False) -> Judgement:
         judgement = judgement.followed_by(variant_words.ending(evidence.variants))
     if evidence.rewrite and evidence.rewrite.scaled_down and judgement.verdict in CLEAN | FAILING:
         return allow_for_smaller_input(judgement, evidence)
-    return judgement.preceded_by(reasons.failing_trial(evidence) or variant_words.opening(evidence.variants))
+    return judgement.preceded_by(variant_words.opening(evidence.variants))
 
 
 def allow_for_smaller_input(judgement: Judgement, evidence: Evidence) -> Judgement:
@@ -33,23 +33,23 @@ def allow_for_smaller_input(judgement: Judgement, evidence: Evidence) -> Judgeme
 
 
 def judge_input(evidence: Evidence, cast: bool) -> Judgement:
-    if evidence.death:
-        return judge_death(evidence.death, evidence.stage, is_rewrite=evidence.rewrite is not None)
-    if evidence.unavailable is not None:
-        return Judgement("skipped", evidence.unavailable)
-    if evidence.refused is not None:
-        return Judgement("broken", evidence.refused)
-    judgement = allow_for_flawed_check(judge_sides(evidence, cast), evidence)
-    resolution = evidence.comparison.coarsest if evidence.comparison else None
-    return replace(judgement, resolution=resolution)
-
-
-def judge_sides(evidence: Evidence, cast: bool) -> Judgement:
-    if evidence.cannot_judge is not None:
-        return Judgement("inconclusive", evidence.cannot_judge)
-    if evidence.failure:
-        return judge_exception(evidence.failure, evidence, cast)
-    return judge_comparison(evidence)
+    result = evidence.result
+    if isinstance(result, Death):
+        return judge_death(result, evidence.stage, is_rewrite=evidence.rewrite is not None)
+    if isinstance(result, Skipped):
+        return Judgement("skipped", result.unavailable)
+    if isinstance(result, Refused):
+        return Judgement("broken", result.refused)
+    if isinstance(result, Undecidable):
+        return Judgement("inconclusive", result.cannot_judge)
+    if isinstance(result, Raised):
+        return allow_for_flawed_check(judge_exception(result, evidence, cast), evidence)
+    if isinstance(result, Compared) and evidence.proof:
+        judgement = allow_for_flawed_check(judge_comparison(result, evidence.proof, evidence), evidence)
+        return replace(judgement, resolution=result.comparison.coarsest)
+    if evidence.proof and evidence.proof.lacking:
+        return Judgement("uncompiled", evidence.proof.lacking)
+    return Judgement("error", "repromatrix failed: the worker answered without comparing anything.")
 
 
 def allow_for_broken_rule(judgement: Judgement, evidence: Evidence) -> Judgement:
@@ -61,7 +61,7 @@ def allow_for_broken_rule(judgement: Judgement, evidence: Evidence) -> Judgement
 
 def allow_for_flawed_check(judgement: Judgement, evidence: Evidence) -> Judgement:
     """A pass is worthless if the check is flawed. So is a failure that a flawed interpreter may have made."""
-    has_flawed_interpreter = evidence.interpreted and evidence.failed_checks
+    has_flawed_interpreter = evidence.conditions.interpreted and evidence.conditions.failed_checks
     rests_on_check = judgement.verdict in CLEAN or (judgement.verdict in FAILING and has_flawed_interpreter)
     if rests_on_check and (flaw := reasons.flaw_of_check(evidence)):
         return Judgement("inconclusive", flaw).followed_by("What follows cannot be trusted.", judgement.reason)

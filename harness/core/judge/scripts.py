@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Optional
 
 from .. import script_words
-from ..evidence import Death, Evidence, ScriptRun, Stage
+from ..evidence import Death, Evidence, Raised, RunConditions, ScriptRun, Stage
 from ..verdict import CLEAN, FAILING, Verdict
 from .failures import judge_death, judge_exception
 from .judgement import Judgement
@@ -71,10 +71,10 @@ class ScriptFacts:
         self.evidence = evidence
         self.script = script
         self.ending = script.unwatched or script.ending  # As its user would see it.
-        self.has_judged_call = evidence.has_outcome
-        self.worst = (
-            judge_run(evidence) if evidence.has_outcome else Judgement("inconclusive", "No call could be compared.")
-        )
+        self.has_judged_call = evidence.result is not None
+        self.worst = Judgement("inconclusive", "No call could be compared.")
+        if self.has_judged_call:
+            self.worst = judge_run(evidence)
         self.call_fails = self.worst.verdict in FAILING
 
     def ends_in_compiler(self) -> bool:
@@ -92,7 +92,7 @@ class ScriptFacts:
         return self.worst.verdict == "inconclusive" and self.evidence.failure is not None
 
     def cannot_build_kernels(self) -> bool:
-        return not self.call_fails and bool(self.script.ending.failure and self.evidence.toolchain_broken)
+        return not self.call_fails and bool(self.script.ending.failure and self.evidence.conditions.toolchain_broken)
 
     def had_write_refused(self) -> bool:
         return not self.call_fails and bool(self.script.ending.failure and self.script.write_refused)
@@ -115,10 +115,11 @@ class ScriptFacts:
         return self.call_fails
 
     def ends_on_undefined_result(self) -> bool:
-        raised = self.evidence.failure
+        raised = self.evidence.raised
         uncaught = self.ending.failure
-        is_undefined = self.evidence.undefined_failure and self.evidence.stage is Stage.COMPILED
-        return bool(is_undefined and raised and uncaught and raised.type == uncaught.type)
+        if raised is None or uncaught is None or self.evidence.stage is not Stage.COMPILED:
+            return False
+        return bool(raised.undefined_failure) and raised.failure.type == uncaught.type
 
     def is_killed_only_with_compiler(self) -> bool:
         return contradicts(self.script) and (self.ending.status or 0) < 0 and not self.ending.failure
@@ -154,7 +155,7 @@ def cut_short(facts: ScriptFacts) -> Judgement:
 
 def broken_toolchain(facts: ScriptFacts) -> Judgement:
     assert facts.script.ending.failure
-    return judge_exception(facts.script.ending.failure, facts.evidence, cast=False)
+    return judge_exception(Raised(facts.script.ending.failure), facts.evidence, cast=False)
 
 
 def refused_write(facts: ScriptFacts) -> Judgement:
@@ -185,8 +186,8 @@ def killed_process(facts: ScriptFacts) -> Judgement:
 
 def compilers_exception(facts: ScriptFacts) -> Judgement:
     assert facts.ending.failure
-    evidence = Evidence(Stage.COMPILED, interpreted=facts.evidence.interpreted)
-    return as_written(judge_exception(facts.ending.failure, evidence, cast=False))
+    evidence = Evidence(Stage.COMPILED, conditions=RunConditions(interpreted=facts.evidence.conditions.interpreted))
+    return as_written(judge_exception(Raised(facts.ending.failure), evidence, cast=False))
 
 
 def unexplained_failure(facts: ScriptFacts) -> Judgement:

@@ -4,7 +4,7 @@ import math
 from typing import Optional
 
 from .. import policy, reasons
-from ..evidence import Comparison, EagerRun, Evidence, Output, Proof, Rewrite
+from ..evidence import Compared, Comparison, EagerRun, Evidence, Output, Proof, Rewrite
 from ..side_names import SideNames, names_for
 from ..verdict import Severity
 from ..words import sentences
@@ -14,22 +14,15 @@ from .judgement import Judgement
 ROUNDING_STEPS = ("round", "floor", "ceil", "trunc")
 
 
-def judge_comparison(evidence: Evidence) -> Judgement:
-    comparison = evidence.comparison
-    proof = evidence.proof
-    eager = evidence.eager
-    if comparison is None and proof and proof.lacking:
-        return Judgement("uncompiled", proof.lacking)
-    if comparison is None or proof is None or eager is None:
-        return Judgement("error", "repromatrix failed: the worker answered without comparing anything.")
-    if evidence.faults and (excused := excuse_faults(evidence, comparison, eager)):
+def judge_comparison(compared: Compared, proof: Proof, evidence: Evidence) -> Judgement:
+    if compared.faults and (excused := excuse_faults(compared, evidence)):
         judgement = excused
-    elif evidence.faults and proof.engaged:  # Dynamo can change a result even where it emits no graph.
-        judgement = judge_faults(evidence, comparison, eager)
+    elif compared.faults and proof.engaged:  # Dynamo can change a result even where it emits no graph.
+        judgement = judge_faults(compared, evidence)
     elif lack := lack_of_proof(proof):
         return Judgement("uncompiled", lack)
     else:
-        judgement = judge_agreement(evidence, comparison, eager)
+        judgement = judge_agreement(compared, evidence)
     return judgement.followed_by(reasons.other_strides(evidence), reasons.generator(evidence))
 
 
@@ -39,9 +32,11 @@ def lack_of_proof(proof: Proof) -> Optional[str]:
     return proof.lacking
 
 
-def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Optional[Judgement]:
+def excuse_faults(compared: Compared, evidence: Evidence) -> Optional[Judgement]:
     """Where something other than a bug may have moved the results beyond eager's rounding."""
-    faults = evidence.faults
+    comparison = compared.comparison
+    eager = compared.eager
+    faults = compared.faults
     sides = names_for(evidence)
     if evidence.generator and evidence.generator.other_draws:
         return Judgement("inconclusive", reasons.other_draws(faults[0], eager, evidence.generator, sides))
@@ -51,7 +46,7 @@ def excuse_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -
         return Judgement("inconclusive", reasons.flipped(faults[0], eager, sides))
     is_unmeasured = all(fault.bounds and not fault.bounds.replayed for fault in faults)
     if is_unmeasured and lists_all_faults and severity(comparison) == "negligible":
-        return Judgement("inconclusive", reasons.unresolved(faults[0], evidence, eager))
+        return Judgement("inconclusive", reasons.unresolved(faults[0], evidence, compared))
     rewrite = evidence.rewrite
     return excuse_rewrite(rewrite) if rewrite else None
 
@@ -80,18 +75,20 @@ def severity(comparison: Comparison) -> Severity:
     return "small" if size < policy.SMALL_FAULT else "large"
 
 
-def judge_faults(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
-    grade = severity(comparison)
-    reason = reasons.faults(evidence, eager, comparison.faulty_outputs, grade)
+def judge_faults(compared: Compared, evidence: Evidence) -> Judgement:
+    grade = severity(compared.comparison)
+    reason = reasons.faults(evidence, compared.eager, compared.comparison.faulty_outputs, grade)
     rewrite = evidence.rewrite
     if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
         reason = sentences(reason, reasons.less_accurate(rewrite))
-    reason = sentences(*evidence.symptoms or (), reason)
+    reason = sentences(*compared.symptoms or (), reason)
     return Judgement("diverges", reason, severity=grade)
 
 
-def judge_agreement(evidence: Evidence, comparison: Comparison, eager: EagerRun) -> Judgement:
+def judge_agreement(compared: Compared, evidence: Evidence) -> Judgement:
     """No result is a fault."""
+    comparison = compared.comparison
+    eager = compared.eager
     sides = names_for(evidence)
     if not comparison.observed:
         return Judgement("broken", "The program returns nothing and changes nothing that can be compared.")
@@ -99,9 +96,9 @@ def judge_agreement(evidence: Evidence, comparison: Comparison, eager: EagerRun)
         return Judgement("unstable" if comparison.unobserved else "identical", reasons.all_equal(comparison, sides))
     weakest = max(comparison.outputs, key=doubt)
     needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
-    float64_agrees = evidence.wide is not None and evidence.wide.outcome == "agrees"
+    float64_agrees = compared.wide is not None and compared.wide.outcome == "agrees"
     if doubt(weakest) is Doubt.BEYOND_HELP or (needs_float64 and not float64_agrees):
-        return Judgement("inconclusive", reasons.unresolved(weakest, evidence, eager))
+        return Judgement("inconclusive", reasons.unresolved(weakest, evidence, compared))
     judgement = judge_harmless_differences(comparison, eager, sides)
     if needs_float64:
         return judgement.followed_by(reasons.cleared(weakest, eager))

@@ -13,7 +13,19 @@ from pathlib import Path
 from ...cells.cell import Cell
 from ...config.bundle import Script
 from ...core.devices import is_accelerator, torch_device
-from ...core.evidence import Death, Ending, Evidence, Failure, Limitation, ScriptRun, Stage, Tolerance
+from ...core.evidence import (
+    Death,
+    Ending,
+    Evidence,
+    Failure,
+    Limitation,
+    Raised,
+    RunConditions,
+    ScriptRun,
+    Skipped,
+    Stage,
+    Tolerance,
+)
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import FailingTrace, Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import judge
@@ -164,10 +176,10 @@ def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScrip
 
     found = [evidence for tally in tallies if (evidence := evidence_in(tally))]
     if outcome.reply and outcome.reply.failure:  # Ours, before the script could start.
-        found.append(Evidence(Stage.SETUP, failure=outcome.reply.failure))
+        found.append(Evidence(Stage.SETUP, Raised(outcome.reply.failure)))
     found += deaths(outcome, moments, failure)
     unavailable = why_unavailable(outcome, tallies, job.device)
-    evidence = Evidence(Stage.SETUP, unavailable=unavailable) if unavailable else worst(found)
+    evidence = Evidence(Stage.SETUP, Skipped(unavailable)) if unavailable else worst(found)
 
     script = ScriptRun(
         Ending(outcome.exit.status, failure, lines_of_script(failure, job.script.path)),
@@ -182,7 +194,9 @@ def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScrip
         write_refused=bool(failure and REFUSED_WRITE.search(failure.message)) or None,
         tests_left_out=sum(tally.tests_left_out for tally in tallies) or None,
     )
-    return replace(evidence, toolchain_broken=any(tally.toolchain_broken for tally in tallies) or None), script
+    return evidence.under(
+        RunConditions(toolchain_broken=any(tally.toolchain_broken for tally in tallies) or None)
+    ), script
 
 
 @dataclass(frozen=True)
@@ -233,7 +247,7 @@ class AsWritten:
         code = outcome.folder / "output_code.py"
         text = code.read_text(errors="replace") if code.is_file() and not code.is_symlink() else None
         remove_folder(outcome.folder)
-        evidence = replace(evidence, peak_memory=outcome.peak_memory).limited_by(*of_script)
+        evidence = evidence.under(RunConditions(peak_memory=outcome.peak_memory)).limited_by(*of_script)
         return Watched(evidence, seen, reads, text, KnownCalls.of(tallies.values()))
 
     def run_judging_all(self) -> tuple[Watched, KnownCalls]:
@@ -255,10 +269,10 @@ class AsWritten:
         """
         if unfit := [key for key in NOT_FOR_SCRIPTS if key in self.cell.flag_set]:
             why = f"the flag {unfit[0]} applies only to a bundle"
-            return Watched(Evidence(Stage.SETUP, unavailable=why), ScriptRun(Ending(None)), [], None)
+            return Watched(Evidence(Stage.SETUP, Skipped(why)), ScriptRun(Ending(None)), [], None)
         first, known = self.run_judging_all()
         script = first.script
-        if first.evidence.unavailable or first.evidence.toolchain_broken:
+        if isinstance(first.evidence.result, Skipped) or first.evidence.conditions.toolchain_broken:
             return first
         if first.fails:
             return first if repeats or explained() else self.with_control_run(first, known)

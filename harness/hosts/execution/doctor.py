@@ -100,9 +100,9 @@ def checks_for(device: str) -> list[str]:
 def rests_on(evidence: Evidence, settings: Settings, verdict: Verdict) -> list[str]:
     """The checks without which this verdict would mean nothing."""
     if verdict not in CLEAN:
-        return ["interpreter"] if verdict in FAILING and evidence.interpreted else []
+        return ["interpreter"] if verdict in FAILING and evidence.conditions.interpreted else []
     needs = {
-        "interpreter": evidence.interpreted,
+        "interpreter": evidence.conditions.interpreted,
         "counters": evidence.compilation,
         "replays": evidence.comparison and evidence.comparison.differing_outputs,
         "marks": evidence.eager and evidence.eager.has_marks,

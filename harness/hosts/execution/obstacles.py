@@ -4,7 +4,7 @@ from packaging.version import Version
 
 from ...cells.cell import Cell
 from ...core import devices
-from ...core.evidence import Evidence
+from ...core.evidence import Evidence, Skipped
 from ...core.flags import uses_inductor
 from ...environments.cuda_builds import why_none_suits
 from ...environments.machine import Machine
@@ -20,9 +20,9 @@ def unused(device: str) -> str:
 
 def device_obstacle(device: str, release: Release, machine: Machine) -> Evidence | None:
     if device in devices.UNSUPPORTED and not (release.python or (release.tag or "").startswith(device)):
-        return Evidence(unavailable=f"{devices.UNSUPPORTED[device][0]} {BRING_A_BUILD}")
+        return Evidence(result=Skipped(f"{devices.UNSUPPORTED[device][0]} {BRING_A_BUILD}"))
     if device == devices.INTERPRETER and not (release.python or machine.system.startswith("Linux")):
-        return Evidence(unavailable="Triton is published only for Linux")
+        return Evidence(result=Skipped("Triton is published only for Linux"))
     return cuda_obstacle(release, machine) if device == "cuda" else None
 
 
@@ -31,9 +31,9 @@ def cuda_obstacle(release: Release, machine: Machine) -> Evidence | None:
         return Evidence.of_trouble(f"this machine has a GPU, but {machine.gpu_doubt}")
     if not machine.gpus:
         hint = "".join(f". It has {devices.UNSUPPORTED[name][0]}: see --device {name}" for name in machine.others)
-        return Evidence(unavailable=f"this machine has no CUDA GPU, and a CPU run says nothing about one{hint}")
+        return Evidence(result=Skipped(f"this machine has no CUDA GPU, and a CPU run says nothing about one{hint}"))
     if any(devices.is_jetson(gpu.name) for gpu in machine.gpus) and not release.python:
-        return Evidence(unavailable=f"a Jetson {BRING_A_BUILD}")
+        return Evidence(result=Skipped(f"a Jetson {BRING_A_BUILD}"))
     is_our_choice = not release.python and not release.tag
     if is_our_choice and (reason := why_none_suits(Version(release.version), machine.gpus)):
         return Evidence.of_trouble(f"{reason}. Choose another release, or pass --python with a build of your own")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Generic
 
 from ...core import devices, words
-from ...core.evidence import Death, Evidence, Stage
+from ...core.evidence import Death, Evidence, Raised, Refused, RunConditions, RunResult, Skipped, Stage
 from ...core.failures import OWN_FRAMES
 from ...core.jobs import A, Job, RecordScript, WatchScript
 from ...core.judge.failures import is_crowded_out
@@ -90,8 +90,17 @@ class Outcome(Generic[A]):
 
 def evidence_of(outcome: Outcome[Evidence]) -> Evidence:
     """What the worker said of a cell, with what could only be seen from outside it."""
-    if (reply := outcome.reply) is None:
-        found = Evidence(death=replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log)))
-    else:
-        found = reply.answer or Evidence(refused=reply.refused, unavailable=reply.unavailable, failure=reply.failure)
-    return replace(found, stage=outcome.stage, peak_memory=outcome.peak_memory)
+    answer = outcome.reply.answer if outcome.reply else None
+    evidence = answer or Evidence(result=result_without_answer(outcome))
+    return replace(evidence, stage=outcome.stage).under(RunConditions(peak_memory=outcome.peak_memory))
+
+
+def result_without_answer(outcome: Outcome[Evidence]) -> RunResult | None:
+    reply = outcome.reply
+    if reply is None:
+        return replace(outcome.exit, log=OWN_FRAMES.sub("", outcome.exit.log))
+    if reply.unavailable is not None:
+        return Skipped(reply.unavailable)
+    if reply.refused is not None:
+        return Refused(reply.refused)
+    return Raised(reply.failure) if reply.failure else None

@@ -18,7 +18,6 @@ from ...core.verdict import FAILING
 from ...errors import InputError, NoAnswer
 from ...files import cache_folder, digest_of, read_log
 from ...results.record import Record
-from ...results.store import Store
 from .pool import WorkerPool
 from .scratch import copy_files
 from .task import Outcome, Task, evidence_of
@@ -81,16 +80,16 @@ def meta_of(cell: Cell, variant: FailingVariant) -> dict[str, object]:
     return {**own, "settings": cell.settings, "matrix": matrix, "notes": [*cell.bundle.meta.notes, note]}
 
 
-def private_place(store: Store, repro: str, bundle: str) -> Path:
+def private_place(results: Path, repro: str, bundle: str) -> Path:
     """A variant has the user's own weights, strings and modules, so it is kept in the cache."""
-    return cache_folder() / "variants" / digest_of(store.folder.absolute(), repro, bundle)
+    return cache_folder() / "variants" / digest_of(results.absolute(), repro, bundle)
 
 
-def save_variant(store: Store, cell: Cell, variant: FailingVariant, stored_input: Path) -> FailingVariant:
+def save_variant(results: Path, cell: Cell, variant: FailingVariant, stored_input: Path) -> FailingVariant:
     if not stored_input.is_file() or stored_input.is_symlink():
         return variant
     name = f"variants/{variant.recipe.kind}-{digest_of(cell.id, cell.bundle.digest, repr(variant.recipe))[:8]}"
-    target = private_place(store, cell.repro, name)
+    target = private_place(results, cell.repro, name)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         folder = Path(scratch, "bundle")
@@ -102,17 +101,17 @@ def save_variant(store: Store, cell: Cell, variant: FailingVariant, stored_input
     return replace(variant, bundle=name)
 
 
-def with_saved_variants(store: Store, cell: Cell, evidence: Evidence, folder: Path) -> Evidence:
+def with_saved_variants(results: Path, cell: Cell, evidence: Evidence, folder: Path) -> Evidence:
     if evidence.variants is None:
         return evidence
     failing = enumerate(evidence.variants.failing)
-    saved = [save_variant(store, cell, variant, folder / f"variant{number}.pt") for number, variant in failing]
+    saved = [save_variant(results, cell, variant, folder / f"variant{number}.pt") for number, variant in failing]
     return replace(evidence, variants=replace(evidence.variants, failing=saved))
 
 
-def has_its_bundles(store: Store, record: Record) -> bool:
+def has_its_bundles(results: Path, record: Record) -> bool:
     failing = record.evidence.variants.failing if record.evidence.variants else []
-    return all(variant.bundle and private_place(store, record.repro, variant.bundle).is_dir() for variant in failing)
+    return all(variant.bundle and private_place(results, record.repro, variant.bundle).is_dir() for variant in failing)
 
 
 def with_given_input_only(cell: Cell) -> Cell:
@@ -120,14 +119,14 @@ def with_given_input_only(cell: Cell) -> Cell:
     return replace(cell, variation=Variation(explores=False) if cell.variation and is_scaled_down(cell) else None)
 
 
-def without_variants(store: Store, cell: Cell, record: Record) -> tuple[Cell, Record]:
+def without_variants(results: Path, cell: Cell, record: Record) -> tuple[Cell, Record]:
     """The cell of the one input that a record is about. What is found out about it counts for the original repro."""
     evidence = record.evidence
     if not evidence.variants or not evidence.is_of_variant or record.verdict not in FAILING:
         return with_given_input_only(cell), record
     variant = evidence.variants.failing[0]
     try:
-        saved = load_bundle(private_place(store, cell.repro, str(variant.bundle)), cell.bundle.argument, cell.repro)
+        saved = load_bundle(private_place(results, cell.repro, str(variant.bundle)), cell.bundle.argument, cell.repro)
     except InputError as error:
         raise NoAnswer(f"The bundle of the variant of {cell.id} that fails is gone. Run it again.") from error
     bundle = replace(

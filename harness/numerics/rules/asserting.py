@@ -6,12 +6,12 @@ CPU first, where the same check is an ordinary exception.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ... import torch_private
+from ...core.call import Args, Kwargs
 
 # Only operators that mean the same on every device may stand here.
 ASSERTING = frozenset(
@@ -41,7 +41,7 @@ def on_cpu(value: object) -> object:
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def try_on_cpu(func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+def try_on_cpu(func: Any, args: Args, kwargs: Kwargs) -> None:
     if torch_private.schema(func).name.removesuffix("_") not in ASSERTING:
         return
     if not any(map(is_on_gpu, torch_private.tree_leaves((args, kwargs)))):
@@ -57,6 +57,6 @@ def try_on_cpu(func: Any, args: Sequence[object], kwargs: Mapping[str, object]) 
 
 
 class TryOnCpuFirst(torch_private.DispatchMode):
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, object]) -> object:
+    def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         try_on_cpu(func, args, kwargs)
         return func(*args, **kwargs)

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import torch
 
 from ...core import policy
+from ...core.call import Args, Kwargs
 from ..noise import unit_roundoff
 from ..precision import Precision
 from ..tensors import HALVES, is_inexact_type, tensors_in
@@ -59,10 +60,10 @@ class Undefined:
     may_raise: bool = False
 
 
-class Call:
+class OperatorCall:
     """One call of one operator."""
 
-    def __init__(self, op: Operator, args: Any, kwargs: dict[str, Any], precision: Precision) -> None:
+    def __init__(self, op: Operator, args: Args, kwargs: Kwargs, precision: Precision) -> None:
         self.op = op
         self.rule = op.rule
         self.precision = precision
@@ -148,21 +149,21 @@ class OpRule:
     atomic: bool = False  # A GPU adds its terms into memory one by one.
     kind: ClassVar[Kind] = Kind.COMPOUND
 
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         return self.kind
 
-    def written(self, call: Call) -> frozenset[str]:
+    def written(self, call: OperatorCall) -> frozenset[str]:
         return call.op.written
 
-    def step(self, call: Call, result: torch.Tensor) -> str | None:
+    def step(self, call: OperatorCall, result: torch.Tensor) -> str | None:
         """The name of the discontinuity that lies between floating operands and this result, if one does."""
         return None
 
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         """Found from the operands' values, before the operator runs."""
         return None
 
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         """Goes by the names that torch's schemas use for what is summed over."""
         if "kernel_size" in call.bound:
             return int(math.prod(call.bound["kernel_size"]))
@@ -177,21 +178,21 @@ class OpRule:
         )
         return int(first.numel() if whole else max(first.shape, default=1))
 
-    def collisions(self, call: Call) -> int:
+    def collisions(self, call: OperatorCall) -> int:
         """The most terms that an atomic operator adds into one element."""
         return call.length
 
-    def narrow_sums(self, call: Call, dtype: torch.dtype) -> int:
+    def narrow_sums(self, call: OperatorCall, dtype: torch.dtype) -> int:
         """How many partial sums of one result are rounded to this 16-bit type, and not kept in float32."""
         adds = self.atomic and call.precision.atomics and call.kind is Kind.COMPOUND and dtype in HALVES
         return count if adds and (count := self.collisions(call)) > 1 else 0
 
-    def narrow_error(self, call: Call, dtype: torch.dtype) -> float:
+    def narrow_error(self, call: OperatorCall, dtype: torch.dtype) -> float:
         """Relative to each term, for terms that cancel, and also to the result, for those that do not."""
         count = self.narrow_sums(call, dtype)
         return unit_roundoff(dtype) * policy.SUM_GROWTH * math.sqrt(count) if count else 0.0
 
-    def is_exact(self, call: Call) -> bool:
+    def is_exact(self, call: OperatorCall) -> bool:
         """Whether no partial sum can leave the whole numbers that the accumulator holds: 2^24, or 2^53."""
         if not self.additive or not all(map(whole_numbers, call.operands)):
             return False
@@ -203,29 +204,29 @@ class OpRule:
         # Operands cut to bfloat16 keep whole numbers up to 256.
         return largest * call.length <= limit and (largest <= 256 or not self.cut(call, torch.float32))
 
-    def cut(self, call: Call, dtype: torch.dtype) -> float:
+    def cut(self, call: OperatorCall, dtype: torch.dtype) -> float:
         """The roundoff to which a precision setting lets operands be cut before they are used."""
         return 0.0
 
-    def keeps_dtype(self, call: Call) -> bool:
+    def keeps_dtype(self, call: OperatorCall) -> bool:
         """Whether the results are known to have the first operand's dtype, so that eager need not be asked."""
         return False
 
-    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+    def shaken_operands(self, call: OperatorCall) -> list[torch.Tensor]:
         """A backward stable algorithm gives the exact answer for operands that are slightly off."""
         shaken = call.kind is Kind.COMPOUND and not self.opaque
         return [tensor for tensor in call.operands if shaken and tensor.element_size() > 1]
 
-    def saves_for_backward(self, call: Call) -> bool:
+    def saves_for_backward(self, call: OperatorCall) -> bool:
         """Whether the second result must come from the operands as they are, since a backward pass pairs them."""
         return False
 
-    def operand_error(self, call: Call, dtype: torch.dtype) -> float:
+    def operand_error(self, call: OperatorCall, dtype: torch.dtype) -> float:
         """Relative. Narrow operators accumulate in float32."""
         working = unit_roundoff(torch.float32 if dtype.itemsize <= 2 else dtype)
         return working * call.growth + policy.CUT_ERROR * self.cut(call, dtype) + self.narrow_error(call, dtype)
 
-    def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
+    def coherent_error(self, call: OperatorCall, operand: torch.Tensor) -> float:
         """Relative, and the same for equal values: adding one term many times errs the same way each time."""
         if (
             not 2 * policy.VECTOR_LANES <= call.length <= operand.numel()
@@ -235,29 +236,29 @@ class OpRule:
             return 0.0
         return unit_roundoff(operand.dtype) * min(call.length, policy.LONGEST_CHAIN) / policy.VECTOR_LANES
 
-    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
+    def errs_locally(self, call: OperatorCall, nominal: torch.dtype) -> bool:
         """Whether an element's error can be found without its place or its neighbours, and so in blocks."""
         return type(self).group_error is OpRule.group_error and type(self).result_error is OpRule.result_error
 
-    def overwrites(self, call: Call) -> torch.Tensor | None:
+    def overwrites(self, call: OperatorCall) -> torch.Tensor | None:
         """The tensor that it writes all of, without reading it."""
         return call.tensors[0] if call.op.written == {"self"} and call.op.name in OVERWRITING else None
 
-    def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
+    def group_error(self, call: OperatorCall, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
         """An error that moves whole groups of elements one way: its sizes, and the groups' shape."""
         return None
 
-    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+    def scale(self, call: OperatorCall, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         """What each element's error is proportional to, given the result's size, which may be overwritten."""
         if self.exponential:  # exp(x(1 + e)) errs by xe, and x is the result's logarithm.
             size = size.mul_(size.clamp(min=1e-38).log_().abs_().mul_(policy.CUT_ERROR / call.roundoffs).add_(1))
         return size.add_(first.abs()) if first is not None and call.kind is not Kind.ROUNDED else size
 
-    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+    def result_error(self, call: OperatorCall, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
         """Add what is not proportional to the result, which is computed at `unit` and destined for `nominal`."""
         return error
 
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
+    def run_in_float64(self, call: OperatorCall, widened: Callable[[bool], dict[str, object]]) -> Any:
         """`widened` gives the arguments with dtypes widened, and with tensors too if asked."""
         if self.narrow_only:
             raise NoFloat64(f"{call.op.name} has no kernel for float64")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..tensors import WIDEST, is_inexact_type
-from .base import Call, Kind, NoFloat64, OpRule
+from .base import Kind, NoFloat64, OperatorCall, OpRule
 
 
 class Exact(OpRule):
@@ -17,18 +17,18 @@ class Exact(OpRule):
 
 
 class Joining(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
+    def run_in_float64(self, call: OperatorCall, widened: Callable[[bool], dict[str, object]]) -> Any:
         return call.op.func(**widened(True))  # Its operands may be of several dtypes.
 
 
 class Constant(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
+    def run_in_float64(self, call: OperatorCall, widened: Callable[[bool], dict[str, object]]) -> Any:
         result = super().run_in_float64(call, widened)
         return result.to(WIDEST.get(result.dtype, result.dtype))
 
 
 class View(Exact):
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
+    def run_in_float64(self, call: OperatorCall, widened: Callable[[bool], dict[str, object]]) -> Any:
         if "dtype" in call.bound and (call.tensors[0].is_floating_point() or call.bound["dtype"] in WIDEST):
             raise NoFloat64("the program reinterprets the bits of a float")
         return super().run_in_float64(call, widened)
@@ -40,15 +40,15 @@ class Discontinuous(Exact):
 
     in_floats: bool = False  # Its floating results jump as well; those of max and sort do not.
 
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         return Kind.POINTWISE if call.bound.get("decimals") else Kind.EXACT
 
-    def step(self, call: Call, result: torch.Tensor) -> str | None:
+    def step(self, call: OperatorCall, result: torch.Tensor) -> str | None:
         return call.op.name if self.in_floats or not is_inexact_type(result) else None
 
 
 class ExactIfReal(Discontinuous):
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         return Kind.POINTWISE if any(tensor.is_complex() for tensor in call.tensors) else Kind.EXACT
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .base import Call, Kind, OpRule
+from .base import Kind, OperatorCall, OpRule
 
 
 class Pointwise(OpRule):
@@ -17,27 +17,27 @@ class Pointwise(OpRule):
 class Absolute(Pointwise):
     """Accurate in absolute terms only: torch's vectorised erf, and formulas that add to a constant near 1."""
 
-    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+    def scale(self, call: OperatorCall, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         return size.add_(1)
 
 
 class Roots(Pointwise):
     """Its formula rounds a shifted or scaled operand, which moves each root. Near one, that is all of the error."""
 
-    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+    def shaken_operands(self, call: OperatorCall) -> list[torch.Tensor]:
         return call.operands
 
 
 class Linspace(Pointwise):
-    def errs_locally(self, call: Call, nominal: torch.dtype) -> bool:
+    def errs_locally(self, call: OperatorCall, nominal: torch.dtype) -> bool:
         return False
 
-    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+    def scale(self, call: OperatorCall, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         return size.add_(size.max())  # Each value is an end plus a multiple of the step.
 
 
 class Arange(Pointwise):
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         whole = all(float(call.bound.get(key, 0)).is_integer() for key in ("start", "step"))
         return Kind.ROUNDED if whole else Kind.POINTWISE
 
@@ -45,7 +45,7 @@ class Arange(Pointwise):
 class Division(Pointwise):
     """It may become a multiplication by a rounded reciprocal, which only a power of two survives."""
 
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         if mode := call.bound.get("rounding_mode"):
             # Eager rounds the quotient before it truncates, but finds the floor from the exact remainder.
             return Kind.ROUNDED if mode == "trunc" else Kind.EXACT
@@ -56,11 +56,11 @@ class Division(Pointwise):
 class Polynomial(OpRule):
     """By a recurrence of n steps, whose terms cancel near a root."""
 
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         degrees = torch.as_tensor(call.bound["n"]).nan_to_num(0, 0, 0)
         return max(1, int(degrees.max())) ** 2 if degrees.numel() else 1  # Its error grows with n, not its root.
 
-    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+    def shaken_operands(self, call: OperatorCall) -> list[torch.Tensor]:
         return [tensor for tensor in call.operands if tensor is call.bound["x"]]
 
 
@@ -74,7 +74,7 @@ class Arithmetic(Rounded):
 
     multiplies: bool = False
 
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         if self.multiplies:
             return Kind.POINTWISE if any(tensor.is_complex() for tensor in call.tensors) else Kind.ROUNDED
         return Kind.ROUNDED if call.bound.get("alpha", 1) in (1, -1) else Kind.POINTWISE

@@ -9,22 +9,22 @@ import torch
 from ...core import policy
 from ..noise import unit_roundoff
 from ..tensors import substitute
-from .base import Call, OpRule, Undefined
+from .base import OperatorCall, OpRule, Undefined
 
 
 class Softmax(OpRule):
-    def shaken_operands(self, call: Call) -> list[torch.Tensor]:
+    def shaken_operands(self, call: OperatorCall) -> list[torch.Tensor]:
         return []  # Subtracting the maximum is exact where it matters, however large the operands are.
 
 
 class LogSoftmax(Softmax):
-    def scale(self, call: Call, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
+    def scale(self, call: OperatorCall, size: torch.Tensor, first: torch.Tensor | None) -> torch.Tensor:
         """A sum's relative error is its logarithm's absolute one."""
         return size.div_(call.roundoffs).mul_(policy.FUNCTION_ERROR).add_(1)
 
 
 class RmsNorm(OpRule):
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         width = math.prod(call.bound["normalized_shape"])
         return int(max(width, first.numel() // width) if call.backward else width)  # The weight's gradient sums rows.
 
@@ -32,16 +32,18 @@ class RmsNorm(OpRule):
 class Centring(OpRule):
     """A rounded mean shifts its whole group one way."""
 
-    def groups(self, call: Call, shape: list[int]) -> list[int]:
+    def groups(self, call: OperatorCall, shape: list[int]) -> list[int]:
         return shape[:2]
 
-    def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
+    def size(self, call: OperatorCall, result: torch.Tensor) -> torch.Tensor:
         return result.abs()
 
-    def centred(self, call: Call) -> torch.Tensor:
-        return call.bound.get("grad_output", call.operands[0])  # cuDNN's backward takes the input first.
+    def centred(self, call: OperatorCall) -> torch.Tensor:
+        # cuDNN's backward takes the input first.
+        gradient: torch.Tensor = call.bound.get("grad_output", call.operands[0])
+        return gradient
 
-    def group_error(self, call: Call, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
+    def group_error(self, call: OperatorCall, result: torch.Tensor) -> tuple[torch.Tensor, list[int]] | None:
         if call.length == 1 or not call.operands or (first := self.centred(call)).shape != result.shape:
             return None
         groups = self.groups(call, list(first.shape))
@@ -50,27 +52,27 @@ class Centring(OpRule):
 
 
 class LayerNorm(Centring, RmsNorm):
-    def groups(self, call: Call, shape: list[int]) -> list[int]:
+    def groups(self, call: OperatorCall, shape: list[int]) -> list[int]:
         return shape[: len(shape) - len(call.bound["normalized_shape"])]
 
 
 class GroupNorm(Centring):
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         return int(first.numel() // (1 if call.backward else call.bound["N"]) // call.bound["group"])
 
 
 class BatchNorm(Centring):
-    def written(self, call: Call) -> frozenset[str]:
+    def written(self, call: OperatorCall) -> frozenset[str]:
         updates = call.bound.get("training") and not call.backward  # Though the schema does not say so.
         return call.op.written | ({"running_mean", "running_var"} if updates else set())
 
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         return int(first.numel() // first.shape[1]) if call.backward or call.bound.get("training") else 1
 
-    def groups(self, call: Call, shape: list[int]) -> list[int]:
+    def groups(self, call: OperatorCall, shape: list[int]) -> list[int]:
         return [1, shape[1]]
 
-    def size(self, call: Call, result: torch.Tensor) -> torch.Tensor:
+    def size(self, call: OperatorCall, result: torch.Tensor) -> torch.Tensor:
         bound = call.bound
         gradient = self.centred(call)
         inverse = bound.get("save_invstd", bound.get("save_var"))  # The same thing, whatever cuDNN calls it.
@@ -82,7 +84,7 @@ class BatchNorm(Centring):
 
 
 class Scatter(OpRule):
-    def collisions(self, call: Call) -> int:
+    def collisions(self, call: OperatorCall) -> int:
         index = call.bound["index"].long()
         shape = call.bound["self"].shape
         counts = index.new_zeros(shape).scatter_add_(call.bound["dim"], index, torch.ones_like(index))
@@ -92,27 +94,27 @@ class Scatter(OpRule):
 class Spreading(OpRule):
     """Its backward pass adds each gradient to the few neighbours that it came from."""
 
-    def collisions(self, call: Call) -> int:
+    def collisions(self, call: OperatorCall) -> int:
         image = call.bound.get("self", call.bound.get("input"))
         elements = math.prod(call.bound.get("input_size", ())) if image is None else image.numel()
         return int(4 * math.ceil(call.operands[0].numel() / max(elements, 1))) if call.backward else 0
 
 
 class AdaptivePool(Spreading):
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         if "output_size" not in call.bound:
             return super().terms(call, first)
         return int(math.prod(first.shape[2:]) // max(1, math.prod(call.bound["output_size"])) + 1)
 
 
 class ImageGrid(OpRule):
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         """Coordinates are rounded at the scale of the image, and errors grow with the root of this."""
         return int(max(first.shape[2:], default=1) ** 2)
 
 
 class Resampling(ImageGrid, Spreading):
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         """Eager resizes a uint8 image in fixed point, and rounds after each dimension. The compiler rounds once."""
         image = call.tensors[0]
         if image.dtype != torch.uint8 or call.op.written:
@@ -125,10 +127,10 @@ class Resampling(ImageGrid, Spreading):
 
         return Undefined("how a resized uint8 image is rounded", round_once, bounded=True)
 
-    def coherent_error(self, call: Call, operand: torch.Tensor) -> float:
+    def coherent_error(self, call: OperatorCall, operand: torch.Tensor) -> float:
         return 0.0  # It sums only a few neighbours.
 
-    def result_error(self, call: Call, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
+    def result_error(self, call: OperatorCall, error: torch.Tensor, unit: float, nominal: torch.dtype) -> torch.Tensor:
         if call.backward:
             return error
         # A rounded coordinate mixes in a neighbour, however small its weight or the result should be.
@@ -137,7 +139,7 @@ class Resampling(ImageGrid, Spreading):
 
 
 class NllLoss(OpRule):
-    def terms(self, call: Call, first: torch.Tensor) -> int:
+    def terms(self, call: OperatorCall, first: torch.Tensor) -> int:
         return int(first.shape[0]) if first.dim() else 1
 
 

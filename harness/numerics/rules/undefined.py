@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from ... import torch_private
 from ..noise import unit_roundoff
 from ..tensors import is_inexact_type, is_plain, tensors_in
-from .base import Call, Kind, OpRule, Undefined
+from .base import Kind, OperatorCall, OpRule, Undefined
 from .exact import Discontinuous
 from .pointwise import Rounded
 
@@ -36,12 +37,12 @@ def order(size: int, variant: int, device: torch.device) -> torch.Tensor:
 class Allocation(OpRule):
     kind = Kind.EMPTY
 
-    def kept(self, call: Call) -> int:
+    def kept(self, call: OperatorCall) -> int:
         """How many of the result's elements have a value already."""
         return 0
 
-    def undefined(self, call: Call) -> Undefined | None:
-        if torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
+        if torch.are_deterministic_algorithms_enabled() and torch_private.fills_new_memory():
             return None  # Torch documents that new memory then holds NaN, or the largest integer.
         kept = self.kept(call)
 
@@ -51,7 +52,7 @@ class Allocation(OpRule):
 
         return Undefined("uninitialised memory", fill)
 
-    def run_in_float64(self, call: Call, widened: Callable[[bool], dict[str, object]]) -> Any:
+    def run_in_float64(self, call: OperatorCall, widened: Callable[[bool], dict[str, object]]) -> Any:
         fresh = self.undefined(call)
         result = super().run_in_float64(call, widened)
         if fresh:
@@ -60,12 +61,12 @@ class Allocation(OpRule):
 
 
 class ResizeInPlace(Allocation):
-    def kept(self, call: Call) -> int:
+    def kept(self, call: OperatorCall) -> int:
         return int(call.tensors[0].untyped_storage().nbytes() // call.tensors[0].element_size())
 
 
 class Sort(Discontinuous):
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         bound = call.bound
         values = call.tensors[0]
         dim = call.bound.get("dim", -1)
@@ -86,7 +87,7 @@ class Sort(Discontinuous):
 class Rank(Discontinuous):
     """Unlike max and min, these do not promise the first of several equal values."""
 
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         values = call.tensors[0]
         dim = call.bound.get("dim", -1)
         if "dim" not in call.op.arguments or call.op.written or not values.dim():
@@ -112,10 +113,10 @@ class Put(OpRule):
         tensor, bound["indices"]
     )
 
-    def kind_of(self, call: Call) -> Kind:
+    def kind_of(self, call: OperatorCall) -> Kind:
         return Kind.COMPOUND if call.bound.get("accumulate") or call.bound.get("reduce") else Kind.EXACT
 
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         target = call.tensors[0]
         source = call.bound.get(self.source)
         if call.kind is not Kind.EXACT or source is None or source.numel() < 2 or not all(map(is_plain, call.tensors)):
@@ -151,10 +152,10 @@ class IndexCopy(Put):
 class Cast(Rounded):
     source: str = "self"
 
-    def step(self, call: Call, result: torch.Tensor) -> str | None:
+    def step(self, call: OperatorCall, result: torch.Tensor) -> str | None:
         return None if is_inexact_type(result) else "integer cast"
 
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         """As in C++, where only a value whose whole part fits has a meaning."""
         source = call.bound[self.source]
         dtype = call.bound.get("dtype") or call.tensors[0].dtype
@@ -172,7 +173,7 @@ class Cast(Rounded):
 class Solve(OpRule):
     matrix: str = "A"
 
-    def undefined(self, call: Call) -> Undefined | None:
+    def undefined(self, call: OperatorCall) -> Undefined | None:
         """Singular means by LAPACK's rule for rank: within n roundings of a matrix that has no inverse."""
         given = call.bound[self.matrix]
         if not given.numel() or not given.isfinite().all():

@@ -12,7 +12,7 @@ import torch
 
 from ... import torch_private
 from ...core import flags
-from ...core.evidence import Compilation, CompiledShare, Evidence, Failure, Proof
+from ...core.evidence import Compilation, CompiledShare, Evidence, Failure, Proof, RunConditions
 from ...core.failures import Unavailable
 from ...core.jobs import RunCell
 from ...core.protocol import Context
@@ -146,7 +146,8 @@ class TorchCompile(BundleCandidate):
         if not failure and self.code.sources and self.job.program.device == "cpu":
             isa = torch_private.vector_isa()
         proof = proof_of(counted, self.share)
-        return Evidence(proof=proof, compilation=counted, toolchain_broken=broken, vector_isa=isa)
+        conditions = RunConditions(toolchain_broken=broken, vector_isa=isa)
+        return Evidence(conditions=conditions, proof=proof, compilation=counted)
 
     @contextlib.contextmanager
     def own_generator(self) -> Iterator[TorchCompile | None]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from ...core.call import Args, Kwargs
 from ...core.words import count
 from .hooks import Hooks, hooked
 
@@ -39,7 +40,7 @@ class KernelChecks:
     kernel: Any = None
     extents: list[Extent] | None = None  # None where the kernel may reach memory that it was not given.
 
-    def begin_launch(self, executor: Any, args: list[object], kwargs: dict[str, object]) -> None:
+    def begin_launch(self, executor: Any, args: Args, kwargs: Kwargs) -> None:
         self.launches += 1
         self.kernel = executor.fn
         given = {**dict(zip(executor.arg_names, args)), **kwargs}

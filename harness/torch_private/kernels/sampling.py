@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from triton.runtime import interpreter
 
+from ...core.call import Args, Kwargs
 from .. import triton_interpreter, version_counter
 from .checks import BUILDER, mask_of
 from .hooks import Hooks
@@ -104,7 +105,7 @@ class SampledRun:
             raise CannotSample
 
     def hooks(self) -> Hooks:
-        def launch(real: Any, executor: Any, args: Any, kwargs: dict[str, object]) -> object:
+        def launch(real: Any, executor: Any, args: Args, kwargs: Kwargs) -> object:
             """To the interpreter the grid is one program, within which ours run."""
             given = [getattr(value, "base", value) for value in (*args, *kwargs.values())]
             tensors = [value for value in given if isinstance(value, torch.Tensor)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+from ...core.call import Args, Kwargs
 from . import is_interpreting
 from .hooks import hooked
 
@@ -28,7 +29,7 @@ def settings_of(tuner: Any, config: Any) -> dict[str, object]:
     return {name: value for name, value in settings.items() if name in tuner.arg_names or not is_interpreting()}
 
 
-def distinct_configurations(tuner: Any, args: Any, kwargs: dict[str, object]) -> list[Any]:
+def distinct_configurations(tuner: Any, args: Args, kwargs: Kwargs) -> list[Any]:
     tuner.nargs = dict(zip(tuner.arg_names, args))
     configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
     distinct: dict[str, Any] = {}
@@ -37,7 +38,7 @@ def distinct_configurations(tuner: Any, args: Any, kwargs: dict[str, object]) ->
     return list(distinct.values())
 
 
-def run_as_if_timed(real: Any, tuner: Any, args: Any, kwargs: dict[str, object]) -> None:
+def run_as_if_timed(real: Any, tuner: Any, args: Args, kwargs: Kwargs) -> None:
     named = {**dict(zip(tuner.arg_names, args)), **kwargs, **tuner.configs[0].all_kwargs()}
     tuner.pre_hook(named)
     real(tuner, *args, **kwargs)

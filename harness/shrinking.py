@@ -5,6 +5,7 @@ ever cheaper tries. Ever smaller runs of items are then removed. It ends because
 the list, and the result is minimal in that no single item can be removed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -17,6 +18,22 @@ def halves(items: list[T]) -> list[list[T]]:
     size = (len(items) + 1) // 2
     starts = dict.fromkeys((0, len(items) - size, (len(items) - size) // 2))
     return [items[start : start + size] for start in starts]
+
+
+def most_that_work(changes: Sequence[T], works: Callable[[list[T]], bool]) -> list[T]:
+    """As many changes as can be made together. It is taken to work without any."""
+
+    def made(left_out: list[int]) -> list[T]:
+        return [change for number, change in enumerate(changes) if number not in left_out]
+
+    @functools.cache
+    def works_without(*left_out: int) -> bool:
+        return works(made(list(left_out)))
+
+    def first(candidates: list[list[int]]) -> list[int] | None:
+        return next((left_out for left_out in candidates if works_without(*left_out)), None)
+
+    return made(shrink(range(len(changes)), first, least=0))
 
 
 def shrink(whole: Sequence[T], first: FirstThatHolds[T], least: int = 1) -> list[T]:
