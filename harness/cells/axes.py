@@ -1,8 +1,10 @@
 """Which axes apply to a bundle: the command line's, else its own, else matrix.yaml's, else the defaults."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..config import flags, names
 from ..config.bundle import Bundle
@@ -17,6 +19,13 @@ from ..errors import InputError, suggest
 from .plan import BundleAxes
 
 Resolver = Callable[[ReleaseEntry, Path], list[Release]]
+
+
+def flag_sets_of(bundles: Iterable[Bundle]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for bundle in bundles:
+        found.update(bundle.meta.matrix.flags or {})
+    return found
 
 
 @dataclass
@@ -101,11 +110,14 @@ class AxisChooser:
         """A kernel is meant for the GPU where there is one. On the CPU, only the interpreter can run a Triton one."""
         present = self.present[-1:] if is_hand_written(bundle.meta.settings) else self.present
         devices = self.overrides.devices or bundle.meta.matrix.devices or self.matrix.file.devices or present
-        return [INTERPRETER if device == "cpu" and bundle.has_triton_candidate else device for device in devices]
+        if not bundle.has_triton_candidate:
+            return list(devices)
+        return [INTERPRETER if device == "cpu" else device for device in devices]
 
     def check_exclusions(self, axes: Axes, written: Document, location: Location, sets: set[str]) -> None:
         """A misspelt name would silently exclude nothing."""
-        envs = {entry.name for entry in (*(axes.torch or ()), *(self.matrix.file.torch or ()))} | {"nightly"}
+        entries = [*(axes.torch or ()), *(self.matrix.file.torch or ())]
+        envs = {entry.name for entry in entries} | {"nightly"}
         for index, rule in enumerate(axes.exclude):
             for name in rule.flags or ():
                 if name.lower() not in map(str.lower, sets):
@@ -123,10 +135,11 @@ class AxisChooser:
     ) -> list[BundleAxes]:
         """`neighbours` gives the bundles not selected, whose flag sets matrix.yaml may also exclude."""
         file = self.matrix.file
-        others = {name: value for bundle in bundles for name, value in (bundle.meta.matrix.flags or {}).items()}
+        others = flag_sets_of(bundles)
         sets = {*flags.BUILT_IN, *others, *(file.flags or ())}
-        if any(name not in sets for rule in file.exclude for name in rule.flags or ()):
-            sets |= {name for bundle in neighbours() for name in bundle.meta.matrix.flags or ()}
+        excluded = itertools.chain.from_iterable(rule.flags or () for rule in file.exclude)
+        if not sets.issuperset(excluded):
+            sets |= set(flag_sets_of(neighbours()))
         self.check_exclusions(file, self.matrix.document, ("exclude",), sets)
         found = []
         for bundle in bundles:

@@ -1,6 +1,7 @@
 """One combination of a bundle, a release, a device, a dtype and a flag set."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Protocol
@@ -91,12 +92,19 @@ def names_release(text: str, env: str, version: str) -> bool:
         return text.lower() == "nightly" and ".dev" in version
 
 
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    """A name with brackets does not match itself as a pattern."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def matches(rule: Filter, cell: Coordinates) -> bool:
     repros = getattr(rule, "repros", None)
-    return (
-        (rule.devices is None or cell.device in rule.devices)
-        and (rule.dtypes is None or cell.dtype in rule.dtypes)
-        and (rule.flags is None or cell.flags.lower() in map(str.lower, rule.flags))
-        and (repros is None or any(cell.repro == name or fnmatchcase(cell.repro, name) for name in repros))
-        and (rule.torch is None or any(names_release(text, cell.env, cell.torch) for text in rule.torch))
-    )
+    if rule.devices is not None and cell.device not in rule.devices:
+        return False
+    if rule.dtypes is not None and cell.dtype not in rule.dtypes:
+        return False
+    if rule.flags is not None and cell.flags.lower() not in map(str.lower, rule.flags):
+        return False
+    if repros is not None and not is_among(cell.repro, repros):
+        return False
+    return rule.torch is None or any(names_release(text, cell.env, cell.torch) for text in rule.torch)

@@ -81,7 +81,9 @@ def triage(repro: str, first: str | None, last: str | None, fast: bool, no_bisec
 
     with options.planner(shared) as planner:
         # --python and --patch are about one build, unless a range is asked for as well.
-        stays = no_bisect or ((shared["python"] or shared["patch"]) and not first and not last)
+        has_own_build = shared["python"] or shared["patch"]
+        has_range = first or last
+        stays = no_bisect or (has_own_build and not has_range)
         order = [] if stays else releases.bisect_range(planner, first, last)
         if last and not planner.overrides.releases:
             planner = replace(planner, releases=order[-1:])

@@ -1,17 +1,31 @@
 """Commands about the environments that cells run in."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import INCOMPLETE, InputError, suggest
 from . import options
 
+if TYPE_CHECKING:
+    from ..environments.env_cache import CachedEnvironment
+
 
 @click.group()
 def envs() -> None:
     """Manage the environments, one for each torch release."""
+
+
+def row_of(cached: "CachedEnvironment") -> dict[str, object]:
+    environment = cached.described()
+    return {
+        "name": cached.name,
+        "ready": cached.is_ready(),
+        "torch": environment.contents["torch"] if environment else None,
+        "python": str(cached.python),
+        "last_used": time.strftime("%Y-%m-%d", time.localtime(cached.last_used())),
+    }
 
 
 @envs.command("list")
@@ -21,16 +35,7 @@ def list_environments(as_json: bool) -> None:
     from ..environments import env_cache
     from ..files import cache_folder
 
-    rows: list[dict[str, object]] = [
-        {
-            "name": cached.name,
-            "ready": cached.is_ready(),
-            "torch": environment.contents["torch"] if (environment := cached.described()) else None,
-            "python": str(cached.python),
-            "last_used": time.strftime("%Y-%m-%d", time.localtime(cached.last_used())),
-        }
-        for cached in env_cache.installed()
-    ]
+    rows = list(map(row_of, env_cache.installed()))
     total = env_cache.total_usage()
     lines = [
         f"{r['name']:<32} {r['torch']:<28} used {r['last_used']}" if r["ready"] else f"{r['name']:<32} unfinished"

@@ -130,7 +130,10 @@ def planner(given: Mapping[str, Any]) -> AbstractContextManager["Planner"]:
 
     rtol = given.get("rtol")
     atol = given.get("atol")
-    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    has_tolerance = rtol is not None or atol is not None
+    tolerance = None
+    if has_tolerance:
+        tolerance = Tolerance(rtol or 0.0, atol or 0.0)
     shared = Options(**{name: value for name, value in given.items() if name in Options.__dataclass_fields__})
     varying = VaryOptions(**{name: given[name] for name in VaryOptions.__dataclass_fields__ if name in given})
     return open_planner(replace(shared, varying=varying), RunOptions(tolerance, given.get("force", False)))

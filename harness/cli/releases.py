@@ -113,7 +113,8 @@ def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shar
         f"{counts}. Eager's answer: "
         f"{moved['same']} same, {moved['rounding']} within rounding, {moved['changed']} changed."
     )
-    options.emit(as_json, lambda: {"changes": [change.to_json() for change in changes]}, lambda: "\n".join(lines))
+    data = {"changes": [change.to_json() for change in changes]}
+    options.emit(as_json, lambda: data, lambda: "\n".join(lines))
     return exit_status(changes)
 
 

@@ -58,9 +58,8 @@ def run(repros: tuple[str, ...], select: tuple[str, ...], list_only: bool, as_js
         if list_only or (plan.cells and not cells):  # A shard may be empty, and still has a folder to merge.
             if not list_only:
                 planner.runner.store.open()
-            options.emit(
-                as_json, lambda: {"cells": [c.to_json() for c in cells]}, lambda: "\n".join(c.id for c in cells)
-            )
+            ids = "\n".join(cell.id for cell in cells)
+            options.emit(as_json, lambda: {"cells": [cell.to_json() for cell in cells]}, lambda: ids)
             return min((error.status for error in plan.not_imported.values()), default=0)
         from ..workflows.matrix import run_matrix
 

@@ -6,6 +6,8 @@ import math
 import statistics
 from dataclasses import replace
 
+import torch
+
 from ..core import policy
 from ..core.evidence import Losses
 from ..core.failures import trouble
@@ -30,9 +32,13 @@ def path_of_loss(seen: Observation) -> str | None:
     return None
 
 
+def as_loss(value: torch.Tensor | None) -> float:
+    return float(value) if value is not None and len(value) == 1 else math.nan
+
+
 def curve_of(seen: Observation, path: str, calls: int) -> Curve:
     values = (numbers(seen.values.get((call, path))) for call in range(calls))
-    return [float(value) if value is not None and len(value) == 1 else math.nan for value in values]
+    return list(map(as_loss, values))
 
 
 def replayed_curves(case: Case, path: str, precision: Precision) -> list[Curve]:

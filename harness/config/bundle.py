@@ -122,7 +122,8 @@ def own_files(folder: Path) -> list[Path]:
     found: list[Path] = []
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not is_foreign(Path(parent, name)))
-        found += [path for name in sorted(files) if not name.startswith(".") and (path := Path(parent, name)).is_file()]
+        visible = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        found += filter(Path.is_file, visible)
     return found
 
 

@@ -130,7 +130,8 @@ def parse(text: str, name: str) -> Document:
         document.value = {} if node is None else document.build(node, (), loader)
     except yaml.MarkedYAMLError as error:
         where = document.at(error.problem_mark) if error.problem_mark else name
-        block = "block scalar" in (error.context or "") or "alias" in (error.context or "")
+        context = error.context or ""
+        block = "block scalar" in context or "alias" in context
         hint = " Put a value that starts with > or * in quotes." if block or "'>'" in str(error.problem) else ""
         raise InputError(f"{where}: not valid YAML: {error.problem}.{hint}") from error
     except yaml.YAMLError as error:

@@ -114,6 +114,12 @@ def choice(key: str, value: object, choices: tuple[str, ...] | list[str]) -> str
     return spelled[text]
 
 
+def variable_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
+    return "" if value is None else spelling(value)
+
+
 def variables(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError("env takes variables and their values, like {ATEN_CPU_CAPABILITY: avx2}.")
@@ -122,10 +128,7 @@ def variables(value: object) -> dict[str, str]:
             raise ValueError(f'"{name}" is not a valid environment variable.')
         if OWN_VARIABLES.fullmatch(name):
             raise ValueError(f"{name} cannot be set in a flag set, since repromatrix sets it. Remove it.")
-    return {
-        name: str(int(text)) if isinstance(text, bool) else spelling("" if text is None else text)
-        for name, text in value.items()
-    }
+    return {name: variable_text(text) for name, text in value.items()}
 
 
 def thread_count(value: object) -> int:

@@ -1,7 +1,7 @@
 """The matrix that a command works on: matrix.yaml, with the command line's axes over it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,6 +67,10 @@ def inline_set(text: str) -> Settings:
     return flags.flag_set(written.value)
 
 
+def distinct(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(values))
+
+
 def parse_overrides(
     problems: list[str],
     releases: Sequence[str] = (),
@@ -95,10 +99,11 @@ def parse_overrides(
         return name
 
     entries = [ReleaseEntry(version=version) for version in each(torch_option, releases, names.release, "<>!~")]
+    own_builds = [ReleaseEntry(python=python) for python in pythons]
     return Overrides(
-        (*entries, *(ReleaseEntry(python=python) for python in pythons)),
-        tuple(dict.fromkeys(each("--device", devices, names.device))),
-        tuple(dict.fromkeys(each("--dtype", dtypes, names.dtype))),
-        tuple(dict.fromkeys(each("--flags", flag_sets, flag_name, "="))),
+        (*entries, *own_builds),
+        distinct(each("--device", devices, names.device)),
+        distinct(each("--dtype", dtypes, names.dtype)),
+        distinct(each("--flags", flag_sets, flag_name, "=")),
         inline,
     )

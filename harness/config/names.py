@@ -106,10 +106,9 @@ def requirement(value: object) -> str:
 def in_range(version: str, releases: str) -> bool:
     """A dev version or release candidate belongs with the release that it leads to, unless the range names one."""
     parsed = Version(version)
-    return all(
-        clause.contains(
-            Version(parsed.public if clause.prereleases or "dev" in clause.version else parsed.base_version),
-            prereleases=True,
-        )
-        for clause in SpecifierSet(releases)
-    )
+    for clause in SpecifierSet(releases):
+        names_prerelease = clause.prereleases or "dev" in clause.version
+        compared = parsed.public if names_prerelease else parsed.base_version
+        if not clause.contains(Version(compared), prereleases=True):
+            return False
+    return True

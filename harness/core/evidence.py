@@ -176,7 +176,8 @@ class Output:
 
     @property
     def is_fault(self) -> bool:
-        return bool(self.mismatch or (self.bounds and (self.bounds.unexplained or self.bounds.aggregate)))
+        is_out_of_bounds = self.bounds and (self.bounds.unexplained or self.bounds.aggregate)
+        return bool(self.mismatch or is_out_of_bounds)
 
     @property
     def kind(self) -> str:
@@ -358,8 +359,11 @@ class Ending:
     lines: list[int] = field(default_factory=list)  # The script's own in that traceback.
 
     def is_like(self, other: Optional["Ending"]) -> bool:
-        kinds = [end and (end.status, end.failure and end.failure.type, end.lines) for end in (self, other)]
-        return kinds[0] == kinds[1]
+        return other is not None and self.outline == other.outline
+
+    @property
+    def outline(self) -> object:
+        return self.status, self.failure and self.failure.type, self.lines
 
 
 @dataclass(frozen=True)

@@ -104,10 +104,14 @@ def exception(failure: Failure) -> str:
     return f"{failure.type}: {visible(text)[:300]}"
 
 
+def visible_letter(letter: str) -> str:
+    return letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1]
+
+
 def visible(text: str) -> str:
     """Without a terminal's colours. Any other character that cannot be seen is written as Python escapes it."""
     letters = COLOUR.sub("", text)
-    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in letters)
+    return "".join(map(visible_letter, letters))
 
 
 def when(output: Output, run: Optional[EagerRun]) -> str:
@@ -122,6 +126,9 @@ def largest_difference(outputs: Sequence[Output]) -> Output:
 
     def weight(output: Output) -> tuple[bool, bool, float]:
         found = output.differences
-        return not output.only_open, bool(output.step), (found.max_abs or 0) / (found.magnitude or 1) if found else 0
+        size = 0.0
+        if found:
+            size = (found.max_abs or 0) / (found.magnitude or 1)
+        return not output.only_open, bool(output.step), size
 
     return max((output for output in outputs if output.differs), key=weight)

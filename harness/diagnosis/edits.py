@@ -27,7 +27,9 @@ def without(code: str, numbers: Collection[int]) -> str:
     for node in list(ast.walk(tree)):
         for name in ("body", "orelse", "finalbody"):
             if isinstance(block := getattr(node, name, None), list) and block:
-                block[:] = [part for part in block if id(part) not in gone] or ([ast.Pass()] if name == "body" else [])
+                block[:] = [part for part in block if id(part) not in gone]
+                if not block and name == "body":
+                    block.append(ast.Pass())
     return ast.unparse(tree) + "\n"
 
 

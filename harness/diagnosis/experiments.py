@@ -30,7 +30,9 @@ class OutOfTime(Exception):
 def relative_size(fault: Output) -> float:
     """The error against the result as a whole, so that a last digit in a tiny element does not count."""
     found = fault.differences
-    return min(1.0, (found.max_abs or 0) / (found.magnitude or 1e-300)) if found and found.alike_finite else 1.0
+    if found is None or not found.alike_finite:
+        return 1.0
+    return min(1.0, (found.max_abs or 0) / (found.magnitude or 1e-300))
 
 
 def faults_like(original: Record, record: Record) -> list[Output]:

@@ -144,14 +144,14 @@ def explain(experiments: Experiments, say: Callable[[str], None], reduced: Reduc
 
 def to_text(found: Explanation) -> str:
     ladder = ", ".join(f"{backend}: {verdict}" for backend, verdict in found["ladder"].items())
+    stage = f"It first shows in this stage: {found['stage']}. The verdicts by backend are {ladder}."
+    places = [f"  line {place['line']}: {place['source']}" for place in found["places"] if place["line"]]
     lines = [
         f"{found['id']}: {found['verdict']}: {found['reason']}",
-        f"It first shows in this stage: {found['stage']}. The verdicts by backend are {ladder}."
-        if found["stage"]
-        else "",
+        stage if found["stage"] else "",
         found["bisector"]["text"] if found["bisector"] else "",
         found["settings"],
         found["where"],
-        *dict.fromkeys(f"  line {place['line']}: {place['source']}" for place in found["places"] if place["line"]),
+        *dict.fromkeys(places),
     ]
     return "\n".join(filter(None, lines))

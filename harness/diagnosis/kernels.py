@@ -27,7 +27,10 @@ def around_stores(lines: list[str], before: int, marker: str) -> str:
     stores = [number for number, line in enumerate(lines) if OUTLINE.search(line)]
     kept = {number for store in stores for number in range(store - before, store + 1)}
     runs = itertools.groupby(enumerate(lines), lambda entry: entry[0] in kept)
-    return "\n".join("\n".join(line for _, line in run) if is_kept else marker for is_kept, run in runs)
+    shown = []
+    for is_kept, run in runs:
+        shown += [line for _, line in run] if is_kept else [marker]
+    return "\n".join(shown)
 
 
 def shortened(kernel: str) -> str:

@@ -67,12 +67,8 @@ class Trace:
         if reduction.outputs is not None:
             return list(reduction.outputs)
         used = {name for step in self.kept(reduction) for name in step.uses if name not in step.mutates}
-        return [
-            name
-            for step in self.kept(reduction)
-            for name in step.defines
-            if name not in used or name in self.data.outputs
-        ]
+        defined = [name for step in self.kept(reduction) for name in step.defines]
+        return [name for name in defined if name not in used or name in self.data.outputs]
 
     def state(self, reduction: Reduction) -> list[str]:
         return [name for name in self.given(reduction) if self.data.values[name].kind != "input"]
@@ -83,11 +79,12 @@ class Trace:
     def names_by_path(self, reduction: Reduction) -> dict[str, str]:
         """As the evidence of the reduction's own run has the paths."""
         outputs = self.outputs(reduction)
-        return {
-            **{f"out[{index}]" if len(outputs) > 1 else "out": name for index, name in enumerate(outputs)},
-            **{f"args[{index}]": name for index, name in enumerate(self.inputs(reduction))},
-            **{f"model.{name}": name for name in self.state(reduction)},
-        }
+        names = {f"out[{index}]": name for index, name in enumerate(outputs)}
+        if len(outputs) == 1:
+            names = {"out": outputs[0]}
+        names.update({f"args[{index}]": name for index, name in enumerate(self.inputs(reduction))})
+        names.update({f"model.{name}": name for name in self.state(reduction)})
+        return names
 
     def names_behind(self, fault: Output) -> set[str]:
         """Those in which the cause of the traced program's fault can show. All of them, where that is not known."""

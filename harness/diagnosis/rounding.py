@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..core import words
-from ..core.evidence import Output
+from ..core.evidence import Differences, Output
 from ..core.jobs import Step
 from ..errors import NoAnswer, ReproMatrixError
 from ..results.findings import Location
@@ -18,10 +18,14 @@ Figures = dict[str, Output]
 Finding = tuple[list[Step], str]
 
 
+def relative_difference(found: Differences) -> float:
+    return (found.rms_difference or 0) / (found.spread or found.magnitude or 1)
+
+
 def size_of(seen: Figures, names: list[str]) -> float:
     """The largest difference among these values, against each one's own spread."""
-    figures = (found for name in names if name in seen and (found := seen[name].differences))
-    return max(((f.rms_difference or 0) / (f.spread or f.magnitude or 1) for f in figures), default=0.0)
+    figures = (seen[name].differences for name in names if name in seen)
+    return max(map(relative_difference, filter(None, figures)), default=0.0)
 
 
 def follow_difference(traced: Trace, seen: Figures, role: str) -> Finding:

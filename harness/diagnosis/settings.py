@@ -89,7 +89,8 @@ class SettingSearch:
             return {}, together
         else:  # Together they break something else, which says nothing of each alone.
             single = self.first([{**base, key: value} for key, value in options.items()], cured)
-            found = {key: value for key, value in (single or {}).items() if key not in base or base[key] != value}
+            tried = single or {}
+            found = {key: value for key, value in tried.items() if key not in base or base[key] != value}
         return found, self.experiments.outcome({**base, **found}, self.make) if found else together
 
     def needed(self) -> Settings:

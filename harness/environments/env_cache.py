@@ -88,7 +88,9 @@ def disk_usage(*folders: Path) -> int:
 def compile_caches(cached: CachedEnvironment) -> list[Path]:
     environment = cached.described()
     roots = [cache_folder() / "compile", cache_folder() / "sandbox" / "compile"]
-    return [path for root in roots for path in root.glob(f"{environment.identity}-*")] if environment else []
+    if environment is None:
+        return []
+    return [path for root in roots for path in root.glob(f"{environment.identity}-*")]
 
 
 def evict(cached: CachedEnvironment) -> bool:
@@ -99,7 +101,8 @@ def evict(cached: CachedEnvironment) -> bool:
         (cached.folder / READY).unlink(missing_ok=True)
         for folder in (cached.folder, *compile_caches(cached)):
             shutil.rmtree(folder, ignore_errors=True)
-    kept = {item for other in installed() if (e := other.described()) for item in e.contents["packages"].items()}
+    described = filter(None, (other.described() for other in installed()))
+    kept = {item for one in described for item in one.contents["packages"].items()}
     environment = cached.described()
     packages = environment.contents["packages"].items() if environment else [("torch", "")]
     # uv forgets every version of a package. Other environments keep their own links to those files.

@@ -2,6 +2,7 @@
 
 import configparser
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -84,7 +85,8 @@ def versions_in(page: str, for_arm: bool = False) -> list[Version]:
         files = [file["filename"] for file in json.loads(page)["files"] if not file.get("yanked")]
     else:
         files = [urllib.parse.unquote(link) for link in re.split(r"(?i)<a\s", page) if "data-yanked" not in link]
-    wheels = [wheel for name in files if (wheel := WHEEL.search(name)) and suits_machine(wheel[3], for_arm)]
+    named = filter(None, map(WHEEL.search, files))
+    wheels = [wheel for wheel in named if suits_machine(wheel[3], for_arm)]
     # A nightly may have failed to build for one Python. A release that has none for ours gets another Python.
     has_our_python = any(wheel[2] == OWN_PYTHON and ".dev" in wheel[1] for wheel in wheels)
     found = set()
@@ -196,7 +198,8 @@ class Indexes:
         if channel == "stable":
             return next((found for url in urls if (found := self.live(url))), [])
         # A folder keeps its last nightlies after PyTorch has stopped building for that version of CUDA.
-        return sorted({version for url in urls for version in self.live(url) or ()})
+        listings = filter(None, map(self.live, urls))
+        return sorted(set(itertools.chain.from_iterable(listings)))
 
     def versions(self, channel: str = "stable", fresh: bool = False) -> list[Version]:
         """Oldest first. Without a network: the last list seen, else the releases that we shipped with."""

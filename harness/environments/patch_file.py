@@ -124,7 +124,8 @@ def change_of(file: unified.PatchedFile) -> FileChange:
 def is_backup_of(source: str, target: str) -> bool:
     is_named_after_it = PurePosixPath(source).name.startswith(PurePosixPath(target).stem)
     is_longer = len(PurePosixPath(source).name) > len(PurePosixPath(target).name)
-    return target.startswith("torch/") and (not source.startswith("torch/") or (is_named_after_it and is_longer))
+    is_other_copy = not source.startswith("torch/") or (is_named_after_it and is_longer)
+    return target.startswith("torch/") and is_other_copy
 
 
 def as_plain_diff(text: str) -> str:

@@ -109,7 +109,8 @@ def check_of_values(fault: Output) -> Check:
 
 def stands_out(bounds: Bounds, differences: Differences) -> bool:
     """Whether one tolerance for all elements can tell the fault from rounding."""
-    is_large = not differences.alike_finite or (differences.max_abs or 0) > 1.2 * (bounds.bound or 0)
+    is_beyond_bound = (differences.max_abs or 0) > 1.2 * (bounds.bound or 0)
+    is_large = not differences.alike_finite or is_beyond_bound
     return is_large and not bounds.open
 
 

@@ -76,6 +76,8 @@ class Export:
     def finding(self, measurer: Measurer, key: str | None = None, minimised_from: Cell | None = None) -> ScriptFinding:
         cell = self.draft.cell
         record = public_record(self.draft.record, measurer.jobs.concealer(cell.bundle))
+        outline = self.outline or Outline([], None)
+        output = measurer.jobs.concealer(cell.bundle).text(self.output)
         return ScriptFinding(
             script=self.script,
             status=self.status,
@@ -89,9 +91,9 @@ class Export:
             id=(minimised_from or cell).id,
             reason=with_names_of_script(record.reason, self.draft),
             symptom=symptom(record),
-            operators=self.outline.operators if self.outline else [],
-            dtype=self.outline.dtype if self.outline else None,
-            output=measurer.jobs.concealer(cell.bundle).text(self.output),
+            operators=outline.operators,
+            dtype=outline.dtype,
+            output=output,
             for_gpu=self.for_gpu,
         )
 
@@ -204,6 +206,9 @@ class Exporter:
             problem = f"it should pass on torch {clean.name}, but {passing[0].description} there"
         on_gpu = replace(draft, omitted=draft.omitted | {"one thread"})
         is_interpreted = draft.cell.device == INTERPRETER
+        for_gpu = render_script(on_gpu, self.project, self.form, "gpu") if is_interpreted else None
+        holds_real_values = draft.spelled.holds_real_values and not self.is_seeded
+        still_holds = (REAL_VALUES,) if holds_real_values else ()
         return Export(
             draft,
             script,
@@ -211,8 +216,8 @@ class Exporter:
             clean.name if clean else None,
             problem,
             output="" if problem else failing.output,
-            for_gpu=render_script(on_gpu, self.project, self.form, "gpu") if is_interpreted else None,
-            still_holds=(REAL_VALUES,) if draft.spelled.holds_real_values and not self.is_seeded else (),
+            for_gpu=for_gpu,
+            still_holds=still_holds,
         )
 
 

@@ -109,13 +109,15 @@ def split_model(code: str, local_names: frozenset[str]) -> ModelSource:
     future = [node for node in imports if getattr(node, "module", None) == "__future__"]
     dropped = {number for node in left_out for number in lines_of(node)}
     body = "\n".join(line for number, line in enumerate(code.split("\n"), 1) if number not in dropped)
+    resets = {reset: stored_names(node) for node in kept if (reset := reset_of(node, names))}
+    unread = set() if "DEVICE" in read else {"DEVICE"}
     return ModelSource(
         future=list(map(ast.unparse, future)),
         imports=[ast.unparse(node) for node in imports if node not in future],
         body=re.sub(r"\n{4,}", "\n\n\n", body).strip("\n"),
         construction=ast.unparse(construction),
-        resets={reset: stored_names(node) for node in kept if (reset := reset_of(node, names))},
-        names=global_names(code) - (set() if "DEVICE" in read else {"DEVICE"}),
+        resets=resets,
+        names=global_names(code) - unread,
     )
 
 

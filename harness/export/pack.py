@@ -30,13 +30,15 @@ def public(path: Path) -> bytes:
     return data if scrub(text, code=True) == text else scrub(text, code=True).encode()
 
 
+def is_packed(path: Path) -> bool:
+    if path.suffix == ".pt":
+        return True
+    return path.suffix != ".zip" and not path.is_symlink()
+
+
 def bundle_entries(bundle: Bundle, warn: Callable[[str], None]) -> Entries:
     entries = {}
-    files = [
-        path
-        for path in own_files(bundle.folder)
-        if (path.suffix != ".zip" and not path.is_symlink()) or path.suffix == ".pt"
-    ]
+    files = list(filter(is_packed, own_files(bundle.folder)))
     if sum(path.stat().st_size for path in files) > 40 * ATTACHMENT_LIMIT:
         raise too_large(bundle.name)
     for path in files:

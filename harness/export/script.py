@@ -139,20 +139,23 @@ def render_script(draft: Draft, project: Path, form: Form = "script", interprete
     else:
         settings = [*shared_settings(draft), *flags.compiler_statements(options)]
     nests = is_upstream and all(map(can_be_nested, definitions)) and not PythonNames(cell.bundle.code).uses("triton")
+    further_imports = [line for line in configs if line not in imports]
+    test_name = re.sub(r"\W", "_", cell.repro.encode("ascii", "replace").decode())
+    top_level, nested = ([], definitions) if nests else (definitions, [])
     text = templates.render(
         f"{form}.py.j2",
         project,
         future=draft.model.future,
         standard=standard_imports(draft, form, bool(variables)),
         variables=variables,
-        imports=[*(line for line in configs if line not in imports), *imports],
+        imports=further_imports + list(imports),
         constants=device_line(draft, interpreter),
-        definitions=[] if nests else definitions,
-        nested=definitions if nests else [],
+        definitions=top_level,
+        nested=nested,
         patches=config_patches(options),
         settings=[*settings, *loading(draft)],
         statements=statements_of(draft, in_test_case=is_upstream),
         main=draft.name("main"),
-        test_name=re.sub(r"\W", "_", cell.repro.encode("ascii", "replace").decode()),
+        test_name=test_name,
     )
     return scrub(text, code=True)

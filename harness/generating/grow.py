@@ -153,7 +153,9 @@ class Grower:
 
     def program(self, statements: list[Statement]) -> GeneratedProgram:
         """It returns whatever no statement reads, and a few of the other values."""
-        read = {name for one in statements for name in (one.operands[1:] if one.role == "write" else one.operands)}
+        read: set[str] = set()
+        for statement in statements:
+            read.update(statement.operands[1:] if statement.role == "write" else statement.operands)
         targets = [statement.target for statement in statements if statement.target]
         results = [name for name in targets if name not in read or self.draw.random() < 0.15]
         used = {"input0", *(name for statement in statements for name in statement.operands)}
@@ -196,4 +198,6 @@ def grow(seed: str, style: Style, vocabulary: Vocabulary) -> GeneratedProgram | 
             grower.try_template(draw.choice(draw.choices(vocabulary.groups, weights)[0]))
     program = grower.finish()
     wanted = vocabulary.wanted
-    return program if program and (not wanted or wanted & program.features) else None
+    if program is None:
+        return None
+    return program if not wanted or wanted & program.features else None

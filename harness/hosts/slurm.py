@@ -103,7 +103,8 @@ class Dispatcher:
         """Here, since compute nodes often have no network."""
         own = self.pool.provider
         note = self.runner.console.note
-        needs_choice = any(cell.device == "cuda" and not (cell.release.python or cell.release.tag) for cell in cells)
+        on_cuda = [cell.release for cell in cells if cell.device == "cuda"]
+        needs_choice = any(not (release.python or release.tag) for release in on_cuda)
         gpu_node = replace(self.pool.machine, gpus=gpus_of_nodes(self.cluster, note) if needs_choice else ())
         for_gpus, for_cpus = (
             Provider(replace(own.indexes, machine=gpu_node, for_gpu=gpu), note, lambda question: True, own.budget)

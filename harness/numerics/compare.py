@@ -67,6 +67,12 @@ def timed_results(pairing: Pairing) -> TimedResults:
         return {}
 
 
+def unobserved_in(pairing: Pairing) -> list[str]:
+    found = [f"{path} ({text})" for (_, path), text in pairing.eager.unobserved.items()]
+    found += [f"{path} (its library treats it otherwise when compiled)" for path in pairing.set_aside]
+    return found[:LISTED]
+
+
 def summarise(pairing: Pairing, findings: Findings, options: CompareOptions) -> Comparison:
     outputs = all_outputs(pairing, findings, options)
     listed = outputs[: options.listed]
@@ -75,24 +81,26 @@ def summarise(pairing: Pairing, findings: Findings, options: CompareOptions) -> 
     faults = [output for output in outputs if output.is_fault]
     resolutions = [output.bounds.resolution for output in outputs if output.bounds]
     outside_tolerance = sum(output.differences.outside_tolerance or 0 for output in outputs if output.differences)
+    observed = sum(not isinstance(value, Label) and value is not None for value in pairing.expected.values())
+    differing = [output for output in outputs if output.differs]
+    open_outputs = sum(output.only_open for output in differing)
+    coarsest = max((resolution for resolution in resolutions if resolution is not None), default=None)
+    other_strides = pairing.other_strides()[:LISTED] or None
     return Comparison(
         outputs=listed,
-        observed=sum(not isinstance(value, Label) and value is not None for value in pairing.expected.values()),
-        differing_outputs=sum(output.differs for output in outputs),
+        observed=observed,
+        differing_outputs=len(differing),
         faulty_outputs=len(faults),
-        open_outputs=sum(output.differs and output.only_open for output in outputs),
+        open_outputs=open_outputs,
         outside_tolerance=outside_tolerance if options.tolerance else None,
-        unobserved=[
-            *(f"{path} ({text})" for (_, path), text in pairing.eager.unobserved.items()),
-            *(f"{path} (its library treats it otherwise when compiled)" for path in pairing.set_aside),
-        ][:LISTED],
+        unobserved=unobserved_in(pairing),
         eager_error_norm=eager_error_norm(pairing, outputs),
         eager_repeats=not findings.unsteady,
         replays=findings.replays,
         problems=findings.problems,
         overflows=findings.overflows,
-        other_strides=pairing.other_strides()[:LISTED] or None,
-        coarsest=max((resolution for resolution in resolutions if resolution is not None), default=None),
+        other_strides=other_strides,
+        coarsest=coarsest,
         largest_fault=max(map(size_of_fault, faults), default=None),
     )
 
@@ -136,6 +144,8 @@ def output_of(key: Key, pairing: Pairing, findings: Findings, tolerance: Toleran
     differs_only_where_open = bool(bounds and differences and 0 < bounds.open == differences.differing)
     step = findings.steps.get(key)
     rule = rules.named(step) if step else None
+    type_name = measure.describe(eager) if isinstance(eager, torch.Tensor) else type(eager).__name__
+    is_index = bool(rule and rule.gives_indices and real_dtype(eager) is None)
     return Output(
         *key,
         role=pairing.roles[key],
@@ -144,8 +154,8 @@ def output_of(key: Key, pairing: Pairing, findings: Findings, tolerance: Toleran
         mismatch=findings.mismatches.get(key),
         note=findings.excused.get(key),
         step=step,
-        type=measure.describe(eager) if isinstance(eager, torch.Tensor) else type(eager).__name__,
-        is_index=bool(rule and rule.gives_indices and real_dtype(eager) is None),
+        type=type_name,
+        is_index=is_index,
         uncompared=key in findings.uncompared,
         bounds=bounds,
         differences=differences,

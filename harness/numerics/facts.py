@@ -54,9 +54,11 @@ class ProgramFacts:
             self.compared_as.append(call.tensors[0].dtype)
         inherited = next((self.steps[tensor] for tensor in call.tensors if tensor in self.steps), None)
         from_floats = any(tensor.is_floating_point() for tensor in call.tensors)
-        self.decides |= call.rule.decides or (from_floats and not (results and all(map(is_inexact_type, results))))
+        gives_only_floats = bool(results) and all(map(is_inexact_type, results))
+        self.decides |= call.rule.decides or (from_floats and not gives_only_floats)
         for tensor in results:
             if tensor.is_floating_point() and torch.finfo(tensor.dtype).eps > torch.finfo(self.narrowest).eps:
                 self.narrowest = tensor.dtype
-            if step := inherited or (from_floats and call.rule.step(call, tensor)):
+            step = inherited or (from_floats and call.rule.step(call, tensor))
+            if step:
                 self.steps[tensor] = step

@@ -114,18 +114,30 @@ def differences(
 
     mean = sum(part["mean"] * (part["elements"] / max(count, 1)) for part in parts)
     spread = pooled(lambda part: math.hypot(part["spread"], part["mean"] - mean))
+
+    def largest(name: str) -> float | None:
+        return figure(max(part[name] for part in parts))
+
+    def root_mean_square(name: str) -> float | None:
+        return figure(pooled(itemgetter(name)))
+
+    eager_error = compiled_error = None
+    if reference is not None:
+        eager_error = root_mean_square("eager_error")
+        compiled_error = root_mean_square("compiled_error")
+    sample_spread = figure(spread * math.sqrt(count / (count - 1))) if count > 1 else None
     return Differences(
         elements=count,
         differing=total("differing"),
-        max_abs=figure(max(part["max_abs"] for part in parts)),
-        max_rel=figure(max(part["max_rel"] for part in parts)),
-        magnitude=figure(pooled(itemgetter("magnitude"))),
-        spread=figure(spread * math.sqrt(count / (count - 1))) if count > 1 else None,
-        rms_difference=figure(pooled(itemgetter("rms_difference"))),
+        max_abs=largest("max_abs"),
+        max_rel=largest("max_rel"),
+        magnitude=root_mean_square("magnitude"),
+        spread=sample_spread,
+        rms_difference=root_mean_square("rms_difference"),
         nan=(total("eager_nan"), total("compiled_nan")),
         inf=(total("eager_inf"), total("compiled_inf")),
-        eager_error=None if reference is None else figure(pooled(itemgetter("eager_error"))),
-        compiled_error=None if reference is None else figure(pooled(itemgetter("compiled_error"))),
+        eager_error=eager_error,
+        compiled_error=compiled_error,
         outside_tolerance=total("outside") if tolerance else None,
     )
 
@@ -157,15 +169,20 @@ def bounds(envelope: Envelope, assessment: Assessment, original: object, unit: f
     differs = unequal(envelope.compiled, envelope.eager)
     among = unexplained if bool(unexplained.any()) else differs & ~envelope.open
     least_error, suspect = resolution(envelope, assessment, unit, scale)
+    largest_bound = float(bound.max())
+    typical_bound = envelope.fair_sample(bound).median()
+    rms_bound = assessment.rms_bound and min(assessment.rms_bound, largest_bound)
+    worst = worst_element(envelope, assessment, among, original) if among.any() else None
+    size = None if assessment.settled else fault_size(envelope, assessment)
     return Bounds(
         unexplained=envelope.count_of(unexplained),
         open=int((differs & envelope.open).sum()),
-        bound=figure(bound.max()),
-        typical_bound=figure(envelope.fair_sample(bound).median()),
-        rms_bound=assessment.rms_bound and min(assessment.rms_bound, float(bound.max())),
+        bound=figure(largest_bound),
+        typical_bound=figure(typical_bound),
+        rms_bound=rms_bound,
         aggregate=assessment.aggregate,
-        worst=worst_element(envelope, assessment, among, original) if among.any() else None,
-        size=None if assessment.settled else fault_size(envelope, assessment),
+        worst=worst,
+        size=size,
         resolution=least_error,
         suspect=suspect,
         vanishes=vanishes(envelope),

@@ -121,7 +121,8 @@ class Pairing:
     def coarsest_roundoff(self, *further: torch.dtype) -> float:
         """Of the dtypes that the program is seen to work in."""
         dtypes = [*(getattr(torch, name) for name in self.eager.dtypes), *self.side.autocasts(), *further]
-        inexact = [dtype for dtype in dtypes if (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1]
+        wide = [dtype for dtype in dtypes if dtype.itemsize > 1]
+        inexact = [dtype for dtype in wide if dtype.is_floating_point or dtype.is_complex]
         return max(map(unit_roundoff, [*inexact, torch.float64]))
 
     def trait_faults(self) -> list[Output]:

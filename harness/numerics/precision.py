@@ -70,7 +70,8 @@ def working_precision(device: str) -> Precision:
     if devices.torch_device(device) == "cuda":
         capable = torch.cuda.get_device_capability()[0] >= 8
         cublas = torch.backends.cuda.matmul
-        allowed = {name: TF32 if on and capable else 0.0 for name, on in tf32_state().items()}
+        unit = TF32 if capable else 0.0
+        allowed = {name: unit if on else 0.0 for name, on in tf32_state().items()}
         split = tuple(dtype for dtype, name in SPLIT_SUMS.items() if getattr(cublas, name))
         atomics = not torch.are_deterministic_algorithms_enabled()
         narrow = (torch.float16,) if getattr(cublas, "allow_fp16_accumulation", False) else ()

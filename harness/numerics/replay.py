@@ -81,10 +81,11 @@ def foreach_parts(op: Operator, args: Sequence[object]) -> list[list[object]]:
     count = next(len(argument) for argument in args if isinstance(argument, (list, tuple)))
     if count < 2:
         return []
-    return [
-        [[argument[index]] if isinstance(argument, (list, tuple)) else argument for argument in args]
-        for index in range(count)
-    ]
+
+    def part(argument: object, index: int) -> object:
+        return [argument[index]] if isinstance(argument, (list, tuple)) else argument
+
+    return [[part(argument, index) for argument in args] for index in range(count)]
 
 
 def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -188,7 +189,8 @@ class Replay(torch_private.DispatchMode):
         wider: Wider = {} if keeps_types else dict.fromkeys(HALVES, torch.float32)
         types = result_types(call) if wider else []
         involved = {*(types or []), *(tensor.dtype for tensor in call.tensors)}
-        if not call.rule.opaque and not any(dtype.is_floating_point or dtype.is_complex for dtype in involved):
+        has_floats = any(dtype.is_floating_point or dtype.is_complex for dtype in involved)
+        if not call.rule.opaque and not has_floats:
             return call.op.func(**call.bound)
         if call.kind is Kind.ROUNDED:
             if types and not (types[0].is_floating_point or types[0].is_complex):

@@ -182,11 +182,13 @@ class ReplayCheck:
         narrowest = unit_roundoff(self.facts.narrowest) if self.facts else 1.0
         is_wide = max(narrowest, self.precision.matmul, self.precision.conv) <= unit_roundoff(torch.float32)
         eager = self.pairing.expected[key]
+        reference = flat_reference(eager, self.findings.reference.get(key))
+        again = self.pairing.again.values.get(key) if key in self.findings.unsteady else None
         return Difference(
             eager=eager,
             compiled=self.pairing.actual[key],
-            reference=flat_reference(eager, self.findings.reference.get(key)),
-            again=self.pairing.again.values.get(key) if key in self.findings.unsteady else None,
+            reference=reference,
+            again=again,
             open=open_elements,
             margin=policy.WIDE_MARGIN if is_wide else 1.0,
             overflow_unit=narrowest if self.findings.overflows else 0.0,

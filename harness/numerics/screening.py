@@ -155,15 +155,17 @@ class Screen:
         if self.made is None and self.replays:
             further = ~torch.isin(self.doubtful, self.sample)
             places = torch.cat([self.sample, self.doubtful[further]])
+            reference = None if self.reference is None else self.reference[places].double()
+            doubtful = torch.cat([torch.isin(self.sample, self.doubtful), further[further]])
             self.made = PartialEnvelope(
                 self.eager[places].double(),
                 self.compiled[places].double(),
-                None if self.reference is None else self.reference[places].double(),
+                reference,
                 self.eager.dtype,
                 torch.zeros_like(places, dtype=torch.bool),
                 self.margin,
                 places=places,
-                doubtful=torch.cat([torch.isin(self.sample, self.doubtful), further[further]]),
+                doubtful=doubtful,
                 sampled=len(self.sample),
                 thinning=self.thinning,
             )

@@ -45,7 +45,9 @@ def is_inexact_type(tensor: torch.Tensor) -> bool:
 def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, (list, tuple)) else []
+    if not isinstance(value, (list, tuple)):
+        return []
+    return [tensor for item in value for tensor in tensors_in(item)]
 
 
 def substitute(value: object, replacements: dict[int, torch.Tensor]) -> Any:

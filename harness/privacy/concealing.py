@@ -51,7 +51,11 @@ def conceal_in_messages(traceback: str, private: list[str]) -> str:
 
 def without_comments(text: str) -> str:
     """A traceback quotes whole lines of the program."""
-    return FRAMES.sub(lambda frames: COMMENT.sub(lambda found: found[1] or "", frames[0]), text)
+
+    def in_frames(frames: re.Match[str]) -> str:
+        return COMMENT.sub(lambda found: found[1] or "", frames[0])
+
+    return FRAMES.sub(in_frames, text)
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,11 @@ def survey_of(bundle: Bundle) -> Survey:
 def argument_values(bundle: Bundle) -> list[str]:
     words = shlex.split(bundle.meta.args or "")
     names = survey_of(bundle).names
-    return [value_in(word, names) if word.startswith("-") and not is_number(word) else word for word in words]
+
+    def is_option(word: str) -> bool:
+        return word.startswith("-") and not is_number(word)
+
+    return [value_in(word, names) if is_option(word) else word for word in words]
 
 
 def value_in(option: str, names: frozenset[str]) -> str:

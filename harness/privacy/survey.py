@@ -157,11 +157,14 @@ def survey(sources: Mapping[str, str], is_bundle: bool, roots: Collection[str] =
     names = keys | identifiers_in(nodes) | patterns_in(nodes)
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}  # A dict may be passed with `**`.
     unused = set(map(defined_name, everything)) - set(map(defined_name, used))
+    strings = strings_in(nodes_of(everything))
+    texts = tuple(text for text in strings if text not in names and may_be_private(text))
+    classes = frozenset(node.name for node in nodes if isinstance(node, ast.ClassDef))
     return Survey(
         names=frozenset(names),
         read=frozenset(keys.union(parameters, *map(names_read, used))),
-        texts=tuple(text for text in strings_in(nodes_of(everything)) if text not in names and may_be_private(text)),
-        classes=frozenset(node.name for node in nodes if isinstance(node, ast.ClassDef)),
+        texts=texts,
+        classes=classes,
         unused=frozenset(filter(None, unused)),
         has_numbers=any(map(numbers_in, nodes)),
     )

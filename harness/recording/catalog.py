@@ -187,4 +187,5 @@ class Catalog:
 
     def dotted_imports(self) -> list[str]:
         imports = (node for node in ast.walk(self.tree) if isinstance(node, ast.Import))
-        return [alias.name for node in imports for alias in node.names if "." in alias.name and not alias.asname]
+        aliases = [alias for node in imports for alias in node.names]
+        return [alias.name for alias in aliases if "." in alias.name and not alias.asname]

@@ -95,7 +95,8 @@ def detach_defaults(definition: Definition) -> dict[str, object]:
         return {}
     arguments = definition.node.args
     for attribute, nodes in (("__defaults__", arguments.defaults), ("__kwdefaults__", arguments.kw_defaults)):
-        if any(isinstance(part, ast.Name) and part.id != "torch" for node in nodes if node for part in ast.walk(node)):
+        parts = [part for node in nodes if node for part in ast.walk(node)]
+        if any(isinstance(part, ast.Name) and part.id != "torch" for part in parts):
             nodes[:] = [node and ast.Constant(None) for node in nodes]
             later[attribute] = getattr(function, attribute)
     return later

@@ -133,9 +133,8 @@ def seeded(tensor: torch.Tensor) -> str:
         draw = f"torch.randn({shape})"
         scale = deviation
         shift = mean if abs(mean) > deviation / 4 else 0.0
-    text = (
-        draw
-        + (f" * {scale:.2g}" if abs(scale - 1) > 0.15 else "")
-        + (f" {'+' if shift > 0 else '-'} {abs(shift):.2g}" if shift else "")
-    )
+    factor = f" * {scale:.2g}" if abs(scale - 1) > 0.15 else ""
+    sign = "+" if shift > 0 else "-"
+    offset = f" {sign} {abs(shift):.2g}" if shift else ""
+    text = draw + factor + offset
     return text if tensor.dtype == torch.float32 else with_method(text, f"to({tensor.dtype})")

@@ -54,7 +54,8 @@ def parametrised(function: object) -> list[dict[str, object]]:
         if mark.name == "parametrize" and len(mark.args) == 2:
             names, rows = mark.args
             names = names.replace(",", " ").split() if isinstance(names, str) else names
-            rows = [row if len(names) > 1 or hasattr(row, "marks") else [row] for row in rows]
+            if len(names) <= 1:
+                rows = [row if hasattr(row, "marks") else [row] for row in rows]
             rows = [row.values if hasattr(row, "marks") else row for row in rows]  # pytest.param
             cases = [{**case, **dict(zip(names, row))} for case in cases for row in rows]
     return cases

@@ -80,6 +80,10 @@ def constructor(writer: BaseWriter, module: Any) -> str:
     return spread(f"{writer.write(type(module))}(", writer.arguments(made.args, made.kwargs, inline), ")")
 
 
+def is_frozen(module: torch.nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
 def write_module(writer: BaseWriter, module: Any, hint: str, name: str | None) -> str:
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)) or hasattr(module, "parametrizations"):
         raise Refusal(f"a {type(module).__name__} has no source of its own; save it with repromatrix.capture instead")
@@ -94,7 +98,7 @@ def write_module(writer: BaseWriter, module: Any, hint: str, name: str | None) -
     dtypes, had = ({p.dtype for p in m.parameters() if p.is_floating_point()} for m in (module, rebuilt))
     if len(dtypes) == 1 and had and had != dtypes:
         writer.source.run(f"{name}.to({dtypes.pop()})")
-    if not any(p.requires_grad for p in module.parameters()) and any(p.requires_grad for p in rebuilt.parameters()):
+    if is_frozen(module) and not is_frozen(rebuilt):
         writer.source.run(f"{name}.requires_grad_(False)")
     Reconciler(writer).module(module, rebuilt, name)
     return name
@@ -149,7 +153,8 @@ class Reconciler:
         stateful = isinstance(live, (torch.Tensor, torch.nn.Module))
         if stateful and (known := self.writer.expression_of(live)):
             return rebuilt is live or self.writer.source.evaluate(known) is rebuilt
-        if type(live) is not type(rebuilt) or (stateful and (id(rebuilt) in self.taken or live is rebuilt)):
+        is_shared = id(rebuilt) in self.taken or live is rebuilt
+        if type(live) is not type(rebuilt) or (stateful and is_shared):
             return isinstance(live, str) and live == rebuilt
         if isinstance(live, torch.Tensor):
             return self.tensor(live, rebuilt, path)

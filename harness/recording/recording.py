@@ -217,11 +217,8 @@ class Recording(CallLog):
         """The paths of those that the model's sd.pt would not reach, and that build() does not get right by itself."""
         reached = set() if model is None else set(map(id, model.state_dict(keep_vars=True).values()))
         roots = self.rebuilt_roots()
-        return [
-            path
-            for key, (rebuilt, saved, path) in self.writer.snapshots.items()
-            if key not in reached and (path in roots or not bitwise_equal(rebuilt, saved))
-        ]
+        unreached = [parts for key, parts in self.writer.snapshots.items() if key not in reached]
+        return [path for rebuilt, saved, path in unreached if path in roots or not bitwise_equal(rebuilt, saved)]
 
     def assemble(self) -> tuple[str, Any]:
         """Return the expression that build() returns, and its value. State outside one model needs a holder."""
@@ -257,7 +254,8 @@ class Recording(CallLog):
         snapshots = {key: saved for key, (_, saved, _) in self.writer.snapshots.items()}
         saved = {key: snapshots.get(id(t), t) for key, t in own.items()}
         saved.update({key: copy(t) for key, t in own.items() if isinstance(t, torch.Tensor) and id(t) not in snapshots})
-        children = [m for m in model.modules() if m is not model or result == self.entry] if model is not None else []
+        every_module = [] if model is None else model.modules()
+        children = [module for module in every_module if module is not model or result == self.entry]
         modes = {module.training for module in children} or {False}
         meta = {"train": modes.pop() if len(modes) == 1 else None, "settings": self.settings}
         meta["limitations"] = self.limitations

@@ -351,16 +351,18 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     torch.save({"__calls__": [remade for _, remade in calls]}, folder / "input.pt")
     if speller.saved:
         torch.save(speller.saved, context.path("saved.pt"))
+    draws = not torch.equal(torch.get_rng_state(), just_seeded)
+    sums = any("backward_of_sum" in remade for _, remade in calls)
     return Spelled(
         weight_lines,
         speller.lines,
         [spelled for spelled, _ in calls],
         entry=entry_of(instance),
         is_module=isinstance(model, torch.nn.Module),
-        draws=not torch.equal(torch.get_rng_state(), just_seeded),
+        draws=draws,
         restores=speller.restores,
         exact=speller.exact,
-        sums=any("backward_of_sum" in remade for _, remade in calls),
+        sums=sums,
         saved=bool(speller.saved),
         holds_real_values=speller.holds_real_values,
     )

@@ -64,10 +64,8 @@ def from_bundle(job: WriteVariant, folder: Path, reshape: Reshaper) -> None:
         stored = weights.match_keys(load_tensor_file(original / "sd.pt", mmap=True), set(whole.state_dict()))
         model = Program(replace(job.program, folder=job.target)).build()[0]
         own = model.state_dict() if isinstance(model, torch.nn.Module) else {}
-        kept = {
-            name: stored[name] if name in stored and stored[name].shape == built.shape else built
-            for name, built in own.items()
-        }
+        fitting = [name for name, built in own.items() if name in stored and stored[name].shape == built.shape]
+        kept = {**own, **{name: stored[name] for name in fitting}}
         if kept:
             torch.save(kept, folder / "sd.pt")
 

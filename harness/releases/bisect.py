@@ -43,10 +43,15 @@ def anchors_of(order: Sequence[Release], fast: bool) -> list[Release]:
     return [order[0], order[-1], *([] if fast else newest.values())]
 
 
+def comparable_commit(release: Release, commit: str | None) -> str | None:
+    """A nightly is built from a commit that is not on the main branch."""
+    return commit_on_main(commit) if commit and release.channel == "nightly" else commit
+
+
 def compare_link(ends: Sequence[Release], commits: Sequence[str | None]) -> str | None:
     """None where a nightly's commit on main cannot be learnt: a link between nightlies' own would mislead."""
     pairs = zip(ends, commits, strict=True)
-    found = [commit_on_main(commit) if commit and release.channel == "nightly" else commit for release, commit in pairs]
+    found = [comparable_commit(release, commit) for release, commit in pairs]
     return COMPARE.format(*found) if all(found) else None
 
 
@@ -92,20 +97,24 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
             f"{'both' if len(tested) == 2 else f'all {len(tested)}'} "
             f"releases that were run, from {tested[0].name} to {tested[-1].name}."
         )
+    if fast:
+        verdict += " With --fast, a bug that came and went would have been missed."
+    combinations = [f"{cell.device}/{cell.dtype}/{cell.flags}" for cell in prober.combinations]
+    undecided = [release for release in order if release in states and states[release] is None]
+    untestable = {release.name: why_untestable(prober.records[release]) for release in undecided}
+    not_run = [release.name for release in order if release not in states]
     return {
         "repro": prober.combinations[0].repro,
         "from": order[0].name,
         "to": order[-1].name,
         "fast": fast,
         "answered": len(tested) >= 2,
-        "combinations": [f"{cell.device}/{cell.dtype}/{cell.flags}" for cell in prober.combinations],
+        "combinations": combinations,
         "boundaries": found,
-        "summary": None
-        if found
-        else verdict + (" With --fast, a bug that came and went would have been missed." if fast else ""),
+        "summary": None if found else verdict,
         "states": {release.name: states[release] for release in tested},
-        "untestable": {r.name: why_untestable(prober.records[r]) for r in order if r in states and states[r] is None},
-        "not_run": [release.name for release in order if release not in states],
+        "untestable": untestable,
+        "not_run": not_run,
     }
 
 

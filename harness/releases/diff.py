@@ -97,4 +97,5 @@ def exit_status(changes: Sequence[CellChange]) -> int:
     if any(change.change in ("regressed", "changed") or change.eager == "changed" for change in changes):
         return errors.FINDING
     compared = any(change.after and change.after.verdict in CLEAN | FAILING for change in changes)
-    return errors.INCOMPLETE if not compared or any(change.change == "not comparable" for change in changes) else 0
+    has_gap = any(change.change == "not comparable" for change in changes)
+    return errors.INCOMPLETE if not compared or has_gap else 0

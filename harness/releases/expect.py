@@ -20,12 +20,14 @@ from ..results.record import Record
 Rule = dict[str, str]
 
 
+def failing_verdict(record: Record) -> str | None:
+    return record.verdict if record.verdict in FAILING else None
+
+
 def ranges(records: Sequence[Record]) -> list[Rule]:
     """For one combination. A failure is taken to last until the next release that was run."""
     by_release = sorted({record.torch: record for record in records}.values(), key=lambda record: Version(record.torch))
-    runs = [
-        list(run) for _, run in itertools.groupby(by_release, lambda r: r.verdict if r.verdict in FAILING else None)
-    ]
+    runs = [list(run) for _, run in itertools.groupby(by_release, failing_verdict)]
     rules: list[Rule] = []
     for run, following in itertools.zip_longest(runs, runs[1:]):
         if run[0].verdict in FAILING:
@@ -49,7 +51,10 @@ def rules_for(records: Sequence[Record]) -> list[Rule]:
 
     kept = next(filter(decides, choices))
     names = ("devices", "dtypes", "flags")
-    rules = [{"torch": r["torch"], **{names[i]: c[i] for i in kept}, **r} for c, own in found.items() for r in own]
+    rules: list[Rule] = []
+    for combination, own in found.items():
+        axes = {names[index]: combination[index] for index in kept}
+        rules += [{"torch": rule["torch"], **axes, **rule} for rule in own]
     return list({repr(rule): rule for rule in rules}.values())
 
 
@@ -71,7 +76,8 @@ def record_expected(bundle: Bundle, records: Sequence[Record]) -> tuple[list[str
     """Rules that the results do not contradict stay. Returns those added and removed."""
     old = bundle.meta.expected
     kept = [rule for rule in old if not contradicts(rule, records)]
-    uncovered = any(r.verdict in FAILING and not any(matches(rule, r) for rule in kept) for r in records)
+    failures = [record for record in records if record.verdict in FAILING]
+    uncovered = any(not any(matches(rule, record) for rule in kept) for record in failures)
     added = [rule for rule in rules_for(records) if uncovered and Expectation.model_validate(rule) not in kept]
     if not added and kept == old:
         return [], []

@@ -95,5 +95,6 @@ def verify_patch(release: Release, pairs: list[CellPair], is_named: bool, report
         reason += (
             f" That is on {' and '.join(sorted(devices))}. It was reported on {reported_on}, which did not run here."
         )
-    records = sorted((record for pair in pairs for record in (pair.without, pair.patched)), key=lambda one: one.order)
+    records = [record for pair in pairs for record in (pair.without, pair.patched)]
+    records.sort(key=lambda record: record.order)
     return Verification(pairs[0].without.repro, release.name, finding, reason, status, records=records)

@@ -17,13 +17,15 @@ def state_of(records: Sequence[Record]) -> search.State:
     if failures := sorted({record.failure_key.in_words() for record in records if record.verdict in FAILING}):
         return ", ".join(failures)
     passed = [record for record in records if record.verdict in CLEAN]
-    if not passed or any(record.verdict in INCOMPLETE or record.evidence.partly_eager for record in records):
+    has_gap = any(record.verdict in INCOMPLETE or record.evidence.partly_eager for record in records)
+    if not passed or has_gap:
         return None
     return search.CLEAN
 
 
 def why_untestable(records: Sequence[Record]) -> str:
-    blocked = [r for r in records if r.verdict in INCOMPLETE] or [r for r in records if r.verdict == "skipped"]
+    incomplete = [record for record in records if record.verdict in INCOMPLETE]
+    blocked = incomplete or [record for record in records if record.verdict == "skipped"]
     return f"The verdict is {blocked[0].verdict}. {blocked[0].reason}" if blocked else "Part of it ran in eager."
 
 

@@ -1,6 +1,7 @@
 """Whether a known bug is fixed in a release. A fix counts only where the bug shows on this same machine."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 
 from packaging.version import InvalidVersion, Version
@@ -34,10 +35,8 @@ class Verifier:
     def __init__(self, prober: Prober, target: Release, offered: Sequence[Release], since: Sequence[Release]) -> None:
         self.prober = prober
         self.target = target
-        self.older = sorted(
-            {r for r in (*offered, *since) if r.order < target.order or (r in since and r != target)},
-            key=lambda r: r.order,
-        )
+        older = {release for release in offered if release.order < target.order}
+        self.older = sorted(older | (set(since) - {target}), key=lambda release: release.order)
         self.cell = prober.combinations[0]
         self.expected = self.cell.bundle.meta.expected
         self.declared_failing = [r for r in self.older if self.declared_on(r) & FAILING]
@@ -59,7 +58,7 @@ class Verifier:
         clean: Release | None = None,
         failing: Release | None = None,
     ) -> Verification:
-        ran = sorted((r for found in self.prober.records.values() for r in found), key=lambda record: record.order)
+        ran = sorted(itertools.chain.from_iterable(self.prober.records.values()), key=lambda record: record.order)
         ends = (release.name if release else None for release in (failing, clean))
         return Verification(
             self.cell.repro, self.target.name, finding, sentence(reason), status, next(ends), next(ends), ran

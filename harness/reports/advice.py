@@ -14,7 +14,8 @@ def device_notes(records: Sequence[Record]) -> list[str]:
     """What a verdict on each unusual device is worth."""
     ran = [record for record in records if record.verdict in COMPARED]
     untested = [UNSUPPORTED[record.device][0] for record in ran if record.device in UNSUPPORTED]
-    untested += ["Jetson" for r in ran if r.device == "cuda" and is_jetson(r.machine["gpu"] or "")]
+    gpus = [record.machine["gpu"] or "" for record in ran if record.device == "cuda"]
+    untested += ["Jetson" for gpu in gpus if is_jetson(gpu)]
     if not untested:
         return []
     return [f"repromatrix has never been tested on {listing(untested)}, so treat its verdicts there with care."]

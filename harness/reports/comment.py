@@ -44,14 +44,16 @@ def render_comment(subject: Subject, found: Verification, store: Store, project:
     clean = [record for record in passed if record.combination in [other.combination for other in failing]]
     code = store.script(subject).get("script") or subject.code
     machine = found.records[0].machine
+    witnesses = failing + clean
+    facts = {record.id: list(evidence.facts(record)) for record in witnesses}
     return templates.render(
         "comment.md.j2",
         project,
         subject=subject,
         headline=headline(found),
         grid=build_grid(found.records, 12, 10),
-        witnesses=list(map(templates.for_template, failing + clean)),
-        facts={record.id: list(evidence.facts(record)) for record in failing + clean},
+        witnesses=list(map(templates.for_template, witnesses)),
+        facts=facts,
         machine=machine_name(machine),
         compiler=machine.get("compiler"),
         code=code if len(code) <= CODE_LIMIT else None,
@@ -96,17 +98,20 @@ def render_patch_comment(
     noted = [one for one in found if one.finding not in ("no bug", "still failing") or one.status or len(found) == 1]
     header = ["repro", "device", "without the patch", "with the patch", "effect"]
     machine = found[0].records[0].machine
+    rows = [patch_row(release, one) for one in found[:MOST_ROWS]]
+    notes = [f"{one.repro}: {one.reason}" for one in noted[:MOST_NOTES]]
+    with_script = [subject for subject, one in results if one.finding == "fixed" or len(found) == 1]
     return templates.render(
         "patch.md.j2",
         project,
         headline=patch_headline(release, found),
-        table=markdown.table(header, [patch_row(release, one) for one in found[:MOST_ROWS]]),
-        notes=[f"{one.repro}: {one.reason}" for one in noted[:MOST_NOTES]],
+        table=markdown.table(header, rows),
+        notes=notes,
         torch=release.unpatched.name,
         digest=release.patch.digest,
         left_out=release.patch.left_out[:MOST_ROWS],
         changes_headers=bool(release.patch.headers),
         machine=machine_name(machine),
         compiler=machine.get("compiler"),
-        scripts=scripts_of([subject for subject, one in results if one.finding == "fixed" or len(found) == 1], store),
+        scripts=scripts_of(with_script, store),
     )

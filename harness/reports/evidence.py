@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core import variant_words, words
-from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun
+from ..core.evidence import Comparison, Compilation, EagerRun, Evidence, Output, ScriptRun, StockChecks
 from ..core.script_words import ended
 from ..core.variants import Trials
 from ..core.verdict import CLEAN, COMPARED, FAILING
@@ -43,13 +43,12 @@ def output_row(output: Output, when: str, tolerance: bool) -> list[str]:
         differing = ", ".join([f"{found.differing:,} of {found.elements:,}", *special])
         figures = [differing, words.number(found.max_abs), words.number(found.max_rel)]
         figures.append("n/a" if found.eager_error is None else errors)
-    return [
-        markdown.join([markdown.code(output.path, 80), *([when] if when else [])]),
-        f"different {output.mismatch.kind}" if output.mismatch else figures[0],
-        *figures[1:],
-        *(CHECK[check] for check in (vars(output.checks).values() if output.checks else (None, None))),
-        *([f"{(found and found.outside_tolerance) or 0:,} outside"] if tolerance else []),
-    ]
+    name = markdown.join([markdown.code(output.path, 80), *([when] if when else [])])
+    first = f"different {output.mismatch.kind}" if output.mismatch else figures[0]
+    checks = output.checks or StockChecks(None, None)
+    row = [name, first, *figures[1:], CHECK[checks.assert_close], CHECK[checks.same]]
+    outside = found.outside_tolerance if found else None
+    return [*row, f"{outside or 0:,} outside"] if tolerance else row
 
 
 def script_facts(script: ScriptRun) -> Iterator[str]:
@@ -176,11 +175,12 @@ def not_run(records: Sequence[Record], name: Callable[[Record], str] = where) ->
     for record in records:
         if record.verdict not in COMPARED:
             groups[record.verdict, record.reason].append(record)
-    return [
-        f"{name(found[0]) if len(found) == 1 else words.count(len(found), 'combination')} ({verdict}). "
-        + words.sentence(reason)
-        for (verdict, reason), found in sorted(groups.items(), key=lambda item: item[0][0] == "skipped")
-    ]
+    lines = []
+    skipped_last = sorted(groups.items(), key=lambda item: item[0][0] == "skipped")
+    for (verdict, reason), found in skipped_last:
+        which = name(found[0]) if len(found) == 1 else words.count(len(found), "combination")
+        lines.append(f"{which} ({verdict}). {words.sentence(reason)}")
+    return lines
 
 
 def error_log(record: Record) -> str:

@@ -71,17 +71,15 @@ def entry(record: Record, same_code: bool = False) -> Markdown:
     variants = record.evidence.variants
     trials = variants.trials if variants else None
     is_flaky = record.confirmed is False
-    details = [
-        amount(record),
-        f"a {record.severity} error" if record.severity in ("negligible", "small") else "",
-        f"failed in {record.repeats[0]} of {record.repeats[1]} runs" if is_flaky and record.repeats else "",
-        f"{trials.failing} of {trials.run} new inputs fail" if trials else "",
-    ]
-    marks = [
-        f"({'; '.join(filter(None, details))})" if any(details) else "",
-        CONFIRMED if record.confirmed else "",
-        SAME_CODE if same_code else "",
-    ]
+    details = [amount(record)]
+    if record.severity in ("negligible", "small"):
+        details.append(f"a {record.severity} error")
+    if is_flaky and record.repeats:
+        details.append(f"failed in {record.repeats[0]} of {record.repeats[1]} runs")
+    if trials:
+        details.append(f"{trials.failing} of {trials.run} new inputs fail")
+    in_brackets = f"({'; '.join(filter(None, details))})" if any(details) else ""
+    marks = [in_brackets, CONFIRMED if record.confirmed else "", SAME_CODE if same_code else ""]
     return markdown.join([verdict, *filter(None, marks)])
 
 
@@ -162,3 +160,7 @@ def build_grid(records: Sequence[Record], most_rows: int, most_columns: int) -> 
             if number
         ],
     )
+
+
+def machine_row(machine: Description) -> tuple[str, str | None, str | None]:
+    return machine_name(machine), machine.get("vector"), machine.get("compiler")

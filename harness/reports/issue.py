@@ -18,7 +18,7 @@ from ..results.store import FINDINGS, Store
 from . import evidence, templates
 from .advice import device_notes, patch_notes, what_to_try, what_was_checked
 from .conclusion import conclude, limitations_in
-from .grid import build_grid, machine_labels, machine_name
+from .grid import build_grid, machine_labels, machine_row
 from .opening import opening_of
 from .variants import conditions_of
 
@@ -87,11 +87,9 @@ def reported(subject: Subject, records: Sequence[Record]) -> str:
     where = ", ".join(filter(None, [f"torch {on.torch}" if on.torch else "", on.device, on.hardware]))
     ran = {record.torch for record in records if record.verdict in COMPARED}
     is_other_build = on.torch and on.torch.lstrip("v").partition("+")[0] not in ran
-    return sentences(
-        f'This repro is titled "{subject.meta.title}".' if subject.meta.title else None,
-        f"It was first seen on {where}." if where else None,
-        "That build was not run here." if is_other_build else None,
-    )
+    title = f'This repro is titled "{subject.meta.title}".' if subject.meta.title else None
+    first_seen = f"It was first seen on {where}." if where else None
+    return sentences(title, first_seen, "That build was not run here." if is_other_build else None)
 
 
 def shown_failure(chosen: Sequence[Record], records: Sequence[Record], script: ScriptFinding) -> Record | None:
@@ -158,42 +156,51 @@ def values(subject: Subject, records: Sequence[Record], store: Store, allowance:
     limitations = [text for text in limitations_in(records) if text not in conclusion]
     failure = shown_failure(chosen, records, script)
     opening = failure and opening_of(failure, records, script, findings["explain"], findings["bisect"])
+    problem = opening.problem if opening else ""
+    conditions = conditions_of(failure, records, problem) if allowance.cells else None
+    title = opening.title if opening else subject.meta.title or subject.name
+    is_hand_written = all(record.evidence.rewrite for record in records)
+    is_failing = any(record.verdict in FAILING for record in records)
+    main = failure or (chosen or list(records))[0]
+
+    # The order of these decides that of the note on what is left out.
+    notes = trim.some([*limitations, *device_notes(records), *subject.meta.notes], allowance.lines, "note")
+    definitions = [(name, spell(settings)) for name, settings in flag_sets.items() if settings]
+    definitions = trim.some(definitions, allowance.lines, "flag set definition")
+    hardware = [(labels[key], *machine_row(machine)) for key, machine in sorted(machines.items())]
+    hardware = trim.some(hardware, allowance.lines + 1, "machine")
+    not_run = trim.some(evidence.not_run(records), allowance.lines, "note on what was not run")
+    measured = trim.some(chosen, allowance.cells, "measurement table")
+    cells = [evidence.describe(record, allowance.outputs) for record in measured]
+    code = None if has_script else trim.whole(subject.code, allowance.code, "model.py")
+    first_log = next(filter(None, map(evidence.error_log, chosen)), None)
+    log = trim.end_of(first_log, allowance.log, "the error log")
+    versions = trim.whole(versions, allowance.log * 2, "collect_env")
     return {
         "subject": subject,
         "opening": opening,
-        "is_hand_written": all(record.evidence.rewrite for record in records),
-        "conditions": conditions_of(failure, records, opening.problem if opening else "") if allowance.cells else None,
-        "title": opening.title if opening else subject.meta.title or subject.name,
+        "is_hand_written": is_hand_written,
+        "conditions": conditions,
+        "title": title,
         "known": failure and known_bug(subject, failure, records, script),
         "patches": patch_notes(records),
         "conclusion": conclusion,
         "reported": reported(subject, records),
-        "failing": any(record.verdict in FAILING for record in records),
+        "failing": is_failing,
         "checked": what_was_checked(records),
         "to_try": what_to_try(subject, records),
-        "notes": trim.some([*limitations, *device_notes(records), *subject.meta.notes], allowance.lines, "note"),
+        "notes": notes,
         "grid": grid,
-        "flag_sets": trim.some(
-            [(name, spell(settings)) for name, settings in flag_sets.items() if settings],
-            allowance.lines,
-            "flag set definition",
-        ),
-        "machines": trim.some(
-            [(labels[key], machine_name(m), m.get("vector"), m.get("compiler")) for key, m in sorted(machines.items())],
-            allowance.lines + 1,
-            "machine",
-        ),
-        "not_run": trim.some(evidence.not_run(records), allowance.lines, "note on what was not run"),
-        "cells": [
-            evidence.describe(record, allowance.outputs)
-            for record in trim.some(chosen, allowance.cells, "measurement table")
-        ],
-        "code": None if has_script else trim.whole(subject.code, allowance.code, "model.py"),
+        "flag_sets": definitions,
+        "machines": hardware,
+        "not_run": not_run,
+        "cells": cells,
+        "code": code,
         "command": repeat_command(subject, records, allowance.columns),
-        "log": trim.end_of(next(filter(None, map(evidence.error_log, chosen)), None), allowance.log, "the error log"),
-        "versions": trim.whole(versions, allowance.log * 2, "collect_env"),
-        "environment": (failure or (chosen or list(records))[0]).environment,
-        "packages": list((failure or (chosen or list(records))[0]).packages.items())[: 4 * allowance.lines],
+        "log": log,
+        "versions": versions,
+        "environment": main.environment,
+        "packages": list(main.packages.items())[: 4 * allowance.lines],
         "left_out": trim.left_out,
         **findings,
     }

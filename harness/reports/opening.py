@@ -53,15 +53,14 @@ def opening_of(
     failure: Record, records: Sequence[Record], script: ScriptFinding, explanation: Json | None, bisection: Json | None
 ) -> Opening:
     """The findings of other commands count only if they are about a cell that still fails."""
-    stage = str(explanation["stage"] or "") if explanation and explanation["verdict"] == failure.verdict else ""
+    stage = ""
+    if explanation and explanation["verdict"] == failure.verdict:
+        stage = str(explanation["stage"] or "")
     blamed = from_json(list[str], explanation["ops"]) if explanation and stage else []
-    title = title_of(
-        failure,
-        stage or backend_of(failure),
-        blamed or script.get("operators", []),
-        script.get("dtype") or dtype_of(failure),
-        script.get("symptom") or symptom(failure),
-    )
+    operators = blamed or script.get("operators", [])
+    dtype = script.get("dtype") or dtype_of(failure)
+    what_goes_wrong = script.get("symptom") or symptom(failure)
+    title = title_of(failure, stage or backend_of(failure), operators, dtype, what_goes_wrong)
     cause = sentences(STAGES.get(stage), str(explanation["settings"])) if explanation and stage else ""
     asks_if_compiling = ASKS_IF_COMPILING.search(script.get("for_gpu") or script.get("script") or "")
     problem = sentences(script.get("reason") or failure.reason, ON_PURPOSE if asks_if_compiling else None)

@@ -12,7 +12,7 @@ from ..results.record import Record, Subject
 from . import evidence, markdown, templates
 from .advice import patch_notes
 from .conclusion import limitations_in, missing_device
-from .grid import by_release, keep_worst, machine_name, worst
+from .grid import by_release, keep_worst, machine_row, worst
 from .markdown import Markdown
 from .title import symptom
 
@@ -53,9 +53,8 @@ def headline(results: Results) -> str:
 def remark(subject: Subject, records: Sequence[Record]) -> str:
     """What a repro's verdicts do not say."""
     if failing := [record for record in records if record.verdict in FAILING]:
-        is_flaky = all(record.confirmed is not True for record in failing) and any(
-            r.confirmed is False for r in failing
-        )
+        confirmations = {record.confirmed for record in failing}
+        is_flaky = False in confirmations and True not in confirmations
         variants = failing[-1].evidence.variants
         condition = f" with {variants.shown}" if variants and variants.shown else ""
         return sentences(f"It {symptom(failing[-1])}{condition}", "That is flaky" if is_flaky else None)
@@ -91,16 +90,19 @@ def render_summary(results: Results, project: Path, pages: Mapping[str, str] | N
     shown = len(rows)
     while True:
         dropped = {"repro": len(rows) - shown, "release": len(columns) - len(envs)}
+        counted = f"Of {count(len(everything), 'cell')}, the verdicts are: {tally(everything)}."
+        not_run = evidence.not_run(everything, lambda record: record.id)
+        left_out = [count(number, noun) for noun, number in dropped.items() if number]
         page = templates.render(
             "summary.md.j2",
             project,
             headline=headline(results),
             table=markdown.table(["repro", *envs, "what goes wrong"], rows[:shown]),
-            tally=f"Of {count(len(everything), 'cell')}, the verdicts are: {tally(everything)}.",
+            tally=counted,
             notes=[*missing_devices(results), *patch_notes(everything)],
-            not_run=evidence.not_run(everything, lambda record: record.id)[:20],
-            machines=[(machine_name(m), m.get("vector"), m.get("compiler")) for m in list(machines.values())[:20]],
-            left_out=[count(number, noun) for noun, number in dropped.items() if number],
+            not_run=not_run[:20],
+            machines=list(map(machine_row, machines.values()))[:20],
+            left_out=left_out,
         )
         if len(page.encode("utf-8", "replace")) <= SIZE_LIMIT or not shown:
             return page

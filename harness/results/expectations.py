@@ -18,13 +18,17 @@ def is_surprise(record: Record, expected: Sequence[Expectation]) -> bool:
     return record.verdict in FAILING and declared(expected, record) != record.verdict
 
 
+def is_unanswered(record: Record, expected: Sequence[Expectation]) -> bool:
+    if record.verdict == "error":
+        return True
+    return record.verdict in INCOMPLETE and declared(expected, record) != record.verdict
+
+
 def exit_status(cells: Iterable[tuple[Record, Sequence[Expectation]]], demanded_devices: Sequence[str] = ()) -> int:
     cells = list(cells)
     if any(is_surprise(record, expected) for record, expected in cells):
         return errors.FINDING
-    unanswered = any(
-        r.verdict in INCOMPLETE and (r.verdict == "error" or declared(e, r) != r.verdict) for r, e in cells
-    )
+    unanswered = any(is_unanswered(record, expected) for record, expected in cells)
     ran = {device for record, _ in cells if record.verdict in CLEAN | FAILING for device in record.devices}
     return errors.INCOMPLETE if unanswered or not ran or set(demanded_devices) - ran else 0
 

@@ -171,7 +171,8 @@ class Store:
                 records.append(record)
         latest = {record.flags: record.flag_set for record in sorted(records, key=lambda record: record.finished)}
         ran = {record.id for record in records if record.verdict != "skipped"}
-        current = (r for r in records if r.flag_set == latest[r.flags] and (r.verdict != "skipped" or r.id not in ran))
+        current = [record for record in records if record.flag_set == latest[record.flags]]
+        current = [record for record in current if record.verdict != "skipped" or record.id not in ran]
         return sorted(current, key=lambda record: record.order)
 
     def code_path(self, record: Record) -> Path:

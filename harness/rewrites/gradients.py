@@ -46,7 +46,8 @@ class UnseenWrites(DispatchMode):
         for tensor in filter(is_plain, tensors):
             known, mark = self.latest.get(torch_private.storage_id(tensor), (None, None))
             is_lent = not tensor.untyped_storage().resizable()
-            self.has_found |= is_castable(tensor) and (is_lent or (known is not None and checksum(known) != mark))
+            if is_castable(tensor):
+                self.has_found |= is_lent or (known is not None and checksum(known) != mark)
 
     def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         self.verify(tensors_in([args, list(kwargs.values())]))

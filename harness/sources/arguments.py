@@ -31,7 +31,10 @@ def add_path(request: Arguments, path: Path, argument: str, problems: list[str])
         inside = [] if is_bundle(path) else bundles_in(path) or bundles_in(path / "repros")
         kernels = [] if is_bundle(path) else kernel_files_in(path)
         request.scripts.update({file: str(file) for file in kernels})
-        request.folders.update({folder: str(folder) for folder in inside} if inside or kernels else {path: argument})
+        if inside or kernels:
+            request.folders.update({folder: str(folder) for folder in inside})
+        else:
+            request.folders[path] = argument
     elif path.suffix.lower() == ".zip":
         request.zips[path] = argument
     elif (
@@ -73,7 +76,8 @@ def everything_in(repros: Path, problems: list[str]) -> Arguments:
 def with_scripts_by_name(arguments: Sequence[str], repros: Path) -> list[str]:
     """A script in repros/ can be named as a bundle there can, unless something else has that name."""
     paths = {path.stem: str(path) for path in scripts_in(repros) if not (repros / path.stem).exists()}
-    return [paths[argument] if argument in paths and not is_path(argument) else argument for argument in arguments]
+    names = {argument for argument in arguments if argument in paths and not is_path(argument)}
+    return [paths[argument] if argument in names else argument for argument in arguments]
 
 
 def names_one_of(pattern: str, stems: set[str]) -> bool:

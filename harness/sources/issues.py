@@ -39,6 +39,13 @@ def tidy(code: str) -> str:
     return "\n".join(line for line in lines if not re.match(r"[!%]\w", line)).strip("\n") + "\n"
 
 
+def may_be_prose(statement: ast.stmt) -> bool:
+    """Pasted output such as `Error: x` or a lone word parses as Python too."""
+    if isinstance(statement, ast.Expr):
+        return not isinstance(statement.value, ast.Call)
+    return isinstance(statement, ast.AnnAssign)
+
+
 def longest_program(lines: list[str]) -> list[str]:
     """The longest run of first lines that is Python. Each round is shorter than the last, so this ends."""
     while lines:
@@ -52,10 +59,7 @@ def longest_program(lines: list[str]) -> list[str]:
         except (ValueError, RecursionError, MemoryError):
             return []
         # Prose and printed output often happen to parse: "Versions", "max_diff: 1.5".
-        while body and (
-            isinstance(body[-1], ast.AnnAssign)
-            or (isinstance(body[-1], ast.Expr) and not isinstance(body[-1].value, ast.Call))
-        ):
+        while body and may_be_prose(body[-1]):
             body.pop()
         return lines[: body[-1].end_lineno] if body else []
     return []

@@ -37,7 +37,8 @@ def is_work(name: str) -> bool:
         return True
     overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
     results = (result for overload in overloads for result in torch_private.schema(overload).returns)
-    return any("Tensor" in str(result.type) for result in results) and not any(one.is_view for one in overloads)
+    gives_tensor = any("Tensor" in str(result.type) for result in results)
+    return gives_tensor and not any(one.is_view for one in overloads)
 
 
 def name_of_node(node: Node, module: GraphModule) -> str | None:
@@ -123,10 +124,11 @@ class ShareCounter:
         """None where it is not known, as for graphs that were compiled before the hooks were installed."""
         if not self.is_complete or not self.compiled:
             return None
+        breaks = [graph_break for graph_break, _ in self.costs.most_common(NAMED_BREAKS)]
         return CompiledShare(
             operators=len(self.compiled),
             eager_operators=len(self.eager),
             layers=sum(name in LAYERS for name in self.compiled),
             eager_layers=sum(name in LAYERS for name in self.eager),
-            breaks=[graph_break for graph_break, _ in self.costs.most_common(NAMED_BREAKS)],
+            breaks=breaks,
         )

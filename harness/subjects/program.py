@@ -60,7 +60,8 @@ def is_step_count(slot: Slot) -> bool:
 def place_step_counts(slots: list[Slot], device: str) -> None:
     """A fused or capturable optimizer needs them beside its parameters, and any other on the CPU."""
     for slot in filter(is_step_count, tensor_slots(slots)):
-        if any(group.get("fused") or group.get("capturable") for group in slot.holder.param_groups) and slot.put:
+        counts_on_device = any(group.get("fused") or group.get("capturable") for group in slot.holder.param_groups)
+        if counts_on_device and slot.put:
             slot.put(slot.value.to(device))
 
 

@@ -407,6 +407,10 @@ def compile_counters() -> Compilation:
     counters = dynamo().utils.counters
     reasons = [*counters["graph_break"], *counters["unimplemented"]]
     failed = counters["frames"]["total"] - counters["frames"]["ok"]
+    is_at_limit = any(re.search(r"(recompile|cache_size)[ _]limit", reason, re.I) for reason in reasons)
+    first_lines = dict.fromkeys(str(reason).strip().split("\n")[0][:200] for reason in reasons)
+    passes = {name: int(count) for name, count in sorted(counters["inductor"].items()) if "cache" not in name}
+    launches = sys.modules[INTERPRETER].launches[0] if inductor_is_interpreted() else None
     return Compilation(
         code_digest=None,
         graphs=counters["stats"]["unique_graphs"],
@@ -414,10 +418,10 @@ def compile_counters() -> Compilation:
         suppressed_errors=bool(dynamo().config.suppress_errors and failed > 0),
         graph_breaks=sum(counters["graph_break"].values()),
         fallback_frames=failed,
-        recompile_limit=any(re.search(r"(recompile|cache_size)[ _]limit", reason, re.I) for reason in reasons),
-        break_reasons=list(dict.fromkeys(str(reason).strip().split("\n")[0][:200] for reason in reasons))[:5],
-        passes={name: int(count) for name, count in sorted(counters["inductor"].items()) if "cache" not in name},
-        launches=sys.modules[INTERPRETER].launches[0] if inductor_is_interpreted() else None,
+        recompile_limit=is_at_limit,
+        break_reasons=list(first_lines)[:5],
+        passes=passes,
+        launches=launches,
     )
 
 

@@ -118,9 +118,8 @@ class CompiledFunction:
         return [cache_entries(frame.__code__) for frame in frames if frame is not None and hasattr(frame, "__code__")]
 
     def has_graph(self) -> bool:
-        names = (
-            name for entries in self.entries() for entry in entries for name in getattr(entry.code, "co_names", ())
-        )
+        codes = (entry.code for entries in self.entries() for entry in entries)
+        names = (name for code in codes for name in getattr(code, "co_names", ()))
         return self.made_graph or any(name.startswith(("__compiled_fn", "__resume_at")) for name in names)
 
     def is_at_limit(self) -> bool:

@@ -48,7 +48,11 @@ def as_static(sizes: Any) -> list[int | None]:
 
 
 def as_in_example(sizes: Any) -> list[int]:
-    return [size if type(size) is int else size.node.hint or 0 for size in sizes]
+
+    def example_of(size: Any) -> int:
+        return size if type(size) is int else size.node.hint or 0
+
+    return list(map(example_of, sizes))
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,8 @@ class ExampleInput:
             return f"the shape {list(given.shape)}, which is not its example's"
         steps = zip(self.strides, given.stride(), given.shape)
         has_its_strides = all(stride in (None, own) or size == 1 for stride, own, size in steps)
-        if needs_strides and not (has_its_strides and (given.is_contiguous() or not self.is_contiguous)):
+        is_laid_out_alike = has_its_strides and (given.is_contiguous() or not self.is_contiguous)
+        if needs_strides and not is_laid_out_alike:
             return f"the strides {list(given.stride())}, which are not its example's"
         return None
 

@@ -85,7 +85,11 @@ def on_values(method: Any) -> object:
 
 def on_copies(method: Any) -> Any:
     """Atomics read each operand as if it were contiguous, which a broadcast or transposed one is not."""
-    return lambda *args: method(*(Handle(a.data.copy(), a.dtype) if isinstance(a, Handle) else a for a in args))
+
+    def copied(value: Any) -> Any:
+        return Handle(value.data.copy(), value.dtype) if isinstance(value, Handle) else value
+
+    return lambda *args: method(*map(copied, args))
 
 
 def repair_arithmetic() -> None:

@@ -161,7 +161,8 @@ class Attempts:
             return "invalid"
         if self.sides.is_hand_written and change != Change():
             raises = evidence.failure is not None and evidence.stage is Stage.COMPILED
-            if is_refusal(evidence) or (raises and (change.is_empty or change.dtype)):
+            may_be_unsupported = change.is_empty or change.dtype
+            if is_refusal(evidence) or (raises and may_be_unsupported):
                 return "refused"
             if verdict == "diverges" and validity.is_beyond_kernels_promise(change, evidence):
                 return "undecided"

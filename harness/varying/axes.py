@@ -68,7 +68,8 @@ def find_axes(
         taken = {place for axis in axes for place in axis.dimensions}
         if dimension in taken:
             continue
-        others = [other for other in ({} if dimension in own else sizes) if other != dimension and other not in taken]
+        free = [other for other in sizes if other != dimension and other not in taken]
+        others = [] if dimension in own else free
         groups = list(groups_with(dimension, [other for other in others if sizes[other] == size]))
         if sides.declared.unbroadcast and dimension in sizes:
             aligned = [other for other in others if sizes[other] == size and is_aligned(arguments, dimension, other)]

@@ -47,7 +47,9 @@ def twin_paths(reference: object, candidate: object) -> dict[str, str] | None:
     for path, tensor in own.items():
         equal = [other for other, value in left.items() if bitwise_equal(value, tensor)]
         same = [other for other in equal if left[other] is tensor]
-        if found := same or ([path] if path in equal else equal if len(equal) == 1 else []):
+        by_value = [path] if path in equal else equal
+        found = same or (by_value if len(by_value) == 1 else [])
+        if found:
             twins[path] = found[0]
             del left[found[0]]
     return twins if len(twins) == len(own) and not left else None
@@ -180,7 +182,8 @@ class HandWrittenSides(LiveSides):
         takes_each = inputs.change.kind != "values" or self.has_failed
         seconds = SECONDS_FOR_GIVEN if is_given else SECONDS_FOR_VARIANT if takes_each else 0.0
         evidence = examine_configurations(case, candidate, request, seconds, times_them=is_given)
-        if evidence.faults and all(fault.role == "gradient" and fault.differences for fault in evidence.faults):
+        are_all_gradients = all(fault.role == "gradient" and fault.differences for fault in evidence.faults)
+        if evidence.faults and are_all_gradients:
             with contextlib.suppress(Exception):  # Not every reference runs in float64.
                 candidate.kinks = kinks_of(case, [(fault.call, fault.path) for fault in evidence.faults])
         if candidate.kinks:

@@ -147,7 +147,8 @@ class Narrowing:
             for size in (3, 5, 6, 12, 24):
                 probe(size)
         outcomes = self.outcomes_by_size(change) | set(fails.items())
-        if len(dict(outcomes)) == len(outcomes) and (rule := rule_of(fails := dict(outcomes))):
+        fails = dict(outcomes)
+        if len(fails) == len(outcomes) and (rule := rule_of(fails)):
             name = axis_name(change.sizes[0], self.attempts.arguments).partition(" = ")[0]
             self.rule = f"Of the {len(fails)} sizes that were tried, it fails exactly where {name} is {rule}."
 

@@ -124,7 +124,9 @@ class VariantPlan:
 
     def extremes(self) -> list[float]:
         limits = [torch.finfo(one.given.dtype) for one in self.free if one.given.dtype in FLOATS]
-        return [scale for scale in EXTREME_SCALES if limits and all(one.tiny < scale < one.max / 10 for one in limits)]
+        if not limits:
+            return []
+        return [scale for scale in EXTREME_SCALES if all(one.tiny < scale < one.max / 10 for one in limits)]
 
     def deserves_more_values(self, form: Change) -> bool:
         if not self.has_outcome(form, "passed") or form.is_empty:

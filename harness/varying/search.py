@@ -46,15 +46,17 @@ def graphs_in(evidence: Evidence) -> int:
 def count_trials(trials: list[Tried]) -> Trials:
     run = [trial for trial in trials if trial.outcome != "invalid"]
     comparisons = [trial.evidence.comparison for trial in run if trial.evidence.comparison]
+    verdicts = collections.Counter(trial.verdict for trial in run)
+    new_graphs = graphs_in(run[-1].evidence) - graphs_in(run[0].evidence) if run else 0
     return Trials(
         run=len(run),
         differing=sum(comparison.differing_outputs > 0 for comparison in comparisons),
-        diverging=sum(trial.verdict == "diverges" for trial in run),
-        crashing=sum(trial.verdict == "crashes" for trial in run),
+        diverging=verdicts["diverges"],
+        crashing=verdicts["crashes"],
         unusable=len(trials) - len(run),
-        inconclusive=sum(trial.verdict == "inconclusive" for trial in run),
+        inconclusive=verdicts["inconclusive"],
         outside_tolerance=sum(bool(comparison.outside_tolerance) for comparison in comparisons),
-        new_graphs=graphs_in(run[-1].evidence) - graphs_in(run[0].evidence) if run else 0,
+        new_graphs=new_graphs,
     )
 
 
@@ -196,6 +198,10 @@ class Search:
             refusals.setdefault(
                 f"{tried.change.kind} {tried.evidence.failure.type}", RefusedVariant(tried.text, message)
             )
+        by_kind: dict[str, int] = {kind: kinds[kind] for kind in get_args(VariantKind) if kinds[kind]}
+        failing = [FailingVariant(tried.text, tried.verdict, tried.change) for tried in self.failures()]
+        table = [VariantRow(tried.text, tried.verdict) for tried in self.table()]
+        trials = count_trials(self.trials) if self.trials else None
         return Variants(
             given=self.given.verdict,
             tried=sum(kinds.values()),
@@ -206,13 +212,13 @@ class Search:
             finished=self.is_finished,
             seconds=round(time.monotonic() - self.started, 2),
             options=self.variation.options(),
-            kinds={kind: kinds[kind] for kind in get_args(VariantKind) if kinds[kind]},
-            failing=[FailingVariant(tried.text, tried.verdict, tried.change) for tried in self.failures()],
+            kinds=by_kind,
+            failing=failing,
             refusals=list(refusals.values())[:MOST_REFUSALS],
             condition=self.condition(),
-            table=[VariantRow(tried.text, tried.verdict) for tried in self.table()],
+            table=table,
             shown=None if shown is self.given else shown.text,
-            trials=count_trials(self.trials) if self.trials else None,
+            trials=trials,
         )
 
     def condition(self) -> str | None:

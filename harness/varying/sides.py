@@ -43,6 +43,10 @@ def compiled_for(change: Change) -> object:
     return change.sizes, change.layout, change.layout and change.argument, change.dtype, change.second_call
 
 
+def is_all_zeros_or_ones(tensor: torch.Tensor) -> bool:
+    return not tensor.any() or bool((tensor == 1).all())
+
+
 def zeros_and_ones(model: object) -> dict[str, torch.Tensor]:
     """A layer starts with these, and then a kernel that ignores them is right."""
     if not isinstance(model, torch.nn.Module):
@@ -51,4 +55,4 @@ def zeros_and_ones(model: object) -> dict[str, torch.Tensor]:
     tensors = [
         (name, tensor) for name, tensor in (*model.named_parameters(), *statistics) if tensor.is_floating_point()
     ]
-    return {name: tensor for name, tensor in tensors if tensor.numel() and (not tensor.any() or (tensor == 1).all())}
+    return {name: tensor for name, tensor in tensors if tensor.numel() and is_all_zeros_or_ones(tensor)}

@@ -218,13 +218,10 @@ class BackwardTap:
             elif cotangent is not None and cotangent.any():
                 raise Refusal("a gradient enters it other than through its results, as a hook's does")
         parts = {source: flow.delivered.get(source) for source in flow.asked}
+        sums = {source: sum(some[1:], some[0]) if some else None for source, some in parts.items()}
+        differentiable = frozenset(source for source, _ in flow.new_results)
         return BackwardPass(
-            flow.number,
-            cotangents,
-            {source: sum(some[1:], some[0]) if some else None for source, some in parts.items()},
-            flow.creates_graph,
-            frozenset(source for source, _ in flow.new_results),
-            frozenset(flow.variable_cotangents),
+            flow.number, cotangents, sums, flow.creates_graph, differentiable, frozenset(flow.variable_cotangents)
         )
 
 

@@ -111,7 +111,8 @@ class Saver(pickle.Pickler):
         if isinstance(value, types.FunctionType):
             return (compiled_later, (context, inner)) if self.keeps_compiled else (same, (inner,))
         if inner is not value:
-            return context if context and (self.keeps_compiled or not compiles(context)) else same, (inner,)
+            keeps_context = context and (self.keeps_compiled or not compiles(context))
+            return context if keeps_context else same, (inner,)
         return with_attributes(value, dict(vars(value)) if self.keeps_compiled else torch_private.eager_fields(value))
 
 
@@ -301,7 +302,6 @@ def is_unchanged(variable: Variable, value: object) -> bool:
     if type(value) is not type(current):
         return False
     parts = value if isinstance(value, tuple) else value.values() if isinstance(value, dict) else [value]
-    is_constant = all(type(part) in PRIMITIVES for part in parts) and (
-        not variable.users or not isinstance(value, dict)
-    )
+    is_users_dict = variable.users and isinstance(value, dict)
+    is_constant = not is_users_dict and all(type(part) in PRIMITIVES for part in parts)
     return value is current or (is_constant and value == current)

@@ -121,7 +121,9 @@ class Watcher:
         options = flags.compiler_options(settings)
         if not flags.uses_inductor(own):
             return {key: value for key, value in merged.items() if key not in ("mode", "options")}
-        if settings and (merged.get("options") or merged.get("mode")) and (options or "mode" in own):
+        has_options = merged.get("options") or merged.get("mode")
+        overrides_options = options or "mode" in own
+        if settings and has_options and overrides_options:
             laid = {**(torch_private.mode_options(merged.pop("mode", None) or "default") or {})}
             laid.update(merged.get("options") or {})
             merged["options"] = {key: value for key, value in laid.items() if key not in options}

@@ -64,8 +64,13 @@ def copy_bundle(bundle: Bundle, target: Path, meta: ReproFile | None = None) -> 
         folder.replace(target)
 
 
+def is_taken(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
 def check_free(targets: Sequence[Path]) -> None:
-    if taken := [path for path in targets if path.exists() and (not path.is_dir() or any(path.iterdir()))]:
+    taken = list(filter(is_taken, targets))
+    if taken:
         raise InputError(*(f"{path} exists already. Remove it, or choose another folder with --to." for path in taken))
 
 

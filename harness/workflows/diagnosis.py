@@ -121,10 +121,13 @@ def summary_of(minimiser: Minimiser, reduction: Reduction, clean: Release | None
     runs = count(minimiser.experiments.count, "run")
     what = f"Its submodule {minimiser.submodule}" if minimiser.submodule else "The program"
     reduced = f"{what} was reduced from {count(before, unit)} to {size} in {runs}."
+    unreduced = f"{what} has {count(size, unit)}, and none could be removed in {runs}."
+    opening = reduced if size < before else unreduced
+    passes = f"It passes on {clean.name}, as the original does." if clean else None
     return sentences(
-        reduced if size < before else f"{what} has {count(size, unit)}, and none could be removed in {runs}.",
+        opening,
         "The result was confirmed in a new process." if minimiser.confirms else None,
-        f"It passes on {clean.name}, as the original does." if clean else None,
+        passes,
         None if finished else "The time ran out, so it may shrink further with a larger --budget.",
     )
 

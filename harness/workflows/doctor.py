@@ -1,5 +1,6 @@
 """`doctor`: every check, afresh, on each release and device that was asked for."""
 
+import itertools
 from dataclasses import dataclass
 
 from ..core.devices import packages
@@ -25,7 +26,7 @@ def check_builds(planner: Planner) -> list[CheckedBuild]:
     axes.check()
     planner.apply_patch(releases)
     found = []
-    for release, device in ((r, d) for r in releases for d in planner.overrides.devices or axes.present):
+    for release, device in itertools.product(releases, planner.overrides.devices or axes.present):
         requirements = (*planner.requirements, *packages(device))
         try:
             if ruled_out := device_obstacle(device, release, runner.pool.machine):

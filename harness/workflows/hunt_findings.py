@@ -71,12 +71,13 @@ def finding_of(store: Store, failure: DistinctFailure) -> HuntFinding:
     records = store.records(subject)
     record = next((record for record in records if record.verdict == failure.verdict), records[0])
     script = store.script(subject)
+    script_path = store.own.place_for(store.of(failure.name) / "repro.py")
     return HuntFinding(
         failure.name,
         failure.verdict,
         failure.count,
         bundle=subject.argument,
-        script=str(store.own.place_for(store.of(failure.name) / "repro.py")) if script.get("verified") else None,
+        script=str(script_path) if script.get("verified") else None,
         report=str(store.issue_path(failure.name)),
         reason=script.get("reason") or record.reason,
         known=known_bug(subject, record, records, script),
@@ -115,14 +116,14 @@ class HuntResult:
     def to_text(self) -> str:
         progress = self.progress
         known = sum(finding.known is not None for finding in self.findings)
-        summary = sentences(
-            f"{count(progress.programs, 'program')} gave {count(len(self.findings), 'distinct failure')}",
-            f"Of those, {known} matched a known bug" if known else None,
-            f"No verdict could be given on {count(progress.undecided, 'program')}" if progress.undecided else None,
-            f"The time ran out with {count(len(progress.suspects), 'suspect')} left to examine"
-            if progress.suspects
-            else None,
-            f"{count(progress.unconfirmed, 'failure')} could not be confirmed yet" if progress.unconfirmed else None,
-            "With a larger --budget, the same command goes on from here",
-        )
+        facts = [f"{count(progress.programs, 'program')} gave {count(len(self.findings), 'distinct failure')}"]
+        if known:
+            facts.append(f"Of those, {known} matched a known bug")
+        if progress.undecided:
+            facts.append(f"No verdict could be given on {count(progress.undecided, 'program')}")
+        if progress.suspects:
+            facts.append(f"The time ran out with {count(len(progress.suspects), 'suspect')} left to examine")
+        if progress.unconfirmed:
+            facts.append(f"{count(progress.unconfirmed, 'failure')} could not be confirmed yet")
+        summary = sentences(*facts, "With a larger --budget, the same command goes on from here")
         return "\n".join([*(finding.to_text() for finding in self.findings), summary])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import errors
+from ..cells.cell import Cell
 from ..core.serial import Json
 from ..core.variants import variants_to_json
 from ..core.verdict import FAILING
@@ -82,9 +83,11 @@ class MatrixRun:
 
     def to_json(self) -> Json:
         changed = changed_code(self.records)
-        cells = [
-            {
-                **{key: value for key, value in record.to_json().items() if key not in ("format", "key")},
+
+        def cell_to_json(cell: Cell, record: Record) -> Json:
+            stored = {key: value for key, value in record.to_json().items() if key not in ("format", "key")}
+            return {
+                **stored,
                 "source": public_argument(cell.bundle.argument),
                 "cached": record.cached,
                 "torch_build": record.environment.get("torch"),
@@ -93,8 +96,8 @@ class MatrixRun:
                 "variants": self.variants_of(record),
                 "changed_code": changed.get((record.id, record.machine["id"])),
             }
-            for cell, record in zip(self.plan.cells, self.records, strict=True)
-        ]
+
+        cells = [cell_to_json(*pair) for pair in zip(self.plan.cells, self.records, strict=True)]
         refused = [
             {"source": public_argument(source), "reason": scrub(error.public.replace(source, public_argument(source)))}
             for source, error in self.plan.not_imported.items()

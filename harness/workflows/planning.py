@@ -6,11 +6,10 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..cells.axes import AxisChooser
-from ..cells.cell import Cell
+from ..cells.cell import Cell, is_among
 from ..cells.plan import as_native, expand, selects
 from ..cells.variation import VaryOptions
 from ..config import names
@@ -280,7 +279,7 @@ class Planner:
         cells = as_native(cells, uncastable(self.runner.jobs, cells, ask=run))
         if request.selectors:  # One among the REPROs narrows only the repros that it names.
             heads = [pattern.partition("/")[0] for pattern in request.selectors]
-            named = {b.argument for b in bundles if any(b.name == head or fnmatchcase(b.name, head) for head in heads)}
+            named = {bundle.argument for bundle in bundles if is_among(bundle.name, heads)}
             others = [cell for cell in cells if cell.bundle.argument not in named]
             cells = self.narrow(cells, bundles, request.selectors, bool(not_imported)) + others
         cells = self.narrow(cells, bundles, select, bool(not_imported)) if select else cells

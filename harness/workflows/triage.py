@@ -106,7 +106,8 @@ class Triage:
             for cell in self.plan.cells
         ]
         found = releases.bisect(runner, replace(self.plan, cells=searched), self.order, self.fast, self.plan.cells)
-        texts = [boundary["sentence"] for boundary in found["boundaries"]] or [found["summary"] or ""]
+        texts = [boundary["sentence"] for boundary in found["boundaries"]]
+        texts = texts or [found["summary"] or ""]
         self.paragraphs += texts
         self.report(" ".join(texts))
         failing = [release for release in self.order if found["states"].get(release.name, "clean") != "clean"]

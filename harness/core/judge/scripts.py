@@ -135,7 +135,8 @@ class ScriptFacts:
 
     def compiles_nothing(self) -> bool:
         script = self.script
-        return not contradicts(script) and not (script.calls and (script.judged or script.unjudged))
+        has_seen_call = script.calls and (script.judged or script.unjudged)
+        return not contradicts(script) and not has_seen_call
 
     def fails_before_any_verdict(self) -> bool:
         has_seen_call = self.has_judged_call or bool(self.script.unjudged)

@@ -168,6 +168,32 @@ def evidence_in(tally: Tally) -> Evidence | None:
     return evidence if judge(evidence).verdict in FAILING else evidence.limited_by(*tally.limitations)
 
 
+def script_run(ending: Ending, log: str, moments: Collection[Moment], tallies: Collection[Tally]) -> ScriptRun:
+    """Adds up what each of its processes has counted."""
+    calls = sum(moment.calls for moment in moments)
+    judged = sum(moment.judged for moment in moments)
+    compiled = sum(moment.compiled for moment in moments)
+    unjudged = [reason for tally in tallies for reason in tally.unjudged]
+    fallback_random = any(tally.fallback_random for tally in tallies)
+    tested_generator = any(tally.tested_generator for tally in tallies) or None
+    device_changed = any(tally.device_changed for tally in tallies)
+    tests_left_out = sum(tally.tests_left_out for tally in tallies) or None
+    write_refused = bool(ending.failure and REFUSED_WRITE.search(ending.failure.message)) or None
+    return ScriptRun(
+        ending,
+        OWN_FRAMES.sub("", log)[-OUTPUT:],
+        calls=calls,
+        judged=judged,
+        compiled=compiled,
+        unjudged=unjudged[:5],
+        fallback_random=fallback_random,
+        tested_generator=tested_generator,
+        device_changed=device_changed,
+        write_refused=write_refused,
+        tests_left_out=tests_left_out,
+    )
+
+
 def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScript) -> tuple[Evidence, ScriptRun]:
     files = sorted((outcome.folder / "tallies").glob("*.now"))
     moments = {path.stem: moment for path in files if (moment := read_json(path, Moment))}
@@ -181,19 +207,8 @@ def gather(outcome: Outcome[None], by_process: dict[str, Tally], job: WatchScrip
     unavailable = why_unavailable(outcome, tallies, job.device)
     evidence = Evidence(Stage.SETUP, Skipped(unavailable)) if unavailable else worst(found)
 
-    script = ScriptRun(
-        Ending(outcome.exit.status, failure, lines_of_script(failure, job.script.path)),
-        OWN_FRAMES.sub("", outcome.exit.log)[-OUTPUT:],
-        calls=sum(moment.calls for moment in moments.values()),
-        judged=sum(moment.judged for moment in moments.values()),
-        compiled=sum(moment.compiled for moment in moments.values()),
-        unjudged=[reason for tally in tallies for reason in tally.unjudged][:5],
-        fallback_random=any(tally.fallback_random for tally in tallies),
-        tested_generator=any(tally.tested_generator for tally in tallies) or None,
-        device_changed=any(tally.device_changed for tally in tallies),
-        write_refused=bool(failure and REFUSED_WRITE.search(failure.message)) or None,
-        tests_left_out=sum(tally.tests_left_out for tally in tallies) or None,
-    )
+    ending = Ending(outcome.exit.status, failure, lines_of_script(failure, job.script.path))
+    script = script_run(ending, outcome.exit.log, moments.values(), tallies)
     return evidence.under(
         RunConditions(toolchain_broken=any(tally.toolchain_broken for tally in tallies) or None)
     ), script

@@ -50,19 +50,22 @@ class CellJobs:
         at_start.update(settings.get("env", {}))
         runs_script = isinstance(job, RecordScript | WatchScript)
         may_compile = isinstance(job, RunCell | RunBisector | WatchScript)
+        in_process = {name: value for name, value in given.items() if name not in at_start}
+        memory = GIB * (cell.bundle.ranks or 1) + 6 * cell.bundle.size
+        hidden = tuple(footprint(self.own_files)) if runs_script else ()
         return Task(
             cell.release,
             job,
             cell.requirements,
             at_start,
-            environ={name: value for name, value in given.items() if name not in at_start},
+            environ=in_process,
             doing=cell.id if isinstance(job, RunCell) else None,
             compiles=may_compile and uses_inductor(cell.settings),
             device=cell.device,
             isolate=isolate,
             threads=cell.settings.get("threads", 1),
-            memory=GIB * (cell.bundle.ranks or 1) + 6 * cell.bundle.size,
-            hidden=tuple(footprint(self.own_files)) if runs_script else (),
+            memory=memory,
+            hidden=hidden,
         )
 
     def cell_task(

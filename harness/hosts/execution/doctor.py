@@ -101,10 +101,11 @@ def rests_on(evidence: Evidence, settings: Settings, verdict: Verdict) -> list[s
     """The checks without which this verdict would mean nothing."""
     if verdict not in CLEAN:
         return ["interpreter"] if verdict in FAILING and evidence.conditions.interpreted else []
+    has_differences = evidence.comparison and evidence.comparison.differing_outputs
     needs = {
         "interpreter": evidence.conditions.interpreted,
         "counters": evidence.compilation,
-        "replays": evidence.comparison and evidence.comparison.differing_outputs,
+        "replays": has_differences,
         "marks": evidence.eager and evidence.eager.has_marks,
         "caches": evidence.compilation and uses_inductor(settings),
     }

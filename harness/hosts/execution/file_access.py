@@ -42,13 +42,15 @@ def file_access(task: Task[A], environment: Environment, writable: Sequence[Path
     needed = [path.resolve() for path in (*writable, *filter(None, [project]))]
     # Linking a large cache takes a while. A bundle that needs only torch can still read it in its view.
     may_download = project or task.requirements or not environment.managed
+    variables = {**passed_on_variables(), **task.variables, **task.environ}
+    downloads = download_caches(variables) if may_download else []
+    resolved = map(Path.resolve, task.hidden)
+    hidden = [str(path) for path in resolved if not any(one.is_relative_to(path) for one in needed)]
     return FileAccess(
-        downloads=download_caches({**passed_on_variables(), **task.variables, **task.environ}) if may_download else [],
+        downloads=downloads,
         writable=[str(path) for path in writable if os.path.exists(path)],
         read_only=list(map(str, read_only)),
         project=str(project) if project else None,
         likely_places=places,
-        hidden=[
-            str(path) for path in map(Path.resolve, task.hidden) if not any(one.is_relative_to(path) for one in needed)
-        ],
+        hidden=hidden,
     )

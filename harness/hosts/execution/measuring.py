@@ -44,16 +44,22 @@ class Measurer:
     def record(
         self, cell: Cell, judgement: Judgement, environment: Environment | None = None, reads: list[Read] | None = None
     ) -> Record:
+        axes = (cell.repro, cell.env, cell.torch, cell.device, cell.dtype, cell.flags)
+        key = None if judgement.verdict in TRANSIENT else self.keys.key(cell, environment, reads)
+        packages = packages_used(cell, environment) if environment else {}
         return Record(
-            *(cell.repro, cell.env, cell.torch, cell.device, cell.dtype, cell.flags),
-            *(judgement.verdict, judgement.reason, cell.bundle.digest, self.pool.machine.description),
-            key=None if judgement.verdict in TRANSIENT else self.keys.key(cell, environment, reads),
+            *axes,
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            bundle=cell.bundle.digest,
+            machine=self.pool.machine.description,
+            key=key,
             resolution=judgement.resolution,
             severity=judgement.severity,
             flag_set=cell.flag_set,
             settings=cell.settings,
             limitations=list(judgement.limitations),
-            packages=packages_used(cell, environment) if environment else {},
+            packages=packages,
             environment=environment.summary if environment else {},
             finished=round(time.time(), 3),
         )

@@ -19,7 +19,8 @@ def unused(device: str) -> str:
 
 
 def device_obstacle(device: str, release: Release, machine: Machine) -> Evidence | None:
-    if device in devices.UNSUPPORTED and not (release.python or (release.tag or "").startswith(device)):
+    has_own_build = release.python or (release.tag or "").startswith(device)
+    if device in devices.UNSUPPORTED and not has_own_build:
         return Evidence(result=Skipped(f"{devices.UNSUPPORTED[device][0]} {BRING_A_BUILD}"))
     if device == devices.INTERPRETER and not (release.python or machine.system.startswith("Linux")):
         return Evidence(result=Skipped("Triton is published only for Linux"))

@@ -220,12 +220,13 @@ class WorkerPool:
     def context_for(self, task: Task[A], environment: Environment, card: str | None) -> protocol.Context:
         alone = task.isolate or self.settings.isolate
         shared = self.scratch.folder / "shared"
+        watches_code = isinstance(task.job, RunCell) and task.job.watch_code
         context = protocol.Context(
             str(self.scratch.new_folder("job")),
             environment.identity,
             card,
             shared=None if alone else str(shared),
-            stock=alone and not (isinstance(task.job, RunCell) and task.job.watch_code),
+            stock=alone and not watches_code,
             environ=task.environ,
         )
         if self.settings.sandbox or Path("/") in self.settings.allow_write:

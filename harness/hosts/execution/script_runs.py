@@ -35,12 +35,11 @@ class KnownCalls:
 
     @classmethod
     def of(cls, tallies: Collection[Tally]) -> "KnownCalls":
-        return cls(
-            new_graphs=[place for tally in tallies for place in tally.new_graphs],
-            transforms=[line for tally in tallies for line in tally.transforms],
-            has_random_graphs=any(tally.has_random_graphs for tally in tallies),
-            why_by_graphs=next(filter(None, (tally.why_by_graphs for tally in tallies)), None),
-        )
+        new_graphs = [place for tally in tallies for place in tally.new_graphs]
+        transforms = [line for tally in tallies for line in tally.transforms]
+        reasons = [tally.why_by_graphs for tally in tallies if tally.why_by_graphs]
+        has_random_graphs = any(tally.has_random_graphs for tally in tallies)
+        return cls(new_graphs, transforms, has_random_graphs, reasons[0] if reasons else None)
 
 
 NOTHING_KNOWN = KnownCalls()

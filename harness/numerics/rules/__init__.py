@@ -41,7 +41,8 @@ def named(name: str) -> OpRule | None:
 def tagged(func: Any, name: str) -> OpRule:
     """For an operator of torch's that no rule names, go by what torch says of it."""
     aliases = (result.alias_info for result in torch_private.schema(func).returns)
-    if any(alias is not None and not alias.is_write for alias in aliases) or torch.Tag.inplace_view in func.tags:
+    returns_view = any(alias is not None and not alias.is_write for alias in aliases)
+    if returns_view or torch.Tag.inplace_view in func.tags:
         return Exact()
     if torch.Tag.nondeterministic_seeded in func.tags:
         return RandomDraw()

@@ -185,7 +185,8 @@ class OpRule:
     def narrow_sums(self, call: OperatorCall, dtype: torch.dtype) -> int:
         """How many partial sums of one result are rounded to this 16-bit type, and not kept in float32."""
         adds = self.atomic and call.precision.atomics and call.kind is Kind.COMPOUND and dtype in HALVES
-        return count if adds and (count := self.collisions(call)) > 1 else 0
+        count = self.collisions(call) if adds else 0
+        return count if count > 1 else 0
 
     def narrow_error(self, call: OperatorCall, dtype: torch.dtype) -> float:
         """Relative to each term, for terms that cancel, and also to the result, for those that do not."""
