@@ -420,7 +420,7 @@ class TracedTensors:
 
 
 @dataclass(frozen=True)
-class WriteVariant(Job[None]):
+class WriteReduction(Job[None]):
     """The tensor files of a smaller bundle: from a trace's values, or else from the program's own."""
 
     program: Optional[ProgramSpec]  # None with a trace.

@@ -114,8 +114,8 @@ MOST_SPLITS = 32
 # Results that a program leaves open, such as the order of ties. Held by `operators`.
 
 # Variants of a bounded choice that are tried. The first four hold its extremes.
-FEWEST_VARIANTS = 4
-MOST_VARIANTS = 48
+FEWEST_ALTERNATIVES = 4
+MOST_ALTERNATIVES = 48
 # An element that takes no more values than this in all those variants has shown them all.
 FEW_OUTCOMES = 6
 # Outcomes that no variant gave are forbidden if the chance of them all is below this.

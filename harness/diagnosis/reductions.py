@@ -13,7 +13,7 @@ from ..cells.cell import Cell
 from ..config.bundle import load_bundle, own_files, write_meta
 from ..core.evidence import Output
 from ..core.flags import Settings
-from ..core.jobs import Step, TraceCall, TracedCall, TracedTensors, WriteVariant
+from ..core.jobs import Step, TraceCall, TracedCall, TracedTensors, WriteReduction
 from ..core.python_names import PythonNames
 from ..hosts.execution.cell_jobs import CellJobs
 from .statements import renamed, resized
@@ -209,7 +209,7 @@ def materialise(jobs: CellJobs, cell: Cell, traced: Trace | None, reduction: Red
     axes = {"devices": [cell.device], "dtypes": [dtype], "flags": ["default"]}
     write_meta(folder, {**kept, **new_keys, "settings": reduction.settings, "matrix": axes})
     original = None if tensors else jobs.program(cell)
-    job = WriteVariant(original, str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors)
+    job = WriteReduction(original, str(folder), list(reduction.calls), reduction.sizes, reduction.simple, tensors)
     task = replace(jobs.task(cell, job), writes=(folder,))
     jobs.pool.perform(task).value("writing a smaller bundle")
     return replace(cell, bundle=load_bundle(folder, name=cell.repro), dtype=dtype, flags="default", flag_set={})

@@ -158,30 +158,30 @@ class Exporter:
             if not sums and not (tried and tried[-1].sums):  # It has no backward pass.
                 continue
             try:
-                variant = respell(self.measurer, cell, manner, choose_check(record), sums)
+                respelled = respell(self.measurer, cell, manner, choose_check(record), sums)
             except InputError as refusal:
                 refusals.append(str(refusal))
                 continue
-            seen = None if variant.spelled in tried else variant.verified_record(self.measurer, record)
-            tried.append(variant.spelled)
+            seen = None if respelled.spelled in tried else respelled.verified_record(self.measurer, record)
+            tried.append(respelled.spelled)
             if seen:
-                yield self.draft(cell, seen, variant, manner)
-            if variant.spelled.exact and not variant.spelled.sums:  # The other manners would give the same values.
+                yield self.draft(cell, seen, respelled, manner)
+            if respelled.spelled.exact and not respelled.spelled.sums:  # The other manners would give the same values.
                 return
 
-    def draft(self, cell: Cell, record: Record, variant: Respelled, manner: Manner) -> tuple[Draft, Respelled]:
+    def draft(self, cell: Cell, record: Record, respelled: Respelled, manner: Manner) -> tuple[Draft, Respelled]:
         """The check of the new tensors may need fewer calls, or a float64 run, and then they are written again."""
         check = choose_check(record)
-        if check.needs_float64 != variant.takes_dtype or (check.calls or 0) not in (0, len(variant.spelled.calls)):
-            variant = respell(self.measurer, cell, manner, check, variant.spelled.sums)
-        return Draft(cell, record, check, variant.spelled, self.saved_name if variant.saved else None), variant
+        if check.needs_float64 != respelled.takes_dtype or (check.calls or 0) not in (0, len(respelled.spelled.calls)):
+            respelled = respell(self.measurer, cell, manner, check, respelled.spelled.sums)
+        return Draft(cell, record, check, respelled.spelled, self.saved_name if respelled.saved else None), respelled
 
     def first_verified(self, cell: Cell, record: Record, clean: Release | None) -> Export:
         """Or else the first that could be written."""
         refusals = ["the failure did not show with tensors that a script can make"]
         attempts = []
-        for draft, variant in self.drafts(cell, record, refusals):
-            tester = ScriptTester(self.measurer.jobs, self.project, variant.saved)
+        for draft, respelled in self.drafts(cell, record, refusals):
+            tester = ScriptTester(self.measurer.jobs, self.project, respelled.saved)
             for version in versions_of(draft, tester):
                 attempts.append(self.verified(version, tester, clean))
                 if not attempts[-1].problem:

@@ -49,7 +49,7 @@ def respell(
     )
     outcome = measurer.jobs.perform(cell, job)
     spelled = outcome.value("writing its tensors")
-    bundle = replace(load_bundle(outcome.folder / "variant", name=cell.repro), meta=cell.bundle.meta)
+    bundle = replace(load_bundle(outcome.folder / "respelled", name=cell.repro), meta=cell.bundle.meta)
     saved = outcome.folder / "saved.pt" if spelled.saved else None
     return Respelled(replace(cell, bundle=bundle), spelled, saved, takes_dtype)
 

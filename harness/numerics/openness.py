@@ -10,7 +10,7 @@ from ..core import policy
 from .envelope import numbers, rms, unequal
 from .measure import mismatch_of
 from .observe import Key, Values
-from .replay import Variant
+from .replay import Alternative
 from .rules.base import Undefined
 from .rules.undefined import POISONS
 
@@ -21,7 +21,7 @@ def comparable(left: object, right: object) -> tuple[torch.Tensor, torch.Tensor]
 
 
 class Outcomes:
-    """What the variants of a bounded choice make of one result, where compiled is plainly not eager."""
+    """What the alternatives of a bounded choice make of one result, where compiled is plainly not eager."""
 
     def __init__(self, base: torch.Tensor, compiled: torch.Tensor, unit: float) -> None:
         finite = base.double().nan_to_num(0.0, 0.0, 0.0)
@@ -44,7 +44,7 @@ class Outcomes:
         # An element that depends on many choices has more outcomes than were tried, but none far from them.
         margin = torch.where(few, 0, ordered[-1] - ordered[0])
         outside = ~((ordered[0] - margin <= self.compiled) & (self.compiled <= ordered[-1] + margin))
-        # A rare outcome can escape the variants in some elements, but not in a quarter of them.
+        # A rare outcome can escape the alternatives in some elements, but not in a quarter of them.
         between = few & bool(4 * (unmatched & few).sum() > few.sum())
         # The share of outcomes seen only once estimates the chance of a new one (Good and Turing).
         chance = ((changes[1:] & changes[:-1]).sum(0) + 1) / len(ordered)
@@ -55,9 +55,9 @@ class Outcomes:
 
 
 class Openness:
-    """`run` replays with the same noise as `base`, so whatever changes is the variant's doing."""
+    """`run` replays with the same noise as `base`, so whatever changes is the alternative's doing."""
 
-    def __init__(self, run: Callable[[Variant], Values], base: Values, compiled: Values, unit: float) -> None:
+    def __init__(self, run: Callable[[Alternative], Values], base: Values, compiled: Values, unit: float) -> None:
         self.run = run
         self.base = base
         self.compiled = compiled
@@ -78,7 +78,7 @@ class Openness:
     def explore(self, undefined: dict[str, Undefined]) -> None:
         if reason := " or ".join(name for name, what in undefined.items() if not what.bounded):
             for number in range(1, len(POISONS)):
-                self.absorb(self.run(Variant(False, number)), reason)
+                self.absorb(self.run(Alternative(False, number)), reason)
         if reason := " or ".join(name for name, what in undefined.items() if what.bounded):
             self.explore_bounded(reason)
 
@@ -86,12 +86,12 @@ class Openness:
         anything = dict(self.open)
         pairs = {key: comparable(self.base.get(key), value) for key, value in self.compiled.items()}
         outcomes = {key: Outcomes(*pair, self.unit) for key, pair in pairs.items() if pair}
-        for number in range(1, policy.MOST_VARIANTS + 1):
-            self.absorb(values := self.run(Variant(True, number)), reason)
+        for number in range(1, policy.MOST_ALTERNATIVES + 1):
+            self.absorb(values := self.run(Alternative(True, number)), reason)
             for key, found in outcomes.items():
                 if pair := comparable(self.base[key], values.get(key)):
                     found.seen.append(pair[1][found.places].double())
-            if number >= policy.FEWEST_VARIANTS and not any(found.unmatched().any() for found in outcomes.values()):
+            if number >= policy.FEWEST_ALTERNATIVES and not any(found.unmatched().any() for found in outcomes.values()):
                 return
         for key in outcomes.keys() & self.open.keys():
             self.open[key] = self.open[key].index_fill(0, outcomes[key].forbidden(), False) | anything.get(key, False)

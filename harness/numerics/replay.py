@@ -96,7 +96,7 @@ def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
     tensor.copy_(values)
 
 
-class Variant(NamedTuple):
+class Alternative(NamedTuple):
     """Another outcome for the results that are left open, either within bounds or altogether."""
 
     bounded: bool
@@ -105,16 +105,20 @@ class Variant(NamedTuple):
 
 class Replay(torch_private.DispatchMode):
     """Narrow operators are computed one precision up and rounded at random, in place of eager's own
-    rounding and not on top of it. `variant` picks what goes where the program leaves a result open."""
+    rounding and not on top of it. `alternative` picks what goes where the program leaves a result open."""
 
     def __init__(
-        self, noise: Noise, precision: Precision, facts: ProgramFacts | None = None, variant: Variant | None = None
+        self,
+        noise: Noise,
+        precision: Precision,
+        facts: ProgramFacts | None = None,
+        alternative: Alternative | None = None,
     ) -> None:
         super().__init__()
         self.noise = noise
         self.precision = precision
         self.facts = facts
-        self.variant = variant
+        self.alternative = alternative
         self.narrowed: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages of results that were rounded to 16 bits.
 
     def dispatch(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -126,12 +130,12 @@ class Replay(torch_private.DispatchMode):
         if call.kind is not Kind.EXACT and any(hasattr(tensor, "__tensor_flatten__") for tensor in call.tensors):
             return NotImplemented  # The subclass then works on the tensors within it, and those calls come back here.
         try_on_cpu(func, args, kwargs)
-        undefined = op.rule.undefined(call) if self.variant or self.facts is not None else None
+        undefined = op.rule.undefined(call) if self.alternative or self.facts is not None else None
         if self.facts is not None:  # Beforehand, since the operator may raise.
             self.facts.note_undefined(call, undefined)
         result = self.compute(call, args, kwargs)
-        if undefined and self.variant and self.variant.bounded == undefined.bounded:
-            undefined.vary(result, self.variant.number)
+        if undefined and self.alternative and self.alternative.bounded == undefined.bounded:
+            undefined.vary(result, self.alternative.number)
         if self.facts is not None:
             self.facts.note(call, result)
         return result

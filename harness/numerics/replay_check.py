@@ -24,7 +24,7 @@ from .observe import Key, Observation, Values, equal
 from .openness import Openness, comparable
 from .pairing import NOTHING, Findings, Pairing, holds_numbers
 from .precision import Precision
-from .replay import Replay, Variant
+from .replay import Alternative, Replay
 from .resolution import is_lost_beside_program
 
 AFFORDABLE_ELEMENTS = 1 << 24  # Their full envelopes take about 2 GB.
@@ -73,8 +73,10 @@ class ReplayCheck:
     def note_problem(self, **problem: str) -> None:
         self.findings.problems = replace(self.findings.problems, **problem)
 
-    def replay(self, wanted: Collection[Key], seed: int = 0, gain: float = 1, variant: Variant | None = None) -> Values:
-        return self.side.replay(wanted, Replay(Noise(seed, gain), self.precision, None, variant)).values
+    def replay(
+        self, wanted: Collection[Key], seed: int = 0, gain: float = 1, alternative: Alternative | None = None
+    ) -> Values:
+        return self.side.replay(wanted, Replay(Noise(seed, gain), self.precision, None, alternative)).values
 
     def first_replay(self, wanted: Collection[Key]) -> Observation | None:
         facts = ProgramFacts()
@@ -107,9 +109,9 @@ class ReplayCheck:
         if not self.facts or not self.facts.undefined or not pairing.differing:
             return {}
         never_repeats = bool(self.findings.unsteady) and not self.repeats(first)
-        run_variant = functools.partial(self.run_variant, first if never_repeats else None)
+        run_alternative = functools.partial(self.run_alternative, first if never_repeats else None)
         compiled = {key: pairing.actual[key] for key in pairing.differing}
-        openness = Openness(run_variant, first.values, compiled, self.unit)
+        openness = Openness(run_alternative, first.values, compiled, self.unit)
         openness.explore(self.facts.undefined)
         self.undefined = openness.reasons
         for key in openness.forms:
@@ -120,10 +122,10 @@ class ReplayCheck:
     def repeats(self, first: Observation) -> bool:
         return all(equal(first.values.get(key), value) for key, value in self.replay(self.pairing.differing).items())
 
-    def run_variant(self, unrepeatable: Observation | None, variant: Variant) -> Values:
+    def run_alternative(self, unrepeatable: Observation | None, alternative: Alternative) -> Values:
         """`unrepeatable` is the first replay, where the same noise does not give the same results."""
         try:
-            values = self.replay(self.pairing.differing, variant=variant)
+            values = self.replay(self.pairing.differing, alternative=alternative)
         except Exception as error:  # A program may well refuse the poison.
             trouble(error)
             self.side.release()

@@ -1,6 +1,6 @@
 """A bundle's tensors and calls as Python statements, for a script that loads no file.
 
-The same statements are evaluated here to make a variant of the bundle, so that what the script will
+The same statements are evaluated here to make a copy of the bundle, so that what the script will
 compute can be judged first.
 """
 
@@ -332,7 +332,7 @@ def spell_tensors(job: SpellTensors, context: Context) -> Spelled:
     settings.apply_shared(job.program.settings)
     program = Program(job.program)
     program.calls = program.calls[: job.calls]
-    folder = context.path("variant")
+    folder = context.path("respelled")
     left_out = shutil.ignore_patterns("input.pt", "sd.pt", "results", ".*", "__pycache__")
     shutil.copytree(program.folder, folder, ignore=left_out)
     backward = differentiated_outputs(program)

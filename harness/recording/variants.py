@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.jobs import TracedTensors, WriteVariant
+from ..core.jobs import TracedTensors, WriteReduction
 from ..core.protocol import Context
 from ..numerics.tensors import FLOATS, Converter
 from ..subjects import settings, weights
@@ -52,7 +52,7 @@ def from_trace(traced: TracedTensors, numbers: list[int], folder: Path, reshape:
         torch.save({name: reshape(recorded[0][name]).detach() for name in traced.state}, folder / "sd.pt")
 
 
-def from_bundle(job: WriteVariant, folder: Path, reshape: Reshaper) -> None:
+def from_bundle(job: WriteReduction, folder: Path, reshape: Reshaper) -> None:
     """The same tensors for edited source. The weights of layers that are gone are dropped."""
     assert job.program
     original = Path(job.program.folder)
@@ -70,7 +70,7 @@ def from_bundle(job: WriteVariant, folder: Path, reshape: Reshaper) -> None:
             torch.save(kept, folder / "sd.pt")
 
 
-def write_variant(job: WriteVariant, context: Context) -> None:
+def write_reduction(job: WriteReduction, context: Context) -> None:
     if job.traced:
         from_trace(job.traced, job.calls, Path(job.target), Reshaper(job.sizes, job.simple))
     else:

@@ -40,7 +40,7 @@ HANDLERS: dict[type, str] = {
     jobs.WriteStripped: "recording.stripped.write_stripped",
     jobs.TraceCall: "recording.tracing.trace_call",
     jobs.RecordSubmodules: "recording.submodules.record_submodules",
-    jobs.WriteVariant: "recording.variants.write_variant",
+    jobs.WriteReduction: "recording.reduction.write_reduction",
 }
 
 

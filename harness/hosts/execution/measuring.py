@@ -88,7 +88,7 @@ class Measurer:
         return self.perform(cell, task)
 
     def experiment(self, cell: Cell, task: Task[Evidence] | None = None) -> tuple[Record, str | None]:
-        """As `measure`, for a variation of a cell. The journal may know the result already."""
+        """As `measure`, for a changed copy of a cell. The journal may know the result already."""
         task = task or self.jobs.cell_task(cell)
         environment = self.jobs.environment_of(cell)
         if self.journal is None or environment is None or task.isolate:

@@ -55,8 +55,8 @@ class Undefined:
     reason: str
     vary: Callable[
         [Any, int], object
-    ]  # Overwrites that part of the result with another outcome. Variants count from 1.
-    bounded: bool = False  # Only what some variant gives is permitted. Otherwise anything is.
+    ]  # Overwrites that part of the result with another outcome. Alternatives count from 1.
+    bounded: bool = False  # Only what some alternative gives is permitted. Otherwise anything is.
     may_raise: bool = False
 
 

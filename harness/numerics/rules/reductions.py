@@ -120,9 +120,9 @@ class Resampling(ImageGrid, Spreading):
         if image.dtype != torch.uint8 or call.op.written:
             return None
 
-        def round_once(result: torch.Tensor, variant: int) -> None:
+        def round_once(result: torch.Tensor, alternative: int) -> None:
             exact = call.op.func(**substitute(call.bound, {id(image): image.double()}))
-            near_a_tie = policy.RESIZE_TIE if variant % 2 else -policy.RESIZE_TIE
+            near_a_tie = policy.RESIZE_TIE if alternative % 2 else -policy.RESIZE_TIE
             result.copy_((exact + near_a_tie).round().clamp(0, 255))
 
         return Undefined("how a resized uint8 image is rounded", round_once, bounded=True)

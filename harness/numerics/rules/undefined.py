@@ -15,23 +15,23 @@ from .base import Kind, OperatorCall, OpRule, Undefined
 from .exact import Discontinuous
 from .pointwise import Rounded
 
-POISONS = (0.0, float("nan"), 12345.0, -12345.0)  # By variant. What changes between them is open.
+POISONS = (0.0, float("nan"), 12345.0, -12345.0)  # By alternative. What changes between them is open.
 
 
-def poison(tensor: torch.Tensor, variant: int, where: torch.Tensor | None = None) -> None:
+def poison(tensor: torch.Tensor, alternative: int, where: torch.Tensor | None = None) -> None:
     if is_inexact_type(tensor) or tensor.dtype == torch.bool:
-        value = POISONS[variant] if is_inexact_type(tensor) else variant % 2
+        value = POISONS[alternative] if is_inexact_type(tensor) else alternative % 2
     else:  # Small ones still work as indices; the ends of the range flip any comparison.
-        value = (0, 1, torch.iinfo(tensor.dtype).max, torch.iinfo(tensor.dtype).min)[variant]
+        value = (0, 1, torch.iinfo(tensor.dtype).max, torch.iinfo(tensor.dtype).min)[alternative]
     if is_plain(tensor):
         tensor.fill_(value) if where is None else tensor.masked_fill_(where, value)
 
 
-def order(size: int, variant: int, device: torch.device) -> torch.Tensor:
+def order(size: int, alternative: int, device: torch.device) -> torch.Tensor:
     """Forwards, backwards, and from then on at random."""
-    if variant <= 2:
-        return torch.arange(size, device=device).flip([0] * (variant - 1))
-    return torch.randperm(size, generator=torch.Generator().manual_seed(variant), device="cpu").to(device)
+    if alternative <= 2:
+        return torch.arange(size, device=device).flip([0] * (alternative - 1))
+    return torch.randperm(size, generator=torch.Generator().manual_seed(alternative), device="cpu").to(device)
 
 
 class Allocation(OpRule):
@@ -46,9 +46,9 @@ class Allocation(OpRule):
             return None  # Torch documents that new memory then holds NaN, or the largest integer.
         kept = self.kept(call)
 
-        def fill(result: torch.Tensor, variant: int) -> None:
+        def fill(result: torch.Tensor, alternative: int) -> None:
             if not kept or result.is_contiguous():
-                poison(result.view(-1)[kept:] if kept else result, variant)
+                poison(result.view(-1)[kept:] if kept else result, alternative)
 
         return Undefined("uninitialised memory", fill)
 
@@ -75,8 +75,8 @@ class Sort(Discontinuous):
         ordered = values.sort(dim).values.movedim(dim, 0)
         descending = bound.get("largest", True) if "k" in bound else bound.get("descending", False)
 
-        def reorder(result: Any, variant: int) -> None:
-            shuffle = order(values.shape[dim], variant, values.device)
+        def reorder(result: Any, alternative: int) -> None:
+            shuffle = order(values.shape[dim], alternative, values.device)
             found = values.index_select(dim, shuffle).sort(dim=dim, descending=descending, stable=True)
             result[0].copy_(found.values.narrow(dim, 0, result[0].shape[dim]))
             result[1].copy_(shuffle[found.indices].narrow(dim, 0, result[1].shape[dim]))
@@ -94,9 +94,9 @@ class Rank(Discontinuous):
             return None
         ordered = values.sort(dim).values.movedim(dim, 0)
 
-        def choose(result: Any, variant: int) -> None:
+        def choose(result: Any, alternative: int) -> None:
             found, indices = (part if part.dim() == values.dim() else part.unsqueeze(dim) for part in result)
-            shuffle = order(values.shape[dim], variant, values.device)
+            shuffle = order(values.shape[dim], alternative, values.device)
             tied, first = (values == found).index_select(dim, shuffle).max(dim, keepdim=True)
             indices.copy_(torch.where(tied, shuffle[first], indices))
 
@@ -133,10 +133,10 @@ class Put(OpRule):
         if torch.equal(values, values.new_empty(target.numel()).index_put_((places,), values)[places]):
             return None  # Duplicates that all write one value have one right answer.
 
-        def rewrite(result: torch.Tensor, variant: int) -> None:
-            rank = order(len(places), variant, places.device)
-            if variant in (3, 4) and not values.is_complex():  # The largest wins, and the smallest.
-                rank = values.argsort(descending=variant == 4).argsort()
+        def rewrite(result: torch.Tensor, alternative: int) -> None:
+            rank = order(len(places), alternative, places.device)
+            if alternative in (3, 4) and not values.is_complex():  # The largest wins, and the smallest.
+                rank = values.argsort(descending=alternative == 4).argsort()
             best = rank.new_zeros(target.numel()).scatter_reduce_(0, places, rank, "amax")
             wins = best[places] == rank
             result.put_(places[wins], values[wins])
@@ -184,10 +184,10 @@ class Solve(OpRule):
         values = torch.linalg.svdvals(matrix)
         singular = values[..., -1] <= values[..., 0] * (2 * matrix.shape[-1] * unit_roundoff(given.dtype))
 
-        def spoil(result: object, variant: int) -> None:
+        def spoil(result: object, alternative: int) -> None:
             solution = tensors_in(result)[0]
             vectors = solution.shape == given.shape[:-1]  # A batch of right-hand sides that are not matrices.
-            poison(solution, variant, singular.view(*singular.shape, *[1] * (1 if vectors else 2)))
+            poison(solution, alternative, singular.view(*singular.shape, *[1] * (1 if vectors else 2)))
 
         return Undefined("a singular matrix", spoil, may_raise=True) if singular.any() else None
 
