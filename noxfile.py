@@ -1,4 +1,6 @@
-"""nox -s matrix, verify, bisect and hunt are the product's commands; the other sessions are for working on it."""
+"""nox -s matrix, verify, bisect and hunt are the product's commands; the other sessions are for
+working on it.
+"""
 
 import importlib.util
 import shutil
@@ -57,16 +59,25 @@ def hunt(session: nox.Session) -> None:
 
 @nox.session
 def quick(session: nox.Session) -> None:
-    """The judge, the numerics and the driver's logic, in about a minute. It installs one torch release on first use."""
+    """The judge, the numerics and the driver's logic, in about a minute.
+
+    It installs one torch release on first use.
+    """
     install(session, "test")
-    session.run("pytest", "-n", "2", "-m", "not workers and not slow and not slurm", *session.posargs)
+    session.run(
+        "pytest", "-n", "2", "-m", "not workers and not slow and not slurm", *session.posargs
+    )
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """All tests, with branch coverage of core/ and numerics/. It installs three torch releases on first use."""
+    """All tests, with branch coverage of core/ and numerics/. It installs three torch releases on
+    first use.
+    """
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["-n", "2", "--cov"]), env={"PYTHONDONTWRITEBYTECODE": None})
+    session.run(
+        "pytest", *(session.posargs or ["-n", "2", "--cov"]), env={"PYTHONDONTWRITEBYTECODE": None}
+    )
 
 
 @nox.session
@@ -82,9 +93,14 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def slurm(session: nox.Session) -> None:
-    """Test against a real single-node Slurm, started in a network namespace of its own. Needs root."""
+    """Test against a real single-node Slurm, started in a network namespace of its own.
+
+    Needs root.
+    """
     install(session, "test,slurm")
-    session.run("bash", "tools/with_slurm.sh", "pytest", "-m", "slurm", *session.posargs, external=True)
+    session.run(
+        "bash", "tools/with_slurm.sh", "pytest", "-m", "slurm", *session.posargs, external=True
+    )
 
 
 @nox.session
@@ -97,26 +113,41 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none" if INSTALLED else None)
 def gpu(session: nox.Session) -> None:
-    """Check the CUDA path on this machine's GPU. Where repromatrix is installed beside nox, it needs no network."""
+    """Check the CUDA path on this machine's GPU. Where repromatrix is installed beside nox, it
+    needs no network.
+    """
     if not INSTALLED:
         install(session)
-    run_keeping_status(session, sys.executable if INSTALLED else "python", "-m", "benchmarks.gpu", *session.posargs)
+    run_keeping_status(
+        session, sys.executable if INSTALLED else "python", "-m", "benchmarks.gpu", *session.posargs
+    )
 
 
 @nox.session
 def wheels(session: nox.Session) -> None:
-    """Download into .wheels/ what tools/gpu_offline.sh needs on x86-64 Linux: nox -s wheels -- [PYTHON_VERSION]"""
+    """Download into .wheels/ what tools/gpu_offline.sh needs on x86-64 Linux: nox -s wheels --
+    [PYTHON_VERSION]
+    """
     session.install("pip")
     shutil.rmtree(".wheels", ignore_errors=True)
     needed = [*nox.project.load_toml("pyproject.toml")["project"]["dependencies"], "nox"]
-    platforms = [f"--platform={name}_x86_64" for name in ("manylinux_2_28", "manylinux2014", "manylinux2010")]
-    target = [f"--python-version={(session.posargs or ['3.12'])[0]}", "--only-binary=:all:", *platforms]
+    platforms = [
+        f"--platform={name}_x86_64" for name in ("manylinux_2_28", "manylinux2014", "manylinux2010")
+    ]
+    target = [
+        f"--python-version={(session.posargs or ['3.12'])[0]}",
+        "--only-binary=:all:",
+        *platforms,
+    ]
     session.run("python", "-m", "pip", "download", "--quiet", "--dest=.wheels", *target, *needed)
 
 
 @nox.session
 def table(session: nox.Session) -> None:
-    """Make the table of flags and the JSON Schemas again. It installs every supported minor release."""
+    """Make the table of flags and the JSON Schemas again.
+
+    It installs every supported minor release.
+    """
     install(session)
     session.run("python", "tools/make_table.py")
     for kind in ("matrix", "repro"):
@@ -126,6 +157,8 @@ def table(session: nox.Session) -> None:
 
 @nox.session
 def catalogue(session: nox.Session) -> None:
-    """Make the catalogue of known bugs again from repros/, or only the entries of the bundles named."""
+    """Make the catalogue of known bugs again from repros/, or only the entries of the bundles
+    named.
+    """
     install(session)
     session.run("python", "tools/make_catalogue.py", *session.posargs)

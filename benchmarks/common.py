@@ -16,7 +16,9 @@ COMMAND = [sys.executable, "-m", "repromatrix"]
 
 def timed(command: list[Any], **options: Any) -> tuple[float, str]:
     started = time.perf_counter()
-    done = subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, text=True, **options)
+    done = subprocess.run(
+        [str(word) for word in command], stdout=subprocess.PIPE, text=True, **options
+    )
     return time.perf_counter() - started, done.stdout
 
 
@@ -42,9 +44,16 @@ def empty_cache(folder: Path) -> dict[str, str]:
 
 
 def plain_cache(folder: Path) -> dict[str, str]:
-    """Variables under which torch by itself has no compile cache, and one thread as our cells do."""
+    """Variables under which torch by itself has no compile cache,
+    and one thread as our cells do.
+    """
     folder.mkdir()
-    return {**with_bytecode(), "TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
+    return {
+        **with_bytecode(),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder),
+        "TMPDIR": str(folder),
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 def row(*cells: Any) -> None:

@@ -1,7 +1,8 @@
 """What one comparison costs: python -m benchmarks.comparing [OTHER_CHECKOUT]
 
-Time is the median of 60 calls under `watch`. Memory is the peak of a cell on an 80 MB input, less that of the same
-cell on a tiny one. With another checkout of this project, its figures stand beside ours.
+Time is the median of 60 calls under `watch`. Memory is the peak of a cell on an 80 MB input, less
+that of the same cell on a tiny one. With another checkout of this project, its figures stand beside
+ours.
 """
 
 import json
@@ -15,7 +16,12 @@ from pathlib import Path
 from .common import PROGRAMS, RELEASE, ROOT, interpreter, product, row, timed
 
 ROWS = 78_125  # Of 256 float32 values, which makes 80 MB.
-MODELS = ("x.relu() + 1", "(x.sin() * 2 + 1).sum(1)", "torch.sigmoid(x * 1.7) * x", "(x.sin() * 2 + 1).cumsum(1)")
+MODELS = (
+    "x.relu() + 1",
+    "(x.sin() * 2 + 1).sum(1)",
+    "torch.sigmoid(x * 1.7) * x",
+    "(x.sin() * 2 + 1).cumsum(1)",
+)
 
 
 def importing(checkout: Path, folder: Path) -> dict[str, str]:
@@ -34,20 +40,31 @@ def write_bundle(folder: Path, model: str, rows: int) -> None:
 
 def memory(bundles: list[Path], variables: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        cells = product("run", *bundles, "--torch", RELEASE, "--device", "cpu", cwd=scratch, env=variables)[1]["cells"]
+        cells = product(
+            "run", *bundles, "--torch", RELEASE, "--device", "cpu", cwd=scratch, env=variables
+        )[1]["cells"]
     large, small = sorted(cells, key=lambda cell: cell["repro"])
     extra = large["evidence"]["peak_memory"] - small["evidence"]["peak_memory"]
-    return f"{extra / 1e6:,.0f} MB, {large['evidence']['seconds']['judge']:.1f} s, {large['verdict']}"
+    return (
+        f"{extra / 1e6:,.0f} MB, {large['evidence']['seconds']['judge']:.1f} s, {large['verdict']}"
+    )
 
 
 def main(scratch: Path, checkouts: list[Path]) -> None:
-    variables = [importing(checkout, scratch / f"package{number}") for number, checkout in enumerate(checkouts)]
+    variables = [
+        importing(checkout, scratch / f"package{number}")
+        for number, checkout in enumerate(checkouts)
+    ]
     row("a call under watch", *checkouts)
     outputs = [
-        timed([interpreter(), PROGRAMS / "time_watch.py"], cwd=scratch, env=own, check=True) for own in variables
+        timed([interpreter(), PROGRAMS / "time_watch.py"], cwd=scratch, env=own, check=True)
+        for own in variables
     ]
     for rows in zip(*(json.loads(output) for _, output in outputs), strict=True):
-        row(rows[0][0], *(f"{milliseconds:.1f} ms, {'/'.join(verdicts)}" for _, milliseconds, verdicts in rows))
+        row(
+            rows[0][0],
+            *(f"{milliseconds:.1f} ms, {'/'.join(verdicts)}" for _, milliseconds, verdicts in rows),
+        )
     row("a cell on 80 MB", *checkouts)
     for number, model in enumerate(MODELS):
         bundles = [scratch / f"large{number}", scratch / f"small{number}"]

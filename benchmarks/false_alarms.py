@@ -1,4 +1,6 @@
-"""How often each check cries wolf on seeded random programs: python -m benchmarks.false_alarms [COUNT] [FIRST_SEED]"""
+"""How often each check cries wolf on seeded random programs: python -m benchmarks.false_alarms
+[COUNT] [FIRST_SEED]
+"""
 
 import os
 import random
@@ -23,7 +25,16 @@ F.interpolate(x[..., ::2], scale_factor=2.0, mode="linear") | F.batch_norm(x, No
     .replace("\n", " | ")
     .split(" | ")
 )
-ENDINGS = ("x", "x", "x", "x.sum()", "x.mean(-1)", "(x, x.argmax(-1))", "(x, (x * 4).floor().long())", "x.logsumexp(1)")
+ENDINGS = (
+    "x",
+    "x",
+    "x",
+    "x.sum()",
+    "x.mean(-1)",
+    "(x, x.argmax(-1))",
+    "(x, (x * 4).floor().long())",
+    "x.logsumexp(1)",
+)
 SCRIPT = """import torch
 import torch.nn.functional as F
 
@@ -43,7 +54,9 @@ if {backward}:
 def random_script(seed: int) -> str:
     draw = random.Random(seed)
     steps = "\n".join(f"    x = {draw.choice(STEPS)}" for _ in range(draw.randint(2, 7)))
-    return SCRIPT.format(steps=steps, ending=draw.choice(ENDINGS), seed=seed, backward=seed % 3 == 0)
+    return SCRIPT.format(
+        steps=steps, ending=draw.choice(ENDINGS), seed=seed, backward=seed % 3 == 0
+    )
 
 
 def main() -> None:

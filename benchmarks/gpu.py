@@ -1,6 +1,8 @@
-"""Check the CUDA path within a time limit: nox -s gpu -- [--python PATH] [--device triton-interpreter]
+"""Check the CUDA path within a time limit: nox -s gpu -- [--python PATH] [--device
+triton-interpreter]
 
-The report is written after each check. The same command goes on with those that are left, until the code changes.
+The report is written after each check. The same command goes on with those that are left, until the
+code changes.
 """
 
 import argparse
@@ -17,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from repromatrix.core.files import write_atomically
-from repromatrix.environments.environment import identify
-from repromatrix.environments.machine import cores, detect
-from repromatrix.files import digest_of, own_code, read_json, write_json
+from repromatrix.driver.environments.environment import identify
+from repromatrix.driver.environments.machine import cores, detect
+from repromatrix.driver.files import digest_of, own_code, read_json, write_json
 
 from .common import COMMAND, PROGRAMS, RELEASE, ROOT, interpreter, with_bytecode
 from .gpu_checks import CHECKS, GpuCheck, LibraryCall
@@ -57,13 +59,17 @@ class Session:
         if left <= 0:
             raise subprocess.TimeoutExpired(command, 0)
         variables = {**with_bytecode(), **variables}
-        done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=left)
+        done = subprocess.run(
+            command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=left
+        )
         if not done.stdout.strip():
             raise RuntimeError(done.stderr[-1500:])
         return json.loads(done.stdout)
 
     def product(self, *arguments: str, cwd: Path) -> Any:
-        return self.answer([*COMMAND, *arguments, "--python", self.python, "--device", self.device, "--json"], cwd)
+        return self.answer(
+            [*COMMAND, *arguments, "--python", self.python, "--device", self.device, "--json"], cwd
+        )
 
     def doctor(self, folder: Path) -> tuple[bool, str]:
         checks = self.product("doctor", cwd=folder)["checks"]
@@ -90,7 +96,9 @@ class Session:
         started = time.monotonic()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:
-                is_right, detail = self.judged(check, Path(folder)) if check else self.doctor(Path(folder))
+                is_right, detail = (
+                    self.judged(check, Path(folder)) if check else self.doctor(Path(folder))
+                )
             except subprocess.TimeoutExpired:
                 return None
             except (RuntimeError, ValueError) as error:
@@ -101,15 +109,29 @@ class Session:
 def summary_of(rows: dict[str, Row], device: str) -> str:
     wrong = sum(not row.is_right for row in rows.values())
     counts = f"{len(rows) - wrong} right, {wrong} wrong and {len(NAMES) - len(rows)} not run yet."
-    return f"On a GPU: {counts}" if device == "cuda" else f"Rehearsed on {device}, which clears no GPU: {counts}"
+    return (
+        f"On a GPU: {counts}"
+        if device == "cuda"
+        else f"Rehearsed on {device}, which clears no GPU: {counts}"
+    )
 
 
 def render(rows: dict[str, Row], device: str, machine: str) -> str:
-    lines = [summary_of(rows, device), "", machine, "", "| check | | seconds | detail |", "|---|---|---|---|"]
+    lines = [
+        summary_of(rows, device),
+        "",
+        machine,
+        "",
+        "| check | | seconds | detail |",
+        "|---|---|---|---|",
+    ]
     for name in NAMES:
         if row := rows.get(name):
             detail = row.detail.replace("|", "&#124;")
-            lines.append(f"| {name} | {'ok' if row.is_right else '**wrong**'} | {row.seconds:.0f} | {detail} |")
+            lines.append(
+                f"| {name} | {'ok' if row.is_right else '**wrong**'} | "
+                f"{row.seconds:.0f} | {detail} |"
+            )
         else:
             lines.append(f"| {name} | not run yet | | |")
     return "\n".join(lines) + "\n"
@@ -117,17 +139,25 @@ def render(rows: dict[str, Row], device: str, machine: str) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", help=f"an interpreter that has torch; otherwise {RELEASE} is installed")
+    parser.add_argument(
+        "--python", help=f"an interpreter that has torch; otherwise {RELEASE} is installed"
+    )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="when to stop")
-    parser.add_argument("--output", type=Path, default=Path("results/gpu.md"), help="its progress is kept beside it")
+    parser.add_argument(
+        "--output", type=Path, default=Path("results/gpu.md"), help="its progress is kept beside it"
+    )
     return parser.parse_args()
 
 
 def main() -> None:
     given = parse_arguments()
     deadline = time.monotonic() + given.seconds
-    python = os.path.abspath(shutil.which(given.python) or given.python) if given.python else interpreter()
+    python = (
+        os.path.abspath(shutil.which(given.python) or given.python)
+        if given.python
+        else interpreter()
+    )
     session = Session(python, given.device, deadline)
     machine = detect().description
     described = f"{machine['gpu'] or machine['cpu']}; torch {identify(python)['torch']}"
@@ -140,7 +170,9 @@ def main() -> None:
         if row:
             rows[name] = row
             print(
-                f"{'ok   ' if row.is_right else 'WRONG'} {name} ({row.seconds:.0f} s): {row.detail[:300]}", flush=True
+                f"{'ok   ' if row.is_right else 'WRONG'} {name} ({row.seconds:.0f} s): "
+                f"{row.detail[:300]}",
+                flush=True,
             )
         write_json(saved, Progress(key, rows))
         write_atomically(given.output, render(rows, given.device, described).encode())

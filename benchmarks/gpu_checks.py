@@ -68,7 +68,9 @@ class Program(GpuCheck):
         (bundle / "model.py").write_text(MODEL.format(code=self.code, gain=self.gain))
         shutil.copyfile(INPUT, bundle / "input.pt")
         meta = f"settings: {{{self.settings}}}\ngrad: {self.grad}\n"
-        (bundle / "repro.yaml").write_text(meta + ("expected: {verdict: diverges}\n" if self.right == DIVERGES else ""))
+        (bundle / "repro.yaml").write_text(
+            meta + ("expected: {verdict: diverges}\n" if self.right == DIVERGES else "")
+        )
         return [self.name, "--dtype", self.dtype]
 
 
@@ -94,7 +96,10 @@ class LibraryCall(GpuCheck):
 # Nobody knows yet what a GPU makes of the reported bundles, so any comparison will do for those.
 ANY = (*PASSES, *DIVERGES)
 CHECKS = [
-    *(Reported(name, ANY) for name in ("mm_bias", "conv2d", "batch_linear", "e8m0_quantiser", "conv_linear")),
+    *(
+        Reported(name, ANY)
+        for name in ("mm_bias", "conv2d", "batch_linear", "e8m0_quantiser", "conv_linear")
+    ),
     Program("cudnn_attention", PASSES, CUDNN, "bfloat16", grad="backward"),
     Program("cuda_graphs", PASSES, RELU, "float32", "mode: reduce-overhead"),
     Kernel("kernel", PASSES, "row_max"),
@@ -115,7 +120,9 @@ CHECKS = [
         "float16",
         "torch.backends.cuda.matmul.allow_fp16_accumulation: true",
     ),
-    Program("planted_relu", DIVERGES, RELU, "float32", "triton.inject_relu_bug_TESTING_ONLY: accuracy"),
+    Program(
+        "planted_relu", DIVERGES, RELU, "float32", "triton.inject_relu_bug_TESTING_ONLY: accuracy"
+    ),
     Program("planted_atomics", DIVERGES, ATOMICS, "bfloat16", gain=1.05),
     Program("planted_split_k", DIVERGES, SPLIT_K, "float16", gain=1.01),
     Program("planted_tf32", DIVERGES, TF32, "float32", "tf32: true", gain=1.01),

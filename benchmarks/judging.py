@@ -1,7 +1,8 @@
-"""What judging a pretrained GPT-2's forward and backward pass costs, beside one eager pass. Downloads the models once.
+"""What judging a pretrained GPT-2's forward and backward pass costs, beside one eager pass.
+Downloads the models once.
 
-Judging is the cell's `eager` and `judge` stages: all but building the model and compiling it. The memory is the peak
-of the cell's whole process. Arguments choose cases by their names.
+Judging is the cell's `eager` and `judge` stages: all but building the model and compiling it. The
+memory is the peak of the cell's whole process. Arguments choose cases by their names.
 """
 
 import os
@@ -41,17 +42,30 @@ def measure(name: str, folder: Path) -> None:
     model, tokens, faulty = CASES[name]
     python, bundle, variables = interpreter("transformers"), folder / "gpt", with_bytecode()
     capture = [python, PROGRAMS / "capture_gpt.py", model, str(tokens), bundle]
-    subprocess.run(capture, env={**variables, "PYTHONPATH": str(ROOT)}, check=True, capture_output=True)
-    meta = {**yaml.safe_load((bundle / "repro.yaml").read_text()), "grad": "backward", "requirements": ["transformers"]}
-    (bundle / "repro.yaml").write_text(yaml.safe_dump({**meta, "expected": [{"verdict": "diverges"}] * faulty}))
+    subprocess.run(
+        capture, env={**variables, "PYTHONPATH": str(ROOT)}, check=True, capture_output=True
+    )
+    meta = {
+        **yaml.safe_load((bundle / "repro.yaml").read_text()),
+        "grad": "backward",
+        "requirements": ["transformers"],
+    }
+    (bundle / "repro.yaml").write_text(
+        yaml.safe_dump({**meta, "expected": [{"verdict": "diverges"}] * faulty})
+    )
     with (bundle / "model.py").open("a") as file:
         file.write(FAULT * faulty)
-    plain = timed([python, PROGRAMS / "plain_pass.py", bundle, tokens], env=variables, check=True)[1]
+    plain = timed([python, PROGRAMS / "plain_pass.py", bundle, tokens], env=variables, check=True)[
+        1
+    ]
     seconds, memory = map(float, plain.split())
     options = ["--torch", RELEASE, "--yes", "--no-script", "--timeout", "1800"]
     cell = product("run", bundle, *options, cwd=folder)[1]["cells"][0]
     evidence = cell["evidence"]
-    judging, peak = evidence["seconds"]["eager"] + evidence["seconds"]["judge"], evidence["peak_memory"]
+    judging, peak = (
+        evidence["seconds"]["eager"] + evidence["seconds"]["judge"],
+        evidence["peak_memory"],
+    )
     row(
         name,
         f"{os.path.getsize(bundle / 'sd.pt') / 4e6:.0f} million",

@@ -1,7 +1,8 @@
-"""Kill a running matrix, or a part of it, at random moments: python -m benchmarks.kills [KILLS] [SEED]
+"""Kill a running matrix, or a part of it, at random moments: python -m benchmarks.kills [KILLS]
+[SEED]
 
-After each, no result that was stored or announced may be lost or run again, and none may have a false verdict.
-Only processes that descend from the command started here are killed.
+After each, no result that was stored or announced may be lost or run again, and none may have a
+false verdict. Only processes that descend from the command started here are killed.
 """
 
 import collections
@@ -17,7 +18,7 @@ import time
 from pathlib import Path
 
 import psutil
-from repromatrix.results.store import read_record
+from repromatrix.driver.results.store import read_record
 
 from .common import COMMAND, RELEASE, ROOT, empty_cache, row
 
@@ -29,7 +30,8 @@ PROGRAMS = {
 }
 HEADER = "import torch\ncompiling = torch.compiler.is_compiling\n"
 RUN = [*COMMAND, "run", "--torch", RELEASE, "--device", "cpu", "--dtype", "float32", "--no-script"]
-PARTS = {"driver": 3, "parent": 1, "cell": 4, "compiler": 4}  # How often each is drawn while cells are running.
+# How often each is drawn while cells are running.
+PARTS = {"driver": 3, "parent": 1, "cell": 4, "compiler": 4}
 WHILE_STARTING = 0.6  # The chance that a new driver is killed before it is seen to run a cell.
 TOOLS = ("g++", "cc1plus", "as", "collect2", "ld")
 
@@ -41,7 +43,9 @@ def write_bundles(folder: Path) -> None:
         shutil.copy(ROOT / "tests/data/format1/sample/input.pt", bundle)
         formula = PROGRAMS[verdict].format(number=number + 2)
         (bundle / "model.py").write_text(f"{HEADER}def build():\n    return lambda x: {formula}\n")
-        (bundle / "repro.yaml").write_text("format: 1\n" + "expected: {verdict: diverges}\n" * (verdict == "diverges"))
+        (bundle / "repro.yaml").write_text(
+            "format: 1\n" + "expected: {verdict: diverges}\n" * (verdict == "diverges")
+        )
 
 
 def parts_of(driver: psutil.Process) -> dict[str, list[psutil.Process]]:
@@ -52,7 +56,10 @@ def parts_of(driver: psutil.Process) -> dict[str, list[psutil.Process]]:
                 found["compiler"].append(process)
             elif "server" in process.cmdline() and process.ppid() == driver.pid:
                 found["parent"].append(process)
-            elif "server" in process.cmdline() and "RunCell" in Path(process.cwd(), "../job.json").read_text():
+            elif (
+                "server" in process.cmdline()
+                and "RunCell" in Path(process.cwd(), "../job.json").read_text()
+            ):
                 found["cell"].append(process)
     return found
 
@@ -67,7 +74,9 @@ class Matrix:
     def running(self) -> psutil.Popen:
         if self.driver is None or self.driver.poll() is not None:
             with (self.folder / "log").open("a") as log:
-                self.driver = psutil.Popen(RUN, cwd=self.folder, env=self.variables, stdout=log, stderr=log)
+                self.driver = psutil.Popen(
+                    RUN, cwd=self.folder, env=self.variables, stdout=log, stderr=log
+                )
         return self.driver
 
     def kill(self, draw: random.Random) -> tuple[str, bool]:
@@ -82,7 +91,9 @@ class Matrix:
             parts = parts_of(driver := self.running())
             with contextlib.suppress(psutil.NoSuchProcess):
                 if parts[part] and (parts["cell"] or not among_cells):
-                    draw.choice(parts[part]).send_signal(draw.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+                    draw.choice(parts[part]).send_signal(
+                        draw.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+                    )
                     break
             time.sleep(0.02)
         if part == "driver":
@@ -90,7 +101,9 @@ class Matrix:
         return part, bool(parts["cell"])
 
     def check(self) -> None:
-        announced = re.findall(rf"\] (?:{'|'.join(PROGRAMS)}) +(r\d+-\w+)/", (self.folder / "log").read_text())
+        announced = re.findall(
+            rf"\] (?:{'|'.join(PROGRAMS)}) +(r\d+-\w+)/", (self.folder / "log").read_text()
+        )
         stored = {}
         for path in self.folder.glob("results/*/cells/*.json"):
             if (record := read_record(path)) is None:
@@ -102,7 +115,11 @@ class Matrix:
             ):  # Neither is kept for the next run.
                 self.faults.add(f"false verdict: {record.repro} {record.verdict}: {record.reason}")
         self.faults |= {f"lost: {name}" for name in announced if name not in stored}
-        self.faults |= {f"lost or run again: {name}" for name, when in self.kept.items() if stored.get(name) != when}
+        self.faults |= {
+            f"lost or run again: {name}"
+            for name, when in self.kept.items()
+            if stored.get(name) != when
+        }
         self.kept = stored
 
     def finish(self) -> None:
@@ -121,7 +138,11 @@ class Matrix:
 
 def main(folder: Path, kills: int = 200, seed: int = 0) -> int:
     write_bundles(folder)
-    draw, matrix, done = random.Random(seed), Matrix(folder), collections.Counter[tuple[str, bool]]()
+    draw, matrix, done = (
+        random.Random(seed),
+        Matrix(folder),
+        collections.Counter[tuple[str, bool]](),
+    )
     try:
         for _ in range(kills):
             done[matrix.kill(draw)] += 1

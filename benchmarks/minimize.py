@@ -1,4 +1,7 @@
-"""`minimize` on bugs buried in large models (`buried`), and beside torch's own minifier (`stock`). Default: both."""
+"""`minimize` on bugs buried in large models (`buried`), and beside torch's own minifier (`stock`).
+
+Default: both.
+"""
 
 import re
 import subprocess
@@ -54,30 +57,53 @@ BUGS = {
 def buried(folder: Path) -> None:
     for name, (release, place, bug) in BUGS.items():
         (folder / f"{name}.py").write_text(BURIED.format(place=place, bug=bug))
-        seconds, found = product("minimize", f"{name}.py", "--torch", release, "--to", name, cwd=folder)
-        row(name, release, f"{found['before']} to {found['after']} {found['unit']}s", f"{seconds:.0f} s")
+        seconds, found = product(
+            "minimize", f"{name}.py", "--torch", release, "--to", name, cwd=folder
+        )
+        row(
+            name,
+            release,
+            f"{found['before']} to {found['after']} {found['unit']}s",
+            f"{seconds:.0f} s",
+        )
 
 
 def beside_stock(folder: Path, place: int) -> tuple[float, float]:
-    """Each first shows the failure once, from an empty cache, as a user would have; then the minimising is timed."""
+    """Each first shows the failure once, from an empty cache, as a user would have; then the
+    minimising is timed.
+    """
     folder.mkdir()
-    (folder / "seven.py").write_text(SEVEN.format(steps=".".join([*SOUND[:place], "relu()", *SOUND[place:]])))
+    (folder / "seven.py").write_text(
+        SEVEN.format(steps=".".join([*SOUND[:place], "relu()", *SOUND[place:]]))
+    )
     options = {"cwd": folder, "env": empty_cache(folder / "cache")}
     product("run", "seven.py", "--torch", RELEASE, "--no-script", **options)
     ours, found = product("minimize", "seven.py", "--torch", RELEASE, "--to", "seven", **options)
     assert found["after"] == 1 and "relu" in found["code"]
-    variables = {**plain_cache(folder / "plain"), "TORCHDYNAMO_REPRO_AFTER": "aot", "TORCHDYNAMO_REPRO_LEVEL": "4"}
+    variables = {
+        **plain_cache(folder / "plain"),
+        "TORCHDYNAMO_REPRO_AFTER": "aot",
+        "TORCHDYNAMO_REPRO_LEVEL": "4",
+    }
     options = {"cwd": folder, "env": variables, "stderr": subprocess.STDOUT}
     timed([interpreter(), "seven.py"], **options)
     theirs, log = timed([interpreter(), next(folder.rglob("minifier_launcher.py"))], **options)
     assert "relu" in (folder / "repro.py").read_text()
     queries = re.findall(r"Made (\d+) queries", log)[0]
-    row(f"relu as operation {place + 1}", f"{ours:.1f} s", f"{theirs:.0f} s", queries, f"{theirs / ours:.1f}")
+    row(
+        f"relu as operation {place + 1}",
+        f"{ours:.1f} s",
+        f"{theirs:.0f} s",
+        queries,
+        f"{theirs / ours:.1f}",
+    )
     return ours, theirs
 
 
 def stock(folder: Path) -> None:
-    """The stock minifier's time depends on where the bug lies, so it is put in each of the seven places."""
+    """The stock minifier's time depends on where the bug lies, so it is put in each of the seven
+    places.
+    """
     row("bug", "minimize", "torch's minifier", "its queries", "times as long")
     pairs = [beside_stock(folder / str(place), place) for place in range(len(SOUND) + 1)]
     ours, theirs = map(sum, zip(*pairs, strict=True))

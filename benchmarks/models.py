@@ -1,4 +1,7 @@
-"""Two pretrained models: captured, judged as they are, and with faults planted. Downloads them once."""
+"""Two pretrained models: captured, judged as they are, and with faults planted.
+
+Downloads them once.
+"""
 
 import os
 import shutil
@@ -52,19 +55,45 @@ def build():
 CASES = {
     "resnet_forward": ("resnet", ["float32", "bfloat16"], "none", "", False),
     "resnet_backward": ("resnet", ["float32", "bfloat16"], "backward", "", False),
-    "resnet_logits_1e-2": ("resnet", ["bfloat16"], "none", HOOK.format(fault="out = (out[0] * 1.01,)"), True),
-    "resnet_logits_1e-4": ("resnet", ["float32"], "none", HOOK.format(fault="out = (out[0] * 1.0001,)"), True),
+    "resnet_logits_1e-2": (
+        "resnet",
+        ["bfloat16"],
+        "none",
+        HOOK.format(fault="out = (out[0] * 1.01,)"),
+        True,
+    ),
+    "resnet_logits_1e-4": (
+        "resnet",
+        ["float32"],
+        "none",
+        HOOK.format(fault="out = (out[0] * 1.0001,)"),
+        True,
+    ),
     "resnet_adam": ("resnet", ["float32"], "enabled", ADAM.format(factor=1), False),
     "resnet_adam_wrong_loss": ("resnet", ["float32"], "enabled", ADAM.format(factor=1.5), True),
     "gpt_forward": ("gpt", ["float32", "bfloat16"], "none", "", False),
     "gpt_backward": ("gpt", ["float32", "bfloat16"], "backward", "", False),
-    "gpt_logits_1e-2": ("gpt", ["bfloat16"], "none", HOOK.format(fault="out.logits = out.logits * 1.01"), True),
-    "gpt_logits_1e-4": ("gpt", ["float32"], "none", HOOK.format(fault="out.logits = out.logits * 1.0001"), True),
+    "gpt_logits_1e-2": (
+        "gpt",
+        ["bfloat16"],
+        "none",
+        HOOK.format(fault="out.logits = out.logits * 1.01"),
+        True,
+    ),
+    "gpt_logits_1e-4": (
+        "gpt",
+        ["float32"],
+        "none",
+        HOOK.format(fault="out.logits = out.logits * 1.0001"),
+        True,
+    ),
     "gpt_zeroed_cache": (
         "gpt",
         ["float32"],
         "none",
-        HOOK.format(fault="out.past_key_values.layers[3].keys = out.past_key_values.layers[3].keys * 0"),
+        HOOK.format(
+            fault="out.past_key_values.layers[3].keys = out.past_key_values.layers[3].keys * 0"
+        ),
         True,
     ),
 }
@@ -74,18 +103,29 @@ def make_case(folder: Path, name: str) -> None:
     source, dtypes, grad, code, faulty = CASES[name]
     target = folder / "repros" / name
     shutil.copytree(
-        folder / source, target, copy_function=lambda a, b: (os.link if a.endswith(".pt") else shutil.copyfile)(a, b)
+        folder / source,
+        target,
+        copy_function=lambda a, b: (os.link if a.endswith(".pt") else shutil.copyfile)(a, b),
     )
     (target / "model.py").write_text((target / "model.py").read_text() + code)
-    meta = {**yaml.safe_load((target / "repro.yaml").read_text()), "grad": grad, "matrix": {"dtypes": dtypes}}
-    (target / "repro.yaml").write_text(yaml.safe_dump({**meta, "expected": [{"verdict": "diverges"}] * faulty}))
+    meta = {
+        **yaml.safe_load((target / "repro.yaml").read_text()),
+        "grad": grad,
+        "matrix": {"dtypes": dtypes},
+    }
+    (target / "repro.yaml").write_text(
+        yaml.safe_dump({**meta, "expected": [{"verdict": "diverges"}] * faulty})
+    )
 
 
 def report(folder: Path, *arguments: str) -> None:
-    for cell in product("run", *arguments, "--yes", "--no-script", "--timeout", "1800", cwd=folder)[1]["cells"]:
+    for cell in product("run", *arguments, "--yes", "--no-script", "--timeout", "1800", cwd=folder)[
+        1
+    ]["cells"]:
         outputs = cell["evidence"].get("outputs", [])
         stock = [
-            "fails" if any(o.get(check) is False for o in outputs) else "passes" for check in ("same", "assert_close")
+            "fails" if any(o.get(check) is False for o in outputs) else "passes"
+            for check in ("same", "assert_close")
         ]
         row(
             cell["id"],
@@ -113,9 +153,12 @@ def main(folder: Path) -> None:
                 file.write("expected: {verdict: diverges}\n")
     row("cell", "verdict", "same", "assert_close", "replays", "time", "reason")
     report(folder, "--torch", RELEASE)
-    report(folder, "block", "block_planted", "gpt", "gpt_planted", "--torch", OLDER, "--torch", RELEASE)
+    report(
+        folder, "block", "block_planted", "gpt", "gpt_planted", "--torch", OLDER, "--torch", RELEASE
+    )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if sys.argv[1:] else scratch))  # A folder of your own keeps the bundles.
+        # A folder of your own keeps the bundles.
+        main(Path(sys.argv[1] if sys.argv[1:] else scratch))

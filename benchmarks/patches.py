@@ -1,8 +1,10 @@
-"""`verify --patch` with real fixes: the parts of the difference between two installed releases that mend three bundles.
+"""`verify --patch` with real fixes: the parts of the difference between two installed releases that
+mend three bundles.
 
     nox -s bench -- patches
 
-Each bundle is verified on the older release with its own fix, and with the fix of the next bundle, which is unrelated.
+Each bundle is verified on the older release with its own fix, and with the fix of the next bundle,
+which is unrelated.
 """
 
 import difflib
@@ -32,8 +34,13 @@ def installed_file(release: str, name: str) -> Path:
 
 def real_fix(bundle: str) -> str:
     name, marks = FIXES[bundle]
-    old, new = (installed_file(release, name).read_text().splitlines(keepends=True) for release in (OLD, NEW))
-    head, *hunks = re.split(r"(?m)^(?=@@ )", "".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}")))
+    old, new = (
+        installed_file(release, name).read_text().splitlines(keepends=True)
+        for release in (OLD, NEW)
+    )
+    head, *hunks = re.split(
+        r"(?m)^(?=@@ )", "".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}"))
+    )
     return head + "".join(hunk for hunk in hunks if any(mark in hunk for mark in marks))
 
 
@@ -44,7 +51,14 @@ def main() -> None:
         for name, unrelated in zip(names, [*names[1:], names[0]], strict=True):
             for fixed in (name, unrelated):
                 Path(folder, "fix.diff").write_text(real_fix(fixed))
-                arguments = ["verify", ROOT / "repros" / name, "--torch", OLD, "--patch", "fix.diff"]
+                arguments = [
+                    "verify",
+                    ROOT / "repros" / name,
+                    "--torch",
+                    OLD,
+                    "--patch",
+                    "fix.diff",
+                ]
                 seconds, found = product(*arguments, cwd=folder)
                 row(name, f"the fix of {fixed}", found["repros"][0]["finding"], f"{seconds:.0f} s")
 

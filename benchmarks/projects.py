@@ -2,8 +2,9 @@
 
     nox -s bench -- projects [NAME...]
 
-As it is, each has to pass. With the fault, it has to diverge and end as a verified script of under 40 lines that
-imports only torch. The exit status is 1 if one does not. nanoGPT is cloned from GitHub, or from BENCH_NANOGPT.
+As it is, each has to pass. With the fault, it has to diverge and end as a verified script of under
+40 lines that imports only torch. The exit status is 1 if one does not. nanoGPT is cloned from
+GitHub, or from BENCH_NANOGPT.
 """
 
 import ast
@@ -23,7 +24,8 @@ PROJECTS = PROGRAMS / "projects"
 NANOGPT = os.environ.get("BENCH_NANOGPT", "https://github.com/karpathy/nanoGPT")
 NANOGPT_COMMIT = "3adf61e154c3fe3fca428ad6bc3818b27a3b8291"
 NANOGPT_ARGUMENTS = (
-    "config/train_shakespeare_char.py --device=cpu --block_size=16 --batch_size=4 --n_layer=1 --n_head=2 --n_embd=32 "
+    "config/train_shakespeare_char.py --device=cpu --block_size=16 --batch_size=4 --n_layer=1 "
+    "--n_head=2 --n_embd=32 "
     "--dropout=0.0 --max_iters=3 --eval_iters=2"
 )
 MOST_LINES = 39
@@ -39,7 +41,9 @@ class Fault:
     def patch(self) -> str:
         packages = next(Path(interpreter()).parents[1].glob("lib/*/site-packages"))
         old = (packages / self.file).read_text()
-        assert old.count(self.expression) == 1, f"{self.file} of torch {RELEASE} needs another fault."
+        assert old.count(self.expression) == 1, (
+            f"{self.file} of torch {RELEASE} needs another fault."
+        )
         new = old.replace(self.expression, f"({self.expression}) * 1.05")
         sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
         return "".join(difflib.unified_diff(*sides, f"a/{self.file}", f"b/{self.file}"))
@@ -88,7 +92,11 @@ def fetch_nanogpt(folder: Path) -> None:
     subprocess.run(["git", "checkout", "--quiet", NANOGPT_COMMIT], cwd=folder, check=True)
     data = folder / "data" / "shakespeare_char"
     shutil.copyfile(ROOT / "README.md", data / "input.txt")
-    subprocess.run([interpreter("numpy", "requests"), data / "prepare.py"], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [interpreter("numpy", "requests"), data / "prepare.py"],
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
 
 
 def lay_out(name: str, folder: Path) -> None:
@@ -128,7 +136,10 @@ def script_in(results: Path) -> tuple[bool, str]:
     lines = len(script.splitlines())
     packages = packages_of(script)
     is_verified = "Verified" in (results / "issue.md").read_text()
-    words = f"{lines} lines, {', '.join(sorted(packages))}, {'verified' if is_verified else 'not verified'}"
+    words = (
+        f"{lines} lines, {', '.join(sorted(packages))}, "
+        f"{'verified' if is_verified else 'not verified'}"
+    )
     return lines <= MOST_LINES and packages == {"torch"} and is_verified, words
 
 
@@ -141,7 +152,11 @@ def check(name: str, folder: Path) -> bool:
     limitations = ", ".join(sorted({one["kind"] for one in healthy["limitations"]}))
     times = f"{healthy_seconds:.0f} s", f"{faulty_seconds:.0f} s"
     row(name, healthy["verdict"], limitations, times[0], faulty["verdict"], script, times[1])
-    return healthy["verdict"] in ("identical", "rounding") and faulty["verdict"] == "diverges" and has_script
+    return (
+        healthy["verdict"] in ("identical", "rounding")
+        and faulty["verdict"] == "diverges"
+        and has_script
+    )
 
 
 def main(names: list[str]) -> int:

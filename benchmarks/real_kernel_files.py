@@ -1,4 +1,7 @@
-"""Kernel files around functions that were written elsewhere. Each sets one beside a reference in plain torch."""
+"""Kernel files around functions that were written elsewhere.
+
+Each sets one beside a reference in plain torch.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -72,7 +75,8 @@ def randn(*shapes: str, then: str = "") -> str:
     return ", ".join(f"torch.randn({shape}){then}" for shape in shapes)
 
 
-# By file: the line at which its demonstration and its benchmark begin, which would take the interpreter hours.
+# By file: the line at which its demonstration and its benchmark begin, which would take the
+# interpreter hours.
 TUTORIAL_ENDS = {
     "02-fused-softmax": "torch.manual_seed(0)",
     "03-matrix-multiplication": "torch.manual_seed(0)",
@@ -81,7 +85,9 @@ TUTORIAL_ENDS = {
 }
 HALF = ".half()"
 TUTORIALS = {
-    "02-fused-softmax": Kernel("x", randn("183, 781"), "x.softmax(1)", "tutorial.softmax(x)", 1e-8, 1e-5),
+    "02-fused-softmax": Kernel(
+        "x", randn("183, 781"), "x.softmax(1)", "tutorial.softmax(x)", 1e-8, 1e-5
+    ),
     "03-matrix-multiplication": Kernel(
         "a, b", randn("160, 192", "192, 144", then=HALF), "a @ b", "tutorial.matmul(a, b)", 1e-2, 0
     ),
@@ -106,7 +112,9 @@ LABELS = "torch.randint(40, (6,))"
 LOG_PROBABILITIES = randn(ROWS, then=".log_softmax(-1)")
 PROBABILITIES = randn(ROWS, then=".softmax(-1)")
 LIGER = {
-    "rms_norm": Kernel("x, w", randn(ROWS, "40"), "rms(x) * w", "L.liger_rms_norm(x, w, 1e-6)", 1e-4, 1e-6),
+    "rms_norm": Kernel(
+        "x, w", randn(ROWS, "40"), "rms(x) * w", "L.liger_rms_norm(x, w, 1e-6)", 1e-4, 1e-6
+    ),
     "layer_norm": Kernel(
         "x, w, b",
         randn(ROWS, "40", "40"),
@@ -116,7 +124,13 @@ LIGER = {
     ),
     "softmax": Kernel("x", randn(ROWS), "x.softmax(-1)", "L.liger_softmax(x)", 1e-5, 1e-5),
     "swiglu": Kernel(
-        "a, b", randn(ROWS, ROWS), "F.silu(a) * b", "L.liger_swiglu(a, b)", 1, 1e-5, {"unbroadcast": True}
+        "a, b",
+        randn(ROWS, ROWS),
+        "F.silu(a) * b",
+        "L.liger_swiglu(a, b)",
+        1,
+        1e-5,
+        {"unbroadcast": True},
     ),
     "geglu": Kernel(
         "a, b",
@@ -136,7 +150,8 @@ LIGER = {
         "q, k, angles",
         randn("2, 4, 6, 16", "2, 2, 6, 16", "1, 6, 8"),
         "tuple(rotated(x, angles.detach().cos(), angles.detach().sin()) for x in (q, k))",
-        "L.liger_rope(q, k, *(half.repeat(1, 1, 2) for half in (angles.detach().cos(), angles.detach().sin())))",
+        "L.liger_rope(q, k, *(half.repeat(1, 1, 2) for half in (angles.detach().cos(), "
+        "angles.detach().sin())))",
         *(1e-5, 1e-5, {"in_place": ["q", "k"], "unbroadcast": True}),
     ),
     "kl_div": Kernel(
@@ -160,7 +175,9 @@ LIGER = {
         "L.liger_dyt(x, alpha, gamma, beta)",
         *(1e-5, 1e-5, {"unbroadcast": True}),
     ),
-    "relu_squared": Kernel("x", randn(ROWS), "x.relu().square()", "L.liger_relu_squared(x)", 1e-5, 1e-5),
+    "relu_squared": Kernel(
+        "x", randn(ROWS), "x.relu().square()", "L.liger_relu_squared(x)", 1e-5, 1e-5
+    ),
     "sparsemax": Kernel("x", randn(ROWS), "sparsemax(x)", "L.liger_sparsemax(x)", 1e-5, 1e-5),
     "tvd": Kernel(
         "p, q",
@@ -214,7 +231,8 @@ GPUEMU_REFERENCES = {
     "softmax": "input.softmax(-1)",
     "tanh": "input.tanh()",
 }
-GPUEMU_SIZES = {"B": 2, "S": 7, "H": 256, "M": 8, "N": 16, "D": 16, "K": 16}  # Each is among its own, but M of matmul.
+# Each is among its own, but M of matmul.
+GPUEMU_SIZES = {"B": 2, "S": 7, "H": 256, "M": 8, "N": 16, "D": 16, "K": 16}
 
 
 def gpuemu_kernel(folder: Path) -> Kernel:
@@ -226,4 +244,12 @@ def gpuemu_kernel(folder: Path) -> Kernel:
     reference = GPUEMU_REFERENCES[folder.name.partition("_triton")[0]]
     candidate = f"kernel.run({{{arrays}}})"
     tied = {"unbroadcast": "attention" in folder.name}  # Its schema gives q, k and v one width.
-    return Kernel(", ".join(names), randn(*shapes), reference, candidate, meta["tolerances"]["float32"], 0, tied)
+    return Kernel(
+        ", ".join(names),
+        randn(*shapes),
+        reference,
+        candidate,
+        meta["tolerances"]["float32"],
+        0,
+        tied,
+    )

@@ -1,9 +1,11 @@
-"""Triton kernels that were written elsewhere, under `run` and under allclose at each project's own tolerance.
+"""Triton kernels that were written elsewhere, under `run` and under allclose at each project's own
+tolerance.
 
     nox -s bench -- real_kernels [GLOB...]
 
-Names are like tutorial_02, liger_rope and gpuemu_gelu_triton_buggy. Two repositories are cloned from GitHub, or from
-BENCH_TRITON and BENCH_GPUEMU. The exit status is 1 if a planted fault is missed or a kernel gets no verdict.
+Names are like tutorial_02, liger_rope and gpuemu_gelu_triton_buggy. Two repositories are cloned
+from GitHub, or from BENCH_TRITON and BENCH_GPUEMU. The exit status is 1 if a planted fault is
+missed or a kernel gets no verdict.
 """
 
 import fnmatch
@@ -47,24 +49,44 @@ def lay_out(scratch: Path) -> Laid:
     tutorials = checked_out(TRITON, TRITON_COMMIT, "python/tutorials", scratch / "triton")
     for name, kernel in TUTORIALS.items():
         laid |= write(folder := scratch / f"tutorial_{name[:2]}", kernel, "import tutorial")
-        definitions = (tutorials / f"{name}.py").read_text().partition(f"\n{TUTORIAL_ENDS[name]}")[0]
+        definitions = (
+            (tutorials / f"{name}.py").read_text().partition(f"\n{TUTORIAL_ENDS[name]}")[0]
+        )
         (folder / "tutorial.py").write_text(definitions)
         shutil.copy(tutorials / "tileir" / "attention_tma.py", folder)
     for name, kernel in LIGER.items():
-        laid |= write(scratch / f"liger_{name}", kernel, f"import liger_kernel.transformers.functional as L\n{HELPERS}")
+        laid |= write(
+            scratch / f"liger_{name}",
+            kernel,
+            f"import liger_kernel.transformers.functional as L\n{HELPERS}",
+        )
     corpus = checked_out(GPUEMU, GPUEMU_COMMIT, "gpuemu_corpus/data", scratch / "gpuemu")
     for source in sorted(corpus.glob("*_triton*")):
-        laid |= write(folder := scratch / f"gpuemu_{source.name}", gpuemu_kernel(source), "import kernel")
+        laid |= write(
+            folder := scratch / f"gpuemu_{source.name}", gpuemu_kernel(source), "import kernel"
+        )
         shutil.copy(source / "kernel.py", folder)
     return laid
 
 
 def judged(path: Path, kernel: Kernel) -> tuple[float, dict[str, Any], str]:
     packages = [word for package in PACKAGES for word in ("--with", package)]
-    seconds, found = product("run", path.name, "--torch", RELEASE, "-j", 1, *packages, cwd=path.parent)
+    seconds, found = product(
+        "run", path.name, "--torch", RELEASE, "-j", 1, *packages, cwd=path.parent
+    )
     assert found["cells"], found["not_imported"]
-    variables = {**with_bytecode(), "TRITON_INTERPRET": "1", "PYTHONPATH": str(path.parents[1] / "library")}
-    command = [interpreter(*PACKAGES), PROGRAMS / "allclose_kernel.py", path, kernel.atol, kernel.rtol]
+    variables = {
+        **with_bytecode(),
+        "TRITON_INTERPRET": "1",
+        "PYTHONPATH": str(path.parents[1] / "library"),
+    }
+    command = [
+        interpreter(*PACKAGES),
+        PROGRAMS / "allclose_kernel.py",
+        path,
+        kernel.atol,
+        kernel.rtol,
+    ]
     return seconds, found["cells"][0], timed(command, env=variables)[1].strip() or "no answer"
 
 
@@ -74,7 +96,11 @@ def main(*patterns: str) -> int:
         (scratch / "library").mkdir()
         (scratch / "library" / "repromatrix").symlink_to(ROOT / "harness")
         laid = lay_out(scratch)
-        chosen = [path for path in laid if any(fnmatch.fnmatch(path.stem, one) for one in patterns or ["*"])]
+        chosen = [
+            path
+            for path in laid
+            if any(fnmatch.fnmatch(path.stem, one) for one in patterns or ["*"])
+        ]
         interpreter(*PACKAGES)
         row("kernel", "allclose", "given input", "with variants", "variants", "gradients", "time")
         wrong = []
@@ -83,7 +109,13 @@ def main(*patterns: str) -> int:
         for path, (seconds, cell, allclose) in zip(chosen, answers, strict=True):
             variants = cell["variants"] or {"given": cell["verdict"], "tried": 0}
             texts = [one["text"] for one in cell["limitations"] if one["kind"] == "gradients"]
-            gradients = "no" if any(text.startswith("Gradients") for text in texts) else "some" if texts else "yes"
+            gradients = (
+                "no"
+                if any(text.startswith("Gradients") for text in texts)
+                else "some"
+                if texts
+                else "yes"
+            )
             gradients = "not reached" if variants["given"] in FAILS else gradients
             verdicts = variants["given"], cell["verdict"]
             row(path.stem, allclose, *verdicts, variants["tried"], gradients, f"{seconds:.0f} s")

@@ -11,12 +11,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from repromatrix.cli import start_quickly
-from repromatrix.hosts import HostOptions
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.results.store import read_record
-from repromatrix.workflows.matrix import run_matrix
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver.cli import start_quickly
+from repromatrix.driver.hosts import HostOptions
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.results.store import read_record
+from repromatrix.driver.running.cell_jobs import RunOptions
+from repromatrix.driver.workflows.matrix import run_matrix
 
 from .common import RELEASE, ROOT, interpreter, product, row, timed
 
@@ -41,20 +41,27 @@ def many_cells(count: int) -> tuple[float, float]:
         for number in range(count // 100):
             shutil.copytree(ROOT / "repros" / "mm_bias", f"repros/bundle{number}")
         flags = "".join(f"  set{size}: {{max_fusion_size: {size + 1}}}\n" for size in range(25))
-        Path("matrix.yaml").write_text(f"torch: [2.14.1, 2.16.0]\ndevices: cpu\ndtypes: [fp32, bf16]\nflags:\n{flags}")
+        Path("matrix.yaml").write_text(
+            f"torch: [2.14.1, 2.16.0]\ndevices: cpu\ndtypes: [fp32, bf16]\nflags:\n{flags}"
+        )
         started = time.perf_counter()
         with open_planner(Options(), RunOptions()) as planner:
             runner = planner.runner
 
             def settle(cell):  # type: ignore[no-untyped-def]
                 runner.stored(cell)
-                axes = {key: getattr(cell, key) for key in ("repro", "env", "torch", "dtype", "flags", "flag_set")}
+                axes = {
+                    key: getattr(cell, key)
+                    for key in ("repro", "env", "torch", "dtype", "flags", "flag_set")
+                }
                 return runner.store.save(replace(sample, **axes, bundle=cell.bundle.digest))
 
             runner.settle = settle  # type: ignore[method-assign]
             runner.store.save_versions(sample, "collect_env")
             assert len(run_matrix(runner, planner.plan([]), HostOptions()).records) == count
-        return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return time.perf_counter() - started, resource.getrusage(
+            resource.RUSAGE_SELF
+        ).ru_maxrss / 1024
 
 
 def growth() -> None:
@@ -64,7 +71,8 @@ def growth() -> None:
         printed = timed([sys.executable, "-m", "benchmarks.scale", count], check=True)[1]
         runs[count].append(list(map(float, printed.split())))
     medians = {
-        count: [statistics.median(column) for column in zip(*found, strict=True)] for count, found in runs.items()
+        count: [statistics.median(column) for column in zip(*found, strict=True)]
+        for count, found in runs.items()
     }
     for count, (seconds, peak) in medians.items():
         row(f"planning, storing and reporting {count:,} cells", f"{seconds:.1f} s, {peak:.0f} MB")

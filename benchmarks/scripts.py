@@ -22,21 +22,35 @@ def readme_script(folder: Path) -> Path:
 
 def main(folder: Path, words: list[str], arguments: list[str]) -> None:
     script, requirements = Path(words[0]) if words else readme_script(folder / "readme"), words[1:]
-    options = [*(f"--with={name}" for name in requirements), *([f"--args={shlex.join(arguments)}"] * bool(arguments))]
+    options = [
+        *(f"--with={name}" for name in requirements),
+        *([f"--args={shlex.join(arguments)}"] * bool(arguments)),
+    ]
 
     def plain(name: str) -> float:
         variables = plain_cache(folder / name)
         del variables["OMP_NUM_THREADS"]  # As its author runs it.
         command = [interpreter(*requirements), script.name, *arguments]
-        return timed(command, cwd=shutil.copytree(script.parent, folder / name / "copy"), env=variables, check=True)[0]
+        return timed(
+            command,
+            cwd=shutil.copytree(script.parent, folder / name / "copy"),
+            env=variables,
+            check=True,
+        )[0]
 
     plain("untimed")  # It writes the environment's bytecode and fills the page cache.
     before, variables = plain("before"), empty_cache(folder / "cache")
     copy = shutil.copytree(script.parent, folder / "copy")
     runs = {}
     for label in ("no cache", "torch's header and probes kept"):
-        runs[label] = product("run", script.name, "--torch", RELEASE, *options, cwd=copy, env=variables)
-        for kept in (copy / "results", folder / "cache/imports", *folder.glob("cache/compile/*/kernels")):
+        runs[label] = product(
+            "run", script.name, "--torch", RELEASE, *options, cwd=copy, env=variables
+        )
+        for kept in (
+            copy / "results",
+            folder / "cache/imports",
+            *folder.glob("cache/compile/*/kernels"),
+        ):
             shutil.rmtree(kept)
     row(f"python {script.name}", f"{(theirs := statistics.mean([before, plain('after')])):.1f} s")
     for label, (ours, found) in runs.items():

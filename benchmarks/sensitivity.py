@@ -9,4 +9,9 @@ from .common import PROGRAMS, ROOT, interpreter
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         variables = {**os.environ, "PYTHONPATH": str(ROOT)}
-        subprocess.run([interpreter(), "-B", PROGRAMS / "plant_errors.py"], cwd=scratch, env=variables, check=True)
+        subprocess.run(
+            [interpreter(), "-B", PROGRAMS / "plant_errors.py"],
+            cwd=scratch,
+            env=variables,
+            check=True,
+        )

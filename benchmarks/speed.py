@@ -1,4 +1,7 @@
-"""The founding matrix beside one new process a cell, from empty compile caches. `--ours` skips the baselines."""
+"""The founding matrix beside one new process a cell, from empty compile caches.
+
+`--ours` skips the baselines.
+"""
 
 import itertools
 import json
@@ -13,7 +16,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .common import COMMAND, PROGRAMS, RELEASE, ROOT, empty_cache, interpreter, plain_cache, product, row, timed
+from .common import (
+    COMMAND,
+    PROGRAMS,
+    RELEASE,
+    ROOT,
+    empty_cache,
+    interpreter,
+    plain_cache,
+    product,
+    row,
+    timed,
+)
 
 BUNDLES = ("e8m0_quantiser", "conv2d", "batch_linear", "mm_bias", "conv_linear")
 DTYPES = ("float32", "bfloat16")
@@ -22,13 +36,26 @@ FLAGS = {
     "no-epilogue-fusion": {"epilogue_fusion": False},
     "no-pattern-matcher": {"pattern_matcher": False},
 }
-MATRIX = ["run", "--torch", RELEASE, "--device", "cpu", "--dtype", ",".join(DTYPES), "--flags", ",".join(FLAGS)]
+MATRIX = [
+    "run",
+    "--torch",
+    RELEASE,
+    "--device",
+    "cpu",
+    "--dtype",
+    ",".join(DTYPES),
+    "--flags",
+    ",".join(FLAGS),
+]
 
 
 def baseline(folder: Path, at_once: int) -> float:
     variables, python = plain_cache(folder / f"baseline{at_once}"), interpreter()
     cells = itertools.product(BUNDLES, DTYPES, FLAGS.values())
-    commands = [[python, PROGRAMS / "plain_cell.py", ROOT / "repros" / b, d, json.dumps(f)] for b, d, f in cells]
+    commands = [
+        [python, PROGRAMS / "plain_cell.py", ROOT / "repros" / b, d, json.dumps(f)]
+        for b, d, f in cells
+    ]
     started = time.perf_counter()
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(lambda command: timed(command, env=variables, check=True), commands))
@@ -51,26 +78,44 @@ def from_empty_caches(folder: Path) -> tuple[float, dict[str, Any]]:
 
 
 def repeats(options: dict[str, Any]) -> None:
-    for label, command in (("the same run again", MATRIX), ("--list", [*MATRIX, "--list"]), ("--help", ["--help"])):
-        row(label, f"{statistics.median(timed([*COMMAND, *command], **options)[0] for _ in range(5)):.2f} s")
+    for label, command in (
+        ("the same run again", MATRIX),
+        ("--list", [*MATRIX, "--list"]),
+        ("--help", ["--help"]),
+    ):
+        row(
+            label,
+            f"{statistics.median(timed([*COMMAND, *command], **options)[0] for _ in range(5)):.2f} s",
+        )
     with (options["cwd"] / "repros" / "conv_linear" / "model.py").open("a") as file:
         file.write("# edited\n")
     seconds, found = product(*MATRIX, **options)
-    row("one bundle edited", f"{seconds:.1f} s, {sum(not cell['cached'] for cell in found['cells'])} cells run")
+    row(
+        "one bundle edited",
+        f"{seconds:.1f} s, {sum(not cell['cached'] for cell in found['cells'])} cells run",
+    )
 
 
 def main() -> None:
-    """A shared machine's speed drifts, so each baseline is set against the mean of our runs before and after it."""
+    """A shared machine's speed drifts, so each baseline is set against the mean of our runs before
+    and after it.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        # A new environment has yet to write its bytecode and fill the page cache, so the first run counts for nothing.
+        # A new environment has yet to write its bytecode and fill the page cache, so the first run
+        # counts for nothing.
         from_empty_caches(folder / "untimed")
         before, options = from_empty_caches(folder / "first")
         repeats(options)
         for at_once in () if "--ours" in sys.argv else sorted({1, os.cpu_count() or 1}):
-            theirs, after = baseline(folder, at_once), from_empty_caches(folder / f"after{at_once}")[0]
+            theirs, after = (
+                baseline(folder, at_once),
+                from_empty_caches(folder / f"after{at_once}")[0],
+            )
             ratio = theirs / statistics.mean([before, after])
-            row(f"a process a cell, {at_once} at once", f"{theirs:.0f} s, {ratio:.1f} times as long")
+            row(
+                f"a process a cell, {at_once} at once", f"{theirs:.0f} s, {ratio:.1f} times as long"
+            )
             before = after
 
 

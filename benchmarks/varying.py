@@ -1,8 +1,9 @@
 """Alarms of `run --vary` on programs that pass as they are given.
 
-python -m benchmarks.varying repros                       the bundles in repros/ that declare no failure
-python -m benchmarks.varying operators [COUNT] [SEED]     a seeded sample of torch's own operator samples
-python -m benchmarks.varying files FOLDER [COUNT] [SEED]  a seeded sample of a folder of files in KernelBench's form
+python -m benchmarks.varying repros                       the bundles in repros/ that declare no
+failure python -m benchmarks.varying operators [COUNT] [SEED]     a seeded sample of torch's own
+operator samples python -m benchmarks.varying files FOLDER [COUNT] [SEED]  a seeded sample of a
+folder of files in KernelBench's form
 
 Results stay in .nox/varying, so a run that was stopped goes on where it was.
 """
@@ -37,13 +38,25 @@ def operators(count: str = "200", seed: str = "0") -> list[Path]:
 
 def files(folder: str, count: str = "52", seed: str = "0") -> list[Path]:
     """KernelBench's level 4 downloads its models, and is left out."""
-    return random.Random(seed).sample(sorted(Path(folder).absolute().glob("level[123]/*.py")), int(count))
+    return random.Random(seed).sample(
+        sorted(Path(folder).absolute().glob("level[123]/*.py")), int(count)
+    )
 
 
 def main(kind: str, *arguments: str) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     paths = {"repros": repros, "operators": operators, "files": files}[kind](*arguments)
-    options = ["--torch", RELEASE, "--device", "cpu", "--dtype", "native", "--flags", "default", "--no-script"]
+    options = [
+        "--torch",
+        RELEASE,
+        "--device",
+        "cpu",
+        "--dtype",
+        "native",
+        "--flags",
+        "default",
+        "--no-script",
+    ]
     options += ["--vary", "--budget", SECONDS[kind], "--results", f"{kind}-results"]
     done = product("run", *paths, *options, cwd=FOLDER)[1]
     cells = done["cells"]
@@ -51,8 +64,21 @@ def main(kind: str, *arguments: str) -> None:
     row("programs", "variants", "undecided", "scaled down", "verdicts")
     verdicts = collections.Counter(cell["verdict"] for cell in cells)
     totals = (sum(variants[key] for variants in varied) for key in ("tried", "undecided"))
-    row(len(paths), *totals, sum("scaled down" in " ".join(cell["notes"]) for cell in cells), dict(verdicts))
-    print("By kind:", dict(sum((collections.Counter(variants["kinds"]) for variants in varied), collections.Counter())))
+    row(
+        len(paths),
+        *totals,
+        sum("scaled down" in " ".join(cell["notes"]) for cell in cells),
+        dict(verdicts),
+    )
+    print(
+        "By kind:",
+        dict(
+            sum(
+                (collections.Counter(variants["kinds"]) for variants in varied),
+                collections.Counter(),
+            )
+        ),
+    )
     for cell in cells:
         if cell["verdict"] not in PASSES:
             print(cell["repro"], cell["verdict"], cell["reason"])

@@ -1,3 +1,3 @@
-from .cli import main
+from .driver.cli import main
 
 main()

@@ -1,4 +1,7 @@
-"""Programs with a known verdict. Faults are planted behind `compiling()`, which is true only under dynamo."""
+"""Programs with a known verdict.
+
+Faults are planted behind `compiling()`, which is true only under dynamo.
+"""
 
 NET = """
 class Net(nn.Module):
@@ -60,7 +63,8 @@ def build():
     holder.net, holder.forward = net, step
     return holder
 """
-# The weights of each filter add up to 0, so the input's large mean cancels until they are rounded again.
+# The weights of each filter add up to 0, so the input's large mean cancels until they are rounded
+# again.
 FOLDED = """
 class Net(nn.Module):
     def __init__(self):
@@ -73,7 +77,9 @@ class Net(nn.Module):
 def build():
     return Net()
 """
-BF16, HALF, DOUBLE = (f"matrix: {{dtypes: {dtype}}}\n" for dtype in ("bfloat16", "float16", "float64"))
+BF16, HALF, DOUBLE = (
+    f"matrix: {{dtypes: {dtype}}}\n" for dtype in ("bfloat16", "float16", "float64")
+)
 BACKWARD, INDUCTOR = "grad: backward\n", "settings: {backend: inductor}\n"
 
 
@@ -103,7 +109,12 @@ CASES = {
         "diverges",
         "of 2,048 elements.",
     ),
-    "scale_bf16": (NET.format("y = y * (1.01 if compiling() else 1)"), BF16, "diverges", "As a whole"),
+    "scale_bf16": (
+        NET.format("y = y * (1.01 if compiling() else 1)"),
+        BF16,
+        "diverges",
+        "As a whole",
+    ),
     "scale_fp64": (
         differently("x.exp() * (1 + 1e-12)", "x.exp()"),
         DOUBLE,
@@ -136,8 +147,10 @@ CASES = {
         "Against float64, the RMS error is",
     ),
     "pooled_batch_norm": (
-        "def build():\n    layers = nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4)\n"
-        "    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).to(memory_format=torch.channels_last)",
+        "def build():\n    layers = nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 4, 1), "
+        "nn.BatchNorm2d(4)\n"
+        "    return nn.Sequential(*layers, "
+        "nn.AdaptiveAvgPool2d(1)).to(memory_format=torch.channels_last)",
         "train: true\ngrad: backward\nsettings: {backend: inductor}\n",
         "rounding",
         "would have gone unnoticed",
@@ -165,13 +178,15 @@ CASES = {
         "of 182 elements, which rounding explains",
     ),
     "numpy_fault": (
-        "import numpy as np\nf = lambda x: torch.from_numpy(np.exp(x.numpy()) * (1.001 if compiling() else 1))",
+        "import numpy as np\nf = lambda x: torch.from_numpy(np.exp(x.numpy()) * (1.001 if "
+        "compiling() else 1))",
         "",
         "diverges",
         "beyond rounding in 2,048 of 2,048 elements",
     ),
     "counting_backend": (
-        "graphs = []\ndef BACKEND(graph, inputs):\n    graphs.append(graph)\n    return graph\nf = lambda x: x + 1",
+        "graphs = []\ndef BACKEND(graph, inputs):\n    graphs.append(graph)\n    return graph\n"
+        "f = lambda x: x + 1",
         "",
         "identical",
         "The result is bitwise equal",
@@ -200,7 +215,12 @@ CASES = {
         "diverges",
         "is 0 and eager's is 1. Rounding does not affect",
     ),
-    "float64_agrees": (differently("x.double() == 0.3", "x == 0.3"), BF16, "diverges", "cannot explain"),
+    "float64_agrees": (
+        differently("x.double() == 0.3", "x == 0.3"),
+        BF16,
+        "diverges",
+        "cannot explain",
+    ),
     "hard_cast": (
         differently("x.sin() * 3", "x.sin().half().float() * 3"),
         "",
@@ -231,20 +251,52 @@ CASES = {
         "rounding",
         "overflows",
     ),
-    "mask_nan": (differently("x * torch.nan", "(x + torch.finfo(x.dtype).min).softmax(-1)"), HALF, "diverges", "NaNs"),
-    "shape": (differently("x.sum(1, keepdim=True)", "x.sum(1)"), "", "diverges", "has shape [64, 1]"),
+    "mask_nan": (
+        differently("x * torch.nan", "(x + torch.finfo(x.dtype).min).softmax(-1)"),
+        HALF,
+        "diverges",
+        "NaNs",
+    ),
+    "shape": (
+        differently("x.sum(1, keepdim=True)", "x.sum(1)"),
+        "",
+        "diverges",
+        "has shape [64, 1]",
+    ),
     "dtype": (differently("x.double()", "x + 0"), "", "diverges", "has dtype float64"),
-    "python_value": (differently("{'n': 3, 'y': x + 1}", "{'n': 4, 'y': x + 1}"), "", "diverges", "out['n'] is 3"),
+    "python_value": (
+        differently("{'n': 3, 'y': x + 1}", "{'n': 4, 'y': x + 1}"),
+        "",
+        "diverges",
+        "out['n'] is 3",
+    ),
     "structure": (differently("[x + 1]", "[x + 1, x]"), "", "diverges", "out[1] is nothing"),
-    "gradient": (NET.format("if compiling(): y = y + (y - y.detach())"), BACKWARD, "diverges", ".grad"),
+    "gradient": (
+        NET.format("if compiling(): y = y + (y - y.detach())"),
+        BACKWARD,
+        "diverges",
+        ".grad",
+    ),
     "inner_gradient": (
-        NET.replace("self.body(x)", "self.body[:2](x)").format("y = self.body[2:](y + compiling() * (y - y.detach()))"),
+        NET.replace("self.body(x)", "self.body[:2](x)").format(
+            "y = self.body[2:](y + compiling() * (y - y.detach()))"
+        ),
         BACKWARD,
         "diverges",
         "gradient model.body[1].bias.grad is",
     ),
-    "zero_gradient": (NET.format("y = y.sgn() * (1.001 if compiling() else 1)"), BACKWARD, "diverges", "of 2,048"),
-    "buffer": (NET.format("self.seen += y.mean(0) * (2 if compiling() else 1)"), "", "diverges", "model.seen"),
+    "zero_gradient": (
+        NET.format("y = y.sgn() * (1.001 if compiling() else 1)"),
+        BACKWARD,
+        "diverges",
+        "of 2,048",
+    ),
+    "buffer": (
+        NET.format("self.seen += y.mean(0) * (2 if compiling() else 1)"),
+        "",
+        "diverges",
+        "model.seen",
+    ),
     "lost_update": (
         NET.format("if not compiling(): self.seen += 1"),
         "",
@@ -252,7 +304,12 @@ CASES = {
         "model.seen is 0 and eager's is 1",
     ),
     "input_mutated": (differently("x.mul_(2) + 0", "x * 2"), "", "diverges", "args[0]"),
-    "aliasing": (differently("x[1:]", "x[1:].clone()"), "", "diverges", "shares memory with args[0]"),
+    "aliasing": (
+        differently("x[1:]", "x[1:].clone()"),
+        "",
+        "diverges",
+        "shares memory with args[0]",
+    ),
     "cache": (CACHE, "", "diverges", "out[1].keys[0]"),
     "adam": (STEP.format(1), INDUCTOR + "grad: enabled\n", "rounding", "would have gone unnoticed"),
     "adam_fault": (STEP.format(1.5), "grad: enabled\n", "diverges", "['exp_avg']"),
@@ -268,7 +325,12 @@ CASES = {
         "diverges",
         "beyond rounding in 2,048 of 4,096",
     ),
-    "ties": (differently("31 - x.sign().flip(1).topk(1).indices", "x.sign().topk(1).indices"), "", "unstable", "ties"),
+    "ties": (
+        differently("31 - x.sign().flip(1).topk(1).indices", "x.sign().topk(1).indices"),
+        "",
+        "unstable",
+        "ties",
+    ),
     "opaque": (
         "import threading\nlock = threading.Lock()\nf = lambda x: (x + 1, lock)",
         "",
@@ -281,7 +343,12 @@ CASES = {
         "rounding",
         "could not be run in float64",
     ),
-    "one_small_element": (NET.format("if compiling(): y[3, 7] += 2e-5"), "", "diverges", "1 of 2,048 elements"),
+    "one_small_element": (
+        NET.format("if compiling(): y[3, 7] += 2e-5"),
+        "",
+        "diverges",
+        "1 of 2,048 elements",
+    ),
     "exact_float_agrees": (
         differently("(x.double() + 2**-12 - 2**-12 == 0.3).to(x)", "(x == 0.3).to(x)"),
         BF16,
@@ -289,11 +356,26 @@ CASES = {
         "cannot explain",
     ),
     "chaos": (CHAOS.format(19, "x"), "", "inconclusive", "In float64 the two sides agree"),
-    "mild_chaos": (CHAOS.format(9, "x"), "", "rounding", "That says nothing about this dtype's kernels"),
+    "mild_chaos": (
+        CHAOS.format(9, "x"),
+        "",
+        "rounding",
+        "That says nothing about this dtype's kernels",
+    ),
     "chaos_negated": (CHAOS.format(19, "-x"), "", "diverges", "from a run in float64"),
     "chaos_rolled": (CHAOS.format(19, "x.roll(1)"), "", "diverges", "from a run in float64"),
-    "chaos_zeros_in_one_dtype": (CHAOS.format(19, "x * (x.dtype == torch.float64)"), "", "diverges", "As a whole"),
-    "chaos_beyond_float64": (CHAOS.format(50, "-x"), "", "inconclusive", "float64 does not decide it"),
+    "chaos_zeros_in_one_dtype": (
+        CHAOS.format(19, "x * (x.dtype == torch.float64)"),
+        "",
+        "diverges",
+        "As a whole",
+    ),
+    "chaos_beyond_float64": (
+        CHAOS.format(50, "-x"),
+        "",
+        "inconclusive",
+        "float64 does not decide it",
+    ),
     "chaos_to_integers": (
         CHAOS.format(19, "-x").replace(
             "return (-x) if compiling() else x", "return (x * (-9 if compiling() else 9)).long()"
@@ -329,7 +411,8 @@ CASES = {
     ),
     "float8_doubled": (
         "def f(x):\n    a, one = x.to(torch.float8_e4m3fn), torch.ones(())\n"
-        "    return torch._scaled_mm(a, a.T, one, one, out_dtype=torch.float32) * (1.01 if compiling() else 1)",
+        "    return torch._scaled_mm(a, a.T, one, one, "
+        "out_dtype=torch.float32) * (1.01 if compiling() else 1)",
         "",
         "diverges",
         "Rounding explains",
@@ -348,13 +431,19 @@ CASES = {
         "2,048 of 2,048",
     ),
     "duplicates": (
-        SLOTS + differently("x[:8].index_put((slots.roll(8),), x.roll(8, 0))", "x[:8].index_put((slots,), x)"),
+        SLOTS
+        + differently(
+            "x[:8].index_put((slots.roll(8),), x.roll(8, 0))", "x[:8].index_put((slots,), x)"
+        ),
         "",
         "unstable",
         "index_put: duplicate indices",
     ),
     "duplicates_summed": (
-        SLOTS + differently("x[:8].index_put((slots,), x, accumulate=True)", "x[:8].index_put((slots,), x)"),
+        SLOTS
+        + differently(
+            "x[:8].index_put((slots,), x, accumulate=True)", "x[:8].index_put((slots,), x)"
+        ),
         "",
         "diverges",
         "but that does not explain this",
@@ -362,7 +451,8 @@ CASES = {
     "duplicates_then_reduced": (
         SLOTS
         + differently(
-            "x[:8].index_put((slots.roll(24),), x.roll(24, 0)).sum(0)", "x[:8].index_put((slots,), x).sum(0)"
+            "x[:8].index_put((slots.roll(24),), x.roll(24, 0)).sum(0)",
+            "x[:8].index_put((slots,), x).sum(0)",
         ),
         "",
         "unstable",
@@ -375,7 +465,10 @@ CASES = {
         "256 of 256",
     ),
     "scatter_duplicates": (
-        SLOTS + differently("x[0].scatter(0, slots.flip(0), x[:, 0].flip(0))", "x[0].scatter(0, slots, x[:, 0])"),
+        SLOTS
+        + differently(
+            "x[0].scatter(0, slots.flip(0), x[:, 0].flip(0))", "x[0].scatter(0, slots, x[:, 0])"
+        ),
         "",
         "unstable",
         "scatter: duplicate",
@@ -407,7 +500,10 @@ CASES = {
     "amplified_zero": (AMPLIFIED.format(0), "", "rounding", "zero without rounding errors"),
     "amplified_fault": (AMPLIFIED.format(1e-9), "", "diverges", "from a run in float64"),
     "truncated_quotient": (
-        differently("(x.float() * 32 / x[0].float()).trunc().to(x)", "torch.div(x * 32, x[0], rounding_mode='trunc')"),
+        differently(
+            "(x.float() * 32 / x[0].float()).trunc().to(x)",
+            "torch.div(x * 32, x[0], rounding_mode='trunc')",
+        ),
         BF16,
         "rounding",
         "elements, which rounding explains",
@@ -426,7 +522,8 @@ CASES = {
         "cannot explain",
     ),
     "polynomial": (
-        "f = lambda x: torch.special.legendre_polynomial_p(x.tanh().double() if compiling() else x.tanh(), 9).float()",
+        "f = lambda x: torch.special.legendre_polynomial_p(x.tanh().double() if compiling() else "
+        "x.tanh(), 9).float()",
         "",
         "rounding",
         "elements, which rounding explains",
@@ -444,13 +541,15 @@ CASES = {
         "but that does not explain this",
     ),
     "singular": (
-        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a / 3 if compiling() else a * (1 / 3)).inverse()",
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n"
+        "    return (a / 3 if compiling() else a * (1 / 3)).inverse()",
         "",
         "unstable",
         "linalg_inv_ex: a singular matrix",
     ),
     "badly_scaled": (
-        "f = lambda x: (x[:4, :4] * torch.logspace(0, -12, 4)).inverse() * (1.01 if compiling() else 1)",
+        "f = lambda x: (x[:4, :4] * torch.logspace(0, -12, "
+        "4)).inverse() * (1.01 if compiling() else 1)",
         "",
         "diverges",
         "beyond rounding",
@@ -500,12 +599,18 @@ CASES = {
     ),
     "compiles_by_inductor_itself": (
         "import torch._inductor\ndef f(x):\n    return x + KERNEL(torch.ones(32))\n"
-        "KERNEL = torch._inductor.compile(torch.fx.symbolic_trace(lambda v: v * 3), [torch.ones(32)])",
+        "KERNEL = torch._inductor.compile(torch.fx.symbolic_trace(lambda v: v * 3), "
+        "[torch.ones(32)])",
         INDUCTOR,
         "inconclusive",
         "the eager side is compiled too",
     ),
-    "no_graph": ("g = torch.compiler.disable(lambda x: x + 1)\nf = lambda x: g(x)", "", "uncompiled", "no graph"),
+    "no_graph": (
+        "g = torch.compiler.disable(lambda x: x + 1)\nf = lambda x: g(x)",
+        "",
+        "uncompiled",
+        "no graph",
+    ),
     "compiles_itself": (
         "f = torch.compile(lambda x: x * (2 if compiling() else 1), backend='eager')",
         "",
@@ -513,13 +618,15 @@ CASES = {
         "beyond rounding in 2,048 of 2,048 elements",
     ),
     "raises_on_singular": (
-        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a * 0 if compiling() else a).inverse()",
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n"
+        "    return (a * 0 if compiling() else a).inverse()",
         "",
         "unstable",
         "compiled program raises where the result is undefined",
     ),
     "eager_raises_on_singular": (
-        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n    return (a if compiling() else a * 0).inverse()",
+        "def f(x):\n    a = x[:16, :4] @ x[16:20, :16]\n"
+        "    return (a if compiling() else a * 0).inverse()",
         "",
         "unstable",
         "Eager raises where the result is undefined",
@@ -543,8 +650,18 @@ CASES = {
         "would have gone unnoticed",
     ),
     "raises": ("f = lambda x: x @ x", "", "broken", "fails in eager"),
-    "lacking_flag": ("f = torch.relu", "settings: {emulate_divison_rounding: true}\n", "skipped", "lacks the flag"),
-    "triton": ("import triton\n@triton.jit\ndef kernel(): pass\nf = torch.relu", "", "skipped", "Triton kernels"),
+    "lacking_flag": (
+        "f = torch.relu",
+        "settings: {emulate_divison_rounding: true}\n",
+        "skipped",
+        "lacks the flag",
+    ),
+    "triton": (
+        "import triton\n@triton.jit\ndef kernel(): pass\nf = torch.relu",
+        "",
+        "skipped",
+        "Triton kernels",
+    ),
 }
 IN_WORKERS = [
     name

@@ -9,7 +9,8 @@ import pytest
 from helpers import CACHE, SAMPLE, import_torch, session, warm_parents
 
 FIRST_FILES = (
-    "numerics",  # Later files reuse its cells. If one of them measured those first, coverage would not see that.
+    # Later files reuse its cells. If one of them measured those first, coverage would not see that.
+    "numerics",
     # The longest go next, so that no core ends up waiting for one.
     *(
         "as_written",
@@ -24,13 +25,28 @@ FIRST_FILES = (
         "matrix",
         "vary_commands",
     ),
-    *("patch", "own_files", "hunt", "privacy", "export", "interpreter", "scripts", "worker", "varying", "limits"),
+    *(
+        "patch",
+        "own_files",
+        "hunt",
+        "privacy",
+        "export",
+        "interpreter",
+        "scripts",
+        "worker",
+        "varying",
+        "limits",
+    ),
     "kernel_files",
 )
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many processes would compile all that it imports.
-os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # As workers have it: far fewer page faults.
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+# Or each of the many processes would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# As workers have it: far fewer page faults.
+os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -43,7 +59,7 @@ def parents():
 @pytest.fixture(scope="session")
 def torch():
     import_torch()
-    importlib.import_module("repromatrix.torch_private.shortcuts").skip_guard_timing()
+    importlib.import_module("repromatrix.engine.torch_private.shortcuts").skip_guard_timing()
     gc.freeze()  # Or every search of the heap would go through all of torch.
     yield __import__("torch")
     gc.unfreeze()  # A cell freezes what it finds, and Triton would report that as leaked at exit.
@@ -56,7 +72,9 @@ def no_step_summary(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def own_generator_again():
-    """Cells and watched scripts set fallback_random for their whole process, which here is the next test's too."""
+    """Cells and watched scripts set fallback_random for their whole process, which here is the next
+    test's too.
+    """
     yield
     if config := sys.modules.get("torch._inductor.config"):
         config.fallback_random = False
@@ -74,6 +92,7 @@ def project(tmp_path, monkeypatch):
 def pytest_collection_modifyitems(items):
     order = {f"test_{name}": number for number, name in enumerate(FIRST_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
-    for item in items:  # Coverage sees only this process, and would slow down the tests that take longest.
+    # Coverage sees only this process, and would slow down the tests that take longest.
+    for item in items:
         if item.get_closest_marker("workers") or item.get_closest_marker("slow"):
             item.add_marker("no_cover")

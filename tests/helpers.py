@@ -19,11 +19,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from repromatrix import processes
-from repromatrix.cells.variation import VaryOptions
-from repromatrix.cli import execute
-from repromatrix.config.schema import ReproFile
-from repromatrix.console import Console
 from repromatrix.core.evidence import (
     Answer,
     Compared,
@@ -37,23 +32,41 @@ from repromatrix.core.evidence import (
     Stage,
 )
 from repromatrix.core.jobs import RunScript, TryScript
-from repromatrix.environments.releases import Release
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.hosts.execution.parent import Warmth
-from repromatrix.hosts.execution.pool import PoolSettings, WorkerPool, open_pool
-from repromatrix.privacy import paths
-from repromatrix.results.record import Record, Subject
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver import processes
+from repromatrix.driver.cells.variation import VaryOptions
+from repromatrix.driver.cli import execute
+from repromatrix.driver.config.schema import ReproFile
+from repromatrix.driver.console import Console
+from repromatrix.driver.environments.releases import Release
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.privacy import paths
+from repromatrix.driver.results.record import Record, Subject
+from repromatrix.driver.running.cell_jobs import RunOptions
+from repromatrix.driver.running.parent import Warmth
+from repromatrix.driver.running.pool import PoolSettings, WorkerPool, open_pool
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "tests" / "data" / "format1" / "sample"
-CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()  # Never the user's own.
+# Never the user's own.
+CACHE = Path(os.environ.get("REPROMATRIX_TEST_CACHE") or ROOT / ".nox" / "cache").absolute()
 OLDEST, OLD, NEW = "2.4.1", "2.12.1", "2.16.0"
-IMPORTED = NEW if sys.version_info >= (3, 11) else OLD  # The release that tests import into their own process.
+# The release that tests import into their own process.
+IMPORTED = NEW if sys.version_info >= (3, 11) else OLD
 YOUNG_OBJECTS = 50_000  # At Python's own threshold, a tenth of torch's time is garbage collection.
 COMMAND = [sys.executable, "-m", "repromatrix"]
-MACHINE = {"id": "0a0a0a0a", "system": "Linux", "cpu": "Some CPU", "gpu": None, "compiler": "g++ 12", "vector": "avx2"}
-COUNTED = (lambda one: one.differs, lambda one: one.is_fault, lambda one: one.differs and one.only_open)
+MACHINE = {
+    "id": "0a0a0a0a",
+    "system": "Linux",
+    "cpu": "Some CPU",
+    "gpu": None,
+    "compiler": "g++ 12",
+    "vector": "avx2",
+}
+COUNTED = (
+    lambda one: one.differs,
+    lambda one: one.is_fault,
+    lambda one: one.differs and one.only_open,
+)
 HEADER = (
     "import os, sys, time\nimport torch\nimport torch.nn.functional as F\n"
     "from torch import nn\ncompiling = torch.compiler.is_compiling\n"
@@ -63,10 +76,11 @@ session = contextlib.ExitStack()  # What stays open until the last test has ende
 
 @contextlib.contextmanager
 def warm_parents():
-    """Commands that run in this process share their worker parents, each of which takes seconds to start.
+    """Commands that run in this process share their worker parents, each of which takes seconds to
+    start.
 
-    Their isolated jobs are forked from one that has only imported torch, and so are their exported scripts.
-    `process=True` gives the real thing.
+    Their isolated jobs are forked from one that has only imported torch, and so are their exported
+    scripts. `process=True` gives the real thing.
     """
     kept, start, lock = {}, WorkerPool.start_parent, threading.Lock()
 
@@ -81,7 +95,10 @@ def warm_parents():
         with lock, mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)):
             if key not in kept or not kept[key].alive:
                 kept[key] = start(keeper, task, environment, False)
-                kept[key].close, kept[key].log = lambda: None, keeper.scratch.new_folder("unused") / "log"
+                kept[key].close, kept[key].log = (
+                    lambda: None,
+                    keeper.scratch.new_folder("unused") / "log",
+                )
                 kept[key].warm(Warmth.COMPILER)
         return kept[key]
 
@@ -132,7 +149,9 @@ def cells(*arguments, by="repro", **options):
 
 def verdicts_of(folder, *bundles, release=NEW, vary=None):
     """By name. No failure is confirmed, and no report is written."""
-    options = Options(results=folder / "results", torch=[release], device=["cpu"], varying=VaryOptions(vary))
+    options = Options(
+        results=folder / "results", torch=[release], device=["cpu"], varying=VaryOptions(vary)
+    )
     with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
         records = planner.runner.run(planner.plan(list(map(str, bundles))).cells)
     return {record.repro: record.verdict for record in records}
@@ -140,32 +159,45 @@ def verdicts_of(folder, *bundles, release=NEW, vary=None):
 
 @functools.cache
 def python(release=NEW):
-    return cli("envs", "path", release, env={"REPROMATRIX_CACHE": str(CACHE)}, status=0).stdout.strip()
+    return cli(
+        "envs", "path", release, env={"REPROMATRIX_CACHE": str(CACHE)}, status=0
+    ).stdout.strip()
 
 
 @functools.cache
 def cache_variables(release=NEW):
     """They keep a torch outside the workers out of the user's cache.
 
-    Inductor keeps its precompiled headers in TMPDIR. Each takes ten seconds to build, so the workers' are used.
+    Inductor keeps its precompiled headers in TMPDIR. Each takes ten seconds to build, so the
+    workers' are used.
     """
-    with mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)), open_pool(PoolSettings(), Console()) as pool:
+    with (
+        mock.patch.dict(os.environ, REPROMATRIX_CACHE=str(CACHE)),
+        open_pool(PoolSettings(), Console()) as pool,
+    ):
         cache = pool.cache_for(pool.provider.get(Release.of(release)), {})
     session.enter_context(cache.enter())
     return {"TORCHINDUCTOR_CACHE_DIR": str(CACHE / "plain"), "TMPDIR": str(cache.toolchain)}
 
 
 def plain_python(*arguments, cwd, release=NEW, **variables):
-    """A release's own interpreter, as a reader of a report would run it. A variable that is None is unset."""
+    """A release's own interpreter, as a reader of a report would run it.
+
+    A variable that is None is unset.
+    """
     variables = {**os.environ, **cache_variables(release), **variables}
     variables = {name: value for name, value in variables.items() if value is not None}
-    return subprocess.run([python(release), *arguments], cwd=cwd, env=variables, capture_output=True, text=True)
+    return subprocess.run(
+        [python(release), *arguments], cwd=cwd, env=variables, capture_output=True, text=True
+    )
 
 
 def with_torch(code, cwd, release=NEW):
     """Run code in a release's own interpreter, where the checkout is importable as `harness`."""
     script = f"import gc\ngc.disable()\n{HEADER}{textwrap.dedent(code)}"
-    done = plain_python("-c", script, cwd=cwd, release=release, PYTHONPATH=str(ROOT), TORCHINDUCTOR_VEC_ISA_OK=None)
+    done = plain_python(
+        "-c", script, cwd=cwd, release=release, PYTHONPATH=str(ROOT), TORCHINDUCTOR_VEC_ISA_OK=None
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
@@ -180,9 +212,13 @@ def import_torch():
     # Or torch's idle threads would spin on the core of the other tests.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     gc.set_threshold(YOUNG_OBJECTS)
-    with mock.patch.object(sys, "dont_write_bytecode", False), mock.patch.object(tempfile, "tempdir", caches["TMPDIR"]):
-        __import__("repromatrix.worker.cell")
-    # It has been read. Saved bundles would record it, and each would then need a worker and a cache of its own.
+    with (
+        mock.patch.object(sys, "dont_write_bytecode", False),
+        mock.patch.object(tempfile, "tempdir", caches["TMPDIR"]),
+    ):
+        __import__("repromatrix.engine.worker.cell")
+    # It has been read. Saved bundles would record it, and each would then need a worker and a cache
+    # of its own.
     del os.environ["OMP_WAIT_POLICY"]
 
 
@@ -196,7 +232,9 @@ def write_bundle(folder, body, meta=""):
     """`body` defines f, or build. The input is the sample's: 64 x 32 normal values."""
     folder.mkdir(parents=True, exist_ok=True)
     code = textwrap.dedent(body)
-    (folder / "model.py").write_text(HEADER + code + ("" if "def build" in code else "\ndef build():\n    return f\n"))
+    (folder / "model.py").write_text(
+        HEADER + code + ("" if "def build" in code else "\ndef build():\n    return f\n")
+    )
     shutil.copyfile(SAMPLE / "input.pt", folder / "input.pt")
     (folder / "repro.yaml").write_text(meta)
     return folder
@@ -217,29 +255,46 @@ def subject(name="bug", code="def build(): ...", **meta):
 def compared(*outputs, **fields):
     counts = [len(outputs), *(sum(map(test, outputs)) for test in COUNTED)]
     eager = EagerRun(1, ["float32"], ["cpu"], False, False, None, Answer("d", "f", 1.0, [1.0]))
-    return Compared(**{"eager": eager, "comparison": Comparison([*outputs], *counts, None, None), **fields})
+    return Compared(
+        **{"eager": eager, "comparison": Comparison([*outputs], *counts, None, None), **fields}
+    )
 
 
 def evidence(*outputs, **fields):
-    """Of a cell that ran to its end, with these results. A field may be one of `Compared` or `RunConditions` too."""
+    """Of a cell that ran to its end, with these results.
+
+    A field may be one of `Compared` or `RunConditions` too.
+    """
 
     def take(kind):
         return {name: fields.pop(name) for name in kind.__annotations__ if name in fields}
 
-    parts = {"result": compared(*outputs, **take(Compared)), "conditions": RunConditions(**take(RunConditions))}
+    parts = {
+        "result": compared(*outputs, **take(Compared)),
+        "conditions": RunConditions(**take(RunConditions)),
+    }
     return Evidence(**{"proof": Proof(), **parts, **fields})
 
 
 def record(verdict="identical", torch=NEW, **fields):
     defaults = {
-        **{"repro": "bug", "env": torch, "torch": torch, "device": "cpu", "dtype": "float32", "flags": "default"},
+        **{
+            "repro": "bug",
+            "env": torch,
+            "torch": torch,
+            "device": "cpu",
+            "dtype": "float32",
+            "flags": "default",
+        },
         **{"reason": "because", "bundle": "digest", "machine": MACHINE, "evidence": evidence()},
     }
     return Record(verdict=verdict, **{**defaults, **fields})
 
 
 def raising(*functions, **fields):
-    """The record of a cell that crashes with an AssertionError, in the last of these functions of torch."""
+    """The record of a cell that crashes with an AssertionError, in the last of these functions of
+    torch.
+    """
     frames = "".join(f'  File "/lib/torch/graph.py", line 1, in {name}\n' for name in functions)
     failure = Failure("AssertionError", "", functions[-1], frames)
     return record("crashes", evidence=Evidence(Stage.COMPILED, Raised(failure)), **fields)
@@ -263,7 +318,10 @@ def serve(pages):
                 self.end_headers()
                 return
             self.send_response(200 if self.path in pages else 404)
-            self.send_header("Content-Type", "text/html" if self.path.endswith("/") else "application/octet-stream")
+            self.send_header(
+                "Content-Type",
+                "text/html" if self.path.endswith("/") else "application/octet-stream",
+            )
             self.send_header("Content-Length", str(len(pages.get(self.path, b""))))
             self.end_headers()
 
@@ -275,7 +333,9 @@ def serve(pages):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        threading.Thread(
+            target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True
+        ).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
@@ -285,6 +345,10 @@ def serve(pages):
 def run_python(torch, folder, *arguments):
     """With torch on its path, after this environment's own packages."""
     path = os.pathsep.join([*filter(None, sys.path[1:]), str(Path(torch.__file__).parents[1])])
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    variables = {
+        name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")
+    }
     variables.update(cache_variables(IMPORTED), PYTHONPATH=path)
-    return subprocess.run([sys.executable, *arguments], cwd=folder, env=variables, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=variables, capture_output=True, text=True
+    )

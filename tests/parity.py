@@ -1,11 +1,13 @@
-"""Each program of cases.py as a file that can be run as a script, or imported for `check`, `watch` and pytest."""
+"""Each program of cases.py as a file that can be run as a script, or imported for `check`, `watch`
+and pytest.
+"""
 
 import textwrap
 
 from cases import CASES
 from helpers import HEADER, SAMPLE
-from repromatrix.config.bundle import load_bundle
 from repromatrix.core import flags
+from repromatrix.driver.config.bundle import load_bundle
 
 # Their verdict is about the bundle or the release, and no live call can have it.
 ONLY_AS_BUNDLES = ("lacking_flag", "triton", "compiles_by_inductor_itself")
@@ -56,7 +58,13 @@ def options_of(code, settings):
     """The arguments of torch.compile, as source."""
     if "BACKEND" in code:
         return "{'backend': BACKEND}"
-    return repr({"backend": settings.get("backend", "inductor" if flags.compiler_options(settings) else "eager")})
+    return repr(
+        {
+            "backend": settings.get(
+                "backend", "inductor" if flags.compiler_options(settings) else "eager"
+            )
+        }
+    )
 
 
 def write_program(bundle, path):

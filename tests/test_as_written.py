@@ -9,7 +9,10 @@ from helpers import CACHE, HEADER, NEW, cells, cli, cli_json
 from repromatrix.core.verdict import CLEAN
 
 pytestmark = pytest.mark.workers
-FAST = "import functools\nfast = functools.partial(torch.compile, backend='eager')\nx = torch.arange(1.0, 65.0)\n"
+FAST = (
+    "import functools\nfast = functools.partial(torch.compile, backend='eager')\n"
+    "x = torch.arange(1.0, 65.0)\n"
+)
 THIRD = "third = lambda x: x / 3 if compiling() else x * (1 / 3)\n"
 RANKS = """
 import torch.distributed as dist
@@ -71,26 +74,37 @@ CASES = {
         "diverges",
         "leaves torch.is_grad_enabled()",
     ),
-    "accepts": ("fast(lambda x: x[0 if compiling() else 99] + 1)(x)", "diverges", "Eager raises IndexError, but"),
+    "accepts": (
+        "fast(lambda x: x[0 if compiling() else 99] + 1)(x)",
+        "diverges",
+        "Eager raises IndexError, but",
+    ),
     "too_tight": (
-        THIRD + "y = fast(third)(x.requires_grad_())\ny.backward(x.detach())\nassert torch.equal(x.grad, third(x))",
+        THIRD
+        + (
+            "y = fast(third)(x.requires_grad_())\ny.backward(x.detach())\n"
+            "assert torch.equal(x.grad, third(x))"
+        ),
         "rounding",
         "its tolerance is too tight",
     ),
     "checks_something_else": (
-        THIRD + "f = lambda x: third(x).repeat(2, 1).T.contiguous().T if compiling() else third(x).repeat(2, 1)\n"
+        THIRD
+        + "f = lambda x: third(x).repeat(2, 1).T.contiguous().T if compiling() else third(x).repeat(2, 1)\n"
         "assert fast(f)(x).is_contiguous()",
         "inconclusive",
         "fails on line 11 with AssertionError. Without torch.compile it ends normally",
     ),
     "compiled_twice": (
-        "inner = fast(torch.sin)\nfast(lambda x: inner(x), fullgraph=True)(x)\nfast(inner)(x)\nprint('the end')",
+        "inner = fast(torch.sin)\nfast(lambda x: inner(x), fullgraph=True)(x)\nfast(inner)(x)\n"
+        "print('the end')",
         "identical",
         "bitwise equal",
     ),
     "fails_anyway": ("fast(torch.sin)(x)\nassert False", "identical", "bitwise equal"),
     "expects_eagers_draws": (
-        "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\ntorch.manual_seed(0)\n"
+        "f = lambda x: x * torch.rand_like(x)\ntorch.manual_seed(0)\ny = f(x)\n"
+        "torch.manual_seed(0)\n"
         "assert torch.equal(y, torch.compile(f)(x))",
         "identical",
         "The script's own check fails because it expects eager's random numbers",
@@ -102,13 +116,15 @@ CASES = {
         "eager's is 241",
     ),
     "under_transforms": (
-        "from torch.func import grad, vmap\nf = fast(lambda x: (x.sin() + compiling() * (x - x.detach())).sum())\n"
+        "from torch.func import grad, vmap\nf = fast(lambda x: "
+        "(x.sin() + compiling() * (x - x.detach())).sum())\n"
         "vmap(grad(f))(x.view(8, 8))",
         "diverges",
         "(torch.func.vmap, from",
     ),
     "healthy_under_transforms": (
-        "f = fast(lambda x: x.sin())\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)\ntorch.func.jvp(f, (x,), (x,))",
+        "f = fast(lambda x: x.sin())\ntorch.func.vjp(f, x)[1](x)\ntorch.vmap(f)(x)\n"
+        "torch.func.jvp(f, (x,), (x,))",
         "identical",
         "the worst of the 4 calls",
     ),
@@ -136,30 +152,40 @@ CASES = {
         "bitwise equal",
     ),
     "timed": (
-        "def f(x):\n    start = time.perf_counter()\n    return x.sin(), time.perf_counter() - start\nfast(f)(x)",
+        "def f(x):\n    start = time.perf_counter()\n    return x.sin(), "
+        "time.perf_counter() - start\nfast(f)(x)",
         "unstable",
         "between two runs in eager",
     ),
     "needs_fixtures": (
-        "def test_plain():\n    fast(torch.sin)(x)\ndef test_other(tmp_path):\n    fast(torch.cos)(x)",
+        "def test_plain():\n    fast(torch.sin)(x)\ndef test_other(tmp_path):\n"
+        "    fast(torch.cos)(x)",
         "identical",
         "1 test with fixtures could not be run",
     ),
     "hidden_state": (
-        "import random\nrandom.calls = 0\n@torch.compiler.disable\ndef count():\n    random.calls += 1\n"
-        "    return random.calls == 2\nfast(lambda x: x + 1 + count())(x)\nassert random.calls == 1",
+        "import random\nrandom.calls = 0\n@torch.compiler.disable\ndef count():\n"
+        "    random.calls += 1\n"
+        "    return random.calls == 2\nfast(lambda x: x + 1 + count())(x)\n"
+        "assert random.calls == 1",
         "inconclusive",
         "it has state that cannot be copied",
     ),
     "compile_fx": (GRAPH + "compile_fx.compile_fx(graph, [x])(x)", "diverges", "(compile_fx, from"),
-    "compile_fx_inner": (GRAPH + "compile_fx.compile_fx_inner(graph, [x])([x])", "diverges", "(compile_fx_inner, from"),
+    "compile_fx_inner": (
+        GRAPH + "compile_fx.compile_fx_inner(graph, [x])([x])",
+        "diverges",
+        "(compile_fx_inner, from",
+    ),
     "no_autograd": (
-        GRAPH.replace("relu()", "abs()") + "compile_fx.compile_fx_inner(graph, [x])([x.requires_grad_()])",
+        GRAPH.replace("relu()", "abs()")
+        + "compile_fx.compile_fx_inner(graph, [x])([x.requires_grad_()])",
         "identical",
         "bitwise equal",
     ),
     "optimize": (
-        "numbers = iter(range(9))\ntorch._dynamo.optimize('eager')(lambda x: x + compiling() + next(numbers))(x)",
+        "numbers = iter(range(9))\ntorch._dynamo.optimize('eager')(lambda x: "
+        "x + compiling() + next(numbers))(x)",
         "diverges",
         "eager's is 1",
     ),
@@ -219,9 +245,9 @@ def test_the_verdict(ran, name):
 def test_the_report_shows_how_the_script_ended_and_that_its_device_was_changed(ran):
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
     assert (
-        "the script fails on line 10 with AssertionError. Of its 1 compiled call, 1 could be compared."
-        in page["fails_anyway"]
-    )
+        "the script fails on line 10 with AssertionError. Of its 1 compiled call, "
+        "1 could be compared."
+    ) in page["fails_anyway"]
     assert "ends normally. Of its 2 compiled calls, 2 could be" in page["compiled_twice"]
     assert "the device was changed to cpu" in page["timed_on_cuda"]
     assert "ends normally. Of its 300 compiled calls, 300 could be" in page["timed_on_cuda"]
@@ -231,7 +257,9 @@ def test_a_headline_claims_only_what_was_seen_and_no_remark_blames_the_script(ra
     page = {name: (ran[0] / "results" / name / "issue.md").read_text() for name in CASES}
     for name in ("fails_anyway", "needs_fixtures", "unseen"):
         assert not page[name].startswith("**Compiled and eager agree")
-    assert page["fails_anyway"].startswith("**The script also fails without torch.compile, and any calls after")
+    assert page["fails_anyway"].startswith(
+        "**The script also fails without torch.compile, and any calls after"
+    )
     for name in ("subclass", "timed"):
         assert page[name].startswith("**Compiled and eager")
         assert "differs from its script" not in page[name]
@@ -252,12 +280,16 @@ def test_once_time_is_up_a_new_shape_and_a_new_graph_are_still_judged(tmp_path):
     """
     faults = {"shape": "len(x) == 5", "graph": "late", "none": "late and False"}
     scripts = [write(tmp_path, name, code.format(fault=fault)) for name, fault in faults.items()]
-    found = cells(*scripts, "--torch", NEW, "--no-script", "--timeout", 29, "-j", 3, cwd=tmp_path, status=1)
+    found = cells(
+        *scripts, "--torch", NEW, "--no-script", "--timeout", 29, "-j", 3, cwd=tmp_path, status=1
+    )
     runs = {name: cell["evidence"]["script"] for name, cell in found.items()}
     assert "compiled call 6" in (runs["shape"].get("reason") or found["shape"]["reason"])
     assert "compiled call 8" in (runs["graph"].get("reason") or found["graph"]["reason"])
     page = (tmp_path / "results/none/issue.md").read_text()
-    assert re.match(r"\*\*Only \d of the script's 9 compiled calls were compared. In what was", page), page[:200]
+    assert re.match(
+        r"\*\*Only \d of the script's 9 compiled calls were compared. In what was", page
+    ), page[:200]
 
 
 def test_without_a_bundle_the_script_is_the_repro(ran):
@@ -266,8 +298,17 @@ def test_without_a_bundle_the_script_is_the_repro(ran):
     page = (folder / "results/accepts/issue.md").read_text()
     assert "This is the script as it was given" in page
     assert CASES["accepts"][0] in page
-    for command in (["add"], ["export", "-o", "out.py"], ["explain"], ["minimize", "--to", "out"], ["pack"]):
-        assert "accepts.py could not be recorded as a bundle" in cli(*command, *options, cwd=folder, status=3).stderr
+    for command in (
+        ["add"],
+        ["export", "-o", "out.py"],
+        ["explain"],
+        ["minimize", "--to", "out"],
+        ["pack"],
+    ):
+        assert (
+            "accepts.py could not be recorded as a bundle"
+            in cli(*command, *options, cwd=folder, status=3).stderr
+        )
     refusal = cli("explain", "checks_something_else.py", *options[1:], cwd=folder, status=3).stderr
     assert "only when the whole script runs" in refusal
     assert "new failure: It diverges" in cli("verify", *options, cwd=folder, status=1).stdout
@@ -279,7 +320,10 @@ def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
     options = ["case.py", "--torch", NEW, "--no-script", "--args='two words' 3"]
     withheld = cells(*options, cwd=tmp_path, env={"FAULT": "1"})["case"]
     assert "asked for FAULT, which it was not given. Pass --env FAULT" in withheld["reason"]
-    assert "3 of 3 elements" in cells(*options, "--env", "FAULT", cwd=tmp_path, env={"FAULT": "1"})["case"]["reason"]
+    assert (
+        "3 of 3 elements"
+        in cells(*options, "--env", "FAULT", cwd=tmp_path, env={"FAULT": "1"})["case"]["reason"]
+    )
     assert "'--args=PRIVATE 3' --env FAULT" in (tmp_path / "results/case/issue.md").read_text()
     cli("add", *options[:3], options[4], cwd=tmp_path, status=0)
     assert "two words" in (tmp_path / "repros/case/repro.yaml").read_text()
@@ -288,15 +332,22 @@ def test_arguments_and_variables_reach_the_script_and_the_report(tmp_path):
 def test_a_variable_that_the_script_sets_for_torch_is_set_before_torch_is_imported(tmp_path):
     (tmp_path / "early.py").write_text(
         "import os\nos.environ['TORCHDYNAMO_DYNAMIC_SHAPES_OF_MINE'] = '1'\nimport sys\n"
-        "assert 'torch' not in sys.modules\nimport torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(2))"
+        "assert 'torch' not in sys.modules\nimport torch\ntorch.compile(torch.sin, "
+        "backend='eager')(torch.ones(2))"
     )
-    script = cells("early.py", "--torch", NEW, cwd=tmp_path, status=0)["early"]["evidence"]["script"]
+    script = cells("early.py", "--torch", NEW, cwd=tmp_path, status=0)["early"]["evidence"][
+        "script"
+    ]
     assert (script["ending"]["status"], script["judged"]) == (0, 1)
 
 
 SOURCES = {
     "a file outside": ("int(open('../outside/fault').read())", "outside/fault", "1"),
-    "a folder that it globs": ("len(__import__('glob').glob('../outside/*.txt'))", "outside/new.txt", ""),
+    "a folder that it globs": (
+        "len(__import__('glob').glob('../outside/*.txt'))",
+        "outside/new.txt",
+        "",
+    ),
     "a file that it looks for": ("os.path.exists('../outside/absent')", "outside/absent", ""),
     "a file that torch maps": (
         "int(torch.from_file('../outside/mapped', size=1, dtype=torch.uint8)) - 48",
@@ -320,12 +371,24 @@ def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tm
     sources = [source for source, _, _ in SOURCES.values()] + ["os.environ.get('TZ') == 'wrong'"]
     sources.append("int(__import__('subprocess').check_output(['cat', '../outside/fault']))")
     scripts = [
-        write(tmp_path / "here", f"s{number}", f"fault = {source}\nfast(lambda x: x + fault * compiling())(x)")
+        write(
+            tmp_path / "here",
+            f"s{number}",
+            f"fault = {source}\nfast(lambda x: x + fault * compiling())(x)",
+        )
         for number, source in enumerate(sources)
     ]
 
     def run(chosen=scripts, **env):
-        found = cells(*chosen, "--torch", NEW, "--no-script", cwd=tmp_path / "here", env=env, process=bool(env))
+        found = cells(
+            *chosen,
+            "--torch",
+            NEW,
+            "--no-script",
+            cwd=tmp_path / "here",
+            env=env,
+            process=bool(env),
+        )
         return [(cell["verdict"], cell["cached"]) for cell in found.values()]
 
     assert run() == [("identical", False)] * 7
@@ -337,8 +400,15 @@ def test_a_verdict_is_reused_only_while_all_that_the_script_read_is_unchanged(tm
 
 
 def test_a_notebook_runs(tmp_path):
-    source = ["!pip install torch\n", "%time y = fast(lambda x: x + compiling())(x)\n", "display(y)"]
-    code = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": part} for part in (HEADER + FAST, source)]
+    source = [
+        "!pip install torch\n",
+        "%time y = fast(lambda x: x + compiling())(x)\n",
+        "display(y)",
+    ]
+    code = [
+        {"cell_type": "code", "metadata": {}, "outputs": [], "source": part}
+        for part in (HEADER + FAST, source)
+    ]
     notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": code}
     (tmp_path / "bug.ipynb").write_text(json.dumps(notebook))
     found = cells("bug.ipynb", "--torch", NEW, "--no-script", cwd=tmp_path, status=1)["bug"]
@@ -352,14 +422,26 @@ def test_aot_inductor_as_a_script_uses_it_and_as_a_flag_set(tmp_path):
     package = torch._inductor.aoti_compile_and_package(torch.export.export(nn.Linear(64, 2), (x,)))
     torch._inductor.aoti_load_package(package)(x)
     """
-    plant = "import torch._inductor.config\ntorch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = 'accuracy'\n"
+    plant = (
+        "import torch._inductor.config\n"
+        "torch._inductor.config.cpp.inject_relu_bug_TESTING_ONLY = 'accuracy'\n"
+    )
     write(tmp_path, "ahead", code)
-    write(tmp_path, "plain", f"{plant}with torch.no_grad():\n    fast(nn.Sequential(nn.Linear(64, 2), nn.ReLU()))(x)")
+    write(
+        tmp_path,
+        "plain",
+        f"{plant}with torch.no_grad():\n    fast(nn.Sequential(nn.Linear(64, 2), nn.ReLU()))(x)",
+    )
     write(tmp_path, "trains", "fast(nn.Linear(64, 1))(x).backward()")
     scripts = ["ahead.py", "plain.py", "trains.py", "--flags", "default", "--flags", "aot-inductor"]
-    # A real process, since with shared worker parents the failure would be confirmed in the shared cache.
-    found = cells(*scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id", process=True).values()
+    # A real process, since with shared worker parents the failure would be confirmed in the shared
+    # cache.
+    found = cells(
+        *scripts, "--torch", NEW, "--no-script", cwd=tmp_path, by="id", process=True
+    ).values()
     verdicts = ["passes" if cell["verdict"] in CLEAN else cell["verdict"] for cell in found]
     assert verdicts == ["passes", "skipped", "passes", "diverges", "passes", "skipped"]
     started = (tmp_path / "ahead.py").stat().st_mtime
-    assert [path for path in CACHE.glob("compile/*/kernels/*/*.pt2") if path.stat().st_mtime >= started] == []
+    assert [
+        path for path in CACHE.glob("compile/*/kernels/*/*.pt2") if path.stat().st_mtime >= started
+    ] == []

@@ -7,13 +7,16 @@ import pytest
 from helpers import SAMPLE, cli
 from hypothesis import given
 from hypothesis import strategies as st
-from repromatrix.cells import plan
-from repromatrix.config.bundle import load_bundle
-from repromatrix.config.schema import Exclusion
-from repromatrix.environments.releases import Release
+from repromatrix.driver.cells import plan
+from repromatrix.driver.config.bundle import load_bundle
+from repromatrix.driver.config.schema import Exclusion
+from repromatrix.driver.environments.releases import Release
 
 BUNDLES = [load_bundle(SAMPLE, name=name) for name in ("a", "b[1]", "é c")]
-MATRIX = "torch: [2.12.1, 2.16.0]\ndevices: [cpu, cuda]\ndtypes: [fp32, bf16]\nflags: [default, max-autotune]\n"
+MATRIX = (
+    "torch: [2.12.1, 2.16.0]\ndevices: [cpu, cuda]\ndtypes: [fp32, bf16]\nflags: [default, "
+    "max-autotune]\n"
+)
 
 
 def some(*values):
@@ -22,7 +25,9 @@ def some(*values):
 
 grids = st.builds(
     lambda count, releases, devices, dtypes, flags: [
-        plan.BundleAxes(bundle, [Release.of(r) for r in releases], devices, dtypes, {name: {} for name in flags})
+        plan.BundleAxes(
+            bundle, [Release.of(r) for r in releases], devices, dtypes, {name: {} for name in flags}
+        )
         for bundle in BUNDLES[:count]
     ],
     st.integers(1, 3),
@@ -42,9 +47,9 @@ def test_expansion_has_each_combination_once_and_each_id_selects_its_cell(grids)
     ids = [cell.id for cell in plan.expand(grids)]
     first = grids[0]
     assert len(ids) == len(set(ids))
-    assert len(ids) == len(grids) * len({*first.releases}) * len({*first.devices}) * len({*first.dtypes}) * len(
-        first.flag_sets
-    )
+    assert len(ids) == len(grids) * len({*first.releases}) * len({*first.devices}) * len(
+        {*first.dtypes}
+    ) * len(first.flag_sets)
     assert all(plan.selects(cell_id, cell_id) for cell_id in ids)
 
 
@@ -52,23 +57,31 @@ def test_expansion_has_each_combination_once_and_each_id_selects_its_cell(grids)
 def test_exclusion_removes_exactly_what_it_names(grids):
     rule = Exclusion.model_validate({"devices": "cpu", "torch": "<2.10"})
     kept = plan.expand([plan.BundleAxes(**{**vars(grid), "exclude": [rule]}) for grid in grids])
-    assert [c.id for c in kept] == [c.id for c in plan.expand(grids) if (c.device, c.torch) != ("cpu", "2.9.1")]
+    assert [c.id for c in kept] == [
+        c.id for c in plan.expand(grids) if (c.device, c.torch) != ("cpu", "2.9.1")
+    ]
 
 
 @given(grids, st.integers(1, 12))
 def test_shards_are_disjoint_and_cover_the_matrix(grids, count):
     cells = plan.expand(grids)
-    shards = [cell.id for number in range(1, count + 1) for cell in plan.shard(cells, number, count)]
+    shards = [
+        cell.id for number in range(1, count + 1) for cell in plan.shard(cells, number, count)
+    ]
     assert sorted(shards) == sorted(cell.id for cell in cells)
 
 
 def test_the_command_line_replaces_a_bundles_axes_which_replace_the_files(project):
     Path("matrix.yaml").write_text(MATRIX + "exclude: {devices: cuda}")
     shutil.copytree("repros/sample", "repros/own é")
-    Path("repros/own é/repro.yaml").write_text("matrix: {dtypes: half, flags: {mine: {freezing: true}}, torch: 2.9.1}")
+    Path("repros/own é/repro.yaml").write_text(
+        "matrix: {dtypes: half, flags: {mine: {freezing: true}}, torch: 2.9.1}"
+    )
     assert len(listed("sample")) == 8
     assert listed("own é") == ["own é/2.9.1/cpu/float16/mine"]
-    assert listed("own é", "--dtype", "fp64", "--torch", "2.10.0+cu126") == ["own é/2.10.0/cpu/float64/mine"]
+    assert listed("own é", "--dtype", "fp64", "--torch", "2.10.0+cu126") == [
+        "own é/2.10.0/cpu/float64/mine"
+    ]
 
 
 def test_cells_are_selected_by_id_or_glob(project):
@@ -85,7 +98,10 @@ def test_cells_are_selected_by_id_or_glob(project):
     [
         (MATRIX + "exclude: {flags: max-autotun}", 'Did you mean "max-autotune"?'),
         (MATRIX + "exclude: {devices: [cpu, cuda]}", "leaves no cell"),
-        ("torch: [{name: x, version: 2.9.1}, {name: x, version: 2.16.0}]", 'two environments are called "x"'),
+        (
+            "torch: [{name: x, version: 2.9.1}, {name: x, version: 2.16.0}]",
+            'two environments are called "x"',
+        ),
         ("torch: {python: ./nowhere}", "there is no interpreter"),
         (
             f"torch: [{', '.join(f'{{name: e{n}, version: 2.9.1}}' for n in range(400))}]\n"
@@ -109,24 +125,34 @@ def test_two_repros_of_one_name_are_an_error(project):
 
 
 def test_a_missing_gpu_is_skipped_and_never_a_pass(project):
-    done = cli("run", "--torch", "2.16.0", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3)
+    done = cli(
+        "run", "--torch", "2.16.0", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3
+    )
     assert "Nothing was compared" in done.stdout
     assert "no CUDA GPU" in Path("results/sample/issue.md").read_text()
 
 
 def test_a_missing_compiler_is_an_error_before_any_install(project):
-    assert "no C++ compiler" in cli("run", "--torch", "2.16.0", env={"CXX": "/nowhere/g++"}, status=3).stdout
+    assert (
+        "no C++ compiler"
+        in cli("run", "--torch", "2.16.0", env={"CXX": "/nowhere/g++"}, status=3).stdout
+    )
     assert not list(project.glob("cache/envs/*/"))
 
 
 def test_the_driver_has_no_torch():
-    code = "import sys, repromatrix.cli, repromatrix.workflows.diagnosis; print('torch' in sys.modules)"
+    code = (
+        "import sys, repromatrix.driver.cli, repromatrix.driver.workflows.diagnosis; "
+        "print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_init_starts_a_project_and_overwrites_nothing(tmp_path):
     cli("init", cwd=tmp_path, status=0)
-    assert "example/2.16.0/cpu/float32/default" in cli("run", "--list", cwd=tmp_path, status=0).stdout
+    assert (
+        "example/2.16.0/cpu/float32/default" in cli("run", "--list", cwd=tmp_path, status=0).stdout
+    )
     (tmp_path / "matrix.yaml").write_text("mine")
     cli("init", cwd=tmp_path, status=0)
     assert (tmp_path / "matrix.yaml").read_text() == "mine"

@@ -34,8 +34,16 @@ RELU_BUG = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
 
 
 def test_a_healthy_model_passes_and_a_miscompile_does_not(net, x):
-    good, bad = repromatrix.check(net, (x,), backward=True), repromatrix.check(net, (x,), options=RELU_BUG)
-    assert (good.verdict, bool(good), bad.verdict, bool(bad)) == ("rounding", True, "diverges", False)
+    good, bad = (
+        repromatrix.check(net, (x,), backward=True),
+        repromatrix.check(net, (x,), options=RELU_BUG),
+    )
+    assert (good.verdict, bool(good), bad.verdict, bool(bad)) == (
+        "rounding",
+        True,
+        "diverges",
+        False,
+    )
     assert 0 < good.resolution < 1e-3
     assert bad.severity == "large"
     assert [len(str(result).splitlines()) for result in (good, bad)] == [3, 3]
@@ -55,12 +63,20 @@ def test_the_callers_model_gradients_and_random_state_stay(torch, net, x, form):
 
     def state():
         return copy.deepcopy(
-            [*net.state_dict().values(), *(p.grad for p in net.parameters()), torch.get_rng_state(), x]
+            [
+                *net.state_dict().values(),
+                *(p.grad for p in net.parameters()),
+                torch.get_rng_state(),
+                x,
+            ]
         )
 
     before, drawn = state(), random.getstate()
     with torch.no_grad():
-        assert repromatrix.check(program, (x,), backward=True, backend="aot_eager").verdict == "identical"
+        assert (
+            repromatrix.check(program, (x,), backward=True, backend="aot_eager").verdict
+            == "identical"
+        )
         assert repromatrix.check(net, (x,), candidate=program, backward=True).verdict == "identical"
         assert not torch.is_grad_enabled()
     assert all(map(torch.equal, before, state()))
@@ -84,7 +100,9 @@ def test_the_callers_compiled_code_is_neither_used_nor_lost_nor_added_to(torch, 
     compiled(x)
     counters = copy.deepcopy(torch._dynamo.utils.counters)
     for rows in range(2, 14):  # More than dynamo's limit of recompiles.
-        assert [repromatrix.check(g, (x[:rows],), backend=backend).verdict for g in (f, later)] == ["identical"] * 2
+        assert [repromatrix.check(g, (x[:rows],), backend=backend).verdict for g in (f, later)] == [
+            "identical"
+        ] * 2
     with torch.compiler.set_stance("fail_on_recompile"):
         assert repromatrix.check(later, (x,), backend="eager")
     assert torch._dynamo.utils.counters == counters
@@ -96,7 +114,10 @@ def test_the_callers_compiled_code_is_neither_used_nor_lost_nor_added_to(torch, 
 def test_what_is_compiled_inside_the_program_is_eager_on_its_side(torch, x):
     inner = torch.compile(lambda x: x.sin(), backend=scaling(2))
     assert repromatrix.check(inner, (x,)).verdict == "diverges"
-    assert repromatrix.check(lambda x: inner(x) + 1, (x,), candidate=lambda x: inner(x) + 1).verdict == "diverges"
+    assert (
+        repromatrix.check(lambda x: inner(x) + 1, (x,), candidate=lambda x: inner(x) + 1).verdict
+        == "diverges"
+    )
 
 
 def test_whatever_did_not_run_is_no_pass(torch, x):
@@ -109,7 +130,10 @@ def test_whatever_did_not_run_is_no_pass(torch, x):
     assert repromatrix.check(lambda x: x > 0, (x,), backward=True).verdict == "broken"
     numbers = (n for n in range(9))
     assert "it uses a generator" in repromatrix.check(lambda: next(numbers)).reason
-    assert "get their weights only in a first call" in repromatrix.check(torch.nn.LazyLinear(2), (x,)).reason
+    assert (
+        "get their weights only in a first call"
+        in repromatrix.check(torch.nn.LazyLinear(2), (x,)).reason
+    )
     with pytest.raises(AssertionError, match="uncompiled"):
         repromatrix.assert_agrees(lambda x: x + 1, (x,), disable=True)
 
@@ -129,7 +153,10 @@ def test_a_fault_that_chaos_hides_is_found_in_float64(torch, x):
 def test_inductors_own_generator_is_tested_too(torch, x):
     result = repromatrix.check(lambda x: torch.nn.functional.dropout(x.sin()), (x,), backward=True)
     assert result
-    assert "like eager's over 32 runs, and the backward pass uses those of the forward pass" in result.reason
+    assert (
+        "like eager's over 32 runs, and the backward pass uses those of the forward pass"
+        in result.reason
+    )
     assert not torch._inductor.config.fallback_random
 
 
@@ -151,11 +178,29 @@ def softmax(x):
 
 # By name: the reference, the candidate, the dtype, the verdict and a part of the reason.
 REWRITES = {
-    "order": (lambda x: x.sum(1), lambda x: sum(x.unbind(1)), "float32", "rounding", "the candidate"),
+    "order": (
+        lambda x: x.sum(1),
+        lambda x: sum(x.unbind(1)),
+        "float32",
+        "rounding",
+        "the candidate",
+    ),
     "online": (softmax, online_softmax, "float32", "rounding", "would have gone unnoticed"),
     "online_narrow": (softmax, online_softmax, "bfloat16", "rounding", "times the reference's"),
-    "scaled": (softmax, lambda x: online_softmax(x) * 1.0001, "float32", "diverges", "may be a mistake"),
-    "scaled_narrow": (softmax, lambda x: online_softmax(x) * 1.01, "bfloat16", "diverges", "may be a mistake"),
+    "scaled": (
+        softmax,
+        lambda x: online_softmax(x) * 1.0001,
+        "float32",
+        "diverges",
+        "may be a mistake",
+    ),
+    "scaled_narrow": (
+        softmax,
+        lambda x: online_softmax(x) * 1.01,
+        "bfloat16",
+        "diverges",
+        "may be a mistake",
+    ),
     "cancels": (
         lambda x: (x + 100).var(1, correction=0),
         one_pass_variance,
@@ -163,7 +208,13 @@ REWRITES = {
         "diverges",
         "less accurate alg",
     ),
-    "half_inside": (softmax, lambda x: x.half().softmax(1).float(), "float32", "diverges", "times the reference"),
+    "half_inside": (
+        softmax,
+        lambda x: x.half().softmax(1).float(),
+        "float32",
+        "diverges",
+        "times the reference",
+    ),
     "exact_reference": (
         lambda x: x * 2,
         lambda x: x / 3 * 6,
@@ -171,7 +222,13 @@ REWRITES = {
         "rounding",
         "times one rounding of the result",
     ),
-    "number": (lambda x: x.sum(), lambda x: x.numpy().sum(0).sum(), "float32", "rounding", "would have gone unnoticed"),
+    "number": (
+        lambda x: x.sum(),
+        lambda x: x.numpy().sum(0).sum(),
+        "float32",
+        "rounding",
+        "would have gone unnoticed",
+    ),
     "other_draws": (
         lambda x: x.clone().normal_(),
         lambda x: x.repeat(2, 1).normal_()[64:],
@@ -194,8 +251,20 @@ REWRITES = {
         "identical",
         "All 2",
     ),
-    "paths_stay": (lambda x: {"eager": x + 1}, lambda x: [x], "float32", "diverges", "out['eager']"),
-    "raises": (softmax, lambda x: x.softmax(5), "float32", "crashes", "the candidate raises IndexError"),
+    "paths_stay": (
+        lambda x: {"eager": x + 1},
+        lambda x: [x],
+        "float32",
+        "diverges",
+        "out['eager']",
+    ),
+    "raises": (
+        softmax,
+        lambda x: x.softmax(5),
+        "float32",
+        "crashes",
+        "the candidate raises IndexError",
+    ),
 }
 
 
@@ -214,12 +283,18 @@ def test_a_rewrites_gradients_are_judged_for_the_tensors_that_both_have(torch, x
         return x @ (layer.weight + leak * (layer.weight - layer.weight.detach())).T + layer.bias
 
     assert repromatrix.check(layer, (x,), candidate=fused, backward=True)
-    assert repromatrix.check(layer, (x,), candidate=copy.deepcopy(layer), backward=True).verdict == "identical"
     assert (
-        "model.weight.grad" in repromatrix.check(layer, (x,), candidate=lambda x: fused(x, 1e-3), backward=True).reason
+        repromatrix.check(layer, (x,), candidate=copy.deepcopy(layer), backward=True).verdict
+        == "identical"
+    )
+    assert (
+        "model.weight.grad"
+        in repromatrix.check(layer, (x,), candidate=lambda x: fused(x, 1e-3), backward=True).reason
     )
     weight, bias = layer.weight.detach().T.clone(), layer.bias.detach().clone()
-    own = repromatrix.check(layer, (x.requires_grad_(),), candidate=lambda x: x @ weight + bias, backward=True)
+    own = repromatrix.check(
+        layer, (x.requires_grad_(),), candidate=lambda x: x @ weight + bias, backward=True
+    )
     assert "could not be compared: model.weight.grad" in own.reason
 
 
@@ -228,7 +303,9 @@ def test_a_kernel_in_c(torch, x, tmp_path, columns, verdict):
     source = f"""extern "C" void rows(const float* x, float* out, int m, int n) {{
         for (int i = 0; i < m; i++) {{ out[i] = 0; for (int j = 0; j < {columns}; j++) out[i] += x[i * n + j]; }} }}"""
     subprocess.run(
-        ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "k.so"], input=source.encode(), check=True
+        ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "k.so"],
+        input=source.encode(),
+        check=True,
     )
     library = ctypes.CDLL(str(tmp_path / "k.so"))
 
@@ -250,7 +327,9 @@ def test_an_onnx_runtime_session(torch, x, function, verdict):
         f"""<ir_version: 8, opset_import: ["" : 18]> net (float[64, 32] x, float[32, 16] w) => (float[64, 16] y)
         {{ h = MatMul(x, w)\n t = {function}(h)\n y = Softmax(t) }}"""
     )
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
     args = x, torch.randn(32, 16, requires_grad=True)
     result = repromatrix.check(lambda x, w: (x @ w).tanh().softmax(1), args, candidate=session)
     assert result.verdict == verdict, result
@@ -260,7 +339,9 @@ def test_an_onnx_runtime_session(torch, x, function, verdict):
 
 def test_an_aot_inductor_package(torch, net, x, tmp_path):
     exported = torch.export.export(net.eval(), (x,))
-    path = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "net.pt2"))
+    path = torch._inductor.aoti_compile_and_package(
+        exported, package_path=str(tmp_path / "net.pt2")
+    )
     package = torch._inductor.aoti_load_package(path)
     assert repromatrix.check(net, (x,), candidate=package)
     net[3].bias.data += 1e-3
@@ -304,7 +385,8 @@ def test_saved_calls_get_the_same_verdicts_in_the_matrix(torch, net, x, tmp_path
     shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={"x": x})
     for cell in (
         "import torch\ndef act(x):\n    return x.relu()",
-        "class Net(torch.nn.Linear):\n    def forward(self, x):\n        return act(super().forward(x))",
+        "class Net(torch.nn.Linear):\n    def forward(self, x):\n"
+        "        return act(super().forward(x))",
         "net = Net(32, 4)",
     ):
         shell.run_cell(cell, store_history=True).raise_error()
@@ -322,14 +404,19 @@ def test_saved_calls_get_the_same_verdicts_in_the_matrix(torch, net, x, tmp_path
     assert 'grad: "backward"' in (saved["healthy"] / "repro.yaml").read_text()
     found = verdicts_of(tmp_path, *saved.values(), release=torch.__version__.partition("+")[0])
     assert found == {name: result.verdict for name, result in results.items()}
-    assert [result.verdict for result in results.values()] == ["diverges", "rounding", "diverges", "diverges"]
+    assert [result.verdict for result in results.values()] == [
+        "diverges",
+        "rounding",
+        "diverges",
+        "diverges",
+    ]
     with pytest.raises(FileExistsError):
         results["healthy"].save(tmp_path)
 
 
 def test_broken_replays_give_no_pass(torch, x, monkeypatch):
     from repromatrix.api import self_check
-    from repromatrix.numerics import noise
+    from repromatrix.engine.numerics import noise
 
     self_check.failed_checks.cache_clear()
     monkeypatch.setattr(noise, "UNIT_VARIANCE", 1e4)
@@ -345,7 +432,10 @@ def session_of(inputs, body):
     import onnx.parser
     import onnxruntime
 
-    text = f'<ir_version: 8, opset_import: ["" : 18]> net ({inputs}) => (float[64, 32] y) {{ y = {body} }}'
+    text = (
+        f'<ir_version: 8, opset_import: ["" : 18]> net ({inputs}) => (float[64, '
+        f"32] y) {{ y = {body} }}"
+    )
     return onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
 
 
@@ -360,7 +450,9 @@ def session_of(inputs, body):
 )
 def test_a_session_is_fed_by_name_and_never_by_guess(torch, x, names, body, verdict):
     session = session_of(", ".join(f"float[64, 32] {name}" for name in names), body)
-    result = repromatrix.check(lambda a, unused, b: a - b, (x,), {"b": x * 3, "unused": x + 1}, candidate=session)
+    result = repromatrix.check(
+        lambda a, unused, b: a - b, (x,), {"b": x * 3, "unused": x + 1}, candidate=session
+    )
     assert result.verdict == verdict, result
 
 
@@ -385,7 +477,9 @@ def test_new_memory_is_defined_in_deterministic_mode(torch, x, fills, verdict, m
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", fills)
     torch.use_deterministic_algorithms(True)
     try:
-        result = repromatrix.check(torch.empty_like, (x,), candidate=lambda x: torch.full_like(x, 1234.5 + fills))
+        result = repromatrix.check(
+            torch.empty_like, (x,), candidate=lambda x: torch.full_like(x, 1234.5 + fills)
+        )
     finally:
         torch.use_deterministic_algorithms(False)
     assert result.verdict == verdict, result
@@ -401,17 +495,28 @@ def test_a_program_that_writes_a_file_is_not_repeated(torch, x, tmp_path, way):
         return x + 1
 
     result = repromatrix.check(f, (x,), backend="eager")
-    assert (result.verdict, "it writes to a file" in result.reason, path.read_text()) == ("inconclusive", True, "mine")
+    assert (result.verdict, "it writes to a file" in result.reason, path.read_text()) == (
+        "inconclusive",
+        True,
+        "mine",
+    )
 
 
 def test_an_exception_that_only_our_own_setting_causes_is_no_crash(torch, x):
     def drawing(x):
         noise = torch.rand_like(x)
-        return noise[99] if torch.compiler.is_compiling() and torch._inductor.config.fallback_random else noise
+        return (
+            noise[99]
+            if torch.compiler.is_compiling() and torch._inductor.config.fallback_random
+            else noise
+        )
 
     assert repromatrix.check(drawing, (x,), options={"fallback_random": True}).verdict == "crashes"
     result = repromatrix.check(drawing, (x,))
-    assert (result.verdict, "raises with fallback_random" in result.reason) == ("inconclusive", True)
+    assert (result.verdict, "raises with fallback_random" in result.reason) == (
+        "inconclusive",
+        True,
+    )
 
 
 def test_a_result_that_is_truly_zero_may_err_to_one_side(torch):

@@ -5,12 +5,15 @@ import jsonschema
 import pytest
 import yaml
 from helpers import ROOT, cli
-from repromatrix.config import document, names
-from repromatrix.config.json_schema import json_schema
-from repromatrix.config.schema import MatrixFile, ReproFile, validate
-from repromatrix.errors import InputError
+from repromatrix.driver.config import document, names
+from repromatrix.driver.config.json_schema import json_schema
+from repromatrix.driver.config.schema import MatrixFile, ReproFile, validate
+from repromatrix.driver.errors import InputError
 
-CLEAN = "torch: [2.10.0]\ndevices: [cuda]\ndtypes: [float16]\nflags:\n  quiet:\n    epilogue_fusion: false\n"
+CLEAN = (
+    "torch: [2.10.0]\ndevices: [cuda]\ndtypes: [float16]\nflags:\n  quiet:\n    epilogue_fusion: "
+    "false\n"
+)
 
 
 def parse(text, model=MatrixFile):
@@ -30,8 +33,10 @@ def test_all_mistakes_are_reported_together_before_anything_is_installed(project
         'matrix.yaml:2:1: unknown key "bakend". '
         "Choose from devices, dtypes, exclude, flags, format, index, timeout, torch.",
         'matrix.yaml:3:10: unknown dtype "flaot32". Did you mean "float32"?',
-        'matrix.yaml:5:7: no supported torch release has the flag "epilog_fusion". Did you mean "epilogue_fusion"?',
-        "repros/sample/repro.yaml:1:7: grad: Input should be 'none', 'inference', 'enabled' or 'backward'.",
+        'matrix.yaml:5:7: no supported torch release has the flag "epilog_fusion". '
+        'Did you mean "epilogue_fusion"?',
+        "repros/sample/repro.yaml:1:7: grad: Input should be 'none', 'inference', "
+        "'enabled' or 'backward'.",
     ]
     assert not (project / "cache" / "envs").exists()
 
@@ -50,10 +55,14 @@ def test_an_unquoted_2_10_is_not_2_1():
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("  ", "\t").replace(": ", ":\t").encode(),
         CLEAN.replace(": ", " :  ").replace("\n", "  \n").encode(),
-        CLEAN.replace("torch", "Torch").replace("cuda", "GPU").replace("epilogue_fusion", "Epilogue_Fusion").encode(),
+        CLEAN.replace("torch", "Torch")
+        .replace("cuda", "GPU")
+        .replace("epilogue_fusion", "Epilogue_Fusion")
+        .encode(),
         b"torch: v2.10.0\ndevice: cuda:0\ndtypes: half\n"
         b"flags: {quiet: {torch._inductor.config.epilogue_fusion: 'False'}}",
-        b"torch: torch==2.10.0\ndevices: cuda\ndtype: [torch.float16]\nflags: {quiet: {epilogue-fusion: off}}",
+        b"torch: torch==2.10.0\ndevices: cuda\ndtype: [torch.float16]\nflags: {quiet: "
+        b"{epilogue-fusion: off}}",
     ],
 )
 def test_a_file_as_people_write_it_means_the_same(tmp_path, data):
@@ -62,7 +71,11 @@ def test_a_file_as_people_write_it_means_the_same(tmp_path, data):
 
 
 def test_other_spellings_of_values():
-    assert [names.dtype(text) for text in ("fp16", "BF16", " double ")] == ["float16", "bfloat16", "float64"]
+    assert [names.dtype(text) for text in ("fp16", "BF16", " double ")] == [
+        "float16",
+        "bfloat16",
+        "float64",
+    ]
     settings = parse("settings: {functorch.activation_memory_budget: 1e-5}", ReproFile).settings
     assert settings == {"functorch.activation_memory_budget": 1e-5}
 
@@ -84,7 +97,9 @@ def test_other_spellings_of_values():
         ("- 2.16.0", "must hold keys and values"),
         ("a: &a [*a]", "limit"),
         (
-            "\n".join(["a0: &a0 [x, x]", *(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 28))]),
+            "\n".join(
+                ["a0: &a0 [x, x]", *(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 28))]
+            ),
             "50,000 values",
         ),
     ],
@@ -102,7 +117,8 @@ def test_a_huge_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["./local", "-e .", "x @ https://example.org/x.whl", "--index-url=x", "evil.whl", "torch"]
+    "text",
+    ["./local", "-e .", "x @ https://example.org/x.whl", "--index-url=x", "evil.whl", "torch"],
 )
 def test_requirements_are_package_names_only(text):
     with pytest.raises(InputError, match=r"not a package name|is an axis"):
@@ -123,7 +139,9 @@ def test_a_dev_version_falls_with_the_release_it_leads_to(version, releases, ins
     assert names.in_range(version, releases) is inside
 
 
-@pytest.mark.parametrize(("kind", "files"), [("matrix", "matrix*.yaml"), ("repro", "repros/*/repro.yaml")])
+@pytest.mark.parametrize(
+    ("kind", "files"), [("matrix", "matrix*.yaml"), ("repro", "repros/*/repro.yaml")]
+)
 def test_the_shipped_schema_is_current_and_tells_right_from_wrong(kind, files):
     shipped = json.loads((ROOT / "schemas" / f"{kind}.schema.json").read_text())
     for schema in (shipped, json_schema(kind)):

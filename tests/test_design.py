@@ -1,4 +1,6 @@
-"""Only `judge` makes a verdict, and only `examine` runs two sides. pyproject.toml has import contracts for it too."""
+"""Only `judge` makes a verdict, and only `examine` runs two sides. pyproject.toml has import
+contracts for it too.
+"""
 
 import ast
 import collections
@@ -24,7 +26,9 @@ def files_that_call(is_wanted):
 
 
 def calls_of(name):
-    return files_that_call(lambda call: name in (getattr(call.func, "id", None), getattr(call.func, "attr", None)))
+    return files_that_call(
+        lambda call: name in (getattr(call.func, "id", None), getattr(call.func, "attr", None))
+    )
 
 
 def packages(files):
@@ -37,26 +41,32 @@ def test_only_the_judge_makes_a_judgement():
 
 def test_results_and_records_are_made_in_one_place_each_from_a_judgement():
     assert calls_of("Result") == {"api/result.py"}
-    assert calls_of("Record") == {"hosts/execution/measuring.py"}
+    assert calls_of("Record") == {"driver/running/measuring.py"}
 
 
 def test_no_verdict_is_written_into_anything_afterwards():
     def sets_literal_verdict(call):
-        return any(word.arg == "verdict" and isinstance(word.value, ast.Constant) for word in call.keywords)
+        return any(
+            word.arg == "verdict" and isinstance(word.value, ast.Constant) for word in call.keywords
+        )
 
     assert files_that_call(sets_literal_verdict) == set()
 
 
 def test_only_the_comparison_compares_two_sides():
     def runs_candidate(call):
-        return getattr(call.func, "attr", None) == "run" and ast.unparse(call.func.value).endswith("candidate")
+        return getattr(call.func, "attr", None) == "run" and ast.unparse(call.func.value).endswith(
+            "candidate"
+        )
 
-    assert packages(calls_of("CompareOptions")) == {"comparison"}
-    assert packages(calls_of("ReplayCheck") | calls_of("check_last_digits")) == {"numerics"}
-    assert packages(files_that_call(runs_candidate)) == {"comparison"}
+    assert packages(calls_of("CompareOptions")) == {"engine/comparison"}
+    assert packages(calls_of("ReplayCheck") | calls_of("check_last_digits")) == {"engine/numerics"}
+    assert packages(files_that_call(runs_candidate)) == {"engine/comparison"}
 
 
 def test_no_two_classes_share_a_name():
     trees = (ast.parse(path.read_text()) for path in SOURCE.rglob("*.py"))
-    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    names = collections.Counter(
+        node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)
+    )
     assert [name for name, times in names.items() if times > 1] == []

@@ -7,13 +7,13 @@ import subprocess
 
 import pytest
 from helpers import COMMAND, HEADER, NEW, OLD, ROOT, cells, cli, cli_json, wait_for, write_bundle
-from repromatrix.diagnosis.experiments import Experiments
-from repromatrix.diagnosis.explain import workaround
-from repromatrix.diagnosis.locate import locate_failure
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.hosts.execution.journal import Journal
-from repromatrix.workflows.choosing import failing_cell, one_repro
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver.diagnosis.experiments import Experiments
+from repromatrix.driver.diagnosis.explain import workaround
+from repromatrix.driver.diagnosis.locate import locate_failure
+from repromatrix.driver.planning.choosing import failing_cell, one_repro
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.running.cell_jobs import RunOptions
+from repromatrix.driver.running.journal import Journal
 
 pytestmark = pytest.mark.workers
 RELU = "cpp.inject_relu_bug_TESTING_ONLY: accuracy"
@@ -57,8 +57,14 @@ def test_triage_goes_from_a_script_to_a_cause_a_minimal_script_and_an_issue(tmp_
     assert "epilogue_fusion" not in script
 
 
-def test_an_interrupted_triage_keeps_its_report_and_makes_no_experiment_twice(tmp_path, monkeypatch):
-    write_bundle(tmp_path / "repros/odd", UNTRACEABLE, "settings: {backend: eager}\nexpected: {verdict: diverges}")
+def test_an_interrupted_triage_keeps_its_report_and_makes_no_experiment_twice(
+    tmp_path, monkeypatch
+):
+    write_bundle(
+        tmp_path / "repros/odd",
+        UNTRACEABLE,
+        "settings: {backend: eager}\nexpected: {verdict: diverges}",
+    )
     made = []
 
     def keep(journal, key, experiment, real=Journal.keep):
@@ -70,7 +76,9 @@ def test_an_interrupted_triage_keeps_its_report_and_makes_no_experiment_twice(tm
     monkeypatch.setattr(Journal, "keep", keep)
     command = ["triage", "odd", "--torch", NEW, "--no-bisect", "-j", 1]
     progress = cli(*command, cwd=tmp_path, status=130).stderr
-    assert re.search(r"step 2 of 3: shrinking the program, at most \d+ min left\] It still fails with", progress)
+    assert re.search(
+        r"step 2 of 3: shrinking the program, at most \d+ min left\] It still fails with", progress
+    )
     assert "diverges from eager on torch" in (tmp_path / "results/odd/issue.md").read_text()
 
     first = cli(*command, cwd=tmp_path, status=0).stdout
@@ -93,7 +101,9 @@ def test_a_failure_that_vanishes_under_tracing_is_narrowed_to_its_submodule(tmp_
     def build():
         return nn.Sequential(Sound(), nn.Linear(32, 8), Faulty(), nn.Linear(8, 8))
     """
-    write_bundle(tmp_path / "repros/net", code, "settings: {backend: eager}\nexpected: {verdict: diverges}")
+    write_bundle(
+        tmp_path / "repros/net", code, "settings: {backend: eager}\nexpected: {verdict: diverges}"
+    )
     found = cli_json("minimize", "net", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert found["summary"].startswith("Its submodule Faulty")
     assert not [name for name in ("Sound", "Linear") if name in found["code"]]
@@ -102,21 +112,29 @@ def test_a_failure_that_vanishes_under_tracing_is_narrowed_to_its_submodule(tmp_
 @pytest.mark.parametrize(
     ("program", "operations", "most_runs", "shape"),
     [
-        # One run names the step, and the next two try it at its smallest, with and without the settings.
+        # One run names the step, and the next two try it at its smallest, with and without the
+        # settings.
         # Two more show that the original and the reduction both need inductor.
         ("x.sin().mul(2).sub(0.5).relu().tanh().add(1).exp()", 7, 6, [2, 2]),
-        # Halves first. Only the last row is wrong, so the hoped-for smallest draft must not be taken.
+        # Halves first. Only the last row is wrong, so the hoped-for smallest draft must not be
+        # taken.
         ("torch.cat([x * 0 + 2**30, x[:1]])" + ".neg().neg()" * 8 + ".relu()", 21, 24, [65, 2]),
     ],
 )
-def test_minimize_singles_out_the_faulty_operation(torch, tmp_path, program, operations, most_runs, shape):
+def test_minimize_singles_out_the_faulty_operation(
+    torch, tmp_path, program, operations, most_runs, shape
+):
     write_bundle(
-        tmp_path / "repros/bug", f"f = lambda x: {program}", f"settings: {{{RELU}}}\nexpected: {{verdict: diverges}}"
+        tmp_path / "repros/bug",
+        f"f = lambda x: {program}",
+        f"settings: {{{RELU}}}\nexpected: {{verdict: diverges}}",
     )
     found = cli_json("minimize", "bug", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert (found["before"], found["after"]) == (operations, 1)
     assert ".relu()" in found["code"]
-    assert int(re.search(r"in (\d+) runs. The result was confirmed", found["summary"])[1]) <= most_runs
+    assert (
+        int(re.search(r"in (\d+) runs. The result was confirmed", found["summary"])[1]) <= most_runs
+    )
     assert list(torch.load(tmp_path / "small/input.pt")[0].shape) == shape
 
 
@@ -129,13 +147,17 @@ def test_a_failure_that_vanishes_under_tracing_is_explained_and_cut_as_source(tm
     before = (bundle / "model.py").read_text()
     found = cli_json("explain", "odd", "--torch", NEW, cwd=tmp_path, status=0)
     assert (found["stage"], found["ops"]) == ("dynamo", [])
-    code = cli_json("minimize", "odd", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)["code"]
+    code = cli_json("minimize", "odd", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)[
+        "code"
+    ]
     assert not [word for word in ("unused", "sin", "b =", "c =") if word in code]
     assert (bundle / "model.py").read_text() == before
 
 
 def test_rounding_is_explained_too(tmp_path):
-    write_bundle(tmp_path / "repros/codes", "f = lambda x: (x.exp() * 9).ceil()", "matrix: {dtypes: bf16}")
+    write_bundle(
+        tmp_path / "repros/codes", "f = lambda x: (x.exp() * 9).ceil()", "matrix: {dtypes: bf16}"
+    )
     found = cli_json("explain", "codes", "--torch", NEW, cwd=tmp_path, status=0)
     assert (found["verdict"], found["cured_by"]) == ("rounding", ["emulate_precision_casts=true"])
     assert found["ops"] == ["mul", "ceil"]
@@ -172,7 +194,8 @@ def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp
         for name in ("intmin_sigfpe", "dynamic_flip_second_shape")
     }
     assert "floor_divide" in kernels["intmin_sigfpe"]
-    assert "int64_t ks0" in kernels["dynamic_flip_second_shape"]  # The first call's kernel has no dynamic size.
+    # The first call's kernel has no dynamic size.
+    assert "int64_t ks0" in kernels["dynamic_flip_second_shape"]
 
 
 def test_the_kernel_shown_is_the_one_that_ran_even_if_an_earlier_call_compiled_it(tmp_path):
@@ -208,24 +231,43 @@ program(torch.randn(8, 8), True)
 
 
 def test_ctrl_c_keeps_the_best_so_far(tmp_path):
-    write_bundle(tmp_path / "repros/odd", UNTRACEABLE, "settings: {backend: eager}\nexpected: {verdict: diverges}")
-    run = subprocess.Popen([*COMMAND, "minimize", "odd", "--torch", NEW, "--to", "small"], cwd=tmp_path)
+    write_bundle(
+        tmp_path / "repros/odd",
+        UNTRACEABLE,
+        "settings: {backend: eager}\nexpected: {verdict: diverges}",
+    )
+    run = subprocess.Popen(
+        [*COMMAND, "minimize", "odd", "--torch", NEW, "--to", "small"], cwd=tmp_path
+    )
     wait_for((tmp_path / "small/model.py").exists)
     run.send_signal(signal.SIGINT)
     assert run.wait() == 130
-    assert cells("small", "--torch", NEW, "--no-script", cwd=tmp_path)["small"]["verdict"] == "diverges"
+    assert (
+        cells("small", "--torch", NEW, "--no-script", cwd=tmp_path)["small"]["verdict"]
+        == "diverges"
+    )
 
 
 # Two of the faults that inductor can plant for its own tests.
-TWO_BUGS = "settings: {cpp.inject_relu_bug_TESTING_ONLY: accuracy, cpp.inject_log1p_bug_TESTING_ONLY: accuracy}"
+TWO_BUGS = (
+    "settings: {cpp.inject_relu_bug_TESTING_ONLY: accuracy, cpp.inject_log1p_bug_TESTING_ONLY: "
+    "accuracy}"
+)
 
 
-@pytest.mark.parametrize(("returned", "kept", "other"), [("b, a", "log1p", "relu"), ("a, b", "relu", "log1p")])
+@pytest.mark.parametrize(
+    ("returned", "kept", "other"), [("b, a", "log1p", "relu"), ("a, b", "relu", "log1p")]
+)
 def test_a_reduction_stays_with_the_bug_that_was_reported(tmp_path, returned, kept, other):
-    """The verdict names out[0]. Whichever of the two bugs comes first in the program, that one's must be kept."""
+    """The verdict names out[0]. Whichever of the two bugs comes first in the program, that one's
+    must be kept.
+    """
     code = f"def f(x):\n    a = x.sin().relu()\n    b = x.abs().log1p()\n    return {returned}"
     write_bundle(tmp_path / "repros/bugs", code, f"{TWO_BUGS}\nexpected: {{verdict: diverges}}")
-    assert "One more result is wrong" in cells("bugs", "--torch", NEW, "--no-script", cwd=tmp_path)["bugs"]["reason"]
+    assert (
+        "One more result is wrong"
+        in cells("bugs", "--torch", NEW, "--no-script", cwd=tmp_path)["bugs"]["reason"]
+    )
     found = cli_json("minimize", "bugs", "--torch", NEW, "--to", "small", cwd=tmp_path, status=0)
     assert kept in found["code"]
     assert other not in found["code"]
@@ -256,5 +298,7 @@ def test_cutting_source_stays_with_the_bug_that_was_reported(tmp_path):
         ({"epilogue_fusion": False}, True, False, "but not in the original one."),
     ],
 )
-def test_a_workaround_is_claimed_only_for_the_program_that_it_was_tried_on(cure, is_reduced, cures_original, ending):
+def test_a_workaround_is_claimed_only_for_the_program_that_it_was_tried_on(
+    cure, is_reduced, cures_original, ending
+):
     assert workaround(cure, is_reduced, cures_original).replace("`", "").endswith(ending)

@@ -14,14 +14,19 @@ MISREADINGS = {
 
 
 def test_supported_releases_are_sound_and_a_missing_gpu_is_said(tmp_path):
-    checks = cli_json("doctor", "--torch", OLD, "--torch", NEW, "--device", "cpu", cwd=tmp_path, status=0)["checks"]
+    checks = cli_json(
+        "doctor", "--torch", OLD, "--torch", NEW, "--device", "cpu", cwd=tmp_path, status=0
+    )["checks"]
     assert [(check["name"], check["ok"]) for check in checks] == [
         (name, True) for name in ("counters", "replays", "marks", "caches")
     ] * 2
-    (check,) = cli_json("doctor", "--torch", NEW, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3)[
-        "checks"
-    ]
-    assert (check["ok"], check["detail"].partition(",")[0]) == (False, "This machine has no CUDA GPU")
+    (check,) = cli_json(
+        "doctor", "--torch", NEW, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}, status=3
+    )["checks"]
+    assert (check["ok"], check["detail"].partition(",")[0]) == (
+        False,
+        "This machine has no CUDA GPU",
+    )
 
 
 def test_what_fails_there_turns_the_passes_that_rest_on_it_inconclusive(tmp_path):
@@ -31,7 +36,9 @@ def test_what_fails_there_turns_the_passes_that_rest_on_it_inconclusive(tmp_path
         for old, new in edits:
             assert old in path.read_text()
             path.write_text(path.read_text().replace(old, new))
-    checks = cli_json("doctor", "--torch", NEW, "--device", "cpu", cwd=tmp_path, process=True, status=3)["checks"]
+    checks = cli_json(
+        "doctor", "--torch", NEW, "--device", "cpu", cwd=tmp_path, process=True, status=3
+    )["checks"]
     assert [check["name"] for check in checks if not check["ok"]] == ["replays", "marks", "caches"]
     write_bundle(tmp_path / "repros/traced", "f = torch.sin", "settings: {backend: eager}")
     write_bundle(tmp_path / "repros/built", "f = lambda x: x + 1")

@@ -8,7 +8,17 @@ pytestmark = pytest.mark.workers
 FAILS = "expected: {verdict: diverges}\n"
 EAGER = "settings: {backend: eager}\n"
 # What a script may have to hold. Each case below names those that it needs.
-EXTRAS = ("manual_seed", "def run", "no_grad", "set_num_threads", ".eval()", "cotangent", "config.", "global ", "atol")
+EXTRAS = (
+    "manual_seed",
+    "def run",
+    "no_grad",
+    "set_num_threads",
+    ".eval()",
+    "cotangent",
+    "config.",
+    "global ",
+    "atol",
+)
 NEEDS = {
     "nothing": ("f = lambda x: (x > 0).int() + compiling()", EAGER, []),
     "not its settings": (
@@ -32,12 +42,14 @@ NEEDS = {
         ["manual_seed", "def run"],
     ),
     "its globals again": (
-        "seen = []\ndef f(x):\n    seen.append(1)\n    return (x > 0).int() + len(seen) + compiling()",
+        "seen = []\ndef f(x):\n    seen.append(1)\n"
+        "    return (x > 0).int() + len(seen) + compiling()",
         EAGER,
         ["manual_seed", "def run", "global "],
     ),
     "eval mode, or dropout would differ anyway": (
-        "class Net(nn.Dropout):\n    def forward(self, x):\n        return super().forward(x) + compiling()\n"
+        "class Net(nn.Dropout):\n    def forward(self, x):\n"
+        "        return super().forward(x) + compiling()\n"
         "def build():\n    return Net()",
         EAGER,
         [".eval()"],
@@ -51,12 +63,25 @@ NEEDS = {
     ),
 }
 # One of each kind of fault that needs another assertion.
-KINDS = ["shape", "aliasing", "lost_update", "gradient", "scale_bf16", "only_eager_raises", "leaves_grad_mode"]
+KINDS = [
+    "shape",
+    "aliasing",
+    "lost_update",
+    "gradient",
+    "scale_bf16",
+    "only_eager_raises",
+    "leaves_grad_mode",
+]
 
 
 def exported(folder, code, meta, *options):
     write_bundle(folder / "repros/bug", code, meta + FAILS)
-    assert "Verified" in cli("export", "bug", "--torch", NEW, "-o", "out.py", *options, cwd=folder, status=0).stdout
+    assert (
+        "Verified"
+        in cli(
+            "export", "bug", "--torch", NEW, "-o", "out.py", *options, cwd=folder, status=0
+        ).stdout
+    )
     return (folder / "out.py").read_text()
 
 
@@ -81,7 +106,10 @@ def test_a_script_fails_with_the_fault_and_passes_once_it_is_gone(torch, tmp_pat
     script = exported(tmp_path, code, meta + EAGER)
     with pytest.raises(AssertionError):
         run_here(torch, script)
-    run_here(torch, script.replace("compiling = torch.compiler.is_compiling", "compiling = lambda: False"))
+    run_here(
+        torch,
+        script.replace("compiling = torch.compiler.is_compiling", "compiling = lambda: False"),
+    )
 
 
 def test_a_file_is_loaded_only_where_the_values_matter_and_the_script_works_as_a_test(tmp_path):
@@ -91,7 +119,9 @@ def test_a_file_is_loaded_only_where_the_values_matter_and_the_script_works_as_a
         "torch.compile(lambda x: x + (x == 12345) * compiling(), backend='eager')(x)"
     )
     (tmp_path / "bug.py").write_text(HEADER + script)
-    done = cli("export", "bug.py", "--torch", NEW, "--pytest", "-o", "test_bug.py", cwd=tmp_path, status=0)
+    done = cli(
+        "export", "bug.py", "--torch", NEW, "--pytest", "-o", "test_bug.py", cwd=tmp_path, status=0
+    )
     assert "loads from test_bug_tensors.pt" in done.stdout
     test = "import test_bug; test_bug.test_bug()"
     plain = plain_python("-c", test, cwd=tmp_path)
@@ -109,14 +139,20 @@ def test_a_death_is_verified_however_much_it_prints(tmp_path):
             die()
         return x + 1
     """
-    write_bundle(tmp_path / "repros/dies", code, "settings: {backend: eager}\nexpected: {verdict: crashes}")
-    assert "Verified" in cli("export", "dies", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout
+    write_bundle(
+        tmp_path / "repros/dies", code, "settings: {backend: eager}\nexpected: {verdict: crashes}"
+    )
+    assert (
+        "Verified"
+        in cli("export", "dies", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=0).stdout
+    )
 
 
 def test_a_script_that_fails_in_eager_too_is_not_called_verified(tmp_path):
     """Its state lies in a library, so the script cannot give each side a fresh one."""
     code = (
-        "import random\nrandom.calls = []\nf = lambda x: random.calls.append(1) or x + len(random.calls) + compiling()"
+        "import random\nrandom.calls = []\nf = lambda x: "
+        "random.calls.append(1) or x + len(random.calls) + compiling()"
     )
     write_bundle(tmp_path / "repros/bug", code, EAGER + FAILS)
     done = cli("export", "bug", "--torch", NEW, "-o", "out.py", cwd=tmp_path, status=3)

@@ -13,8 +13,16 @@ import pytest
 from helpers import COMMAND, HEADER, NEW, OLD, cells, cli, with_torch
 
 NOBODY = 65534
-# As in a container: the limit holds only in this new user namespace, where no mount namespace can then be made.
-WITHOUT_MOUNTS = ["unshare", "-r", "sh", "-c", 'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"', "sh"]
+# As in a container: the limit holds only in this new user namespace, where no mount namespace can
+# then be made.
+WITHOUT_MOUNTS = [
+    "unshare",
+    "-r",
+    "sh",
+    "-c",
+    'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"',
+    "sh",
+]
 ENTER = """
 import ctypes, errno, os, shutil, subprocess, sys
 from pathlib import Path
@@ -78,7 +86,11 @@ assert torch.load("best.pt") == {"step": 2} and open("log.txt").read().count("\\
 
 
 def contents(folder, *left_out):
-    paths = (path for path in folder.rglob("*") if not set(left_out) & set(path.relative_to(folder).parts))
+    paths = (
+        path
+        for path in folder.rglob("*")
+        if not set(left_out) & set(path.relative_to(folder).parts)
+    )
     return {path: path.read_bytes() if path.is_file() else None for path in paths}
 
 
@@ -101,26 +113,43 @@ def top():
             "project/results/cells",
         ):
             (top / folder).mkdir(parents=True)
-        files = {"log.txt": "old", "train.py": "", "large.bin": "x" * (2 << 20), "../outside/data.txt": "data"}
-        for file, text in {**files, "runs/checkpoints/1.pt": "1", "runs/checkpoints/2.pt": "2"}.items():
+        files = {
+            "log.txt": "old",
+            "train.py": "",
+            "large.bin": "x" * (2 << 20),
+            "../outside/data.txt": "data",
+        }
+        for file, text in {
+            **files,
+            "runs/checkpoints/1.pt": "1",
+            "runs/checkpoints/2.pt": "2",
+        }.items():
             (top / "project" / file).write_text(text)
         yield top
 
 
-@pytest.mark.parametrize("way", ["as it is", "without root", "of another group", "beside a mount", "without mounts"])
+@pytest.mark.parametrize(
+    "way", ["as it is", "without root", "of another group", "beside a mount", "without mounts"]
+)
 def test_a_job_sees_its_own_writes_and_changes_only_what_is_allowed(top, way):
     needs_namespaces()
     if way in ("of another group", "beside a mount") and os.geteuid() != 0:
         pytest.skip("setting this up needs root")
     if way not in ("as it is", "without mounts") and os.geteuid() == 0:
         for path in (top, *top.rglob("*")):
-            is_shared = way == "of another group" and "project" in path.parts and path.name != "large.bin"
+            is_shared = (
+                way == "of another group" and "project" in path.parts and path.name != "large.bin"
+            )
             os.chown(path, NOBODY, 4242 if is_shared else NOBODY)
     before = contents(top, "job", "allowed")
     prefix = WITHOUT_MOUNTS if way == "without mounts" else []
     work = WORK.replace("{top}", "'{top}'")
-    done = subprocess.run([*prefix, sys.executable, "-c", ENTER + work, top, way], capture_output=True, text=True)
-    assert done.stdout == ("False data\n" if way == "without mounts" else "True changed\n"), done.stderr
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", ENTER + work, top, way], capture_output=True, text=True
+    )
+    assert done.stdout == ("False data\n" if way == "without mounts" else "True changed\n"), (
+        done.stderr
+    )
     assert contents(top, "job", "allowed") == before
     assert (top / "allowed/kept.txt").read_text() == "kept"
 
@@ -134,16 +163,18 @@ def test_data_beside_a_script_is_not_copied(top, prefix):
     with (top / "project/tokens.bin").open("wb") as tokens:
         tokens.truncate(50 << 30)
     code = ENTER + "print(len(os.listdir('images')), os.path.getsize('tokens.bin') >> 30)"
-    done = subprocess.run([*prefix, sys.executable, "-c", code, top, "as it is"], capture_output=True, text=True)
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", code, top, "as it is"], capture_output=True, text=True
+    )
     assert done.stdout == "3000 50\n", done.stderr
     copied = [Path(folder, name) for folder, _, names in os.walk(top / "job") for name in names]
     assert sum(path.lstat().st_size for path in copied if not path.is_symlink()) < 1000
 
 
 def test_where_nothing_can_protect_the_files_a_script_is_not_run(tmp_path, monkeypatch):
-    from repromatrix import file_view
     from repromatrix.core.failures import UnprotectedFiles
     from repromatrix.core.protocol import Context, FileAccess
+    from repromatrix.engine import file_view
 
     monkeypatch.setattr(file_view, "overlays_work", lambda: False)
     monkeypatch.setattr(file_view, "landlock_works", lambda: False)
@@ -165,7 +196,9 @@ def training(tmp_path, torch):
 
 def assert_ran_to_its_end(cell):
     script = cell["evidence"]["script"]
-    assert (cell["verdict"], script["ending"]["status"], script["judged"]) == ("identical", 0, 2), cell["reason"]
+    assert (cell["verdict"], script["ending"]["status"], script["judged"]) == ("identical", 0, 2), (
+        cell["reason"]
+    )
 
 
 @pytest.mark.workers
@@ -181,9 +214,14 @@ def test_a_training_project_is_left_byte_for_byte_as_it_was(tmp_path, training):
 
 
 @pytest.mark.workers
-def test_without_mounts_it_runs_in_a_copy_and_a_refused_write_is_not_blamed_on_it(tmp_path, training):
+def test_without_mounts_it_runs_in_a_copy_and_a_refused_write_is_not_blamed_on_it(
+    tmp_path, training
+):
     needs_namespaces()
-    code = f"torch.compile(torch.sin, backend='eager')(torch.ones(2))\nopen({str(tmp_path / 'new.txt')!r}, 'w')"
+    code = (
+        "torch.compile(torch.sin, backend='eager')(torch.ones(2))\n"
+        f"open({str(tmp_path / 'new.txt')!r}, 'w')"
+    )
     (training / "outside.py").write_text(HEADER + code)
     before = contents(tmp_path)
     command = [*WITHOUT_MOUNTS, *COMMAND, "run", "train.py", "outside.py", "--torch", NEW, "--json"]
@@ -203,7 +241,16 @@ def test_writes_reach_only_what_is_allowed(tmp_path):
     torch.compile(torch.sin, backend="eager")(torch.ones(2))
     """
     (tmp_path / "case.py").write_text(HEADER + textwrap.dedent(code))
-    options = ["run", "case.py", "--torch", NEW, "--allow-write", "out", "--env", f"HF_HOME={tmp_path / 'hf'}"]
+    options = [
+        "run",
+        "case.py",
+        "--torch",
+        NEW,
+        "--allow-write",
+        "out",
+        "--env",
+        f"HF_HOME={tmp_path / 'hf'}",
+    ]
     assert '"out" does not exist' in cli(*options, cwd=tmp_path, status=2).stderr
     (tmp_path / "out").mkdir()
     cli(*options, cwd=tmp_path, status=0)
@@ -236,15 +283,23 @@ def bind_too_late(source, target, **options):
 linux.bind = bind_too_late
 """
     code = (
-        ENTER.replace("file_view.enter(", f"{deleting}file_view.enter(") + "print(os.getcwd() == str(top / 'project'))"
+        ENTER.replace("file_view.enter(", f"{deleting}file_view.enter(")
+        + "print(os.getcwd() == str(top / 'project'))"
     )
-    done = subprocess.run([sys.executable, "-c", code, top, "beside a mount"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, top, "beside a mount"], capture_output=True, text=True
+    )
     assert done.stdout == "True\n", done.stderr
 
 
 def run_in_view(top, preparation, work):
-    code = ENTER.replace("file_view.enter(", f"{textwrap.dedent(preparation)}\nfile_view.enter(") + work
-    return subprocess.run([sys.executable, "-c", code, top, "as it is"], capture_output=True, text=True)
+    code = (
+        ENTER.replace("file_view.enter(", f"{textwrap.dedent(preparation)}\nfile_view.enter(")
+        + work
+    )
+    return subprocess.run(
+        [sys.executable, "-c", code, top, "as it is"], capture_output=True, text=True
+    )
 
 
 def test_the_view_needs_no_mount_setattr(top):
@@ -270,14 +325,15 @@ def test_what_is_mounted_later_in_an_automounts_folder_can_be_read_and_not_writt
     daemon = subprocess.Popen(mounting, stdin=subprocess.PIPE)
     """
     work = (
-        "daemon.communicate(b'\\n')\ndata = top / 'home/later/data.txt'\nprint(data.read_text())\ndata.write_text('x')"
+        "daemon.communicate(b'\\n')\ndata = top / 'home/later/data.txt'\nprint(data.read_text())\n"
+        "data.write_text('x')"
     )
     done = run_in_view(top, preparation, work)
     assert (done.stdout, "PermissionError" in done.stderr) == ("data\n", True), done.stderr
 
 
 def test_landlocks_first_version_is_not_used(monkeypatch):
-    from repromatrix import file_view
+    from repromatrix.engine import file_view
 
     monkeypatch.setattr(file_view.linux, "landlock_version", lambda: 1)
     assert not file_view.landlock_works()

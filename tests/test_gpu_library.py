@@ -1,4 +1,6 @@
-"""`check` and `watch` beside a stand-in for torch.cuda, which keeps generators, captures graphs and can be lost."""
+"""`check` and `watch` beside a stand-in for torch.cuda, which keeps generators, captures graphs and
+can be lost.
+"""
 
 import contextlib
 import types
@@ -19,7 +21,9 @@ def x(torch):
 
 @pytest.fixture
 def gpu(torch, monkeypatch):
-    state = types.SimpleNamespace(is_capturing=False, error=None, generators=[torch.zeros(1), torch.zeros(1)])
+    state = types.SimpleNamespace(
+        is_capturing=False, error=None, generators=[torch.zeros(1), torch.zeros(1)]
+    )
 
     def require_context():
         if state.error:
@@ -61,7 +65,7 @@ def losing(gpu):
 
 
 def test_a_draw_on_any_card_counts(gpu):
-    from repromatrix.watching.call_case import generators
+    from repromatrix.engine.live_calls.call_case import generators
 
     before = generators()
     gpu.generators[1] = gpu.generators[1] + 1
@@ -75,7 +79,10 @@ def test_nothing_waits_for_the_gpu_while_a_graph_is_captured(torch, gpu, x):
     with repromatrix.watch() as seen:
         assert torch.equal(compiled(x), x.sin())
     for result in (*seen.results, repromatrix.check(torch.sin, (x,), backend="eager")):
-        assert (result.verdict, "CUDA graph is being captured" in result.reason) == ("inconclusive", True)
+        assert (result.verdict, "CUDA graph is being captured" in result.reason) == (
+            "inconclusive",
+            True,
+        )
     assert (len(seen.results), gpu.error) == (1, None)
 
 
@@ -95,7 +102,9 @@ def test_a_cuda_graph_is_called_until_it_is_replayed(torch, gpu, x, gain, verdic
 
     options = {"backend": backend, "mode": "reduce-overhead"}
     given = {"candidate": torch.compile(model, **options)} if as_candidate else options
-    assert (result := repromatrix.check(model, (x,), backward=True, **given)).verdict == verdict, result
+    assert (result := repromatrix.check(model, (x,), backward=True, **given)).verdict == verdict, (
+        result
+    )
 
 
 def test_an_illegal_access_under_check_is_a_crash(torch, gpu, x):

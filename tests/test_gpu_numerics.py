@@ -1,4 +1,6 @@
-"""What a GPU does to numbers, emulated behind `compiling()`: healthy programs pass, and planted faults do not."""
+"""What a GPU does to numbers, emulated behind `compiling()`: healthy programs pass, and planted
+faults do not.
+"""
 
 from unittest import mock
 
@@ -60,17 +62,26 @@ def f(x):
 
 
 def verdict(code, dtype="native", **traits):
-    from repromatrix.numerics.precision import Precision
+    from repromatrix.engine.numerics.precision import Precision
 
-    with mock.patch("repromatrix.subjects.bundle_case.working_precision", lambda *args: Precision(**traits)):
+    with mock.patch(
+        "repromatrix.engine.bundles.bundle_case.working_precision",
+        lambda *args: Precision(**traits),
+    ):
         return judge(measured.__wrapped__(code, f"matrix: {{dtypes: {dtype}}}"))
 
 
 @pytest.mark.parametrize("operator", SCATTERS)
-@pytest.mark.parametrize(("dtype", "terms", "mean"), [("bfloat16", 64, 0), ("float16", 512, 0), ("float16", 256, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "terms", "mean"), [("bfloat16", 64, 0), ("float16", 512, 0), ("float16", 256, 1)]
+)
 def test_atomic_additions_in_16_bits_are_rounding(operator, dtype, terms, mean):
     def run(gain):
-        return verdict(ATOMICS.format(terms=terms, mean=mean, gain=gain, eager=SCATTERS[operator]), dtype, atomics=True)
+        return verdict(
+            ATOMICS.format(terms=terms, mean=mean, gain=gain, eager=SCATTERS[operator]),
+            dtype,
+            atomics=True,
+        )
 
     assert run(1).verdict in CLEAN
     assert run(1.05).verdict == "diverges"
@@ -83,7 +94,9 @@ def test_where_nothing_adds_atomically_the_same_errors_are_a_fault():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("terms", "splits"), [(256, 4), (1024, 16), (4096, 32)])
-def test_partial_sums_in_16_bits_are_rounding_while_cublas_may_make_them(torch, dtype, terms, splits):
+def test_partial_sums_in_16_bits_are_rounding_while_cublas_may_make_them(
+    torch, dtype, terms, splits
+):
     healthy, planted = (SPLIT_K.format(terms=terms, splits=splits, gain=gain) for gain in (1, 1.02))
     allowed = {"split_sums": (getattr(torch, dtype),)}
     assert verdict(healthy, dtype, **allowed).verdict == "rounding"
@@ -92,7 +105,7 @@ def test_partial_sums_in_16_bits_are_rounding_while_cublas_may_make_them(torch, 
 
 
 def test_the_switches_of_a_gpu_are_read(torch, monkeypatch):
-    from repromatrix.numerics.precision import TF32, Precision, working_precision
+    from repromatrix.engine.numerics.precision import TF32, Precision, working_precision
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     halves = torch.float16, torch.bfloat16
@@ -104,14 +117,16 @@ def test_the_switches_of_a_gpu_are_read(torch, monkeypatch):
 
 
 def test_accumulation_in_float16_is_recorded_and_read(torch, monkeypatch):
-    from repromatrix.numerics.precision import working_precision
-    from repromatrix.recording.global_settings import changed_since, defaults
+    from repromatrix.engine.numerics.precision import working_precision
+    from repromatrix.engine.recording.global_settings import changed_since, defaults
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     try:
         assert working_precision("cuda").narrow_accumulators == (torch.float16,)
-        assert changed_since(defaults())["torch.backends.cuda.matmul.allow_fp16_accumulation"] is True
+        assert (
+            changed_since(defaults())["torch.backends.cuda.matmul.allow_fp16_accumulation"] is True
+        )
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
@@ -127,12 +142,22 @@ def test_a_float16_accumulator_is_rounding_only_while_it_is_allowed(torch, terms
 
 @pytest.fixture
 def cudnn_attention(torch):
-    """A CPU kernel for it which, like cuDNN's up to torch 2.12, reads whatever is not bfloat16 as float16."""
+    """A CPU kernel for it which, like cuDNN's up to torch 2.12, reads whatever is not bfloat16 as
+    float16.
+    """
 
     def kernel(query, key, value, *options, **named):
         def as_read(tensor):
-            halves = tensor if tensor.element_size() == 2 else tensor.contiguous().view(torch.float16)
-            return halves.flatten()[: tensor.numel()].view(tensor.shape).float().nan_to_num(0, 0, 0).clamp(-2, 2)
+            halves = (
+                tensor if tensor.element_size() == 2 else tensor.contiguous().view(torch.float16)
+            )
+            return (
+                halves.flatten()[: tensor.numel()]
+                .view(tensor.shape)
+                .float()
+                .nan_to_num(0, 0, 0)
+                .clamp(-2, 2)
+            )
 
         scores = as_read(query) @ as_read(key).mT / query.shape[-1] ** 0.5
         out = (scores.softmax(-1) @ as_read(value)).to(query.dtype)
@@ -156,7 +181,7 @@ def test_cudnns_attention_is_never_given_wider_operands(torch, cudnn_attention, 
 
 
 def test_a_call_is_repeated_with_cudnns_attention_as_it_was_switched(torch):
-    from repromatrix.subjects.modes import in_modes, read_modes
+    from repromatrix.engine.sides.modes import in_modes, read_modes
 
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         modes = read_modes()
@@ -165,7 +190,9 @@ def test_a_call_is_repeated_with_cudnns_attention_as_it_was_switched(torch):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize(("gain", "expected"), [(0, "diverges"), (1.1, "diverges"), (1, "identical")])
+@pytest.mark.parametrize(
+    ("gain", "expected"), [(0, "diverges"), (1.1, "diverges"), (1, "identical")]
+)
 def test_float8_operands_do_not_loosen_their_product(gain, expected):
     code = f"""
     def f(x):
@@ -176,54 +203,72 @@ def test_float8_operands_do_not_loosen_their_product(gain, expected):
 
 
 def test_cudnns_tf32_loosens_only_programs_that_convolve():
-    plain, convolving = (OPAQUE.format(body=body) for body in ("part.sin()", "F.conv1d(part[None], kernel)"))
+    plain, convolving = (
+        OPAQUE.format(body=body) for body in ("part.sin()", "F.conv1d(part[None], kernel)")
+    )
     assert "the effect of rounding could not be measured" in verdict(plain, conv=2.0**-11).reason
     assert verdict(plain, conv=2.0**-11).verdict == "diverges"
     assert verdict(convolving, conv=2.0**-11).verdict != "diverges"
 
 
 def test_a_foreach_operator_may_take_its_number_first():
-    code = "f = lambda x: [y * (1 + 1e-7 * compiling()) for y in torch._foreach_pow(2.0, [x, x + 1])]"
+    code = (
+        "f = lambda x: [y * (1 + 1e-7 * compiling()) for y in torch._foreach_pow(2.0, [x, x + 1])]"
+    )
     found = verdict(code)
     assert (found.verdict, "weaker check" in found.reason) == ("rounding", False)
 
 
 def test_cudnns_batch_norm_is_read_as_the_native_one_is(torch):
-    from repromatrix.numerics.precision import Precision
-    from repromatrix.numerics.rules import classify
-    from repromatrix.numerics.rules.base import OperatorCall
+    from repromatrix.engine.numerics.precision import Precision
+    from repromatrix.engine.numerics.rules import classify
+    from repromatrix.engine.numerics.rules.base import OperatorCall
 
     (image, gradient), (weight, mean, inverse) = torch.randn(2, 8, 3, 4), torch.rand(3, 3)
     statistics = weight, None, None, mean, inverse
-    native = torch.ops.aten.native_batch_norm_backward.default, (gradient, image, *statistics, True, 1e-5, [True] * 3)
-    cudnn = torch.ops.aten.cudnn_batch_norm_backward.default, (image, gradient, *statistics, 1e-5, torch.empty(0))
+    native = (
+        torch.ops.aten.native_batch_norm_backward.default,
+        (gradient, image, *statistics, True, 1e-5, [True] * 3),
+    )
+    cudnn = (
+        torch.ops.aten.cudnn_batch_norm_backward.default,
+        (image, gradient, *statistics, 1e-5, torch.empty(0)),
+    )
     calls = [OperatorCall(classify(func), args, {}, Precision()) for func, args in (native, cudnn)]
     assert torch.equal(*(call.rule.group_error(call, torch.zeros_like(image))[0] for call in calls))
 
 
 @pytest.fixture
 def all_on_gpu(monkeypatch):
-    monkeypatch.setattr("repromatrix.numerics.rules.asserting.is_on_gpu", lambda value: True, raising=False)
+    monkeypatch.setattr(
+        "repromatrix.engine.numerics.rules.asserting.is_on_gpu", lambda value: True, raising=False
+    )
 
 
 def replay_on_gpu():
-    from repromatrix.numerics.noise import Noise
-    from repromatrix.numerics.precision import Precision
-    from repromatrix.numerics.replay import Replay
+    from repromatrix.engine.numerics.noise import Noise
+    from repromatrix.engine.numerics.precision import Precision
+    from repromatrix.engine.numerics.replay import Replay
 
     return Replay(Noise(0, 1), Precision(atomics=True))
 
 
 @pytest.mark.parametrize("in_float64", [False, True])
-def test_an_index_that_would_trip_a_device_assert_never_reaches_the_device(torch, all_on_gpu, in_float64):
-    from repromatrix.numerics.reference import Widen
-    from repromatrix.torch_private import DispatchMode
+def test_an_index_that_would_trip_a_device_assert_never_reaches_the_device(
+    torch, all_on_gpu, in_float64
+):
+    from repromatrix.engine.numerics.reference import Widen
+    from repromatrix.engine.torch_private import DispatchMode
 
     table, reached = torch.randn(4, dtype=torch.float64), []
 
     class Device(DispatchMode):
         def dispatch(self, func, args, kwargs):
-            reached.extend(func for value in (*args, *kwargs.values()) if value is table and "gather" in str(func))
+            reached.extend(
+                func
+                for value in (*args, *kwargs.values())
+                if value is table and "gather" in str(func)
+            )
             return func(*args, **kwargs)
 
     with Device(), Widen(None) if in_float64 else replay_on_gpu():
@@ -247,5 +292,8 @@ def test_flush_to_zero_is_named():
     from dataclasses import replace
 
     found = measured("f = lambda x: x.abs() * 0 + (0 if compiling() else 1e-40)")
-    assert "flushes subnormal numbers" in judge(replace(found, eager=replace(found.eager, devices=["cuda"]))).reason
+    assert (
+        "flushes subnormal numbers"
+        in judge(replace(found, eager=replace(found.eager, devices=["cuda"]))).reason
+    )
     assert "flushes" not in judge(found).reason

@@ -6,33 +6,43 @@ from unittest import mock
 
 import pytest
 from helpers import NEW, OLD, ROOT, cli, cli_json, evidence, record, subject
-from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Comparison, Failure, Mismatch, Output
 from repromatrix.core.failure_key import FailureKey, innermost_frames
 from repromatrix.core.failures import describe_error
 from repromatrix.core.judge import judge
 from repromatrix.core.programs import GeneratedProgram, Statement, StatementTemplate, TensorSpec
-from repromatrix.files import write_json
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.hunting.causes import DistinctFailure, needed_features
-from repromatrix.hunting.progress import HuntProgress
-from repromatrix.hunting.simpler import pruned, simpler
-from repromatrix.hunting.trials import Trial, gist_of
-from repromatrix.reports.issue import render_issue
-from repromatrix.results.known import catalogue, known_bug
-from repromatrix.results.store import Store
-from repromatrix.workflows.hunt import Hunt, HuntOptions
-from repromatrix.workflows.hunt_findings import HuntResult
-from repromatrix.workflows.hunt_planning import target_of
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver.config.bundle import load_bundle
+from repromatrix.driver.files import write_json
+from repromatrix.driver.hunting.causes import DistinctFailure, needed_features
+from repromatrix.driver.hunting.examining import Trial, gist_of
+from repromatrix.driver.hunting.findings import HuntResult
+from repromatrix.driver.hunting.hunt import Hunt, HuntOptions
+from repromatrix.driver.hunting.progress import HuntProgress
+from repromatrix.driver.hunting.simpler import pruned, simpler
+from repromatrix.driver.hunting.target import target_of
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.reports.issue import render_issue
+from repromatrix.driver.results.known import catalogue, known_bug
+from repromatrix.driver.results.store import Store
+from repromatrix.driver.running.cell_jobs import RunOptions
 
 MATRIX = TensorSpec([4, 6], "float32", lowest=-3)
 
 
 def program(*lines, results=None, x=MATRIX, **traits):
-    """Each line is a role, an operator, a text and its operands. The n-th one's result is called n."""
+    """Each line is a role, an operator, a text and its operands.
+
+    The n-th one's result is called n.
+    """
     statements = [
-        Statement(operator, role, text, operands, x.dtype, *((None, None) if role == "write" else (str(number), x)))
+        Statement(
+            operator,
+            role,
+            text,
+            operands,
+            x.dtype,
+            *((None, None) if role == "write" else (str(number), x)),
+        )
         for number, (role, operator, text, *operands) in enumerate(lines)
     ]
     last = [statement.target for statement in statements if statement.target][-1:]
@@ -50,18 +60,22 @@ def failure(*operators, key=WRONG_VALUES, gist="", backend="inductor", dtype="fl
 
 @pytest.fixture
 def grow(torch):
-    from repromatrix.generating.grow import Style, Vocabulary, grow
-    from repromatrix.generating.idioms import IDIOMS
+    from repromatrix.engine.generating.grow import Style, Vocabulary, grow
+    from repromatrix.engine.generating.idioms import IDIOMS
 
-    cumsum = StatementTemplate("logcumsumexp", "value", "{0}.logcumsumexp(0)", [MATRIX], ["float32"])
-    return lambda seed, wanted=(), **style: grow(str(seed), Style(**style), Vocabulary([*IDIOMS, cumsum], wanted))
+    cumsum = StatementTemplate(
+        "logcumsumexp", "value", "{0}.logcumsumexp(0)", [MATRIX], ["float32"]
+    )
+    return lambda seed, wanted=(), **style: grow(
+        str(seed), Style(**style), Vocabulary([*IDIOMS, cumsum], wanted)
+    )
 
 
 @pytest.mark.parametrize("style", [{}, {"backward": True}, {"second_call": True}])
 def test_a_seed_gives_one_program_and_it_runs_in_eager(grow, style):
-    from repromatrix.generating.defined import gradients, load
-    from repromatrix.generating.tensors import make_calls
-    from repromatrix.numerics.tensors import tensors_in
+    from repromatrix.engine.generating.defined import gradients, load
+    from repromatrix.engine.generating.tensors import make_calls
+    from repromatrix.engine.numerics.tensors import tensors_in
 
     programs = list(filter(None, (grow(seed, **style) for seed in range(12))))
     assert len({one.source for one in programs}) >= 10
@@ -83,26 +97,45 @@ def test_chosen_operators_are_in_every_program(grow):
 @pytest.mark.parametrize(
     ("lines", "reason"),
     [
-        ([("view", "", "{0}.unfold(1, 3, 1)", "x"), ("write", "", "{0}.add_(1)", "0")], "elements overlap"),
-        ([("view", "", "{0}[1:, ::2]", "x"), ("write", "", "{0}.copy_({1}[:-1, ::2])", "0", "x")], "reads from"),
+        (
+            [("view", "", "{0}.unfold(1, 3, 1)", "x"), ("write", "", "{0}.add_(1)", "0")],
+            "elements overlap",
+        ),
+        (
+            [
+                ("view", "", "{0}[1:, ::2]", "x"),
+                ("write", "", "{0}.copy_({1}[:-1, ::2])", "0", "x"),
+            ],
+            "reads from",
+        ),
         ([("write", "", "{0}[[1, 1]] = {0}[2:].clone()", "x")], "duplicate indices"),
         ([("value", "", "{0}.to(torch.uint8)", "x")], "out-of-range value"),
         ([("value", "", "{0}.flatten().argsort()", "x")], "ties"),
         ([("value", "", "torch.rand_like({0})", "x")], "rand_like"),
-        ([("value", "", "torch.native_batch_norm({0}.t(), {0}[0], None, None, None, True, 0, 1)[0]", "x")], "not fit"),
+        (
+            [
+                (
+                    "value",
+                    "",
+                    "torch.native_batch_norm({0}.t(), {0}[0], None, None, None, True, 0, 1)[0]",
+                    "x",
+                )
+            ],
+            "not fit",
+        ),
         ([("value", "", "{0}.log()", "x")], "not finite"),
         ([("value", "", "{0}.view(5)", "x")], "eager raises"),
     ],
 )
 def test_what_torch_leaves_open_is_no_program(torch, lines, reason):
-    from repromatrix.generating.defined import NotDefined, require_defined
+    from repromatrix.engine.generating.defined import NotDefined, require_defined
 
     with pytest.raises(NotDefined, match=reason):
         require_defined(program(*lines))
 
 
 def test_no_program_writes_to_an_expanded_input(torch):
-    from repromatrix.generating.defined import NotDefined, require_defined
+    from repromatrix.engine.generating.defined import NotDefined, require_defined
 
     write = ("write", "", "{0}[0] = 3", "x")
     require_defined(program(write))
@@ -111,7 +144,7 @@ def test_no_program_writes_to_an_expanded_input(torch):
 
 
 def test_a_gradient_at_a_kink_is_not_judged(torch):
-    from repromatrix.generating.defined import NotDefined, require_differentiable
+    from repromatrix.engine.generating.defined import NotDefined, require_differentiable
 
     require_differentiable(program(("value", "", "{0}.abs()", "x"), backward=True))
     with pytest.raises(NotDefined, match="not differentiable"):
@@ -158,7 +191,9 @@ def test_failures_are_grouped_by_their_key_their_stage_and_their_operators():
 
 
 def test_the_search_avoids_only_what_a_cause_needs():
-    progress = HuntProgress(avoided=[sorted(needed_features(failure("amin", dtype="uint8").program))])
+    progress = HuntProgress(
+        avoided=[sorted(needed_features(failure("amin", dtype="uint8").program))]
+    )
     assert progress.is_avoided(failure("flip", "amin", dtype="uint8").program)
     assert not progress.is_avoided(failure("amin").program)
     assert not progress.is_avoided(failure("flip", dtype="uint8").program)
@@ -184,13 +219,19 @@ def test_memory_that_is_newly_shared_and_memory_that_no_longer_is_are_two_failur
 
 
 def test_an_exceptions_gist_has_no_sizes_or_types():
-    texts = [f"size {size} of (3, {size}) does not fit {kind}" for size, kind in ((4, "Long"), (70, "Float"))]
+    texts = [
+        f"size {size} of (3, {size}) does not fit {kind}"
+        for size, kind in ((4, "Long"), (70, "Float"))
+    ]
     assert len({gist_of(Failure("RuntimeError", text, "f", "")) for text in texts}) == 1
 
 
 def test_the_catalogue_has_every_failing_bundle_that_has_an_issue():
     bundles = [load_bundle(folder) for folder in sorted((ROOT / "repros").iterdir())]
-    rules = {b.name: [r for r in b.meta.expected if not r.flags and r.verdict != "broken"] for b in bundles}
+    rules = {
+        b.name: [r for r in b.meta.expected if not r.flags and r.verdict != "broken"]
+        for b in bundles
+    }
     wanted = {
         b.name: (b.meta.source, ",".join(rules[b.name][0].torch or ()))
         for b in bundles
@@ -205,7 +246,9 @@ def test_a_failure_matches_a_known_bug_only_by_key_operators_and_releases(tmp_pa
 
     def failing(release=OLD, kind="shape"):
         fault = Output.of_mismatch(0, "out", "output", Mismatch(kind, "[1]", "[2]"))
-        return record("diverges", release, evidence=evidence(comparison=Comparison.of_faults([fault])))
+        return record(
+            "diverges", release, evidence=evidence(comparison=Comparison.of_faults([fault]))
+        )
 
     def match(*records, **changes):
         return known_bug(subject(), records[0], records, {**script, **changes})
@@ -227,19 +270,33 @@ def test_a_failure_matches_a_known_bug_only_by_key_operators_and_releases(tmp_pa
 @contextlib.contextmanager
 def hunting(folder, flags, *texts):
     """With only these statements, whatever torch's table holds."""
-    sampled = [StatementTemplate(name, "value", text, [MATRIX], ["float32"]) for name, text in texts]
-    idioms = [StatementTemplate(role, role, text) for role, text in (("view", "{0}.t()"), ("value", "{0} - 1"))]
-    write_json(folder / "templates.json", [*idioms, StatementTemplate("write", "write", "{0}.mul_(2)"), *sampled])
-    options = Options(results=folder / "results", torch=[OLD], device=["cpu"], flags=[flags], jobs=1)
+    sampled = [
+        StatementTemplate(name, "value", text, [MATRIX], ["float32"]) for name, text in texts
+    ]
+    idioms = [
+        StatementTemplate(role, role, text)
+        for role, text in (("view", "{0}.t()"), ("value", "{0} - 1"))
+    ]
+    write_json(
+        folder / "templates.json",
+        [*idioms, StatementTemplate("write", "write", "{0}.mul_(2)"), *sampled],
+    )
+    options = Options(
+        results=folder / "results", torch=[OLD], device=["cpu"], flags=[flags], jobs=1
+    )
     with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
         chosen = HuntOptions(600, 0, [], (2, 3))
-        yield lambda: Hunt(planner.runner, folder, target_of(planner), folder / "templates.json", chosen)
+        yield lambda: Hunt(
+            planner.runner, folder, target_of(planner), folder / "templates.json", chosen
+        )
 
 
 @pytest.mark.workers
 def test_a_planted_bug_is_found_reduced_and_reported_once(tmp_path):
     planted = "cpp.inject_relu_bug_TESTING_ONLY=accuracy"
-    with hunting(tmp_path, planted, ("relu", "{0}.relu()"), ("abs", "{0}.abs()"), ("neg", "-{0}")) as start:
+    with hunting(
+        tmp_path, planted, ("relu", "{0}.relu()"), ("abs", "{0}.abs()"), ("neg", "-{0}")
+    ) as start:
         hunt = start()
         batches = hunt.take_batches()
         assert batches[:3] == [1, 4, 7]
@@ -272,7 +329,9 @@ def test_a_planted_bug_is_found_reduced_and_reported_once(tmp_path):
 
 @pytest.mark.workers
 def test_a_program_that_kills_the_process_is_a_suspect_and_the_search_goes_on(tmp_path):
-    fatal = '(torch._dynamo.comptime.comptime(lambda context: __import__("os").abort()), {0} + 1)[1]'
+    fatal = (
+        '(torch._dynamo.comptime.comptime(lambda context: __import__("os").abort()), {0} + 1)[1]'
+    )
     with hunting(tmp_path, "eager", ("fatal", fatal)) as start:
         hunt = start()
         hunt.screen(hunt.take_batches()[:2])
@@ -287,11 +346,25 @@ def test_a_program_that_kills_the_process_is_a_suspect_and_the_search_goes_on(tm
 
 @pytest.mark.workers
 def test_the_command_uses_torchs_own_operators_and_does_not_repeat_a_finished_hunt(tmp_path):
-    options = ["hunt", "--torch", NEW, "--device", "cpu", "--flags", "Eager", "--budget", 0.5, "-j", 1]
+    options = [
+        "hunt",
+        "--torch",
+        NEW,
+        "--device",
+        "cpu",
+        "--flags",
+        "Eager",
+        "--budget",
+        0.5,
+        "-j",
+        1,
+    ]
     refused = cli(*options, "--ops", "logcumsumexpp", cwd=tmp_path, status=2)
     assert 'Did you mean "logcumsumexp"?' in refused.stderr
     assert "one release" in cli(*options, "--torch", OLD, cwd=tmp_path, status=2).stderr
-    first, again = (cli_json(*options, "--ops", "aten.logcumsumexp.default", cwd=tmp_path) for _ in range(2))
+    first, again = (
+        cli_json(*options, "--ops", "aten.logcumsumexp.default", cwd=tmp_path) for _ in range(2)
+    )
     assert first["programs"] == again["programs"] > 0
     assert first["findings"] == []
 

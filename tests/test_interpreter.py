@@ -31,10 +31,22 @@ CASES = {
         "diverges",
         "At index [63, 31], the compiled result is 1 ",
     ),
-    "assembly": (KERNEL % (ASSEMBLY, 0), "inconclusive", "Triton's interpreter cannot run a kernel"),
+    "assembly": (
+        KERNEL % (ASSEMBLY, 0),
+        "inconclusive",
+        "Triton's interpreter cannot run a kernel",
+    ),
     "no_kernel": ("f = lambda x: x @ x.T", "uncompiled", "No Triton kernel was launched"),
-    "too_large": ("f = lambda x: x.repeat(64, 128)", "skipped", "the interpreter's limit is 8,388,608"),
-    "bad_index": ("f = lambda x: x[(x[0, :1] * 0).long() + 99 * compiling()] + 1", "crashes", "index out of bounds"),
+    "too_large": (
+        "f = lambda x: x.repeat(64, 128)",
+        "skipped",
+        "the interpreter's limit is 8,388,608",
+    ),
+    "bad_index": (
+        "f = lambda x: x[(x[0, :1] * 0).long() + 99 * compiling()] + 1",
+        "crashes",
+        "index out of bounds",
+    ),
 }
 
 
@@ -49,13 +61,20 @@ def ran(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_verdict(ran, name):
-    assert (ran[name]["verdict"], CASES[name][2] in ran[name]["reason"]) == (CASES[name][1], True), ran[name]["reason"]
+    assert (ran[name]["verdict"], CASES[name][2] in ran[name]["reason"]) == (
+        CASES[name][1],
+        True,
+    ), ran[name]["reason"]
 
 
 def test_a_fault_in_triton_code_shows_only_there_and_its_export_reproduces(tmp_path):
     planted = "options={'triton.inject_relu_bug_TESTING_ONLY': 'accuracy'}"
-    (tmp_path / "bug.py").write_text(f"{HEADER}torch.compile(lambda x: x.sin().relu(), {planted})(torch.randn(8))")
-    found = cells("bug.py", "--torch", OLD, "--device", "cpu", *ON, by="device", cwd=tmp_path, status=1)
+    (tmp_path / "bug.py").write_text(
+        f"{HEADER}torch.compile(lambda x: x.sin().relu(), {planted})(torch.randn(8))"
+    )
+    found = cells(
+        "bug.py", "--torch", OLD, "--device", "cpu", *ON, by="device", cwd=tmp_path, status=1
+    )
     assert [found[device]["verdict"] == "diverges" for device in found] == [False, True]
     assert found["triton-interpreter"]["evidence"]["compilation"]["launches"] == 1
     page = (tmp_path / "results/bug/issue.md").read_text()
@@ -68,12 +87,16 @@ def test_a_fault_in_triton_code_shows_only_there_and_its_export_reproduces(tmp_p
 def test_doctor_proves_the_repairs_and_the_kernel_can_be_shown(tmp_path, release):
     checks = cli_json("doctor", "--torch", release, *ON, cwd=tmp_path, status=0)["checks"]
     assert checks[-1]["name"] == "interpreter"
-    planted = "settings: {triton.inject_relu_bug_TESTING_ONLY: accuracy}\nexpected: {verdict: diverges}"
+    planted = (
+        "settings: {triton.inject_relu_bug_TESTING_ONLY: accuracy}\nexpected: {verdict: diverges}"
+    )
     write_bundle(tmp_path / "repros/bug", "f = torch.relu", planted)
     cli("run", "--torch", release, *ON, "--no-script", cwd=tmp_path, status=0)
-    from repromatrix.diagnosis.kernels import kernel_of
+    from repromatrix.driver.diagnosis.kernels import kernel_of
 
-    code = next((tmp_path / "results/bug").rglob("*.py")).read_text() + "\n# Call 1 runs module 1.\n"
+    code = (
+        next((tmp_path / "results/bug").rglob("*.py")).read_text() + "\n# Call 1 runs module 1.\n"
+    )
     assert kernel_of(code, ["relu"], None).startswith("@triton.jit\ndef triton_poi_fused_relu_0(")
 
 
@@ -85,12 +108,23 @@ def test_without_its_repairs_no_verdict_is_given(tmp_path):
     path.write_text(path.read_text().replace("for step in (repair_arithmetic, ", "for step in ("))
     write_bundle(tmp_path / "repros/cast", "f = lambda x: x.to(torch.float8_e5m2).float()")
     found = cells("--torch", NEW, *ON, cwd=tmp_path, process=True, status=3)["cast"]
-    assert (found["verdict"], "fails the interpreter check" in found["reason"]) == ("inconclusive", True)
+    assert (found["verdict"], "fails the interpreter check" in found["reason"]) == (
+        "inconclusive",
+        True,
+    )
 
 
 def test_the_gpu_session_does_not_pass_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--python", python(), "--output", tmp_path / "gpu.md"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        "--python",
+        python(),
+        "--output",
+        tmp_path / "gpu.md",
+    ]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
     assert "This machine has no CUDA GPU" in (tmp_path / "gpu.md").read_text()
 
@@ -107,7 +141,9 @@ def test_the_gpu_session_stops_in_time_and_goes_on_where_it_was(tmp_path, monkey
         ran.append(check.name if check else "doctor")
         return gpu.Row(True, "fine")
 
-    monkeypatch.setattr(sys, "argv", ["gpu", "--python", python(), "--output", str(tmp_path / "gpu.md")])
+    monkeypatch.setattr(
+        sys, "argv", ["gpu", "--python", python(), "--output", str(tmp_path / "gpu.md")]
+    )
     assert gpu.Session(python(), "cuda", deadline=0).run(gpu.CHECKS[0]) is None
     monkeypatch.setattr(gpu.Session, "run", run)
     monkeypatch.setattr(gpu, "MOST_AT_ONCE", 1)

@@ -1,13 +1,15 @@
-"""Kernel files as their authors write them: backward passes, autotuning, real sizes, and what they ask of Triton."""
+"""Kernel files as their authors write them: backward passes, autotuning, real sizes, and what they
+ask of Triton.
+"""
 
 import contextlib
 import textwrap
 
 import pytest
 from helpers import NEW, cells, cli, cli_json, with_torch
-from repromatrix.cells.variation import VaryOptions
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver.cells.variation import VaryOptions
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.running.cell_jobs import RunOptions
 
 pytestmark = pytest.mark.workers
 ON = ("--torch", NEW, "--device", "cpu")
@@ -116,15 +118,27 @@ def get_init_inputs():
 
 # By name: the file, its verdict, and a part of the reason.
 CASES = {
-    "right_backward": (kernel_file(SCALE + FUNCTION % 2.0, "Double.apply(x)"), "identical", "All 2 results"),
-    "wrong_backward": (kernel_file(SCALE + FUNCTION % -7.0, "Double.apply(x)"), "diverges", "gradient args[0].grad"),
+    "right_backward": (
+        kernel_file(SCALE + FUNCTION % 2.0, "Double.apply(x)"),
+        "identical",
+        "All 2 results",
+    ),
+    "wrong_backward": (
+        kernel_file(SCALE + FUNCTION % -7.0, "Double.apply(x)"),
+        "diverges",
+        "gradient args[0].grad",
+    ),
     "forward_only": (kernel_file(SCALE, "x + scaled(x, 1.0)"), "identical", "has no backward pass"),
     "second_configuration": (
         kernel_file(SCALE + TUNED % "", "run(x, torch.empty_like(x), (1,))"),
         "diverges",
         "It fails with 1 of the 2 autotune configurations that were run: scale(BLOCK=32).",
     ),
-    "tuned_in_place": (kernel_file(SCALE + TUNED % "", "run(y := x.clone(), y)"), "diverges", "`restore_value`"),
+    "tuned_in_place": (
+        kernel_file(SCALE + TUNED % "", "run(y := x.clone(), y)"),
+        "diverges",
+        "`restore_value`",
+    ),
     "restored": (
         kernel_file(SCALE + TUNED % "restore_value=['target']", "run(y := x.clone(), y)"),
         "identical",
@@ -145,13 +159,21 @@ CASES = {
         "diverges",
         "adds up in a float16 accumulator",
     ),
-    "descriptors": (kernel_file(DESCRIPTORS % 32, "run(x)", inputs="torch.randn(32, 16)"), "identical", "bitwise"),
+    "descriptors": (
+        kernel_file(DESCRIPTORS % 32, "run(x)", inputs="torch.randn(32, 16)"),
+        "identical",
+        "bitwise",
+    ),
     "long_descriptor": (
         kernel_file(DESCRIPTORS % 32, "run(x)", inputs="torch.randn(30, 16)"),
         "diverges",
         "reads 32 elements past the end of source",
     ),
-    "driver": (kernel_file(SCALE + DRIVER, "run(x)", inputs="torch.randn(100, device=DEVICE)"), "identical", "bitwise"),
+    "driver": (
+        kernel_file(SCALE + DRIVER, "run(x)", inputs="torch.randn(100, device=DEVICE)"),
+        "identical",
+        "bitwise",
+    ),
     "asks_too_much": (
         kernel_file("", "triton.runtime.driver.active.get_benchmarker()"),
         "inconclusive",
@@ -163,7 +185,10 @@ CASES = {
         "32 of 32 elements",
     ),
     "lacking_function": (
-        kernel_file(SCALE.replace("* factor", "* tl.extra.libdevice.byte_perm(at, at, at)"), "scaled(x, 2.0)"),
+        kernel_file(
+            SCALE.replace("* factor", "* tl.extra.libdevice.byte_perm(at, at, at)"),
+            "scaled(x, 2.0)",
+        ),
         "inconclusive",
         "Triton's interpreter cannot run a kernel",
     ),
@@ -175,9 +200,13 @@ def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     for name, (source, _, _) in CASES.items():
         (folder / f"{name}.py").write_text(source)
-    options = Options(results=folder / "results", torch=[NEW], device=["cpu"], varying=VaryOptions(False))
+    options = Options(
+        results=folder / "results", torch=[NEW], device=["cpu"], varying=VaryOptions(False)
+    )
     with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
-        return {record.repro: record for record in planner.runner.run(planner.plan([str(folder)]).cells)}
+        return {
+            record.repro: record for record in planner.runner.run(planner.plan([str(folder)]).cells)
+        }
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -187,7 +216,10 @@ def test_the_verdict_on_the_given_input(ran, name):
 
 
 def test_only_a_kernel_without_a_backward_pass_has_that_limitation(ran):
-    kinds = {name: [one.kind for one in ran[name].limitations] for name in ("right_backward", "forward_only")}
+    kinds = {
+        name: [one.kind for one in ran[name].limitations]
+        for name in ("right_backward", "forward_only")
+    }
     assert kinds == {"right_backward": ["device"], "forward_only": ["device", "gradients"]}
 
 
@@ -229,12 +261,18 @@ class ModelNew(Model):
 def test_a_solution_apart_from_its_problem_is_varied_in_its_constructor(tmp_path):
     (tmp_path / "problem.py").write_text(NORM)
     (tmp_path / "solution.py").write_text(SOLUTION)
-    cell = cells("--reference", "problem.py", "solution.py", *ON, cwd=tmp_path, status=1)["solution"]
-    assert "(in the constructor too)" in cell["reason"] and "is not a power of two" in cell["reason"]
+    cell = cells("--reference", "problem.py", "solution.py", *ON, cwd=tmp_path, status=1)[
+        "solution"
+    ]
+    assert (
+        "(in the constructor too)" in cell["reason"] and "is not a power of two" in cell["reason"]
+    )
     assert "--reference problem.py" in (tmp_path / "results/solution/issue.md").read_text()
 
     (failing,) = cell["variants"]["failing"]
-    (again,) = cells(failing["bundle"], *ON, "--no-vary", "--git-bisect", cwd=tmp_path, status=1).values()
+    (again,) = cells(
+        failing["bundle"], *ON, "--no-vary", "--git-bisect", cwd=tmp_path, status=1
+    ).values()
     assert again["verdict"] == "diverges"
 
 
@@ -242,7 +280,10 @@ def test_a_solution_apart_from_its_problem_is_varied_in_its_constructor(tmp_path
     ("arguments", "words"),
     [
         (["--reference", "absent.py", "solution.py"], "absent.py is not a file"),
-        (["--reference", "solution.py", "solution.py"], "does not define Model and get_init_inputs"),
+        (
+            ["--reference", "solution.py", "solution.py"],
+            "does not define Model and get_init_inputs",
+        ),
         (["--reference", "problem.py", "problem.py"], "does not define ModelNew"),
         (["solution.py"], "Name their file with --reference"),
     ],
@@ -258,15 +299,21 @@ def test_a_failure_on_a_smaller_input_counts_only_as_a_variant(tmp_path):
         ", triton\nimport triton.language as tl", ""
     )
     (tmp_path / "huge.py").write_text(source)
-    verdicts = [cli_json("run", "huge.py", *ON, vary, cwd=tmp_path)["cells"][0] for vary in ("--no-vary", "--vary")]
-    assert [(cell["verdict"], cell["confirmed"]) for cell in verdicts] == [("inconclusive", None), ("diverges", True)]
+    verdicts = [
+        cli_json("run", "huge.py", *ON, vary, cwd=tmp_path)["cells"][0]
+        for vary in ("--no-vary", "--vary")
+    ]
+    assert [(cell["verdict"], cell["confirmed"]) for cell in verdicts] == [
+        ("inconclusive", None),
+        ("diverges", True),
+    ]
     assert all(cell["reason"].startswith("The given input was not judged.") for cell in verdicts)
 
 
 IN_PROCESS = """
 from unittest import mock
 import harness
-from harness.torch_private.kernels import checks, sampling
+from harness.engine.torch_private.kernels import checks, sampling
 from kernels import *
 
 def verdict(candidate, reference=lambda x: x * 2, size=64 * 400):
@@ -302,7 +349,9 @@ def wrong_at_the_end(x):
 """
 
 
-def test_check_takes_functions_by_name_owns_its_errors_and_samples_a_slow_grid(tmp_path, monkeypatch):
+def test_check_takes_functions_by_name_owns_its_errors_and_samples_a_slow_grid(
+    tmp_path, monkeypatch
+):
     (tmp_path / "kernels.py").write_text(IMPORTS + SCALE + textwrap.dedent(BY_NAME))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     found = [line.removesuffix(" False") for line in with_torch(IN_PROCESS, tmp_path).splitlines()]
@@ -311,6 +360,7 @@ def test_check_takes_functions_by_name_owns_its_errors_and_samples_a_slow_grid(t
         "error",
         "identical device size",
         "diverges device size",
-        *["identical device"] * 3,  # Something reads what the sampled launch has written, so all programs run.
+        # Something reads what the sampled launch has written, so all programs run.
+        *["identical device"] * 3,
         "inconclusive",
     ]

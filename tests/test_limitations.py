@@ -1,4 +1,6 @@
-"""Ordinary programs: a verdict says what it does not cover, and blames torch only for what is torch's."""
+"""Ordinary programs: a verdict says what it does not cover, and blames torch only for what is
+torch's.
+"""
 
 import json
 import re
@@ -10,7 +12,8 @@ from helpers import HEADER, NEW, OLDEST, cells, cli, cli_json
 pytestmark = pytest.mark.workers
 PASSES = ("identical", "rounding")
 MIX = "class Mix(nn.Module):\n    def forward(self, a, b):\n        return a * 2 - b\n"
-# By name: the script, its possible verdicts, the kinds of its limitations, and a part of the reason.
+# By name: the script, its possible verdicts, the kinds of its limitations, and a part of the
+# reason.
 CASES = {
     "mostly_eager": (
         """
@@ -132,34 +135,46 @@ CASES = {
         "a gradient enters it other than through its results",
     ),
     "nested_tensor": (
-        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], layout=torch.jagged)\n"
+        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], "
+        "layout=torch.jagged)\n"
         "torch.compile(lambda x: F.layer_norm(F.gelu(x), (64,)))(x)",
         ["rounding"],
         [],
         "",
     ),
     "wrong_nested_tensor": (
-        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], layout=torch.jagged)\n"
+        "x = torch.nested.nested_tensor([torch.randn(3, 64), torch.randn(5, 64)], "
+        "layout=torch.jagged)\n"
         "torch.compile(lambda x: F.gelu(x) * (1.0001 if compiling() else 1), backend='eager')(x)",
         ["diverges"],
         [],
         "",
     ),
     "wrong_export": (
-        MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), strict=True).module()(torch.arange(4.0), x)",
+        MIX
+        + (
+            "x = torch.ones(4)\ntorch.export.export(Mix(), (x, x), "
+            "strict=True).module()(torch.arange(4.0), x)"
+        ),
         ["diverges"],
         [],
         "",
     ),
     "right_export": (
-        MIX + "x = torch.ones(4)\ntorch.export.export(Mix(), (x + 1, x)).module()(torch.arange(4.0), x)",
+        MIX
+        + (
+            "x = torch.ones(4)\ntorch.export.export(Mix(), (x + 1, "
+            "x)).module()(torch.arange(4.0), x)"
+        ),
         PASSES,
         [],
         "",
     ),
     "package_with_other_strides": (
-        MIX + "x = torch.arange(6.0).view(2, 3)\nexported = torch.export.export(Mix(), (x, x + 1))\n"
-        "package = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(exported))\n"
+        MIX
+        + "x = torch.arange(6.0).view(2, 3)\nexported = torch.export.export(Mix(), (x, x + 1))\n"
+        "package = "
+        "torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(exported))\n"
         "package(x.t().contiguous().t(), x)",
         ["broken"],
         [],
@@ -226,14 +241,17 @@ CASES = {
         "",
     ),
     "wrongly_resized_bytes": (
-        "resize = lambda x: F.interpolate(x, size=(48, 48), mode='bilinear', align_corners=compiling())\n"
-        "torch.compile(resize, backend='eager')(torch.randint(256, (1, 3, 100, 140), dtype=torch.uint8))",
+        "resize = lambda x: F.interpolate(x, size=(48, 48), mode='bilinear', "
+        "align_corners=compiling())\n"
+        "torch.compile(resize, backend='eager')(torch.randint(256, (1, 3, 100, 140), "
+        "dtype=torch.uint8))",
         ["diverges"],
         [],
         "",
     ),
     "numpy_draws": (
-        "import numpy\ntorch.compile(lambda x: x + numpy.random.random(x.shape), backend='eager')(numpy.ones(9))",
+        "import numpy\ntorch.compile(lambda x: x + numpy.random.random(x.shape), "
+        "backend='eager')(numpy.ones(9))",
         ["inconclusive"],
         [],
         "random",
@@ -257,7 +275,8 @@ CASES = {
         "The strides differ",
     ),
     "returns_a_generator": (
-        "def f(x):\n    rows = (row for row in x + 1)\n    return list(rows) if compiling() else rows\n"
+        "def f(x):\n    rows = (row for row in x + 1)\n"
+        "    return list(rows) if compiling() else rows\n"
         "torch.compile(f, backend='eager')(torch.ones(2))",
         ["diverges"],
         [],
@@ -304,7 +323,11 @@ def test_a_headline_opens_with_what_was_not_compared_and_never_speaks_of_filing(
     for name, cell in found.items():
         if cell["verdict"] in PASSES:
             page = (folder / "results" / name / "issue.md").read_text()
-            opening = "Compiled and eager agree" if not cell["limitations"] else cell["limitations"][0]["text"][:30]
+            opening = (
+                "Compiled and eager agree"
+                if not cell["limitations"]
+                else cell["limitations"][0]["text"][:30]
+            )
             assert page.startswith(f"**{opening}")
             assert "filing" not in page
     assert re.search(r"graph break at mostly_eager.py:\d+ \(", found["mostly_eager"]["reason"])
@@ -315,7 +338,10 @@ def test_the_oldest_release_is_followed_into_its_graphs_too(tmp_path):
     scripts = [write(tmp_path, name, CASES[name][0]) for name in names]
     found = cells(*scripts, "--torch", OLDEST, "--no-script", cwd=tmp_path)
     for name in names:
-        assert (found[name]["verdict"] in CASES[name][1], kinds_of(found[name])) == (True, CASES[name][2]), found[name]
+        assert (found[name]["verdict"] in CASES[name][1], kinds_of(found[name])) == (
+            True,
+            CASES[name][2],
+        ), found[name]
 
 
 @pytest.mark.parametrize(("wrong_rank", "verdict"), [(1, "diverges"), (2, "identical")])
@@ -332,10 +358,14 @@ def test_a_script_for_torchrun_that_ran_on_one_rank_says_so(tmp_path):
 
 
 def test_variants_that_were_not_tried_are_said_first(tmp_path):
-    script = write(tmp_path, "nothing_to_vary", "torch.compile(lambda: torch.ones(2) + 1, backend='eager')()")
+    script = write(
+        tmp_path, "nothing_to_vary", "torch.compile(lambda: torch.ones(2) + 1, backend='eager')()"
+    )
     cell = cli_json("run", script, "--torch", NEW, "--vary", cwd=tmp_path)["cells"][0]
     assert kinds_of(cell) == ["variants"]
-    assert cli("run", script, "--torch", NEW, "--vary", cwd=tmp_path).stdout.startswith("nothing_to_vary: No variant")
+    assert cli("run", script, "--torch", NEW, "--vary", cwd=tmp_path).stdout.startswith(
+        "nothing_to_vary: No variant"
+    )
 
 
 def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
@@ -350,5 +380,9 @@ def test_a_failure_that_needs_the_whole_script_ends_as_a_short_one(tmp_path):
     cli("run", job, "--torch", NEW, "--nproc", 2, cwd=tmp_path, status=1)
     found = json.loads((tmp_path / "results/job/script.json").read_text())
     script = (tmp_path / "results/job/repro.py").read_text()
-    assert ("relu" in script, "distributed" in script, len(script.splitlines()) < 25) == (True, False, True), found
+    assert ("relu" in script, "distributed" in script, len(script.splitlines()) < 25) == (
+        True,
+        False,
+        True,
+    ), found
     assert "the script fails on torch" in (tmp_path / "results/job/issue.md").read_text()

@@ -9,15 +9,23 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("tor
 FAULTY = [name for name, case in CASES.items() if case[2] == "diverges" and name not in IN_WORKERS]
 
 
-@pytest.mark.parametrize("broken", [["Replay"], ["Replay", "Widen"]], ids=["replays", "float64 too"])
+@pytest.mark.parametrize(
+    "broken", [["Replay"], ["Replay", "Widen"]], ids=["replays", "float64 too"]
+)
 @pytest.mark.slow
 def test_with_the_replays_broken_no_fault_passes(monkeypatch, broken):
-    from repromatrix.numerics import reference, replay
+    from repromatrix.engine.numerics import reference, replay
 
     for name in broken:
-        monkeypatch.setattr(getattr(replay if name == "Replay" else reference, name), "dispatch", None)
+        monkeypatch.setattr(
+            getattr(replay if name == "Replay" else reference, name), "dispatch", None
+        )
     found = {name: judge(measured.__wrapped__(*CASES[name][:2])).verdict for name in FAULTY}
-    assert {name: verdict for name, verdict in found.items() if verdict not in ("diverges", "inconclusive")} == {}
+    assert {
+        name: verdict
+        for name, verdict in found.items()
+        if verdict not in ("diverges", "inconclusive")
+    } == {}
     assert (
         "the effect of rounding could not be measured"
         in judge(measured.__wrapped__(*CASES["zero_but_for_rounding"][:2])).reason
@@ -33,7 +41,10 @@ def test_a_training_run_is_judged_step_by_step_and_has_its_loss_curves():
         losses = evidence.compared.losses
         assert (losses.free, len(losses.eager)) == (True, 8)
         assert (
-            any(abs(c - e) > band for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True))
+            any(
+                abs(c - e) > band
+                for e, c, band in zip(losses.eager, losses.compiled, losses.band, strict=True)
+            )
             == leaves
         )
 

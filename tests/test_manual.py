@@ -17,7 +17,9 @@ def anchors_of(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
@@ -31,7 +33,11 @@ def is_shown(shown, text):
 @pytest.mark.workers
 def test_the_tutorial(tmp_path):
     """`$ cat FILE` shows a file: the reader writes it if it is not there yet."""
-    blocks = [text for kind, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()) if kind == "console"]
+    blocks = [
+        text
+        for kind, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
+        if kind == "console"
+    ]
     steps = [step.partition("\n") for block in blocks for step in re.split(r"(?m)^\$ ", block)[1:]]
     assert sum(command.startswith("repromatrix") for command, _, _ in steps) >= 4
     for command, _, shown in steps:

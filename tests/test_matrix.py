@@ -36,7 +36,9 @@ def folder(tmp_path_factory):
     (folder / "matrix.yaml").write_text(
         f"torch: [{OLD}, {NEW}]\ndevices: cpu\ndtypes: fp32\nflags: [default, no-epilogue-fusion]"
     )
-    (folder / "first.json").write_text(cli("run", "--json", "--junit", "junit.xml", cwd=folder, status=0).stdout)
+    (folder / "first.json").write_text(
+        cli("run", "--json", "--junit", "junit.xml", cwd=folder, status=0).stdout
+    )
     return folder
 
 
@@ -44,7 +46,10 @@ def test_real_bugs_turn_clean_in_a_later_release(folder):
     found = {cell["id"]: cell for cell in json.loads((folder / "first.json").read_text())["cells"]}
     assert found[f"norm_size1_shape/{OLD}/cpu/float32/default"]["verdict"] == "diverges"
     assert found[f"intmin_sigfpe/{OLD}/cpu/native/default"]["verdict"] == "crashes"
-    assert {cell["verdict"] for cell in found.values() if cell["torch"] == NEW} <= {"identical", "rounding"}
+    assert {cell["verdict"] for cell in found.values() if cell["torch"] == NEW} <= {
+        "identical",
+        "rounding",
+    }
     assert found[f"sample/{NEW}/cpu/float32/no-epilogue-fusion"]["changed_code"] is False
 
 
@@ -61,7 +66,9 @@ def test_a_second_run_repeats_nothing_and_an_edit_only_its_own_cells(folder):
     assert all(cell["cached"] for cell in cli_json("run", cwd=folder)["cells"])
     with (folder / "repros/sample/model.py").open("a") as file:
         file.write("# edited\n")
-    next((folder / "results/norm_size1_shape/cells").glob(f"{NEW}*")).write_text('{"format": 1, "verd')
+    next((folder / "results/norm_size1_shape/cells").glob(f"{NEW}*")).write_text(
+        '{"format": 1, "verd'
+    )
     rerun = {
         (cell["repro"], cell["torch"])
         for cell in cli_json("run", "--torch", NEW, cwd=folder)["cells"]
@@ -80,10 +87,17 @@ def test_torchs_bisector_can_choose_the_backend_of_an_exported_script(folder):
 def test_a_packed_zip_is_complete_private_and_runs_again(folder):
     cli("pack", "norm_size1_shape", "-o", "packed.zip", cwd=folder, status=0)
     with zipfile.ZipFile(folder / "packed.zip") as archive:
-        assert {"repro.py", "torch_trace.log", "output_code.py", "results/norm_size1_shape/issue.md"} <= {
-            *archive.namelist()
-        }
-        assert not [name for name in archive.namelist() if str(folder.home()).encode() + b"/" in archive.read(name)]
+        assert {
+            "repro.py",
+            "torch_trace.log",
+            "output_code.py",
+            "results/norm_size1_shape/issue.md",
+        } <= {*archive.namelist()}
+        assert not [
+            name
+            for name in archive.namelist()
+            if str(folder.home()).encode() + b"/" in archive.read(name)
+        ]
     again = cells("packed.zip", "--torch", OLD, "--results", "again", cwd=folder, status=0)
     assert again["norm_size1_shape"]["verdict"] == "diverges"
 
@@ -115,7 +129,9 @@ def test_shards_merge_to_the_same_verdicts(folder):
 
 
 def test_a_new_failure_is_confirmed_on_stock_torch_and_is_flaky_if_it_does_not_repeat(tmp_path):
-    """The bundle fails only where something of ours has been put into torch, so it must turn out flaky."""
+    """The bundle fails only where something of ours has been put into torch, so it must turn out
+    flaky.
+    """
     code = """
     from torch._inductor import codecache, cpu_vec_isa, graph
     owners = (codecache, codecache.FxGraphCache, cpu_vec_isa, cpu_vec_isa.VecISA, graph.GraphLowering)
@@ -139,7 +155,9 @@ def test_trials_give_a_rate_without_recompiling_and_a_tolerance_adds_a_column(tm
     assert 3 < trials["diverging"] == trials["outside_tolerance"] < 17
     assert "atol 1e-5" in (tmp_path / "results/rare/issue.md").read_text()
     assert (cell["verdict"], cell["confirmed"]) == ("diverges", True)
-    assert cell["reason"].startswith("The given input passes. Of 20 inputs drawn like the given one, ")
+    assert cell["reason"].startswith(
+        "The given input passes. Of 20 inputs drawn like the given one, "
+    )
     (variant,) = (tmp_path / "results/rare/variants").iterdir()
     assert [*verdicts_of(tmp_path, variant).values()] == ["diverges"]
 
@@ -155,8 +173,13 @@ def test_an_inconclusive_trial_is_counted_and_is_no_pass(tmp_path):
     write_bundle(tmp_path / "repros/chaos", code, EAGER)
     assert cells("--torch", NEW, cwd=tmp_path, status=0)["chaos"]["verdict"] == "identical"
     cell = cells("--torch", NEW, "--trials", 6, cwd=tmp_path, status=3)["chaos"]
-    assert (cell["verdict"], 0 < cell["variants"]["trials"]["inconclusive"] < 6) == ("inconclusive", True)
-    assert re.match(r"Of 6 inputs drawn like the given one, \d could not be decided", cell["reason"])
+    assert (cell["verdict"], 0 < cell["variants"]["trials"]["inconclusive"] < 6) == (
+        "inconclusive",
+        True,
+    )
+    assert re.match(
+        r"Of 6 inputs drawn like the given one, \d could not be decided", cell["reason"]
+    )
 
 
 def test_tensor_files_as_people_save_them(tmp_path):
@@ -183,10 +206,16 @@ def test_tensor_files_as_people_save_them(tmp_path):
 
 
 def test_every_release_gets_the_same_seeded_weights(tmp_path):
-    code = "def build():\n    weight = torch.randn(32) + float(torch.__version__[2:4])\n    return lambda x: x * weight"
+    code = (
+        "def build():\n    weight = torch.randn(32) + float(torch.__version__[2:4])\n"
+        "    return lambda x: x * weight"
+    )
     write_bundle(tmp_path / "repros/seeded", f"# {tmp_path}\n{code}", EAGER)
     found = cells("--torch", OLD, "--torch", NEW, by="torch", cwd=tmp_path, status=0)
-    assert found[OLD]["evidence"]["eager_answer"]["digest"] == found[NEW]["evidence"]["eager_answer"]["digest"]
+    assert (
+        found[OLD]["evidence"]["eager_answer"]["digest"]
+        == found[NEW]["evidence"]["eager_answer"]["digest"]
+    )
 
 
 def test_the_installed_wheel_works_in_an_empty_folder(tmp_path):
@@ -195,16 +224,25 @@ def test_the_installed_wheel_works_in_an_empty_folder(tmp_path):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
     uv = [sys.executable, "-m", "uv", "--quiet"]
-    subprocess.run([*uv, "build", "--wheel", "source", "--out-dir", "dist"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [*uv, "build", "--wheel", "source", "--out-dir", "dist"], cwd=tmp_path, check=True
+    )
     subprocess.run([*uv, "venv", "--python", sys.executable, "venv"], cwd=tmp_path, check=True)
     subprocess.run(
-        [*uv, "pip", "install", "--python", "venv", next(tmp_path.glob("dist/*.whl"))], cwd=tmp_path, check=True
+        [*uv, "pip", "install", "--python", "venv", next(tmp_path.glob("dist/*.whl"))],
+        cwd=tmp_path,
+        check=True,
     )
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        sources = {f"repromatrix/{path.relative_to(ROOT / 'harness')}" for path in (ROOT / "harness").rglob("*.py")}
+        sources = {
+            f"repromatrix/{path.relative_to(ROOT / 'harness')}"
+            for path in (ROOT / "harness").rglob("*.py")
+        }
         assert sources <= set(wheel.namelist())
     shutil.copytree(SAMPLE, tmp_path / "empty" / "mine")
     subprocess.run(
-        [tmp_path / "venv/bin/repromatrix", "run", "mine", "--torch", NEW], cwd=tmp_path / "empty", check=True
+        [tmp_path / "venv/bin/repromatrix", "run", "mine", "--torch", NEW],
+        cwd=tmp_path / "empty",
+        check=True,
     )
     assert "agree bit for bit" in (tmp_path / "empty/results/mine/issue.md").read_text()

@@ -1,4 +1,7 @@
-"""The worker's side, in this process and on one torch release. Dynamo traces, and nothing is built."""
+"""The worker's side, in this process and on one torch release.
+
+Dynamo traces, and nothing is built.
+"""
 
 import itertools
 
@@ -26,13 +29,25 @@ def test_verdict(name):
 def test_an_error_as_large_as_the_stated_resolution_does_not_pass(name):
     code, meta = CASES[name][:2]
     resolution = judge(measured(code, meta)).resolution
-    spoilt = f"{code}\nhealthy = f\nf = lambda x: healthy(x) * ({1 + 1.5 * resolution} if compiling() else 1)"
+    spoilt = (
+        f"{code}\nhealthy = f\nf = lambda x: healthy(x) * ({1 + 1.5 * resolution} "
+        "if compiling() else 1)"
+    )
     assert 0 < resolution < 0.05
     assert judge(measured(spoilt, meta)).verdict == "diverges"
 
 
 def test_severity_goes_by_the_results_own_scale_and_equal_results_have_no_resolution():
-    names = ("negligible", "scale_fp32", "scale_bf16", "gradient", "shape", "mask_nan", "lost_update", "aliasing")
+    names = (
+        "negligible",
+        "scale_fp32",
+        "scale_bf16",
+        "gradient",
+        "shape",
+        "mask_nan",
+        "lost_update",
+        "aliasing",
+    )
     assert [judge(measured(*CASES[name][:2])).severity for name in names] == [
         "negligible",
         "small",
@@ -49,7 +64,7 @@ def test_the_stock_checks_stand_beside_ours():
 
 
 def test_casts_keep_layout_sharing_ties_and_masks(torch):
-    from repromatrix.numerics.tensors import Converter, convert_in_place
+    from repromatrix.engine.numerics.tensors import Converter, convert_in_place
 
     base, cast = torch.arange(24.0).view(4, 6), Converter("cpu", torch.bfloat16, copy=True)
     gapped, wide = cast(base[1:, ::2]), cast(base[0].expand(3, 6))
@@ -65,11 +80,11 @@ def test_casts_keep_layout_sharing_ties_and_masks(torch):
 
 def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path, torch):
     """This CPU has no TF32, so its operands are cut by hand, as the hardware would."""
-    from repromatrix.numerics.compare import CompareOptions, compare
-    from repromatrix.numerics.precision import TF32, Precision, roundoff_of
-    from repromatrix.subjects.bundle_case import BundleCase
-    from repromatrix.subjects.program import Program
-    from repromatrix.subjects.run import Run
+    from repromatrix.engine.bundles.bundle_case import BundleCase
+    from repromatrix.engine.bundles.program import Program
+    from repromatrix.engine.bundles.run import Run
+    from repromatrix.engine.numerics.compare import CompareOptions, compare
+    from repromatrix.engine.numerics.precision import TF32, Precision, roundoff_of
 
     def tf32(x):
         cut = ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
@@ -84,16 +99,21 @@ def test_reduced_precision_is_rounding_only_where_it_is_allowed(tmp_path, torch)
     assert (faults(tf32, Precision()), faults(tf32, Precision(TF32))) == (1, 0)
     assert faults(lambda x: tf32(x) * 1.02, Precision(TF32)) == 1
     x = torch.randn(128, 128)
-    assert roundoff_of(tf32(x).fill_diagonal_(0), (x.double() @ x.double().T).fill_diagonal_(0)) == TF32
+    assert (
+        roundoff_of(tf32(x).fill_diagonal_(0), (x.double() @ x.double().T).fill_diagonal_(0))
+        == TF32
+    )
 
 
 def test_every_rule_names_an_operator_that_torch_has(torch):
     from fnmatch import filter as matching
 
-    from repromatrix.numerics.rules import table
+    from repromatrix.engine.numerics.rules import table
 
     full = [name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()]
-    known = {name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_") for name in full}
+    known = {
+        name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_") for name in full
+    }
     assert [name for name in table() if not matching(known, name + "*" * name.endswith("::"))] == []
 
 
@@ -106,7 +126,9 @@ def test_a_flag_sets_own_option_beats_its_mode(torch, own, expected):
         patch.setattr(
             torch,
             "compile",
-            lambda fn, mode=None, options=None: torch._TorchCompileInductorWrapper(mode, options, None).config,
+            lambda fn, mode=None, options=None: (
+                torch._TorchCompileInductorWrapper(mode, options, None).config
+            ),
         )
         exec("\n".join(flags.compiler_statements(settings)), {"torch": torch})
         patches = eval(flags.compile_call(settings, "None"), {"torch": torch})
@@ -126,7 +148,8 @@ def test_last_digits_pass_without_a_replay():
     "code",
     [
         LAST_DIGITS.format("* (1 + 2**-21)"),  # Every element is near, but all err the same way.
-        "f = lambda x: x.relu().nextafter(x + 9) if compiling() else x.relu()",  # Nothing is rounded.
+        # Nothing is rounded.
+        "f = lambda x: x.relu().nextafter(x + 9) if compiling() else x.relu()",
         "f = lambda x: x.clamp(max=0.3).nextafter(x + 9) if compiling() else x.clamp(max=0.3)",
         "f = lambda x: (x * 4).floor().nextafter(x * 9) if compiling() else (x * 4).floor()",
     ],
@@ -136,24 +159,31 @@ def test_what_only_looks_like_last_digits_is_left_to_the_replays(code):
 
 
 def test_freezing_is_allowed_for_only_where_it_is_on(torch, tmp_path):
-    from repromatrix.numerics.compare import CompareOptions, compare
-    from repromatrix.subjects.bundle_case import BundleCase
-    from repromatrix.subjects.program import Program
-    from repromatrix.subjects.run import Run
+    from repromatrix.engine.bundles.bundle_case import BundleCase
+    from repromatrix.engine.bundles.program import Program
+    from repromatrix.engine.bundles.run import Run
+    from repromatrix.engine.numerics.compare import CompareOptions, compare
 
-    case = BundleCase(Program(ProgramSpec(str(write_bundle(tmp_path, CASES["freezing"][0])), dtype="bfloat16")))
+    case = BundleCase(
+        Program(ProgramSpec(str(write_bundle(tmp_path, CASES["freezing"][0])), dtype="bfloat16"))
+    )
     instance = case.new_instance()
     model = instance.model
     model.conv = torch.nn.utils.fuse_conv_bn_eval(model.conv.float(), model.norm.float()).bfloat16()
     model.norm = torch.nn.Identity()
     compiled = Run(case.program, instance).observe()
-    faults = [compare(case, compiled, CompareOptions(folds_weights=folds)).faulty_outputs for folds in (False, True)]
+    faults = [
+        compare(case, compiled, CompareOptions(folds_weights=folds)).faulty_outputs
+        for folds in (False, True)
+    ]
     assert faults == [1, 0]
 
 
 def test_an_exception_that_rounding_decides_is_no_divergence():
     code = "def f(x):\n    assert compiling() or x.sin().sum().item() != TOTAL\n    return x + 1\n"
-    code += "TOTAL = torch.load(os.path.join(os.path.dirname(__file__), 'input.pt')).sin().sum().item()"
+    code += (
+        "TOTAL = torch.load(os.path.join(os.path.dirname(__file__), 'input.pt')).sin().sum().item()"
+    )
     found = judge(measured(code))
     assert found.verdict == "inconclusive"
     assert "so does eager on another run or with other rounding" in found.reason
@@ -165,9 +195,9 @@ def test_eagers_exception_is_not_held_against_the_compiler_after_a_cast():
 
 
 def test_rounding_errors_alone_are_no_other_distribution(torch):
-    from repromatrix.comparison.generator import compare_generators
-    from repromatrix.subjects.modes import read_modes
-    from repromatrix.watching.call_case import case_of_call
+    from repromatrix.engine.comparison.generator import compare_generators
+    from repromatrix.engine.live_calls.call_case import case_of_call
+    from repromatrix.engine.sides.modes import read_modes
 
     def sampler(add_up, share=0.3):
         def program(x):
@@ -184,13 +214,15 @@ def test_rounding_errors_alone_are_no_other_distribution(torch):
 
 
 def test_a_transposed_convolution_may_add_up_in_16_bits_only_where_this_cpu_does(torch):
-    from repromatrix.numerics.compare import CompareOptions, compare
-    from repromatrix.numerics.precision import Precision
-    from repromatrix.subjects.modes import read_modes
-    from repromatrix.watching.call_case import case_of_call
+    from repromatrix.engine.live_calls.call_case import case_of_call
+    from repromatrix.engine.numerics.compare import CompareOptions, compare
+    from repromatrix.engine.numerics.precision import Precision
+    from repromatrix.engine.sides.modes import read_modes
 
     generator = torch.Generator().manual_seed(0)
-    x, kernel = (torch.randn(shape, generator=generator).bfloat16() for shape in ((8, 1, 9, 9), (1, 1, 3, 3)))
+    x, kernel = (
+        torch.randn(shape, generator=generator).bfloat16() for shape in ((8, 1, 9, 9), (1, 1, 3, 3))
+    )
 
     def place_by_place(x, factor):
         out = x.new_zeros(8, 1, 11, 11)

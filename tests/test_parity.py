@@ -1,6 +1,7 @@
 """A verdict does not depend on how it was asked for.
 
-test_numerics.py and test_verdicts.py send the same programs through bundles, and expect the same verdicts.
+test_numerics.py and test_verdicts.py send the same programs through bundles, and expect the same
+verdicts.
 """
 
 import contextlib
@@ -15,9 +16,9 @@ from cases import CASES
 from helpers import NEW, SAMPLE, YOUNG_OBJECTS, run_python, write_bundle
 from parity import NAMES, write_program
 from repromatrix.core.verdict import WORST_FIRST
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.hosts.execution.with_script import measure_with_script
-from repromatrix.workflows.planning import Options, open_planner
+from repromatrix.driver.planning.planner import Options, open_planner
+from repromatrix.driver.running.cell_jobs import RunOptions
+from repromatrix.driver.running.with_script import measure_with_script
 
 pytestmark = [pytest.mark.workers, pytest.mark.filterwarnings("ignore")]
 SUITE = """
@@ -57,7 +58,9 @@ def programs(tmp_path_factory):
 @pytest.fixture
 def program(torch, programs, name, monkeypatch):
     torch.compiler.reset()
-    spec = importlib.util.spec_from_file_location(f"program_{name}", programs / f"program_{name}.py")
+    spec = importlib.util.spec_from_file_location(
+        f"program_{name}", programs / f"program_{name}.py"
+    )
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, spec.name, module)
     spec.loader.exec_module(module)
@@ -102,7 +105,9 @@ class TestPlugin:
     @pytest.fixture(scope="class")
     @staticmethod
     def found(torch, programs):
-        (programs / "test_suite.py").write_text(SUITE.format(names=NAMES, young_objects=YOUNG_OBJECTS))
+        (programs / "test_suite.py").write_text(
+            SUITE.format(names=NAMES, young_objects=YOUNG_OBJECTS)
+        )
         (programs / "conftest.py").write_text(CONFTEST)
         run_python(torch, programs, "-m", "pytest", "--repromatrix", "--tb=no", "test_suite.py")
         return json.loads((programs / "found.json").read_text())

@@ -10,11 +10,11 @@ from helpers import OLD, ROOT, cli, cli_json, evidence, python, raising, record,
 from hypothesis import given
 from hypothesis import strategies as st
 from repromatrix.core.evidence import Answer, Proof
-from repromatrix.environments.patch_file import read_patch
-from repromatrix.environments.patching import patched_files
-from repromatrix.errors import InputError
-from repromatrix.releases.patches import CellPair, effect_of_patch
-from repromatrix.worker.identify import files_digest
+from repromatrix.driver.environments.patch_file import read_patch
+from repromatrix.driver.environments.patching import patched_files
+from repromatrix.driver.errors import InputError
+from repromatrix.driver.releases.patches import CellPair, effect_of_patch
+from repromatrix.engine.worker.identify import files_digest
 
 SOURCE = "".join(f"line {number}\n" for number in range(30))
 CHANGED = SOURCE.replace("line 20\n", "mended\n")
@@ -33,10 +33,15 @@ def applied(folder, text, files=None):
     return patched_files(read_patch(folder / "fix.diff"), folder / "torch", "2.16.0")
 
 
-@given(st.lists(st.integers(0, 60), unique=True, min_size=1), st.lists(st.integers(0, 60), unique=True, min_size=1))
+@given(
+    st.lists(st.integers(0, 60), unique=True, min_size=1),
+    st.lists(st.integers(0, 60), unique=True, min_size=1),
+)
 def test_a_diff_of_two_files_turns_one_into_the_other(tmp_path_factory, before, after):
     old, new = ("".join(f"{number}\n" for number in numbers) for numbers in (before, [*after, 99]))
-    assert applied(tmp_path_factory.mktemp("diff"), diff_of("torch/a.py", old, new), {"a.py": old}) == {"a.py": new}
+    assert applied(
+        tmp_path_factory.mktemp("diff"), diff_of("torch/a.py", old, new), {"a.py": old}
+    ) == {"a.py": new}
 
 
 def test_a_hunk_is_found_where_the_release_has_its_lines(tmp_path):
@@ -53,14 +58,17 @@ def test_a_hunk_is_found_where_the_release_has_its_lines(tmp_path):
         lambda text: text.replace("a/torch", "torch").replace("b/torch", "torch"),
         lambda text: text.replace("a/torch", "old/torch").replace("b/torch", "new/torch"),
         lambda text: (
-            f"From 1234\nSubject: [PATCH] Mend\n\n---\ndiff --git a/torch/a.py b/torch/a.py\n{text}-- \n2.40\n"
+            "From 1234\nSubject: [PATCH] Mend\n\n---\ndiff --git a/torch/a.py b/torch/a.py\n"
+            f"{text}-- \n2.40\n"
         ),
         lambda text: (
-            f"From {'1' * 40} Mon Sep 17 00:00:00 2001\nSubject: [PATCH] Mend\n\nThis undoes:\n{diff_of('torch/b.py')}"
+            f"From {'1' * 40} Mon Sep 17 00:00:00 2001\nSubject: [PATCH] Mend\n\nThis undoes:\n"
+            f"{diff_of('torch/b.py')}"
             f"---\n torch/a.py | 2 +-\n\ndiff --git a/torch/a.py b/torch/a.py\n{text}-- \n2.40\n"
         ),
         lambda text: (
-            "diff --git a/docs/a.png b/docs/a.png\nindex 1..2 100644\nGIT binary patch\nliteral 2\nJcmZQ\n\n"
+            "diff --git a/docs/a.png b/docs/a.png\nindex 1..2 100644\nGIT binary patch\n"
+            "literal 2\nJcmZQ\n\n"
             f"literal 0\nHcmV?d00001\n\ndiff --git a/torch/a.py b/torch/a.py\n{text}"
         ),
         lambda text: text.replace("b/torch/a.py", "b/torch/a_fixed.py"),
@@ -76,7 +84,10 @@ def test_a_diff_as_people_save_it(tmp_path, saved):
 
 def test_files_are_added_removed_and_renamed_and_commits_build_on_each_other(tmp_path):
     text = (
-        "diff --git a/torch/a.py b/torch/b.py\nsimilarity index 100%\nrename from torch/a.py\nrename to torch/b.py\n"
+        (
+            "diff --git a/torch/a.py b/torch/b.py\nsimilarity index 100%\nrename from torch/a.py\n"
+            "rename to torch/b.py\n"
+        )
         + "diff --git a/torch/b.py b/torch/b.py\n"
         + diff_of("torch/b.py")
         + "--- /dev/null\n+++ b/torch/sub/new.py\n@@ -0,0 +1 @@\n+new\n"
@@ -87,8 +98,13 @@ def test_files_are_added_removed_and_renamed_and_commits_build_on_each_other(tmp
 
 
 def test_a_copy_leaves_its_original(tmp_path):
-    header = "diff --git a/torch/a.py b/torch/b.py\nsimilarity index 95%\ncopy from torch/a.py\ncopy to torch/b.py\n"
-    assert applied(tmp_path, header + diff_of("torch/a.py").replace("b/torch/a", "b/torch/b")) == {"b.py": CHANGED}
+    header = (
+        "diff --git a/torch/a.py b/torch/b.py\nsimilarity index 95%\ncopy from torch/a.py\n"
+        "copy to torch/b.py\n"
+    )
+    assert applied(tmp_path, header + diff_of("torch/a.py").replace("b/torch/a", "b/torch/b")) == {
+        "b.py": CHANGED
+    }
 
 
 def test_only_a_header_that_generated_code_includes_can_be_tried(tmp_path):
@@ -105,22 +121,38 @@ def test_only_a_header_that_generated_code_includes_can_be_tried(tmp_path):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        (diff_of("torch/a.py") + diff_of("torch/csrc/dynamo/guards.cpp"), "guards.cpp takes effect only in a native"),
+        (
+            diff_of("torch/a.py") + diff_of("torch/csrc/dynamo/guards.cpp"),
+            "guards.cpp takes effect only in a native",
+        ),
         (diff_of("tools/autograd/derivatives.yaml"), "takes effect only in a native build"),
         (diff_of("torch/../../elsewhere.py"), "lies outside the torch package"),
         (diff_of("test/../../elsewhere.py"), "lies outside the torch package"),
-        (diff_of("torch/a.py").replace("a/torch", "/here/torch").replace("b/", "/there/"), "lies outside the torch"),
+        (
+            diff_of("torch/a.py").replace("a/torch", "/here/torch").replace("b/", "/there/"),
+            "lies outside the torch",
+        ),
         (diff_of("functorch/dim.py"), "lies outside the torch package"),
         (
-            "diff --git a/torch/l b/torch/l\nnew file mode 120000\n--- /dev/null\n+++ b/torch/l\n@@ -0,0 +1 @@\n+..\n",
+            "diff --git a/torch/l b/torch/l\nnew file mode 120000\n--- /dev/null\n+++ b/torch/l\n"
+            "@@ -0,0 +1 @@\n+..\n",
             "a link",
         ),
         (diff_of("torch/missing.py"), "that release has no torch/missing.py"),
-        (diff_of("torch/a.py", SOURCE.replace("19", "x"), CHANGED.replace("19", "x")), "does not match the code"),
+        (
+            diff_of("torch/a.py", SOURCE.replace("19", "x"), CHANGED.replace("19", "x")),
+            "does not match the code",
+        ),
         (diff_of("torch/a.py", CHANGED, SOURCE), "is in that release already"),
-        (diff_of("torch/a.py", SOURCE, SOURCE.replace("line 9", "new\nline 9"), 0), "has no lines of context"),
+        (
+            diff_of("torch/a.py", SOURCE, SOURCE.replace("line 9", "new\nline 9"), 0),
+            "has no lines of context",
+        ),
         (diff_of("test/inductor/test_cpu_repro.py"), "changes only tests and docs"),
-        ("Only in new/torch: added.py\n" + diff_of("torch/a.py"), "names torch/added.py without its text"),
+        (
+            "Only in new/torch: added.py\n" + diff_of("torch/a.py"),
+            "names torch/added.py without its text",
+        ),
         ("<html>Not found</html>", "holds no diff"),
         (diff_of("torch/a.py")[:-30], "not a valid unified diff"),
     ],
@@ -158,7 +190,12 @@ OTHER_ANSWER = replace(evidence().eager, eager_answer=Answer("other", "other", 1
                 record(evidence=evidence(eager=OTHER_ANSWER)),
             )
         ),
-        (record("diverges", confirmed=False), record(), ("could not tell", 3), ("could not tell", 3)),
+        (
+            record("diverges", confirmed=False),
+            record(),
+            ("could not tell", 3),
+            ("could not tell", 3),
+        ),
     ],
 )
 def test_a_fix_counts_only_where_both_runs_prove_it(without, patched, named, unnamed):
@@ -168,12 +205,16 @@ def test_a_fix_counts_only_where_both_runs_prove_it(without, patched, named, unn
 
 
 @pytest.mark.workers
-def test_real_fixes_mend_their_own_bugs_and_no_other_and_leave_the_release_alone(tmp_path, monkeypatch):
+def test_real_fixes_mend_their_own_bugs_and_no_other_and_leave_the_release_alone(
+    tmp_path, monkeypatch
+):
     monkeypatch.syspath_prepend(ROOT)
     real_fix = runpy.run_module("benchmarks.patches")["real_fix"]
     installed = next(Path(python(OLD)).parents[1].glob("lib/*/site-packages/torch"))
     references = (installed / "_refs/__init__.py").read_text()
-    spoilt = diff_of("torch/_refs/__init__.py", references, references.replace("self * M_180_PI", "self * 2"))
+    spoilt = diff_of(
+        "torch/_refs/__init__.py", references, references.replace("self * M_180_PI", "self * 2")
+    )
     fixes = real_fix("norm_size1_shape") + real_fix("autograd_fn_same_arg")
     (tmp_path / "fix.diff").write_text(fixes + spoilt + diff_of("test/inductor/test_cpu_repro.py"))
     for name in ("norm_size1_shape", "autograd_fn_same_arg"):
@@ -184,7 +225,14 @@ def test_real_fixes_mend_their_own_bugs_and_no_other_and_leave_the_release_alone
     write_bundle(tmp_path / "repros/victim", "f = torch.rad2deg")
     before = files_digest(installed)
 
-    options = ["--torch", OLD, "--patch", "fix.diff", "--flags", "backend=aot_eager_decomp_partition"]
+    options = [
+        "--torch",
+        OLD,
+        "--patch",
+        "fix.diff",
+        "--flags",
+        "backend=aot_eager_decomp_partition",
+    ]
     found = cli_json("verify", *options, cwd=tmp_path, status=1)["repros"]
     assert {one["repro"]: one["finding"] for one in found} == {
         "autograd_fn_same_arg": "fixed",
@@ -196,7 +244,9 @@ def test_real_fixes_mend_their_own_bugs_and_no_other_and_leave_the_release_alone
     assert files_digest(installed) == before
     digest = read_patch(tmp_path / "fix.diff").digest
     comment = (tmp_path / "results/comment.md").read_text()
-    assert comment.startswith("**The patch breaks victim. The patch fixes autograd_fn_same_arg and norm_size1_shape.")
+    assert comment.startswith(
+        "**The patch breaks victim. The patch fixes autograd_fn_same_arg and norm_size1_shape."
+    )
     assert digest in comment
     assert "left out: `test/inductor/test_cpu_repro.py`" in comment
     assert digest in (tmp_path / "results/victim/issue.md").read_text()

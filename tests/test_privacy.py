@@ -13,10 +13,10 @@ from repromatrix.core.failures import CONCEALS, describe_error
 from repromatrix.core.judge import judge
 from repromatrix.core.private_text import conceal
 from repromatrix.core.serial import to_json
-from repromatrix.privacy.concealing import Concealer
-from repromatrix.privacy.paths import scrub
-from repromatrix.privacy.stripping import Omissions, neutral_texts, strip, unread_state
-from repromatrix.privacy.survey import survey
+from repromatrix.driver.privacy.concealing import Concealer
+from repromatrix.driver.privacy.paths import scrub
+from repromatrix.driver.privacy.stripping import Omissions, neutral_texts, strip, unread_state
+from repromatrix.driver.privacy.survey import survey
 
 SETTINGS = '''
 """MARKER in a docstring."""
@@ -124,18 +124,28 @@ def test_no_command_shares_a_private_value_and_the_script_still_fails(folders):
 
     done = plain_python("repro.py", cwd=shared)
     assert (done.returncode, "AssertionError" in done.stderr) == (1, True), done.stderr
-    assert "diverges" in cli("run", "train.zip", "--torch", NEW, "--no-script", "--results", "again", cwd=shared).stdout
+    assert (
+        "diverges"
+        in cli(
+            "run", "train.zip", "--torch", NEW, "--no-script", "--results", "again", cwd=shared
+        ).stdout
+    )
 
 
 ENDINGS = {
     "only_as_written": (
         "KEY = 'MARKER-literal'  # MARKER\nname = 'marker'.upper()\nprint(name)\n"
-        "fast(lambda x: (torch.set_grad_enabled(not compiling()), x + 1)[1])(x)\nraise ValueError(f'{name}-{KEY[2:]}')",
+        "fast(lambda x: (torch.set_grad_enabled(not compiling()), x + 1)[1])(x)\n"
+        "raise ValueError(f'{name}-{KEY[2:]}')",
         "diverges",
     ),
-    "passes": ("net = nn.Tanh()\nnet.note = secret\nfast(net)(x)\nprint(secret)\n{}['marker'.upper()]", "identical"),
+    "passes": (
+        "net = nn.Tanh()\nnet.note = secret\nfast(net)(x)\nprint(secret)\n{}['marker'.upper()]",
+        "identical",
+    ),
     "crashes": (
-        "def f(x, note):\n    if compiling():\n        torch._dynamo.graph_break()\n        float(note)\n"
+        "def f(x, note):\n    if compiling():\n        torch._dynamo.graph_break()\n"
+        "        float(note)\n"
         "    return x + 1\nfast(f)(x, secret)",
         "crashes",
     ),
@@ -144,8 +154,14 @@ ENDINGS = {
         "torch.compile(f, backend=lambda graph, inputs: lambda *args: os.abort())(x)",
         "crashes",
     ),
-    "prints_our_words": ("print('compiled', 'element')\nfast(lambda x: x + compiling())(x)", "diverges"),
-    "wrong_text": ("fast(lambda x, note: (x + 1, note.upper() if compiling() else note))(x, secret)", "diverges"),
+    "prints_our_words": (
+        "print('compiled', 'element')\nfast(lambda x: x + compiling())(x)",
+        "diverges",
+    ),
+    "wrong_text": (
+        "fast(lambda x, note: (x + 1, note.upper() if compiling() else note))(x, secret)",
+        "diverges",
+    ),
     "never_runs": ("open('/mnt/' + secret.upper() + '/data.bin')\nfast(torch.sin)(x)", None),
 }
 
@@ -153,7 +169,10 @@ ENDINGS = {
 @pytest.mark.workers
 def test_messages_logs_and_scripts_without_a_bundle_share_none_either(folders):
     project, shared = folders
-    start = "fast = lambda f: torch.compile(f, backend='eager')\nx, secret = torch.ones(4), open('.env').read()\n"
+    start = (
+        "fast = lambda f: torch.compile(f, backend='eager')\nx, secret = torch.ones(4), "
+        "open('.env').read()\n"
+    )
     for name, (code, _) in ENDINGS.items():
         (project / f"{name}.py").write_text(HEADER + start + code)
     scripts = [project / f"{name}.py" for name in ENDINGS]
@@ -163,24 +182,35 @@ def test_messages_logs_and_scripts_without_a_bundle_share_none_either(folders):
     assert leaks(shared, done.stdout) == {}
     assert "elements" in (page := (shared / "results/prints_our_words/issue.md").read_text())
     assert "private" not in page
-    assert "torch.set_grad_enabled(not compiling())" in (shared / "results/only_as_written/issue.md").read_text()
-    assert "'/mnt/MARKER-FROM-DOTENV/data.bin'" in done.stderr  # The user is told, on their own terminal.
+    assert (
+        "torch.set_grad_enabled(not compiling())"
+        in (shared / "results/only_as_written/issue.md").read_text()
+    )
+    # The user is told, on their own terminal.
+    assert "'/mnt/MARKER-FROM-DOTENV/data.bin'" in done.stderr
 
 
 @pytest.mark.workers
 def test_what_the_failure_needs_is_named_and_a_variable_is_never_written(tmp_path):
     scripts = {
-        "values": "f = lambda x: x + compiling() * (x == 0.123456).any()\nx = torch.tensor([0.123456, 2.5, 7.1])",
+        "values": (
+            "f = lambda x: x + compiling() * (x == 0.123456).any()\nx = torch.tensor([0.123456, "
+            "2.5, 7.1])"
+        ),
         "string": "class F:\n    def __call__(self, x):\n        return x + compiling() * (len(self.kind) == 9)\n"
         "f, x = F(), torch.ones(2)\nf.kind = 'grapefrui'",
         "variable": "kind = os.environ['MY_TOKEN']\nf = lambda x: x + compiling() * (len(kind) == 12)\n"
         "x = torch.ones(2)",
     }
     for name, code in scripts.items():
-        (tmp_path / f"{name}.py").write_text(f"{HEADER}{code}\ntorch.compile(f, backend='eager')(x)")
+        (tmp_path / f"{name}.py").write_text(
+            f"{HEADER}{code}\ntorch.compile(f, backend='eager')(x)"
+        )
     done = cli("run", *(f"{name}.py" for name in scripts), *OPTIONS, cwd=tmp_path, status=1)
     page = {name: (tmp_path / f"results/{name}/issue.md").read_text() for name in scripts}
-    assert "**Before you post this:** The script holds real values of your tensors" in page["values"]
+    assert (
+        "**Before you post this:** The script holds real values of your tensors" in page["values"]
+    )
     assert "values: The script holds real values of your tensors" in done.stderr
     assert "The script holds 1 string ('grapefrui')" in page["string"]
     assert "needs the value of the variable MY_TOKEN, which is never written" in done.stderr
@@ -326,7 +356,9 @@ get_init_inputs = lambda: []
 
 @pytest.mark.workers
 @pytest.mark.parametrize(
-    ("code", "more"), [(VARIED, ["--args=-pMARKER-password"]), (KERNEL, [])], ids=["script", "kernel"]
+    ("code", "more"),
+    [(VARIED, ["--args=-pMARKER-password"]), (KERNEL, [])],
+    ids=["script", "kernel"],
 )
 def test_variants_and_kernel_files_share_none(folders, code, more):
     project, shared = folders
@@ -335,13 +367,30 @@ def test_variants_and_kernel_files_share_none(folders, code, more):
     done = cli("run", *options, "--json", "--junit", "junit.xml", cwd=shared, status=1)
     variant = next((shared / "results/job/variants").iterdir())
     assert leaks(shared, done.stdout) == {}
-    cli("run", variant, "--torch", NEW, "--no-script", "--no-vary", "--results", "again", cwd=shared, status=1)
+    cli(
+        "run",
+        variant,
+        "--torch",
+        NEW,
+        "--no-script",
+        "--no-vary",
+        "--results",
+        "again",
+        cwd=shared,
+        status=1,
+    )
 
 
 @pytest.mark.workers
 def test_the_terminal_shows_the_users_own_keys_and_the_report_does_not(folders):
     project, shared = folders
-    code = "torch.compile(lambda x, key: {key: x + compiling()}, backend='eager')(torch.ones(2), open('.env').read())"
+    code = (
+        "torch.compile(lambda x, key: {key: x + compiling()}, backend='eager')(torch.ones(2), "
+        "open('.env').read())"
+    )
     (project / "job.py").write_text(HEADER + code)
-    assert "MARKER-from-dotenv" in cli("run", project / "job.py", *OPTIONS, cwd=shared, status=1).stdout
+    assert (
+        "MARKER-from-dotenv"
+        in cli("run", project / "job.py", *OPTIONS, cwd=shared, status=1).stdout
+    )
     assert leaks(shared) == {}

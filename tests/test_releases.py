@@ -1,4 +1,7 @@
-"""bisect and verify with real torch. A loopback index offers just the two releases that the tests install."""
+"""bisect and verify with real torch.
+
+A loopback index offers just the two releases that the tests install.
+"""
 
 import json
 import shutil
@@ -14,7 +17,9 @@ ON_OLD = f"torch.__version__.startswith({OLD!r})"
 
 
 def links(*versions):
-    return "".join(f'<a href="/torch-{version}-py3-none-any.whl">x</a>' for version in versions).encode()
+    return "".join(
+        f'<a href="/torch-{version}-py3-none-any.whl">x</a>' for version in versions
+    ).encode()
 
 
 @pytest.fixture
@@ -28,9 +33,15 @@ def offering(tmp_path):
     (tmp_path / "cache/compile").symlink_to(folder.parents[1] / "compile")
     pages = {"/whl/cpu/torch/": links(OLD, NEW), "/simple/torch/": links(OLD, NEW)}
     with serve(pages) as (address, _):
-        variables = {"REPROMATRIX_PYTORCH_INDEX": f"{address}/whl", "UV_DEFAULT_INDEX": f"{address}/simple"}
+        variables = {
+            "REPROMATRIX_PYTORCH_INDEX": f"{address}/whl",
+            "UV_DEFAULT_INDEX": f"{address}/simple",
+        }
         variables["GITHUB_API_URL"] = address
-        yield pages, {"cwd": tmp_path, "env": {**variables, "REPROMATRIX_CACHE": str(tmp_path / "cache")}}
+        yield (
+            pages,
+            {"cwd": tmp_path, "env": {**variables, "REPROMATRIX_CACHE": str(tmp_path / "cache")}},
+        )
 
 
 def test_an_untestable_release_widens_a_boundary_to_a_range(tmp_path, offering):
@@ -43,7 +54,12 @@ def test_an_untestable_release_widens_a_boundary_to_a_range(tmp_path, offering):
     )
     found = cli_json("bisect", "bug", **options, status=0)
     (boundary,) = found["boundaries"]
-    assert [boundary[key] for key in ("before", "after", "change", "untested")] == [OLD, NEW, "fixed", [UNAVAILABLE]]
+    assert [boundary[key] for key in ("before", "after", "change", "untested")] == [
+        OLD,
+        NEW,
+        "fixed",
+        [UNAVAILABLE],
+    ]
     assert "could not be installed" in found["untestable"][UNAVAILABLE]
     assert "Fixed in 2.13.77 or 2.16.0" in (tmp_path / "results/bug/issue.md").read_text()
 
@@ -56,7 +72,9 @@ def test_nightlies_are_bisected_down_to_two_commits(tmp_path, offering):
     for nightly, release in zip(nightlies, (NEW, NEW, OLD, OLD), strict=True):
         folder = Path(python(release)).parents[1]
         for suffix in ("", ".json"):
-            (tmp_path / f"cache/envs/{folder.name.replace(release, nightly)}{suffix}").symlink_to(f"{folder}{suffix}")
+            (tmp_path / f"cache/envs/{folder.name.replace(release, nightly)}{suffix}").symlink_to(
+                f"{folder}{suffix}"
+            )
         commit = json.loads(Path(f"{folder}.json").read_text())["commit"]
         message = {"message": f"nightly release ({commit[::-1]})"}
         pages[f"/repos/pytorch/pytorch/git/commits/{commit}"] = json.dumps(message).encode()
@@ -65,12 +83,17 @@ def test_nightlies_are_bisected_down_to_two_commits(tmp_path, offering):
         f"f = lambda x: x + (compiling() and {ON_OLD})",
         f"{EAGER}expected: {{verdict: diverges}}",
     )
-    (boundary,) = cli_json("bisect", "bug", "--from", nightlies[0], "--to", "nightly", **options, status=0)[
-        "boundaries"
-    ]
-    assert (boundary["before"], boundary["after"], boundary["change"]) == (*nightlies[1:3], "regressed")
+    (boundary,) = cli_json(
+        "bisect", "bug", "--from", nightlies[0], "--to", "nightly", **options, status=0
+    )["boundaries"]
+    assert (boundary["before"], boundary["after"], boundary["change"]) == (
+        *nightlies[1:3],
+        "regressed",
+    )
     on_main = (commit[::-1] for commit in boundary["commits"])
-    assert boundary["compare"] == "https://github.com/pytorch/pytorch/compare/{}...{}".format(*on_main)
+    assert boundary["compare"] == "https://github.com/pytorch/pytorch/compare/{}...{}".format(
+        *on_main
+    )
     assert len(set(boundary["commits"])) == 2
 
 
@@ -78,11 +101,20 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
     was = f"{EAGER}expected: {{torch: '<2.13', verdict: diverges}}"
     cases = {
         "fixed": (f"f = lambda x: x + (compiling() and {ON_OLD})", was, "fixed"),
-        "open": ("f = lambda x: x + compiling()", f"{EAGER}expected: {{verdict: diverges}}", "still failing"),
-        "other": (f"f = lambda x: x + compiling() if {ON_OLD} or not compiling() else x[0]", was, "new failure"),
+        "open": (
+            "f = lambda x: x + compiling()",
+            f"{EAGER}expected: {{verdict: diverges}}",
+            "still failing",
+        ),
+        "other": (
+            f"f = lambda x: x + compiling() if {ON_OLD} or not compiling() else x[0]",
+            was,
+            "new failure",
+        ),
         "never_shows": ("f = torch.sin", was, "could not tell"),
         "not_compiled": (
-            f"g = lambda x: x + compiling()\ng = g if {ON_OLD} else torch.compiler.disable(g)\nf = lambda x: g(x)",
+            f"g = lambda x: x + compiling()\ng = g if {ON_OLD} else torch.compiler.disable(g)\n"
+            "f = lambda x: g(x)",
             was,
             "could not tell",
         ),
@@ -93,11 +125,13 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
         ),
         "reported": (
             f"f = lambda x: x + (compiling() and {ON_OLD})",
-            f"{EAGER}reported_on: {{torch: {OLD}}}\nexpected: {{dtypes: float16, verdict: crashes}}",
+            f"{EAGER}reported_on: {{torch: {OLD}}}\nexpected: "
+            f"{{dtypes: float16, verdict: crashes}}",
             "fixed",
         ),
         "swamped": (
-            f"def f(x):\n    y = x + (compiling() and {ON_OLD}) * 9\n    for _ in range(0 if {ON_OLD} else 16):\n"
+            f"def f(x):\n    y = x + (compiling() and {ON_OLD}) * 9\n"
+            f"    for _ in range(0 if {ON_OLD} else 16):\n"
             "        y = (6 * y).sin() if compiling() else (y * 1.2 * 5).sin()\n    return y",
             was,
             "could not tell",
@@ -106,17 +140,28 @@ def test_verify_sorts_every_bundle(tmp_path, offering):
     }
     for name, (code, meta, _) in cases.items():
         write_bundle(tmp_path / "repros" / name, code, meta)
-    found = {row["repro"]: row for row in cli_json("verify", "--torch", NEW, **offering[1], status=1)["repros"]}
-    assert {name: row["finding"] for name, row in found.items()} == {name: case[2] for name, case in cases.items()}
+    found = {
+        row["repro"]: row
+        for row in cli_json("verify", "--torch", NEW, **offering[1], status=1)["repros"]
+    }
+    assert {name: row["finding"] for name, row in found.items()} == {
+        name: case[2] for name, case in cases.items()
+    }
     comment = (tmp_path / "results/fixed/comment.md").read_text()
-    assert comment.startswith(f"**This is fixed in torch {NEW}. It last fails on {OLD}, and first passes on {NEW}.**")
+    assert comment.startswith(
+        f"**This is fixed in torch {NEW}. It last fails on {OLD}, and first passes on {NEW}.**"
+    )
 
 
 def test_a_bug_that_returns_after_a_clean_release_is_back_again(tmp_path, offering):
     """A nightly that is really the old release brings a real bug back."""
     nightly, folder = "2.17.0.dev20261201", Path(python(OLD)).parents[1]
     for suffix in ("", ".json"):
-        (tmp_path / f"cache/envs/{folder.name.replace(OLD, nightly)}{suffix}").symlink_to(f"{folder}{suffix}")
+        (tmp_path / f"cache/envs/{folder.name.replace(OLD, nightly)}{suffix}").symlink_to(
+            f"{folder}{suffix}"
+        )
     shutil.copytree(ROOT / "repros/autograd_fn_same_arg", tmp_path / "repros/bug")
-    (row,) = cli_json("verify", "--torch", nightly, "--flags", "eager", **offering[1], status=1)["repros"]
+    (row,) = cli_json("verify", "--torch", nightly, "--flags", "eager", **offering[1], status=1)[
+        "repros"
+    ]
     assert (row["finding"], row["first_clean"]) == ("back again", NEW)

@@ -1,4 +1,6 @@
-"""Judging a call changes nothing for the job, and a call that cannot be repeated is compared by its graphs."""
+"""Judging a call changes nothing for the job, and a call that cannot be repeated is compared by its
+graphs.
+"""
 
 import contextlib
 import copy
@@ -86,10 +88,14 @@ def compressed_file(torch, stack):
 
 
 def database(torch, stack):
-    connection = stack.enter_context(contextlib.closing(sqlite3.connect("log.db", check_same_thread=False)))
+    connection = stack.enter_context(
+        contextlib.closing(sqlite3.connect("log.db", check_same_thread=False))
+    )
     connection.execute("create table log(a)")
     count = "select count(*) from log"
-    return lambda: connection.execute("insert into log values(1)"), lambda: connection.execute(count).fetchone()[0]
+    return lambda: connection.execute("insert into log values(1)"), lambda: connection.execute(
+        count
+    ).fetchone()[0]
 
 
 def mapped_file(torch, stack):
@@ -117,12 +123,25 @@ def counter_in_a_package(torch, stack):
     package = sys.modules["metering"] = types.ModuleType("metering")
     stack.callback(sys.modules.pop, "metering")
     package.__file__ = torch.__file__.replace("/torch/", "/metering/")
-    exec(compile("steps = []\ndef count():\n    steps.append(1)", package.__file__, "exec"), vars(package))
+    exec(
+        compile("steps = []\ndef count():\n    steps.append(1)", package.__file__, "exec"),
+        vars(package),
+    )
     return lambda: sys.modules["metering"].count(), lambda: len(package.steps)
 
 
 EFFECTS = [
-    *(loader, generator, counter, file_to_read, csv_writer, file_to_update, compressed_file, database, mapped_file),
+    *(
+        loader,
+        generator,
+        counter,
+        file_to_read,
+        csv_writer,
+        file_to_update,
+        compressed_file,
+        database,
+        mapped_file,
+    ),
     *(work_queue, weak_reference, counter_in_a_package),
 ]
 
@@ -133,7 +152,9 @@ def test_each_step_has_its_effect_once_and_is_judged(torch, effect):
         action, count = effect(torch, stack)
         seen = run_steps(torch, action, "aot_eager_decomp_partition")
         assert count() == STEPS
-    assert [result.verdict in ("identical", "rounding") for result in seen.results] == [True] * STEPS, seen.results
+    assert [result.verdict in ("identical", "rounding") for result in seen.results] == [
+        True
+    ] * STEPS, seen.results
 
 
 def test_a_fault_is_found_in_the_graphs_and_a_pass_says_what_it_leaves_out(torch):
@@ -179,7 +200,9 @@ def test_another_thread_never_sees_a_copy_of_the_jobs_variables(torch):
     thread.start()
     try:
         with repromatrix.watch() as seen:
-            torch.compile(lambda x: (x * scale).softmax(1), backend=scaling(1.01))(torch.randn(8, 33))
+            torch.compile(lambda x: (x * scale).softmax(1), backend=scaling(1.01))(
+                torch.randn(8, 33)
+            )
     finally:
         stop.set()
         thread.join()
@@ -193,7 +216,9 @@ def test_a_copy_of_a_compiled_module_is_watched_too(torch):
 
 
 @pytest.mark.parametrize(("attribute", "verdict"), [("_cache", "unstable"), ("cache", "diverges")])
-def test_a_library_may_keep_other_private_state_while_it_is_compiled(torch, tmp_path, monkeypatch, attribute, verdict):
+def test_a_library_may_keep_other_private_state_while_it_is_compiled(
+    torch, tmp_path, monkeypatch, attribute, verdict
+):
     code = f"""
 import torch
 class Layer(torch.nn.Module):
@@ -209,13 +234,13 @@ class Layer(torch.nn.Module):
 
 
 def test_no_thread_of_ours_outlives_its_work(torch):
-    from repromatrix.watching.aside import aside
+    from repromatrix.engine.live_calls.aside import aside
 
     assert not any(aside(threading.current_thread).is_alive() for _ in range(200))
 
 
 def test_no_python_of_ours_hears_audit_events_once_a_check_is_over(torch):
-    from repromatrix.watching.side_effects import AuditHook
+    from repromatrix.engine.live_calls.side_effects import AuditHook
 
     repromatrix.check(torch.sin, (torch.ones(2),), backend="eager")
     assert inspect.isbuiltin(AuditHook.__call__)

@@ -5,20 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import CACHE, MACHINE, NEW, ROOT, SAMPLE, cli, cli_json, evidence, raising, record, subject
+from helpers import (
+    CACHE,
+    MACHINE,
+    NEW,
+    ROOT,
+    SAMPLE,
+    cli,
+    cli_json,
+    evidence,
+    raising,
+    record,
+    subject,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from repromatrix.config.bundle import load_bundle
 from repromatrix.core.evidence import Answer
 from repromatrix.core.serial import to_json
 from repromatrix.core.variants import Change, Trials
 from repromatrix.core.verdict import WORST_FIRST
-from repromatrix.files import digest_of
-from repromatrix.releases.diff import diff
-from repromatrix.releases.expect import record_expected
-from repromatrix.results.expectations import exit_status, git_bisect_status
-from repromatrix.results.footprint import footprint
-from repromatrix.results.store import Store
+from repromatrix.driver.config.bundle import load_bundle
+from repromatrix.driver.files import digest_of
+from repromatrix.driver.releases.diff import diff
+from repromatrix.driver.releases.expect import record_expected
+from repromatrix.driver.results.expectations import exit_status, git_bisect_status
+from repromatrix.driver.results.footprint import footprint
+from repromatrix.driver.results.store import Store
 
 FROZEN = ROOT / "tests" / "data" / "format1" / "results"
 labels = st.text("aZ09 é=*,_-+", min_size=1, max_size=80).map(str.strip).filter(bool)
@@ -32,11 +44,19 @@ def stored(folder, *records, about=None):
     return Store(Path(folder))  # One that has to read them.
 
 
-@given(st.dictionaries(labels, st.tuples(st.sampled_from(WORST_FIRST), st.floats(0, 1e9)), min_size=1, max_size=6))
+@given(
+    st.dictionaries(
+        labels, st.tuples(st.sampled_from(WORST_FIRST), st.floats(0, 1e9)), min_size=1, max_size=6
+    )
+)
 def test_records_come_back_as_they_were_stored(cells):
-    records = [record(verdict, flags=name, seconds=seconds) for name, (verdict, seconds) in cells.items()]
+    records = [
+        record(verdict, flags=name, seconds=seconds) for name, (verdict, seconds) in cells.items()
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        assert stored(folder, *records).records(subject()) == sorted(records, key=lambda one: one.order)
+        assert stored(folder, *records).records(subject()) == sorted(
+            records, key=lambda one: one.order
+        )
 
 
 @given(st.data())
@@ -47,7 +67,9 @@ def test_a_damaged_record_is_never_read_as_another(data):
         path = store.path(original.id, MACHINE["id"])
         content = bytearray(path.read_bytes())
         place = data.draw(st.integers(0, len(content) - 1))
-        content[place:] = data.draw(st.sampled_from([b"", b"0" + content[place + 1 :], b"\xff" + content[place + 1 :]]))
+        content[place:] = data.draw(
+            st.sampled_from([b"", b"0" + content[place + 1 :], b"\xff" + content[place + 1 :]])
+        )
         path.write_bytes(content)
         assert store.records(subject()) in ([], [original])
 
@@ -55,7 +77,11 @@ def test_a_damaged_record_is_never_read_as_another(data):
 def test_a_store_sees_what_another_process_wrote_since(tmp_path):
     store = stored(tmp_path)
     store.save(
-        record("rounding", flag_set={"b": 1, "a": {"z": 1, "y": 2}}, evidence=evidence(seconds={"z": 1, "a": 2}))
+        record(
+            "rounding",
+            flag_set={"b": 1, "a": {"z": 1, "y": 2}},
+            evidence=evidence(seconds={"z": 1, "a": 2}),
+        )
     )
     assert repr(store.records(subject())) == repr(Store(tmp_path).records(subject()))
     stored(tmp_path, record("diverges"))
@@ -100,8 +126,18 @@ def test_a_script_that_was_stored_under_other_keys_opens_with_its_limitations(tm
 
 
 def keys_of(value, path=()):
-    parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else None
-    return {(path, value)} if parts is None else {found for key, part in parts for found in keys_of(part, (*path, key))}
+    parts = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else None
+    )
+    return (
+        {(path, value)}
+        if parts is None
+        else {found for key, part in parts for found in keys_of(part, (*path, key))}
+    )
 
 
 def test_format_1s_evidence_is_read_whole_and_written_under_the_same_keys():
@@ -114,7 +150,9 @@ def test_format_1s_evidence_is_read_whole_and_written_under_the_same_keys():
 def test_a_newer_format_gets_a_clear_message_and_is_left_alone(project):
     path = stored("results", record()).path(record().id, MACHINE["id"])
     path.write_text(json.dumps({"format": 2}))
-    assert "written in format 2, and this repromatrix reads up to 1" in cli("report", status=2).stderr
+    assert (
+        "written in format 2, and this repromatrix reads up to 1" in cli("report", status=2).stderr
+    )
     assert json.loads(path.read_text()) == {"format": 2}
 
 
@@ -135,8 +173,15 @@ def test_results_of_two_machines_merge_and_nothing_is_executed(project):
 
 def test_merge_refuses_results_of_different_bundles(project):
     stored("one", record())
-    stored("two", record(bundle="other"), about=type(subject())(**{**vars(subject()), "digest": "other"}))
-    assert "the bundle bug is not the same in one and two" in cli("merge", "one", "two", status=2).stderr
+    stored(
+        "two",
+        record(bundle="other"),
+        about=type(subject())(**{**vars(subject()), "digest": "other"}),
+    )
+    assert (
+        "the bundle bug is not the same in one and two"
+        in cli("merge", "one", "two", status=2).stderr
+    )
     assert not Path("results").exists()
 
 
@@ -168,7 +213,10 @@ def test_exit_status(verdicts, status, for_git):
 
 def test_a_declared_bug_is_expected_but_another_failure_is_not():
     expected = subject(expected={"torch": ">=2.7", "verdict": "diverges"}).meta.expected
-    assert [exit_status([(record(verdict), expected)]) for verdict in ("diverges", "crashes")] == [0, 1]
+    assert [exit_status([(record(verdict), expected)]) for verdict in ("diverges", "crashes")] == [
+        0,
+        1,
+    ]
 
 
 def test_a_usage_error_stops_git_bisect(project):
@@ -178,9 +226,15 @@ def test_a_usage_error_stops_git_bisect(project):
 def test_expected_verdicts_are_recorded_and_the_rest_of_the_file_is_kept(project):
     path = Path("repros/sample/repro.yaml")
     path.write_text(
-        "# mine\nexpected:\n  - {torch: '<2.6', verdict: crashes}\n  - {torch: '2.16', verdict: crashes}\ntitle: kept\n"
+        "# mine\nexpected:\n  - {torch: '<2.6', verdict: crashes}\n  - {torch: '2.16', verdict: "
+        "crashes}\ntitle: kept\n"
     )
-    history = [("identical", "2.9.1"), ("diverges", "2.10.0"), ("diverges", "2.12.1"), ("rounding", "2.16.0")]
+    history = [
+        ("identical", "2.9.1"),
+        ("diverges", "2.10.0"),
+        ("diverges", "2.12.1"),
+        ("rounding", "2.16.0"),
+    ]
     records = [record(*cell, dtype="bfloat16") for cell in history] + [
         record("identical", torch) for _, torch in history
     ]
@@ -198,7 +252,8 @@ def test_expected_verdicts_are_recorded_and_the_rest_of_the_file_is_kept(project
         "",
         "# only a note\n",
         "Expected: {torch: 2.10, verdict: diverges}  # why\ntitle: 'a: b'\n",
-        "title: x\nexpected:\n- torch: '2.16'  # gone\n  verdict: crashes\n# about the seed\nseed: 3\n",
+        "title: x\nexpected:\n- torch: '2.16'  # gone\n  verdict: crashes\n# about the seed\n"
+        "seed: 3\n",
         "{title: x, expected: [], settings: {freezing: on}}",
         "settings:\n\tfreezing: yes\nexpected:\n",
     ],
@@ -220,11 +275,16 @@ def test_diff_sorts_changes_and_notices_eager(project):
         eager = replace(ran.eager, eager_answer=Answer(str(value), "f", 1.0, [value] * 8))
         return record(
             torch=torch,
-            evidence=evidence(eager=eager, comparison=replace(ran.comparison, eager_error_norm=1e-7)),
+            evidence=evidence(
+                eager=eager, comparison=replace(ran.comparison, eager_error_norm=1e-7)
+            ),
             **more,
         )
 
-    changes = [diff([answering(1.0, "2.12.1")], [answering(value, "2.16.0")])[0] for value in (1.0, 1.0000001, 1.01)]
+    changes = [
+        diff([answering(1.0, "2.12.1")], [answering(value, "2.16.0")])[0]
+        for value in (1.0, 1.0000001, 1.01)
+    ]
     assert [change.eager for change in changes] == ["same", "rounding", "changed"]
     stored(
         "old",
@@ -272,11 +332,17 @@ def test_a_file_that_is_named_for_output_is_refused_if_it_is_the_users(project, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REPROMATRIX_CACHE", str(CACHE))
         done = cli(option[0], "sample", "--torch", NEW, option[1], "train.py", status=2)
-    assert ("Remove it, or choose another name" in done.stderr, Path("train.py").read_text()) == (True, "mine")
+    assert ("Remove it, or choose another name" in done.stderr, Path("train.py").read_text()) == (
+        True,
+        "mine",
+    )
 
 
 def test_pruning_leaves_the_users_own_files_in_the_cache_folder(project):
-    theirs = [project / "cache" / name for name in ("envs/mine/bin", "weights/best.pt", "compile/notes.txt")]
+    theirs = [
+        project / "cache" / name
+        for name in ("envs/mine/bin", "weights/best.pt", "compile/notes.txt")
+    ]
     for path in theirs:
         path.parent.mkdir(parents=True)
         path.write_text("mine")
@@ -289,9 +355,16 @@ def test_only_what_we_made_is_hidden_from_a_script(project):
     cli("report", status=0)
     assert footprint(store.own) == [Path("results")]
     Path("results/bug/best.pt").write_text("mine")
-    assert {path.name for path in footprint(store.own)} == {".repromatrix", "summary.md", "index.html"}
+    assert {path.name for path in footprint(store.own)} == {
+        ".repromatrix",
+        "summary.md",
+        "index.html",
+    }
     Path("theirs").mkdir()
-    assert {path.name for path in footprint(stored("theirs", record()).own)} == {".repromatrix", "bug"}
+    assert {path.name for path in footprint(stored("theirs", record()).own)} == {
+        ".repromatrix",
+        "bug",
+    }
 
 
 def test_diff_tells_two_assertions_apart_and_overlooks_a_renamed_caller():

@@ -1,4 +1,6 @@
-"""A hand-written candidate in this process: its gradients, its refusals, its declarations and each of its failures."""
+"""A hand-written candidate in this process: its gradients, its refusals, its declarations and each
+of its failures.
+"""
 
 import ctypes
 import gc
@@ -60,7 +62,10 @@ def test_gradients_are_compared_where_the_candidate_has_them(torch, x, backward,
 
 
 def test_a_gradient_that_the_user_wants_is_owed_unless_gradients_are_switched_off(torch, x):
-    sides = {"program": torch.mul, "candidate": multiplying(torch, lambda gradient, x, y: (gradient * y, None))}
+    sides = {
+        "program": torch.mul,
+        "candidate": multiplying(torch, lambda gradient, x, y: (gradient * y, None)),
+    }
     args = x, (x + 1).requires_grad_()
     assert repromatrix.check(args=args, **sides).verdict == "diverges"
     assert repromatrix.check(args=args, backward=False, **sides).verdict == "identical"
@@ -89,7 +94,10 @@ def test_a_kernel_that_autograd_cannot_see_is_forward_only(x, candidate):
 
 
 def test_a_rewrite_in_torch_has_gradients_too(x):
-    assert repromatrix.check(lambda x: x * 2, (x,), candidate=lambda x: x + x.detach()).verdict == "diverges"
+    assert (
+        repromatrix.check(lambda x: x * 2, (x,), candidate=lambda x: x + x.detach()).verdict
+        == "diverges"
+    )
 
 
 @pytest.mark.parametrize(("slope", "verdict"), [(1.0, "identical"), (1.1, "diverges")])
@@ -109,14 +117,15 @@ def checking(x):
 
 
 @pytest.mark.parametrize(
-    ("candidate", "verdict"), [(checking, "inconclusive"), (lambda x: x.view(-1).view(x.shape) * 2, "crashes")]
+    ("candidate", "verdict"),
+    [(checking, "inconclusive"), (lambda x: x.view(-1).view(x.shape) * 2, "crashes")],
 )
 def test_a_runtime_error_of_its_own_is_a_refusal(x, candidate, verdict):
     assert repromatrix.check(lambda x: x * 2, (x.T,), candidate=candidate).verdict == verdict
 
 
 def test_the_guard_frees_what_the_candidate_has_freed_and_still_sees_a_write_beyond_it(torch):
-    from repromatrix.watching.guard import Guard
+    from repromatrix.engine.live_calls.guard import Guard
 
     with Guard() as guard:
         for step in range(20):
@@ -150,7 +159,10 @@ def test_the_search_reports_each_kind_of_failure_and_a_declaration_leaves_one_ou
 
     overflow, *others = sorted(changes(), key=lambda change: "1e" not in change)
     assert "at about 1e2" in overflow
-    assert [("shape" in change, "transposed" in change) for change in others] == [(True, False), (False, True)]
+    assert [("shape" in change, "transposed" in change) for change in others] == [
+        (True, False),
+        (False, True),
+    ]
     assert changes(contiguous=True, unbroadcast=True) == [overflow]
 
 
@@ -164,7 +176,9 @@ def test_a_kernel_can_be_declared_to_work_in_place(x, tmp_path, monkeypatch):
     sides = {"program": module.double, "candidate": module.double_in_place, "args": (x,)}
     assert "declare that argument `in_place`" in repromatrix.check(**sides).reason
 
-    result = repromatrix.check(**sides, declared={"in_place": ["x"]}, vary=repromatrix.Vary(budget=300))
+    result = repromatrix.check(
+        **sides, declared={"in_place": ["x"]}, vary=repromatrix.Vary(budget=300)
+    )
     assert (result.verdict, result.limitations) == ("identical", [])
     result.save(tmp_path / "saved")
     assert verdicts_of(tmp_path, "saved", vary=False) == {"saved": "identical"}
@@ -190,7 +204,11 @@ def test_a_weighted_mean_of_nothing_may_be_nan(torch, x):
         weights = (x - x.amax(1, keepdim=True)).exp() if x.shape[1] else x
         return (weights * x.tanh()).sum(1) / weights.sum(1)
 
-    sides = {"program": lambda x: (x.softmax(1) * x.tanh()).sum(1), "candidate": divided_last, "backward": False}
+    sides = {
+        "program": lambda x: (x.softmax(1) * x.tanh()).sum(1),
+        "candidate": divided_last,
+        "backward": False,
+    }
     result = repromatrix.check(args=(x,), vary=True, **sides)
     assert result and result.variants["undecided"], result
 
@@ -200,7 +218,9 @@ def test_a_condition_agrees_with_every_size_that_was_tried(torch):
         width = x.shape[1]
         return x * (2 if width & (width - 1) == 0 or width == 5 else 3)
 
-    result = repromatrix.check(lambda x: x * 2, (torch.rand(2, 64),), candidate=wrong_for_most_widths, vary=True)
+    result = repromatrix.check(
+        lambda x: x * 2, (torch.rand(2, 64),), candidate=wrong_for_most_widths, vary=True
+    )
     assert result.verdict == "diverges"
     assert "power of two" not in result.reason
 
@@ -212,5 +232,7 @@ def test_the_variants_of_a_large_input_are_made_from_a_smaller_one(torch):
         sizes.append(x.numel())
         return x + 0
 
-    result = repromatrix.check(torch.abs, (torch.rand(512, 1024),), candidate=magnitude, vary=True, backward=False)
+    result = repromatrix.check(
+        torch.abs, (torch.rand(512, 1024),), candidate=magnitude, vary=True, backward=False
+    )
     assert result.variants["shown"].startswith("values of both signs, cut to ")

@@ -132,14 +132,18 @@ SCRIPTS = {
     """,
 }
 HELPER = (
-    "from torch import nn\nclass Scale(nn.Module):\n    def __init__(self, by):\n        super().__init__()\n"
+    "from torch import nn\nclass Scale(nn.Module):\n    def __init__(self, by):\n"
+    "        super().__init__()\n"
     "        self.by = nn.Parameter(by)\n    def forward(self, x):\n        return x * self.by\n"
 )
 REFUSED = {
     "syntax": ("def f(:", "not valid Python"),
     "missing": ("import not_a_package", "--with and the name of the package that provides it"),
     "renamed": ("import sklearn", "Pass --with scikit-learn"),
-    "unreached": ("if sys.argv[1:]:\n    torch.compile(abs)(1)", "on line 7, which was not reached. If that takes an"),
+    "unreached": (
+        "if sys.argv[1:]:\n    torch.compile(abs)(1)",
+        "on line 7, which was not reached. If that takes an",
+    ),
     "idle": ("print(1)", "never calls torch.compile"),
     "uncalled": ("torch.compile(torch.sin)", "never calls it"),
     "raises": (
@@ -158,13 +162,22 @@ def imported(tmp_path_factory):
     for name, code in {**SCRIPTS, **{name: code for name, (code, _) in REFUSED.items()}}.items():
         (folder / f"{name}.py").write_text(HEADER + textwrap.dedent(code))
     (folder / "wïndows one.py").write_bytes(
-        (HEADER + "if True:\n\ttorch.compile(abs)(torch.ones(2))").replace("\n", "\r\n").encode("utf-16")
+        (HEADER + "if True:\n\ttorch.compile(abs)(torch.ones(2))")
+        .replace("\n", "\r\n")
+        .encode("utf-16")
     )
     scripts = sorted(folder.glob("*.py"))
     (folder / "helper.py").write_text(HELPER)
     (folder / "input.pt").write_bytes((SAMPLE / "input.pt").read_bytes())
     return folder, cli_json(
-        "run", *(path.name for path in scripts), "--torch", NEW, "--flags", "aot-eager", cwd=folder, status=3
+        "run",
+        *(path.name for path in scripts),
+        "--torch",
+        NEW,
+        "--flags",
+        "aot-eager",
+        cwd=folder,
+        status=3,
     )
 
 
@@ -174,17 +187,26 @@ def test_the_bundle_repeats_the_script_bit_for_bit(imported, name):
     found = {cell["repro"]: cell for cell in run["cells"]}
     assert name in found, run["not_imported"]
     assert found[name]["verdict"] in ("identical", "rounding"), found[name]["reason"]
-    assert not json.loads((folder / "results" / name / "repro.json").read_text())["meta"].get("notes")
+    assert not json.loads((folder / "results" / name / "repro.json").read_text())["meta"].get(
+        "notes"
+    )
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_script_that_cannot_be_imported_gets_its_cause(imported, name):
-    assert REFUSED[name][1] in {entry["source"]: entry["reason"] for entry in imported[1]["not_imported"]}[f"{name}.py"]
+    assert (
+        REFUSED[name][1]
+        in {entry["source"]: entry["reason"] for entry in imported[1]["not_imported"]}[f"{name}.py"]
+    )
 
 
 def test_settings_in_force_are_frozen(imported):
     settings = {cell["repro"]: cell["settings"] for cell in imported[1]["cells"]}
-    own = {"dynamo.capture_scalar_outputs": True, "epilogue_fusion": False, "pattern_matcher": False}
+    own = {
+        "dynamo.capture_scalar_outputs": True,
+        "epilogue_fusion": False,
+        "pattern_matcher": False,
+    }
     assert settings["several.3"] == {**own, "backend": "aot_eager"}
     assert settings["cuda"]["autocast"] == "bfloat16"
 
@@ -194,21 +216,34 @@ def test_add_writes_plain_readable_source_that_the_dtype_axis_reaches(imported):
     for name in ("closure", "cuda"):
         cli("add", f"{name}.py", "--torch", NEW, cwd=folder, status=0)
     assert "SECRET" not in (folder / "repros/closure/model.py").read_text()
-    assert yaml.safe_load((folder / "repros/cuda/repro.yaml").read_text())["reported_on"] == {"device": "cuda"}
+    assert yaml.safe_load((folder / "repros/cuda/repro.yaml").read_text())["reported_on"] == {
+        "device": "cuda"
+    }
     plain = (
         "import model\nnet = model.build()\nnet.load_state_dict(torch.load('sd.pt'))\n"
         "print(net(*torch.load('input.pt')).shape)"
     )
     assert with_torch(plain, folder / "repros/closure", OLD).strip() == "torch.Size([2, 4])"
-    cell = cells("closure", "--torch", NEW, "--dtype", "bf16", "--flags", "eager", "--results", "other", cwd=folder)[
-        "closure"
-    ]
+    cell = cells(
+        "closure",
+        "--torch",
+        NEW,
+        "--dtype",
+        "bf16",
+        "--flags",
+        "eager",
+        "--results",
+        "other",
+        cwd=folder,
+    )["closure"]
     assert cell["evidence"]["dtypes"] == ["bfloat16", "int64"]
 
 
 def test_an_issue_from_github_becomes_a_bundle(tmp_path):
     body = "```python\ntorch.compile(torch.cos)(torch.ones(3))\n```\nPyTorch version: 2.10.0+cu126"
-    with serve({"/repos/o/r/issues/7": json.dumps({"title": "A: title", "body": body}).encode()}) as (address, _):
+    with serve(
+        {"/repos/o/r/issues/7": json.dumps({"title": "A: title", "body": body}).encode()}
+    ) as (address, _):
         cli(
             "add",
             "https://github.com/o/r/issues/7",
@@ -248,5 +283,7 @@ def test_a_planted_miscompile_survives_capture_by_both_routes(tmp_path):
     with_torch(code, tmp_path)
     (tmp_path / "layers.py").unlink()
     found = cells("--torch", OLD, "--no-script", cwd=tmp_path, status=0)
-    assert [(cell["verdict"], cell["evidence"]["calls"]) for cell in found.values()] == [("diverges", 2)] * 2
+    assert [(cell["verdict"], cell["evidence"]["calls"]) for cell in found.values()] == [
+        ("diverges", 2)
+    ] * 2
     assert "layers" not in (tmp_path / "repros/export/model.py").read_text()

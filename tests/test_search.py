@@ -4,10 +4,12 @@ import itertools
 
 from hypothesis import given
 from hypothesis import strategies as st
-from repromatrix.releases.search import boundaries, search
-from repromatrix.shrinking import most_that_work, shrink
+from repromatrix.driver.releases.search import boundaries, search
+from repromatrix.driver.shrinking import most_that_work, shrink
 
-histories = st.lists(st.sampled_from(["clean", "clean", "wrong", "crash", None]), min_size=2, max_size=30)
+histories = st.lists(
+    st.sampled_from(["clean", "clean", "wrong", "crash", None]), min_size=2, max_size=30
+)
 
 
 def run(history, anchors, cheap=()):
@@ -18,7 +20,9 @@ def run(history, anchors, cheap=()):
         return [history[release] for release in releases]
 
     order = range(len(history))
-    found = boundaries(order, search(order, [0, order[-1], *anchors], probe, lambda release: release in cheap))
+    found = boundaries(
+        order, search(order, [0, order[-1], *anchors], probe, lambda release: release in cheap)
+    )
     assert len(probed) == len(set(probed))
     return found, probed
 
@@ -41,7 +45,9 @@ def test_no_change_between_two_anchors_is_missed_however_often_it_flips(history,
     anchors = sorted(data.draw(st.sets(st.integers(0, len(history) - 1))))
     found, _ = run(history, anchors)
     for left, right in itertools.pairwise(a for a in anchors if history[a] is not None):
-        assert history[left] == history[right] or any(left <= b.before and b.after <= right for b in found)
+        assert history[left] == history[right] or any(
+            left <= b.before and b.after <= right for b in found
+        )
 
 
 @given(st.integers(1, 199))
@@ -57,10 +63,16 @@ def test_an_untestable_end_moves_inwards():
 
 
 @given(
-    st.integers(1, 120).flatmap(lambda size: st.tuples(st.just(size), st.sets(st.integers(0, size - 1), max_size=5)))
+    st.integers(1, 120).flatmap(
+        lambda size: st.tuples(st.just(size), st.sets(st.integers(0, size - 1), max_size=5))
+    )
 )
 def test_shrinking_finds_exactly_the_items_that_matter(case):
     size, needed = case
-    found = shrink(range(size), lambda candidates: next((c for c in candidates if needed <= set(c)), None), least=0)
+    found = shrink(
+        range(size),
+        lambda candidates: next((c for c in candidates if needed <= set(c)), None),
+        least=0,
+    )
     assert found == sorted(needed)
     assert most_that_work(range(size), needed.isdisjoint) == sorted(set(range(size)) - needed)

@@ -1,4 +1,7 @@
-"""Whole reports, so that any change of their words shows in a review. `pytest --snapshot-update` writes them again."""
+"""Whole reports, so that any change of their words shows in a review.
+
+`pytest --snapshot-update` writes them again.
+"""
 
 from dataclasses import replace
 
@@ -19,14 +22,28 @@ from repromatrix.core.evidence import (
     Undecidable,
 )
 from repromatrix.core.judge import judge
-from repromatrix.reports.issue import render_issue
-from repromatrix.reports.summary import render_summary
-from repromatrix.reports.terminal import render_terminal
-from repromatrix.results.store import Store
+from repromatrix.driver.reports.issue import render_issue
+from repromatrix.driver.reports.summary import render_summary
+from repromatrix.driver.reports.terminal import render_terminal
+from repromatrix.driver.results.store import Store
 
 FIGURES = Differences(100, 3, 0.5, 0.1, 1.0, 1.0, 0.01, (0, 0), (0, 0), 1e-7, 1e-7)
-BOUNDS = Bounds(0, 0, 0.6, 0.1, None, None, Element([7], "1.0", "1.5", "1.0", 0.01), resolution=0.002)
-ROUNDED = Output(0, "out", "output", True, False, None, None, None, "float32[100]", bounds=BOUNDS, differences=FIGURES)
+BOUNDS = Bounds(
+    0, 0, 0.6, 0.1, None, None, Element([7], "1.0", "1.5", "1.0", 0.01), resolution=0.002
+)
+ROUNDED = Output(
+    0,
+    "out",
+    "output",
+    True,
+    False,
+    None,
+    None,
+    None,
+    "float32[100]",
+    bounds=BOUNDS,
+    differences=FIGURES,
+)
 WRONG = replace(ROUNDED, bounds=replace(BOUNDS, unexplained=3))
 ONE_RANK = Limitation("ranks", "The script was run as one rank.")
 # By name: the evidence on the older release, and on the newer.
@@ -35,7 +52,9 @@ REPROS = {
     "regression": (evidence(ROUNDED), evidence(WRONG)),
     "crash": (
         Evidence(Stage.COMPILED, Death(-11)),
-        Evidence(Stage.COMPILED, Raised(Failure("AssertionError", "eager mode is required", "lower"))),
+        Evidence(
+            Stage.COMPILED, Raised(Failure("AssertionError", "eager mode is required", "lower"))
+        ),
     ),
     "kernel": (evidence(ROUNDED, rewrite=Rewrite()), evidence(WRONG, rewrite=Rewrite())),
     "undecided": (
@@ -47,7 +66,11 @@ REPROS = {
 
 def judged(name, seen, **fields):
     found = judge(seen)
-    given = {"reason": found.reason, "limitations": list(found.limitations), "severity": found.severity}
+    given = {
+        "reason": found.reason,
+        "limitations": list(found.limitations),
+        "severity": found.severity,
+    }
     given["settings"] = {"candidate": "hand_written"} if seen.rewrite else {}
     return record(found.verdict, repro=name, evidence=seen, **given, **fields)
 

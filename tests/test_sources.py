@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from helpers import SAMPLE, cli, serve
-from repromatrix.errors import InputError
-from repromatrix.files import read_text
-from repromatrix.sources import archives
-from repromatrix.sources.issues import find_script
-from repromatrix.sources.requirements import read_requirements
-from repromatrix.sources.scripts import declared_requirements, read_script
+from repromatrix.driver.errors import InputError
+from repromatrix.driver.files import read_text
+from repromatrix.driver.sources import archives
+from repromatrix.driver.sources.issues import find_script
+from repromatrix.driver.sources.requirements import read_requirements
+from repromatrix.driver.sources.scripts import declared_requirements, read_script
 
 SCRIPT = "import torch\n\ndef f(x):\n    return x + 1\n\ntorch.compile(f)(torch.ones(3))\n"
 ISSUE = (
@@ -30,7 +30,9 @@ ISSUE = (
         ISSUE.replace("```", "~~~~").encode("utf-8-sig"),
         f"<details>\n<summary>code</summary>\n```py\n{SCRIPT}```\n</details>".encode(),
         f"It fails for me.\n\n{SCRIPT}\nOutput\nmax_diff: 1.5\nAny idea why?".encode(),
-        ("```\n" + "".join(f">>> {line}\n" for line in SCRIPT.splitlines()) + "tensor([2.])\n```").encode(),
+        (
+            "```\n" + "".join(f">>> {line}\n" for line in SCRIPT.splitlines()) + "tensor([2.])\n```"
+        ).encode(),
     ],
 )
 def test_the_script_is_found_among_an_issues_blocks(tmp_path, data):
@@ -40,9 +42,13 @@ def test_the_script_is_found_among_an_issues_blocks(tmp_path, data):
 
 def test_a_block_gets_the_earlier_ones_it_needs_and_the_usual_imports():
     script, _ = find_script(
-        "```\nunused = 1\n```\n```\nnet = nn.ReLU()\n```\n```\ntorch.compile(net)(torch.ones(1))\n```", "x"
+        "```\nunused = 1\n```\n```\nnet = nn.ReLU()\n```\n```\ntorch.compile(net)(torch.ones(1))\n"
+        "```",
+        "x",
     )
-    assert script == "import torch\nfrom torch import nn\nnet = nn.ReLU()\n\ntorch.compile(net)(torch.ones(1))\n"
+    assert script == (
+        "import torch\nfrom torch import nn\nnet = nn.ReLU()\n\ntorch.compile(net)(torch.ones(1))\n"
+    )
 
 
 def test_an_issue_without_a_script_says_so():
@@ -51,11 +57,16 @@ def test_an_issue_without_a_script_says_so():
 
 
 def test_code_from_a_url_is_shown_and_not_run_without_a_yes(project):
-    body = json.dumps({"title": "t", "body": ISSUE.replace("def f", "open('ran', 'w')\ndef f")}).encode()
+    body = json.dumps(
+        {"title": "t", "body": ISSUE.replace("def f", "open('ran', 'w')\ndef f")}
+    ).encode()
     with serve({"/repos/o/r/issues/7": body}) as (address, requests):
         variables = {"GITHUB_API_URL": address, "GITHUB_TOKEN": "secret"}
         done = cli("add", "https://github.com/o/r/issues/7", env=variables, status=2)
-        assert "no such issue" in cli("add", "https://github.com/o/r/issues/8", env=variables, status=2).stderr
+        assert (
+            "no such issue"
+            in cli("add", "https://github.com/o/r/issues/8", env=variables, status=2).stderr
+        )
         assert "not a GitHub issue" in cli("add", f"{address}/o/r", env=variables, status=2).stderr
     assert "open('ran', 'w')" in done.stderr
     assert "only with your consent" in done.stderr
@@ -70,7 +81,9 @@ def link():
 
 
 @pytest.mark.parametrize(
-    "member", ["../escaped", "a/../../escaped", "..\\escaped", "C:/escaped", "/escaped", link()], ids=str
+    "member",
+    ["../escaped", "a/../../escaped", "..\\escaped", "C:/escaped", "/escaped", link()],
+    ids=str,
 )
 def test_a_zip_cannot_write_outside_its_folder(project, member):
     with zipfile.ZipFile("bad.zip", "w") as archive:
@@ -93,7 +106,10 @@ def test_a_zipped_bundle_is_added_whole_and_nothing_is_overwritten(project):
         for file in SAMPLE.glob("*.*"):
             archive.write(file, file.name)
     cli("add", "their bug.zip", "--torch", "2.16.0", status=0)
-    assert all(Path("repros/their bug", file.name).read_bytes() == file.read_bytes() for file in SAMPLE.glob("*.*"))
+    assert all(
+        Path("repros/their bug", file.name).read_bytes() == file.read_bytes()
+        for file in SAMPLE.glob("*.*")
+    )
     assert "exists already" in cli("add", "their bug.zip", "--torch", "2.16.0", status=2).stderr
     Path("broken.zip").write_text("no zip")
     assert "not a zip" in cli("run", "broken.zip", "--torch", "2.16.0", status=2).stderr
@@ -101,8 +117,14 @@ def test_a_zipped_bundle_is_added_whole_and_nothing_is_overwritten(project):
 
 PLAIN = "import torch\ndef f(x):\n    return x % 2\nf(1)\n"
 PASTED = {
-    "prompt": ">>> import torch\n>>> def f(x):\n...     return x % 2\n...\n>>> f(1)\ntensor([1,\n        ...])\n",
-    "indented prompt": "Python 3.11\n  >>> import torch\n  >>> def f(x):\n  ...     return x % 2\n  >>> f(1)\n1\n>>>\n",
+    "prompt": (
+        ">>> import torch\n>>> def f(x):\n...     return x % 2\n...\n>>> f(1)\ntensor([1,\n"
+        "        ...])\n"
+    ),
+    "indented prompt": (
+        "Python 3.11\n  >>> import torch\n  >>> def f(x):\n  ...     return x % 2\n  >>> f(1)\n1\n"
+        ">>>\n"
+    ),
     "ipython": "In [1]: import torch\n\nIn [2]: def f(x):\n   ...:     return x % 2\n   ...:"
     "\n\nIn [3]: %time f(1)\nOut[3]: 1",
     "magics": "!pip install torch\nimport torch\n%matplotlib inline\ndef f(x):\n    !ls\n"
@@ -111,7 +133,11 @@ PASTED = {
 
 
 def statements(code):
-    return [line for line in ast.unparse(ast.parse(code)).splitlines() if line.strip() not in ("", "pass")]
+    return [
+        line
+        for line in ast.unparse(ast.parse(code)).splitlines()
+        if line.strip() not in ("", "pass")
+    ]
 
 
 @pytest.mark.parametrize("name", PASTED)
@@ -130,9 +156,13 @@ def test_a_prompt_goes_on_after_a_statement_that_raised(tmp_path):
 
 def test_a_notebook_is_its_code_cells(tmp_path):
     sources = ["%%time\nimport torch", "%%bash\nrm -r *", "def f(x):\n    return x % 2", "f?\nf(1)"]
-    cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
+    cells = [
+        {"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources
+    ]
     cells.append({"cell_type": "markdown", "source": "Some words.", "metadata": {}})
-    (tmp_path / "a.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells}))
+    (tmp_path / "a.ipynb").write_text(
+        json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells})
+    )
     assert statements(read_script(tmp_path / "a.ipynb")) == statements(PLAIN)
 
 
@@ -150,19 +180,35 @@ def test_a_notebook_is_its_code_cells(tmp_path):
         ["%%capture shown\n!ls\ndone = 1", "shown.show()"],
         ["%%timeit -n 1 start = 1\ndone = start"],
         ["%%writefile made.txt\n1", "with open('made.txt') as file:\n    done = int(file.read())"],
-        ["text = '''\n!not a command\n%nor a magic\n'''\ndone = int(text.count('!not') and (3\n% 2))"],
+        [
+            "text = '''\n!not a command\n%nor a magic\n'''\ndone = int(text.count('!not') and (3\n"
+            "% 2))"
+        ],
     ],
 )
 def test_a_notebook_runs_as_it_did_in_ipython(tmp_path, monkeypatch, sources):
     monkeypatch.chdir(tmp_path)
-    cells = [{"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources]
-    (tmp_path / "a.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells}))
+    cells = [
+        {"cell_type": "code", "source": source, "metadata": {}, "outputs": []} for source in sources
+    ]
+    (tmp_path / "a.ipynb").write_text(
+        json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": cells})
+    )
     exec(read_script(tmp_path / "a.ipynb"), namespace := {})
     assert namespace["done"] == 1
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[]", "{}", "print(1)", '{"nbformat": 4}', '{"nbformat": 4, "cells": [1]}', '{"nbformat": 9}']
+    "text",
+    [
+        "",
+        "[]",
+        "{}",
+        "print(1)",
+        '{"nbformat": 4}',
+        '{"nbformat": 4, "cells": [1]}',
+        '{"nbformat": 9}',
+    ],
 )
 def test_what_is_no_notebook_is_refused(tmp_path, text):
     (tmp_path / "a.ipynb").write_text(text)
@@ -181,11 +227,25 @@ def test_a_script_declares_its_packages():
 
 def test_a_requirements_file_gives_its_packages_and_leaves_torch_to_the_matrix(tmp_path):
     (tmp_path / "base.txt").write_text("einops>=0.8  # For attention.\n-r requirements.txt\n")
-    lines = ["-r base.txt", "--extra-index-url https://example.org/simple", "torch==2.1.0+cu121", "torchvision==0.16"]
-    lines += ["nvidia-cublas-cu12==12.1", "-e .", "tqdm==4.66 \\\n    --hash=sha256:00", "pywin32; os_name == 'nt'"]
+    lines = [
+        "-r base.txt",
+        "--extra-index-url https://example.org/simple",
+        "torch==2.1.0+cu121",
+        "torchvision==0.16",
+    ]
+    lines += [
+        "nvidia-cublas-cu12==12.1",
+        "-e .",
+        "tqdm==4.66 \\\n    --hash=sha256:00",
+        "pywin32; os_name == 'nt'",
+    ]
     (tmp_path / "requirements.txt").write_bytes("\r\n".join(lines).encode("utf-16"))
     said = []
-    assert read_requirements(tmp_path / "requirements.txt", said.append) == ["einops>=0.8", "torchvision", "tqdm==4.66"]
+    assert read_requirements(tmp_path / "requirements.txt", said.append) == [
+        "einops>=0.8",
+        "torchvision",
+        "tqdm==4.66",
+    ]
     assert len(said) == 2
     (tmp_path / "base.txt").write_text("einops\ngit+https://example.org/a.git")
     with pytest.raises(InputError, match=r"base\.txt:2: "):

@@ -7,7 +7,9 @@ from repromatrix.core import syntax
 
 def test_threads_parse_at_once_while_the_collector_runs_python_code():
     def parse_at_depth(depth):
-        return parse_at_depth(depth - 1) if depth else len(syntax.parse("x = f(1, [2])\n" * 500).body)
+        return (
+            parse_at_depth(depth - 1) if depth else len(syntax.parse("x = f(1, [2])\n" * 500).body)
+        )
 
     def switch_threads(phase, details):
         time.sleep(1e-4)

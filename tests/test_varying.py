@@ -72,20 +72,41 @@ FAULTS = {
         lambda x: x.softmax(1),
         lambda x: x.exp() / x.exp().sum(1, keepdim=True),
         True,
-        ["fails with values of both signs at about 100.", "passes with values of both signs at about 10."],
+        [
+            "fails with values of both signs at about 100.",
+            "passes with values of both signs at about 10.",
+        ],
     ),
-    "bound": (lambda x: x.sum(1), first_block_only, True, ["where x.shape[1] is 21 or more", "x.shape[1] = 20."]),
+    "bound": (
+        lambda x: x.sum(1),
+        first_block_only,
+        True,
+        ["where x.shape[1] is 21 or more", "x.shape[1] = 20."],
+    ),
     "tail": (
         double,
         whole_blocks,
         True,
-        ["is not a multiple of 8", "leaves 4 of the 68 elements of the result unwritten, from index [0, 16]"],
+        [
+            "is not a multiple of 8",
+            "leaves 4 of the 68 elements of the result unwritten, from index [0, 16]",
+        ],
     ),
-    "overrun": (double, one_too_many, True, ["writes 2 elements past the end of a float32 tensor of shape [4, 17]"]),
+    "overrun": (
+        double,
+        one_too_many,
+        True,
+        ["writes 2 elements past the end of a float32 tensor of shape [4, 17]"],
+    ),
     "layout": (double, as_if_contiguous, True, ["It fails with x transposed in memory."]),
     "memory": (double, remembering, True, ["a second call", "remembers a result"]),
     "address": (double, remembering_by_address, True, ["a second call", "remembers a result"]),
-    "input": (double, lambda x: x.mul_(2), False, ["overwrites its input args[0]", "It also fails with"]),
+    "input": (
+        double,
+        lambda x: x.mul_(2),
+        False,
+        ["overwrites its input args[0]", "It also fails with"],
+    ),
 }
 
 
@@ -113,7 +134,10 @@ def test_what_infinity_makes_of_another_order_of_operations_is_no_failure(torch,
         return a + (b - a) * 0.5 if torch.compiler.is_compiling() else a * 0.5 + b * 0.5
 
     result = repromatrix.check(
-        lambda x: blend(x) + (torch.compiler.is_compiling() and len(x) > 9), (x,), backend="eager", vary=True
+        lambda x: blend(x) + (torch.compiler.is_compiling() and len(x) > 9),
+        (x,),
+        backend="eager",
+        vary=True,
     )
     assert result.variants["shown"] == "x.shape[0] = 10"
 
@@ -123,7 +147,10 @@ def test_an_index_beside_nan_and_a_result_better_than_eagers_are_no_failure(torc
         index = x.argmax(1)
         return index + x.isnan().any() + (len(x) > 9) if torch.compiler.is_compiling() else index
 
-    assert repromatrix.check(last_nan, (x,), backend="eager", vary=True).variants["shown"] == "x.shape[0] = 10"
+    assert (
+        repromatrix.check(last_nan, (x,), backend="eager", vary=True).variants["shown"]
+        == "x.shape[0] = 10"
+    )
 
     def quotient(x):
         exact = (x.float() // 0.37109375).to(x.dtype) + (len(x) > 9)
@@ -142,7 +169,9 @@ def test_a_refusal_is_listed_and_another_exception_is_a_crash(x):
     assert (result.variants["failed"], result.variants["finished"]) == (0, True)
     assert result.variants["tried"] > 100 > result.variants["refused"] > 0
     assert "such as x transposed in memory (AssertionError: x must be contiguous" in result.reason
-    careless = repromatrix.check(double, (x,), candidate=lambda x: x.view(-1).view(x.shape) * 2, vary=True)
+    careless = repromatrix.check(
+        double, (x,), candidate=lambda x: x.view(-1).view(x.shape) * 2, vary=True
+    )
     assert (careless.verdict, careless.variants["shown"]) == ("crashes", "x transposed in memory")
     assert repromatrix.check(double, (x.T,), candidate=careful).verdict == "inconclusive"
 
@@ -170,7 +199,11 @@ def test_indices_stay_in_range_and_other_integers_do_not(torch):
     result = repromatrix.check(lookup, args, candidate=checked, vary=True)
     assert (result.variants["refused"], "in counts" in result.variants["shown"]) == (0, True)
     pinned = repromatrix.check(lookup, args, candidate=checked, vary=repromatrix.Vary(pin="counts"))
-    assert (pinned.verdict, pinned.variants["refused"], pinned.variants["invalid"] < 60) == ("identical", 0, True)
+    assert (pinned.verdict, pinned.variants["refused"], pinned.variants["invalid"] < 60) == (
+        "identical",
+        0,
+        True,
+    )
 
 
 def test_bounds_keep_a_kernel_within_its_domain(x):
@@ -182,7 +215,10 @@ def test_bounds_keep_a_kernel_within_its_domain(x):
     ("vary", "message"),
     [
         (lambda: "yes", "vary must be True, False or"),
-        (lambda: repromatrix.Vary(pin=["y"]), 'no tensor argument "y" to pin or to bound. Its tensors are x'),
+        (
+            lambda: repromatrix.Vary(pin=["y"]),
+            'no tensor argument "y" to pin or to bound. Its tensors are x',
+        ),
         (lambda: repromatrix.Vary(bounds={"x": (1, 0)}), "must be .lowest, highest."),
         (lambda: repromatrix.Vary(budget=0), "positive number of seconds"),
     ],
@@ -194,7 +230,9 @@ def test_a_wrong_request_is_a_type_error(x, vary, message):
 
 def test_one_seed_gives_one_result_and_the_caller_notices_nothing(torch, x):
     def reason(seed):
-        return repromatrix.check(abs, (x,), candidate=lambda x: x + 0, vary=repromatrix.Vary(seed=seed)).reason
+        return repromatrix.check(
+            abs, (x,), candidate=lambda x: x + 0, vary=repromatrix.Vary(seed=seed)
+        ).reason
 
     before = x.clone(), torch.get_rng_state(), random.getstate()
     assert reason(1) == reason(1) != reason(2)
@@ -203,7 +241,8 @@ def test_one_seed_gives_one_result_and_the_caller_notices_nothing(torch, x):
 
 
 def test_a_variant_of_values_compiles_nothing_and_runs_eager_once(torch, x, monkeypatch):
-    monkeypatch.setattr(torch, "events", [], raising=False)  # What torch keeps is shared with the copies of a call.
+    # What torch keeps is shared with the copies of a call.
+    monkeypatch.setattr(torch, "events", [], raising=False)
 
     def program(x):
         if not torch.compiler.is_compiling():
@@ -216,14 +255,20 @@ def test_a_variant_of_values_compiles_nothing_and_runs_eager_once(torch, x, monk
 
     result = repromatrix.check(program, (x,), backend=backend, vary=True)
     assert result.variants["shown"] == "all zeros"
-    assert re.match("ece+ce{6}", "".join(torch.events))  # It compiles for the given input, and once for its variants.
+    # It compiles for the given input, and once for its variants.
+    assert re.match("ece+ce{6}", "".join(torch.events))
     torch.events.clear()
-    variants = repromatrix.check(program, (x,), candidate=double, vary=True, backward=False).variants
-    assert variants["tried"] < len(torch.events) < 1.3 * variants["tried"]  # The rest find the sizes.
+    variants = repromatrix.check(
+        program, (x,), candidate=double, vary=True, backward=False
+    ).variants
+    # The rest find the sizes.
+    assert variants["tried"] < len(torch.events) < 1.3 * variants["tried"]
 
 
 def test_a_compiled_part_of_a_candidate_is_still_compiled(torch, x):
-    inner = torch.compile(double, backend=lambda graph, inputs: lambda *args: [y + 1 for y in graph(*args)])
+    inner = torch.compile(
+        double, backend=lambda graph, inputs: lambda *args: [y + 1 for y in graph(*args)]
+    )
     result = repromatrix.check(double, (x,), candidate=lambda x: inner(x))
     assert result.verdict == "diverges"
     with pytest.raises(RuntimeError, match="a part of the candidate is compiled"):
@@ -232,7 +277,10 @@ def test_a_compiled_part_of_a_candidate_is_still_compiled(torch, x):
 
 def test_guard_bytes_never_make_a_right_candidate_fail(torch, x):
     assert (
-        repromatrix.check(double, (x,), candidate=lambda x: torch.mul(x, 2, out=torch.empty(1))).verdict == "identical"
+        repromatrix.check(
+            double, (x,), candidate=lambda x: torch.mul(x, 2, out=torch.empty(1))
+        ).verdict
+        == "identical"
     )
 
 
@@ -279,7 +327,9 @@ def test_the_variant_that_fails_is_saved_with_its_candidate(torch, x, tmp_path, 
     assert folded and "parameters" not in folded.variants["kinds"]
     folded.save(tmp_path / "folded")
     compiled = repromatrix.check(module.stale, (x,), backend="eager", vary=True)
-    assert "It fails with dtype uint8. It passes with dtype int8; with dtype int32." in compiled.reason
+    assert (
+        "It fails with dtype uint8. It passes with dtype int8; with dtype int32." in compiled.reason
+    )
     compiled.save(tmp_path / "compiled")
 
     found = verdicts_of(tmp_path, "kernel", "folded", "compiled", vary=False)
@@ -292,12 +342,15 @@ def test_a_view_of_an_input_and_a_copy_of_it_agree_over_two_calls(x):
 
 
 def test_an_operand_that_a_gpu_would_assert_on_never_reaches_it(torch, monkeypatch):
-    from repromatrix.numerics.rules import asserting as assertions
+    from repromatrix.engine.numerics.rules import asserting as assertions
 
     monkeypatch.setattr(assertions, "is_on_gpu", lambda value: True)
     outside = torch.tensor([2.0, 0.5])
-    monkeypatch.setattr(assertions, "on_cpu", lambda value: outside if isinstance(value, torch.Tensor) else value)
-    unchecked = torch.empty(2, device="meta")  # Like a GPU, it raises nothing as the operator is called.
+    monkeypatch.setattr(
+        assertions, "on_cpu", lambda value: outside if isinstance(value, torch.Tensor) else value
+    )
+    # Like a GPU, it raises nothing as the operator is called.
+    unchecked = torch.empty(2, device="meta")
     torch.nn.functional.binary_cross_entropy(unchecked, unchecked)
     with assertions.TryOnCpuFirst(), pytest.raises(RuntimeError, match="between 0 and 1"):
         torch.nn.functional.binary_cross_entropy(unchecked, unchecked)
@@ -329,7 +382,9 @@ def test_a_program_that_draws_other_random_numbers_is_not_varied(torch, x):
     ],
 )
 def test_every_kind_of_argument_can_be_varied_or_is_left_alone(torch, make):
-    result = repromatrix.check(lambda x: [x, 1], (make(torch),), candidate=lambda x: [x, 1], vary=True)
+    result = repromatrix.check(
+        lambda x: [x, 1], (make(torch),), candidate=lambda x: [x, 1], vary=True
+    )
     assert (result.verdict, result.variants["undecided"]) == ("identical", 0), result
 
 
@@ -341,18 +396,28 @@ def test_the_operands_of_an_unchecked_index_stay_as_they_are(torch, x):
         return x[index * mask[:, 0]] * mask
 
     index = torch.tensor([9, 0, 8, 3, 1, 7])
-    result = repromatrix.check(lookup, (x, (index < 4)[:, None], index), candidate=checked, vary=True)
+    result = repromatrix.check(
+        lookup, (x, (index < 4)[:, None], index), candidate=checked, vary=True
+    )
     assert result.verdict == "identical"
 
 
-@pytest.mark.parametrize(("compiled", "is_slight"), [("2e-4", True), ("1e-2", False), ("nan", False)])
-def test_equal_values_may_take_a_result_that_is_truly_zero_a_little_beyond_its_bound(torch, compiled, is_slight):
-    from repromatrix.varying.validity import is_only_one_sided
+@pytest.mark.parametrize(
+    ("compiled", "is_slight"), [("2e-4", True), ("1e-2", False), ("nan", False)]
+)
+def test_equal_values_may_take_a_result_that_is_truly_zero_a_little_beyond_its_bound(
+    torch, compiled, is_slight
+):
+    from repromatrix.engine.varying.validity import is_only_one_sided
 
-    bounds = Bounds(1, 0, 1e-4, 1e-4, 1e-4, None, Element([0], "1e-6", compiled, "0", 1e-4), vanishes=True)
+    bounds = Bounds(
+        1, 0, 1e-4, 1e-4, 1e-4, None, Element([0], "1e-6", compiled, "0", 1e-4), vanishes=True
+    )
     fault = Output(0, "out", "output", True, False, None, None, None, bounds=bounds)
     assert is_only_one_sided(Change(values="equal"), fault) == is_slight
     assert not is_only_one_sided(Change(values="signed"), fault)
     for test, is_excused in (("offset", True), ("rms", False)):
-        whole = replace(fault, bounds=replace(bounds, unexplained=0, aggregate=Aggregate(test, 2.0, 1.0)))
+        whole = replace(
+            fault, bounds=replace(bounds, unexplained=0, aggregate=Aggregate(test, 2.0, 1.0))
+        )
         assert is_only_one_sided(Change(values="positive", scale=1e-8), whole) == is_excused

@@ -25,7 +25,9 @@ def test_verdict(judged, name):
 
 
 def test_only_random_programs_get_fallback_random(judged):
-    assert [judged[name]["evidence"]["fallback_random"] for name in ("own_generator", "inductor")] == [True, False]
+    assert [
+        judged[name]["evidence"]["fallback_random"] for name in ("own_generator", "inductor")
+    ] == [True, False]
 
 
 def test_every_result_says_what_it_ran_on(judged):

@@ -34,7 +34,9 @@ def scaling(factor):
 def train(torch, x, dropout):
     torch.manual_seed(1)
     nn = torch.nn
-    net = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(dropout), nn.Linear(32, 4))
+    net = nn.Sequential(
+        nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(dropout), nn.Linear(32, 4)
+    )
     optimizer, model = torch.optim.AdamW(net.parameters()), torch.compile(net)
     for _ in range(4):
         optimizer.zero_grad()
@@ -45,7 +47,10 @@ def train(torch, x, dropout):
 
 @pytest.mark.parametrize(("dropout", "verdict"), [(0.0, "rounding"), (0.2, "inconclusive")])
 def test_a_job_gets_the_very_results_that_it_would_have(torch, x, dropout, verdict):
-    """With dropout, a new compile stands in for the first call. The first bias's gradient is all rounding error."""
+    """With dropout, a new compile stands in for the first call.
+
+    The first bias's gradient is all rounding error.
+    """
     with repromatrix.watch() as seen:
         watched = train(torch, x, dropout)
     assert all(map(torch.equal, watched, train(torch, x, dropout)))
@@ -62,11 +67,18 @@ def test_what_was_compiled_before_is_judged_without_compiling_again_and_is_left_
 
     layer, other = torch.nn.Linear(32, 4), torch.nn.Linear(32, 2)
     other.compile(backend="eager")
-    functions = [torch.compile(outer, backend=scaling(2)), torch.compile(layer, backend="eager"), other]
+    functions = [
+        torch.compile(outer, backend=scaling(2)),
+        torch.compile(layer, backend="eager"),
+        other,
+    ]
     results, code = [function(x) for function in functions], functions[0].__code__
     with torch._dynamo.config.patch(error_on_recompile=True):
         with repromatrix.watch() as seen:
-            assert all(torch.equal(function(x), result) for function, result in zip(functions, results, strict=True))
+            assert all(
+                torch.equal(function(x), result)
+                for function, result in zip(functions, results, strict=True)
+            )
         functions[0](x)
     assert verdicts(seen)[:2] == ["diverges", "identical"]
     assert (seen.calls, functions[0].__code__) == (3, code)
@@ -81,7 +93,9 @@ def test_a_wrong_gradient_is_found_and_saved(torch, x, tmp_path):
         for _ in range(2):
             compiled(x.requires_grad_()).sum().backward()
     assert verdicts(seen) == ["diverges"] * 2
-    assert seen.results[0].place.startswith("the backward pass of compiled call 1 (f, from test_watch.py:")
+    assert seen.results[0].place.startswith(
+        "the backward pass of compiled call 1 (f, from test_watch.py:"
+    )
     with pytest.raises(RuntimeError, match="only of the first call"):
         seen.results[1].save(tmp_path / "second")
     found = cells("first", "--torch", torch.__version__.partition("+")[0], cwd=tmp_path)["first"]
@@ -89,7 +103,9 @@ def test_a_wrong_gradient_is_found_and_saved(torch, x, tmp_path):
 
 
 def test_every_nth_call_from_each_line(torch, x):
-    f, g = (torch.compile(function, backend="eager") for function in (lambda x: x + 1, lambda x: x * 2))
+    f, g = (
+        torch.compile(function, backend="eager") for function in (lambda x: x + 1, lambda x: x * 2)
+    )
     with repromatrix.watch(every=2) as seen:
         for _ in range(3):
             f(x)
@@ -138,7 +154,9 @@ def test_a_machine_that_can_build_nothing_is_no_crash(torch, x, monkeypatch):
     monkeypatch.setattr(torch._inductor.cpp_builder.CppBuilder, "__init__", fail)
     with repromatrix.watch() as seen, pytest.raises(Exception, match="lacks a module"):
         torch.compile(lambda x: x.sin() * 1.2345)(x)
-    assert [*verdicts(seen), repromatrix.check(lambda x: x.cos() * 1.2345, (x,)).verdict] == ["error"] * 2
+    assert [*verdicts(seen), repromatrix.check(lambda x: x.cos() * 1.2345, (x,)).verdict] == [
+        "error"
+    ] * 2
 
 
 def test_a_numpy_scalar_may_come_back_as_an_array(torch, x):
@@ -164,13 +182,18 @@ def test_a_call_that_a_copy_cannot_stand_for_raises_no_alarm(torch, x):
     assert verdicts(seen) == ["inconclusive"]
 
 
-@pytest.mark.parametrize(("copies_are_true", "verdict"), [(True, "diverges"), (False, "inconclusive")])
+@pytest.mark.parametrize(
+    ("copies_are_true", "verdict"), [(True, "diverges"), (False, "inconclusive")]
+)
 def test_uninitialised_memory_does_not_make_a_copy_untrue_or_excuse_one(
     torch, x, monkeypatch, copies_are_true, verdict
 ):
-    """New memory holds the same bytes for every copy of the call, and other ones for the call itself."""
+    """New memory holds the same bytes for every copy of the call, and other ones for the call
+    itself.
+    """
     address, perturb = x.data_ptr(), -6
-    monkeypatch.setattr(torch, "mallopt", ctypes.CDLL(None).mallopt, raising=False)  # Copies share what torch keeps.
+    # Copies share what torch keeps.
+    monkeypatch.setattr(torch, "mallopt", ctypes.CDLL(None).mallopt, raising=False)
 
     @torch.compiler.disable
     def allocate(x):
@@ -266,11 +289,18 @@ class Old(unittest.TestCase):
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_an_unedited_suite(torch, tmp_path, workers):
     (tmp_path / "test_suite.py").write_text(SUITE)
-    done = run_python(torch, tmp_path, "-m", "pytest", "--repromatrix", "--strict-markers", "-n", workers)
+    done = run_python(
+        torch, tmp_path, "-m", "pytest", "--repromatrix", "--strict-markers", "-n", workers
+    )
     assert "3 failed, 3 passed, 3 xfailed" in done.stdout, done.stdout + done.stderr
-    assert "9 of 9 compiled calls judged, in 9 tests: 1 crashes, 6 diverges, 2 identical" in done.stdout
+    assert (
+        "9 of 9 compiled calls judged, in 9 tests: 1 crashes, 6 diverges, 2 identical"
+        in done.stdout
+    )
     assert "test_mended: marked repromatrix_known, but no call diverges" in done.stdout
-    assert re.search(r"call 1 \(wrong, from test_suite.py:\d+\) diverges from eager: At index", done.stdout)
+    assert re.search(
+        r"call 1 \(wrong, from test_suite.py:\d+\) diverges from eager: At index", done.stdout
+    )
     saved = sorted((tmp_path / "repromatrix-bundles").iterdir())
     assert len(saved) == 3, done.stdout
     if workers == "0":
@@ -279,8 +309,13 @@ def test_an_unedited_suite(torch, tmp_path, workers):
 
 
 def test_unasked_the_plugin_does_nothing_and_imports_no_torch(torch, tmp_path):
-    test = "import sys, pytest\n@pytest.mark.repromatrix_known\ndef test():\n    assert 'torch' not in sys.modules\n"
-    (tmp_path / "test_suite.py").write_text(test + "    assert 'repromatrix.pytest_plugin' in sys.modules\n")
+    test = (
+        "import sys, pytest\n@pytest.mark.repromatrix_known\ndef test():\n"
+        "    assert 'torch' not in sys.modules\n"
+    )
+    (tmp_path / "test_suite.py").write_text(
+        test + "    assert 'repromatrix.api.pytest_plugin' in sys.modules\n"
+    )
     done = run_python(torch, tmp_path, "-m", "pytest", "--strict-markers")
     assert done.returncode == 0, done.stdout
     assert "judged" not in done.stdout
@@ -308,7 +343,8 @@ def test_a_watched_job_writes_each_line_of_its_logs_once(torch, x, tmp_path):
             print("step", file=file)
 
         torch.compile(
-            lambda x: (report(), x / 3 if torch.compiler.is_compiling() else x * (1 / 3))[1], backend="eager"
+            lambda x: (report(), x / 3 if torch.compiler.is_compiling() else x * (1 / 3))[1],
+            backend="eager",
         )(x)
     handler.close()
     assert verdicts(seen) == ["rounding"]

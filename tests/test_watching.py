@@ -1,4 +1,7 @@
-"""Live calls, in this process. `wrong()` is true only on the side that stands for the compiled one."""
+"""Live calls, in this process.
+
+`wrong()` is true only on the side that stands for the compiled one.
+"""
 
 import contextlib
 import types
@@ -9,7 +12,10 @@ from repromatrix.core.judge import judge
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("torch")]
 HEADER = "import torch\nfrom torch import nn\ntorch.manual_seed(0)\nx = torch.randn(64, 32)\n"
-NET = "net = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 4))\n"
+NET = (
+    "net = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.1), "
+    "nn.Linear(32, 4))\n"
+)
 TRAIN = f"""{NET}optimizer = torch.optim.AdamW(net.parameters())
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 def f(x):
@@ -74,40 +80,53 @@ CASES = {
     "tangent": (DUAL.replace("FAULT", "False"), "identical", "bitwise equal"),
     "wrong_tangent": (DUAL.replace("FAULT", "True"), "diverges", "out.tangent is"),
     "second_order": (PENALTY.replace("FAULT", "given * (3 * x * x)"), "identical", "bitwise equal"),
-    "wrong_second_order": (PENALTY.replace("FAULT", "given * (3 * x * x.detach())"), "diverges", ".grad is"),
-    "lost_cotangent_term": (PENALTY.replace("FAULT", "given.detach() * (3 * x * x)"), "diverges", "the cotangent of"),
+    "wrong_second_order": (
+        PENALTY.replace("FAULT", "given * (3 * x * x.detach())"),
+        "diverges",
+        ".grad is",
+    ),
+    "lost_cotangent_term": (
+        PENALTY.replace("FAULT", "given.detach() * (3 * x * x)"),
+        "diverges",
+        "the cotangent of",
+    ),
     "lost_second_order": (
         PENALTY.replace("FAULT", "(given * (3 * x * x)).detach()").replace("x * w", "x"),
         "diverges",
         "has no graph despite create_graph=True",
     ),
     "second_backward_pass": (
-        "y = compiled(lambda x: torch.stack([x.sum(), (x + wrong() * (x - x.detach())).sum()]))(x.requires_grad_())\n"
+        "y = compiled(lambda x: torch.stack([x.sum(), "
+        "(x + wrong() * (x - x.detach())).sum()]))(x.requires_grad_())\n"
         "y[0].backward(retain_graph=True)\ny[1].backward()",
         "diverges",
         "args[0].grad",
     ),
     "called_in_backward": (
-        "f = compiled(lambda g: g + wrong())\ny = x.requires_grad_() * 2\ny.register_hook(f)\ny.sum().backward()",
+        "f = compiled(lambda g: g + wrong())\ny = x.requires_grad_() * 2\ny.register_hook(f)\n"
+        "y.sum().backward()",
         "diverges",
         "eager's is 1",
     ),
     "clock": (
         "import time\nfrom time import perf_counter as now\ndef f(x):\n    start = now()\n"
         "    time.sleep(0.1 * wrong())\n"
-        "    return torch.stack([x.sum(), torch.tensor(round(now() - start, 1))]), now() - start > 0.05\n"
+        "    return torch.stack([x.sum(), torch.tensor(round(now() - start, 1))]), "
+        "now() - start > 0.05\n"
         "compiled(f)(x)",
         "unstable",
         "it depends on the time",
     ),
     "fault_in_an_unseeded_number": (
         "import os\n"
-        "compiled(lambda x: float(x.sum()) + int.from_bytes(os.urandom(4), 'big') / 2**32 + 99 * wrong())(x)",
+        "compiled(lambda x: float(x.sum()) + int.from_bytes(os.urandom(4), "
+        "'big') / 2**32 + 99 * wrong())(x)",
         "diverges",
         "result is",
     ),
     "fault_beside_a_clock": (
-        "import time\ncompiled(lambda x: torch.stack([x.sum() + wrong(), torch.tensor(time.perf_counter())]))(x)",
+        "import time\ncompiled(lambda x: torch.stack([x.sum() + wrong(), "
+        "torch.tensor(time.perf_counter())]))(x)",
         "diverges",
         "At index [0], the compiled result",
     ),
@@ -125,31 +144,44 @@ CASES = {
     ),
     "whole_step": (
         f"{NET}optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)\n"
-        "def step():\n    optimizer.zero_grad()\n    (net(x).sum() * (1.01 if wrong() else 1)).backward()\n"
+        "def step():\n    optimizer.zero_grad()\n    (net(x).sum() * (1.01 if wrong() "
+        "else 1)).backward()\n"
         "    optimizer.step()\ncompiled(step)()",
         "diverges",
         "of net[",
     ),
-    "captured_list": ("log = []\ncompiled(lambda x: log.append(1) if not wrong() else None)(x)", "diverges", "log[0]"),
+    "captured_list": (
+        "log = []\ncompiled(lambda x: log.append(1) if not wrong() else None)(x)",
+        "diverges",
+        "log[0]",
+    ),
     "order": (
-        "recent = dict(a=1, b=2)\ncompiled(lambda: None if wrong() else recent.update(a=recent.pop('a')))()",
+        "recent = dict(a=1, b=2)\ncompiled(lambda: "
+        "None if wrong() else recent.update(a=recent.pop('a')))()",
         "diverges",
         "str(list(recent)) is ['a', 'b'] and eager's is ['b', 'a']",
     ),
     "closure": (
-        "def make(n=0):\n    def f():\n        nonlocal n\n        n += 1 + wrong()\n    return f\ncompiled(make())()",
+        "def make(n=0):\n    def f():\n        nonlocal n\n        n += 1 + wrong()\n"
+        "    return f\ncompiled(make())()",
         "diverges",
         "n is 2 and eager's is 1",
     ),
     "class_attribute": (
-        "class Counter:\n    calls = 0\n    def __call__(self):\n        Counter.calls += 1 + wrong()\n"
+        "class Counter:\n    calls = 0\n    def __call__(self):\n"
+        "        Counter.calls += 1 + wrong()\n"
         "compiled(Counter())()",
         "diverges",
         "Counter.calls is 2",
     ),
-    "new_global": ("def f():\n    global made\n    made = 1 + wrong()\ncompiled(f)()", "diverges", "made is 2"),
+    "new_global": (
+        "def f():\n    global made\n    made = 1 + wrong()\ncompiled(f)()",
+        "diverges",
+        "made is 2",
+    ),
     "grad_mode": (
-        "with torch.enable_grad():\n    compiled(lambda: torch.set_grad_enabled(not wrong()) and 1)()",
+        "with torch.enable_grad():\n    compiled(lambda: "
+        "torch.set_grad_enabled(not wrong()) and 1)()",
         "diverges",
         "torch.is_grad_enabled() as False",
     ),
@@ -158,17 +190,30 @@ CASES = {
         "identical",
         "bitwise equal",
     ),
-    "raises": ("try:\n    compiled(lambda: 1 / (not wrong()))()\nexcept Exception: pass", "crashes", "ZeroDivision"),
-    "does_not_raise": ("compiled(lambda: 1 / wrong())()", "diverges", "Eager raises ZeroDivisionError, but"),
+    "raises": (
+        "try:\n    compiled(lambda: 1 / (not wrong()))()\nexcept Exception: pass",
+        "crashes",
+        "ZeroDivision",
+    ),
+    "does_not_raise": (
+        "compiled(lambda: 1 / wrong())()",
+        "diverges",
+        "Eager raises ZeroDivisionError, but",
+    ),
     "other_exception": (
-        "def f():\n    raise (KeyError if wrong() else ValueError)\ntry:\n    compiled(f)()\nexcept Exception: pass",
+        "def f():\n    raise (KeyError if wrong() else ValueError)\ntry:\n    compiled(f)()\n"
+        "except Exception: pass",
         "diverges",
         "Eager raises ValueError, but the compiled program raises KeyError",
     ),
 }
 UNJUDGED = {
-    "numbers = (n for n in range(9))\nassert compiled(lambda: next(numbers))() == 0": "it uses a generator",
-    "torch.autograd.functional.jacobian(compiled(torch.sin), x[0], vectorize=True)": "its gradients cannot be read",
+    (
+        "numbers = (n for n in range(9))\nassert compiled(lambda: next(numbers))() == 0"
+    ): "it uses a generator",
+    (
+        "torch.autograd.functional.jacobian(compiled(torch.sin), x[0], vectorize=True)"
+    ): "its gradients cannot be read",
     "torch.vmap(compiled(torch.sin))(x)": "a transform of torch.func",
     "def f(x):\n    h = x * 2\n    h.register_hook(lambda g: g * 3)\n    return h.sin()\n"
     "compiled(f)(x.requires_grad_()).sum().backward()": "as a hook's does",
@@ -176,10 +221,10 @@ UNJUDGED = {
 
 
 def watched(code, **ways):
-    from repromatrix.subjects.generated import GeneratedCode
-    from repromatrix.torch_private.compiled_object import CompiledObject
-    from repromatrix.torch_private.entry_points import name_of
-    from repromatrix.watching.watcher import Watcher
+    from repromatrix.engine.scripts.watcher import Watcher
+    from repromatrix.engine.sides.generated import GeneratedCode
+    from repromatrix.engine.torch_private.compiled_object import CompiledObject
+    from repromatrix.engine.torch_private.entry_points import name_of
 
     log = types.SimpleNamespace(tally=Tally(), moment=Moment(), compiling=contextlib.nullcontext)
     log.save = log.mark = lambda: None
@@ -196,7 +241,11 @@ def watched(code, **ways):
 
         return watcher.wrap(CompiledObject(eager, name_of(eager)), call)
 
-    namespace = {"__name__": "__main__", "compiled": compiled, "wrong": types.MethodType(is_inside, inside)}
+    namespace = {
+        "__name__": "__main__",
+        "compiled": compiled,
+        "wrong": types.MethodType(is_inside, inside),
+    }
     inside.now = False
     exec(compile(HEADER + code, "case.py", "exec"), namespace)
     return log.tally, namespace
@@ -222,13 +271,20 @@ def test_a_call_that_cannot_be_judged_says_why_and_still_runs(code):
 
 
 def test_a_watched_program_gets_the_very_results_that_it_would_have(torch):
-    seen, unseen = (watched(CASES["training"][0], judges=judges)[1]["result"] for judges in (True, False))
+    seen, unseen = (
+        watched(CASES["training"][0], judges=judges)[1]["result"] for judges in (True, False)
+    )
     assert all(map(torch.equal, seen, unseen))
 
 
 def test_given_eagers_numbers_a_program_goes_as_it_does_in_eager(torch):
-    code = "y = compiled(lambda x: x / 3 if wrong() else x * (1 / 3))(x.requires_grad_())\ny.backward(x.detach())"
+    code = (
+        "y = compiled(lambda x: x / 3 if wrong() else x * (1 / 3))(x.requires_grad_())\n"
+        "y.backward(x.detach())"
+    )
     for substitutes in (False, True):
         found = watched(code, substitutes=substitutes)[1]
         third = found["x"] * (1 / 3)
-        assert [torch.equal(found["y"], third), torch.equal(found["x"].grad, third)] == [substitutes] * 2
+        assert [torch.equal(found["y"], third), torch.equal(found["x"].grad, third)] == [
+            substitutes
+        ] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import NEW, OLD, with_torch
-from repromatrix.hosts.execution.caches import CompileCache
+from repromatrix.driver.running.caches import CompileCache
 
 pytestmark = pytest.mark.workers
 
@@ -13,7 +13,7 @@ def test_shortcuts_leave_the_vector_isa_and_the_cache_key_as_torch_has_them(tmp_
     code = """
     os.environ["REPROMATRIX_TOOLCHAIN"] = "."
     from torch._inductor import codecache, config, cpu_vec_isa
-    from harness.torch_private import shortcuts
+    from harness.engine.torch_private import shortcuts
     cpu_vec_isa.VecISA.check_build = lambda self, code: True  # Each real probe would import torch anew.
     for short in (False, True, True):
         if os.fork():
@@ -39,7 +39,7 @@ def test_stock_torch_skips_its_isa_probes_only_where_none_has_failed(tmp_path):
     assert cache.probed() == {}
     code = """
     os.environ["REPROMATRIX_TOOLCHAIN"] = "toolchain"
-    from harness.torch_private import shortcuts
+    from harness.engine.torch_private import shortcuts
     isa = shortcuts.isa_module()
     isa.VecISA.check_build = lambda self, code: code == "good"
     shortcuts.remember_isa_probes()
@@ -55,7 +55,7 @@ def test_stock_torch_skips_its_isa_probes_only_where_none_has_failed(tmp_path):
 def test_memory_is_measured_where_there_is_no_proc_folder(monkeypatch):
     import os
 
-    from repromatrix.worker import server
+    from repromatrix.engine.worker import server
 
     on_linux = server.resident_bytes(os.getpid())
     monkeypatch.setattr(server.sys, "platform", "darwin")

@@ -1,4 +1,6 @@
-"""Write harness/results/known_bugs.json from the bundles in repros/ that fail and have an upstream issue."""
+"""Write harness/driver/results/known_bugs.json from the bundles in repros/ that fail and have an
+upstream issue.
+"""
 
 import json
 import sys
@@ -6,18 +8,18 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from repromatrix.config.bundle import Bundle, load_bundle
-from repromatrix.config.flags import table
-from repromatrix.config.names import in_range
-from repromatrix.config.schema import Expectation
 from repromatrix.core.serial import to_json
 from repromatrix.core.verdict import FAILING
-from repromatrix.environments.releases import Release
-from repromatrix.export.exporter import Exporter
-from repromatrix.hosts.execution.cell_jobs import RunOptions
-from repromatrix.results.known import CATALOGUE, KnownBug, catalogue, operator_set
-from repromatrix.workflows.diagnosis import Shrinking, minimize
-from repromatrix.workflows.planning import Options, Planner, open_planner
+from repromatrix.driver.config.bundle import Bundle, load_bundle
+from repromatrix.driver.config.flags import table
+from repromatrix.driver.config.names import in_range
+from repromatrix.driver.config.schema import Expectation
+from repromatrix.driver.environments.releases import Release
+from repromatrix.driver.export.exporter import Exporter
+from repromatrix.driver.planning.planner import Options, Planner, open_planner
+from repromatrix.driver.results.known import CATALOGUE, KnownBug, catalogue, operator_set
+from repromatrix.driver.running.cell_jobs import RunOptions
+from repromatrix.driver.workflows.diagnosis import Shrinking, minimize
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ("2.16.0", "2.12.1", "2.9.1")  # Each bug is run on the first of these that has it.
@@ -31,7 +33,9 @@ def failure_of(bundle: Bundle) -> Expectation | None:
 
 
 def fixed_in(releases: str) -> str | None:
-    having = [release for release in table().releases if not releases or in_range(release, releases)]
+    having = [
+        release for release in table().releases if not releases or in_range(release, releases)
+    ]
     later = table().releases[table().releases.index(having[-1]) + 1 :]
     return later[0].removesuffix(".0") if later else None
 
@@ -42,10 +46,19 @@ def describe(planner: Planner, bundle: Bundle, releases: str, scratch: Path) -> 
     cells = replace(planner, releases=[Release.of(version)]).plan([str(bundle.folder)]).cells
     records = ((cell, runner.run([cell])[0]) for cell in cells)
     cell, record = next((cell, record) for cell, record in records if record.verdict in FAILING)
-    smaller = minimize(runner, cell, record, Shrinking(scratch / bundle.name, SHRINKING_SECONDS, None, confirms=False))
+    smaller = minimize(
+        runner,
+        cell,
+        record,
+        Shrinking(scratch / bundle.name, SHRINKING_SECONDS, None, confirms=False),
+    )
     outlines = [Exporter(runner, scratch).outline(one) for one in (cell, smaller.cell)]
     operators = sorted(
-        {tuple(operator_set(outline.operators)) for outline in outlines if outline and outline.operators}
+        {
+            tuple(operator_set(outline.operators))
+            for outline in outlines
+            if outline and outline.operators
+        }
     )
     return KnownBug(
         bundle.name,
@@ -70,7 +83,9 @@ def main(*names: str) -> None:
             bundle = load_bundle(folder)
             rule = failure_of(bundle)
             if rule and bundle.meta.source and (folder.name in names or not names):
-                bugs[bundle.name] = describe(planner, bundle, ",".join(rule.torch or ()), Path(scratch))
+                bugs[bundle.name] = describe(
+                    planner, bundle, ",".join(rule.torch or ()), Path(scratch)
+                )
     rows = ",\n".join(json.dumps(to_json(bugs[name])) for name in sorted(bugs))
     CATALOGUE.write_text(f"[\n{rows}\n]\n", encoding="utf-8")
 

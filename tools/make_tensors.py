@@ -16,18 +16,28 @@ INPUTS: dict[str, Callable[[], Any]] = {
     "conv_linear": lambda: torch.randn(10, 3, 8, 8),
     "linear_only": lambda: torch.randn(10, 3, 8, 8),
     "autograd_fn_same_arg": lambda: torch.tensor([1.0, -2.0, 0.25], requires_grad=True),
-    "dynamic_flip_second_shape": lambda: {"__calls__": [{"args": [torch.randn(n, n)], "kwargs": {}} for n in (4, 6)]},
-    "intmin_sigfpe": lambda: tuple(torch.tensor([value], dtype=torch.int32) for value in (-(2**31), -1)),
+    "dynamic_flip_second_shape": lambda: {
+        "__calls__": [{"args": [torch.randn(n, n)], "kwargs": {}} for n in (4, 6)]
+    },
+    "intmin_sigfpe": lambda: tuple(
+        torch.tensor([value], dtype=torch.int32) for value in (-(2**31), -1)
+    ),
     "norm_size1_shape": lambda: torch.rand(4, 6, 1),
     "shift_buffer_overlap": lambda: torch.zeros(16),
-    "amin_nan_grad": lambda: torch.tensor([[8.5, 1.765625], [4.3125, 2.40625]], dtype=torch.bfloat16).requires_grad_(),
-    "fractional_pool_axes": lambda: (torch.arange(16.0).view(1, 1, 4, 2, 2), torch.tensor([[[0.1, 0.5, 0.5]]])),
+    "amin_nan_grad": lambda: torch.tensor(
+        [[8.5, 1.765625], [4.3125, 2.40625]], dtype=torch.bfloat16
+    ).requires_grad_(),
+    "fractional_pool_axes": lambda: (
+        torch.arange(16.0).view(1, 1, 4, 2, 2),
+        torch.tensor([[[0.1, 0.5, 0.5]]]),
+    ),
     "atanh_small": lambda: torch.full((32,), 1e-8),
     "avg_pool_ceil_grad": lambda: torch.arange(5.0).view(1, 1, 5).requires_grad_(),
     "avg_pool_short_padding": lambda: torch.arange(16.0).view(1, 1, 4, 4).requires_grad_(),
     "soft_margin_grad": lambda: torch.tensor([0.5, 20.0], requires_grad=True),
 }
-WITH_WEIGHTS = ("e8m0_quantiser", "conv2d", "linear_only")  # The other models' weights pass 2 MB, or are none.
+# The other models' weights pass 2 MB, or are none.
+WITH_WEIGHTS = ("e8m0_quantiser", "conv2d", "linear_only")
 
 
 def main() -> None:

@@ -1,12 +1,14 @@
-"""Whether a kernel file's results and gradients pass allclose on its own input: allclose_kernel.py FILE ATOL RTOL"""
+"""Whether a kernel file's results and gradients pass allclose on its own input: allclose_kernel.py
+FILE ATOL RTOL
+"""
 
 import importlib
 import sys
 from pathlib import Path
 
 import torch
-from repromatrix.subjects.kernel_host import host_kernels
-from repromatrix.torch_private import interpret_triton, tree_leaves
+from repromatrix.engine.sides.kernel_host import host_kernels
+from repromatrix.engine.torch_private import interpret_triton, tree_leaves
 
 
 def results_of(model: torch.nn.Module, given: list[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -31,7 +33,11 @@ if __name__ == "__main__":
     module = importlib.import_module(path.stem)
     torch.manual_seed(0)
     inputs = module.get_inputs()
-    pairs = zip(results_of(module.ModelNew(), inputs), results_of(module.Model(), inputs), strict=False)
+    pairs = zip(
+        results_of(module.ModelNew(), inputs), results_of(module.Model(), inputs), strict=False
+    )
     tolerance = {"atol": float(sys.argv[2]), "rtol": float(sys.argv[3])}
-    is_close = all(torch.allclose(own, expected, **tolerance) for own, expected in pairs if own is not None)
+    is_close = all(
+        torch.allclose(own, expected, **tolerance) for own, expected in pairs if own is not None
+    )
     print("passes" if is_close else "fails")

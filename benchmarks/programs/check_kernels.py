@@ -1,8 +1,10 @@
-"""Judge kernel files as they are and with each planted fault, one line of JSON each: check_kernels.py FILE...
+"""Judge kernel files as they are and with each planted fault, one line of JSON each:
+check_kernels.py FILE...
 
-Whether a fault changes behaviour is decided without the reference and without our verdict. The faulty kernel is set
-against the right one, on random inputs of other shapes, scales, signs and layouts. It has changed if it leaves its
-tensors, or if a result is off by a hundred times its dtype's precision (five times in float16).
+Whether a fault changes behaviour is decided without the reference and without our verdict. The
+faulty kernel is set against the right one, on random inputs of other shapes, scales, signs and
+layouts. It has changed if it leaves its tensors, or if a result is off by a hundred times its
+dtype's precision (five times in float16).
 """
 
 import importlib.util
@@ -19,8 +21,8 @@ from typing import Any
 import repromatrix
 import torch
 from kernel_faults import planted
-from repromatrix.torch_private.kernels import repaired_interpreter
-from repromatrix.torch_private.kernels.checks import checked_kernels
+from repromatrix.engine.torch_private.kernels import repaired_interpreter
+from repromatrix.engine.torch_private.kernels.checks import checked_kernels
 
 ORACLE_DRAWS = 100
 ALLCLOSE_DRAWS = 5
@@ -41,7 +43,10 @@ def built(module: ModuleType, name: str) -> torch.nn.Module:
 
 
 def run_safely(model: torch.nn.Module, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, bool]:
-    """Accesses outside a tensor are left out, so that they cannot end this process. Also says if there was one."""
+    """Accesses outside a tensor are left out, so that they cannot end this process.
+
+    Also says if there was one.
+    """
     with repaired_interpreter(), checked_kernels() as checks:
         return model(*inputs), checks.overrun is not None
 
@@ -54,7 +59,9 @@ def passes_allclose(module: ModuleType) -> bool:
         inputs = module.get_inputs()
         expected = reference(*inputs)
         tolerance = TOLERANCES[expected.dtype]
-        if not torch.allclose(run_safely(candidate, inputs)[0], expected, rtol=tolerance, atol=tolerance):
+        if not torch.allclose(
+            run_safely(candidate, inputs)[0], expected, rtol=tolerance, atol=tolerance
+        ):
             return False
     return True
 
@@ -62,7 +69,9 @@ def passes_allclose(module: ModuleType) -> bool:
 def random_input(tensor: torch.Tensor, draw: random.Random, scale: float) -> torch.Tensor:
     if tensor.is_floating_point():
         values = draw.choice([torch.randn, torch.rand])(tensor.shape) * draw.choice([scale, -scale])
-        tensor = values.clamp(-6e4, 6e4).to(tensor.dtype) if tensor.dtype == torch.float16 else values
+        tensor = (
+            values.clamp(-6e4, 6e4).to(tensor.dtype) if tensor.dtype == torch.float16 else values
+        )
     layouts = [
         tensor,
         torch.stack([tensor, tensor.flip(0)], -1)[..., 0],
@@ -93,7 +102,9 @@ def changes_behaviour(right: ModuleType, faulty: ModuleType) -> bool:
         expected = run_safely(models[0], inputs)[0]
         actual, has_overrun = run_safely(models[1], inputs)
         limit = CHANGED[expected.dtype] * torch.finfo(expected.dtype).eps * expected.abs().max()
-        if has_overrun or (expected.isfinite().all() and not (actual - expected).abs().max() <= limit):
+        if has_overrun or (
+            expected.isfinite().all() and not (actual - expected).abs().max() <= limit
+        ):
             return True
     return False
 
@@ -101,7 +112,11 @@ def changes_behaviour(right: ModuleType, faulty: ModuleType) -> bool:
 def judged(module: ModuleType) -> dict[str, Any]:
     """Where the given input fails, so does the whole, and the variants would only describe that."""
     started = time.perf_counter()
-    sides = {"program": built(module, "Model"), "candidate": built(module, "ModelNew"), "args": module.get_inputs()}
+    sides = {
+        "program": built(module, "Model"),
+        "candidate": built(module, "ModelNew"),
+        "args": module.get_inputs(),
+    }
     result = repromatrix.check(**sides)
     if result.verdict not in ("diverges", "crashes"):
         result = repromatrix.check(**sides, vary=True)
@@ -126,13 +141,21 @@ def check_kernel(path: Path, scratch: Path) -> None:
         faulty = load(file)
         try:
             allclose = passes_allclose(faulty)
-        except Exception:  # It does not run even on its own input, so nobody would take it for right.
+        except Exception:
+            # It does not run even on its own input, so nobody would take it for right.
             continue
         try:
             changes = not allclose or changes_behaviour(right, faulty)
         except Exception:
             changes = True
-        report(path.stem, kind=kind, change=change, allclose=allclose, changes=changes, **judged(faulty))
+        report(
+            path.stem,
+            kind=kind,
+            change=change,
+            allclose=allclose,
+            changes=changes,
+            **judged(faulty),
+        )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ import harness as repromatrix
 
 
 def check_cuda_graphs(x: torch.Tensor) -> repromatrix.Result:
-    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.BatchNorm1d(32), torch.nn.GELU()).to(x.device)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(32, 32), torch.nn.BatchNorm1d(32), torch.nn.GELU()
+    ).to(x.device)
     return repromatrix.check(model, (x,), backward=True, mode="reduce-overhead")
 
 

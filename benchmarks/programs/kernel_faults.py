@@ -1,4 +1,7 @@
-"""Planting one fault at a time in the source of a kernel file. Each rule is applied wherever it fits."""
+"""Planting one fault at a time in the source of a kernel file.
+
+Each rule is applied wherever it fits.
+"""
 
 import ast
 import copy
@@ -27,7 +30,11 @@ def masks(node: ast.AST) -> Iterator[ast.AST]:
 
 def bounds(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.GtE):
-        yield ast.Compare(node.left, [ast.LtE() if isinstance(node.ops[0], ast.Lt) else ast.Gt()], node.comparators)
+        yield ast.Compare(
+            node.left,
+            [ast.LtE() if isinstance(node.ops[0], ast.Lt) else ast.Gt()],
+            node.comparators,
+        )
     if is_call(node, ".cdiv"):
         yield expression("{} // {}".format(*map(ast.unparse, node.args)))
 
@@ -37,9 +44,17 @@ def strides(node: ast.AST) -> Iterator[ast.AST]:
         yield expression("1")
     if isinstance(node, ast.Name) and node.id == "row_stride":
         yield expression("width")
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and ast.unparse(node.right) in ("width", "half"):
+    if (
+        isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Mult)
+        and ast.unparse(node.right) in ("width", "half")
+    ):
         yield ast.BinOp(node.left, ast.Mult(), expression("BLOCK"))
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and ast.unparse(node.right) in SIZES:
+    if (
+        isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Mult)
+        and ast.unparse(node.right) in SIZES
+    ):
         yield ast.BinOp(node.left, ast.Mult(), expression(SIZES[ast.unparse(node.right)]))
     if is_call(node, ".contiguous"):
         yield node.func.value
@@ -82,7 +97,11 @@ RULES: dict[str, Rule] = {
 
 def candidates_nodes(tree: ast.Module) -> list[ast.AST]:
     """Those of the kernel and of ModelNew."""
-    own = [one for one in tree.body if getattr(one, "decorator_list", None) or getattr(one, "name", "") == "ModelNew"]
+    own = [
+        one
+        for one in tree.body
+        if getattr(one, "decorator_list", None) or getattr(one, "name", "") == "ModelNew"
+    ]
     return [node for statement in own for node in ast.walk(statement)]
 
 
@@ -103,4 +122,8 @@ def planted(source: str) -> Iterator[tuple[str, str, str]]:
             for new in rule(node):
                 changed = copy.deepcopy(tree)
                 changed = Replace(candidates_nodes(changed)[number], new).visit(changed)
-                yield kind, f"line {node.lineno}: {ast.unparse(node)} -> {ast.unparse(new)}", ast.unparse(changed)
+                yield (
+                    kind,
+                    f"line {node.lineno}: {ast.unparse(node)} -> {ast.unparse(new)}",
+                    ast.unparse(changed),
+                )

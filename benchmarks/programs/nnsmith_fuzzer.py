@@ -1,7 +1,7 @@
 """NNSmith's models and tolerance, set against torch.compile: nnsmith_fuzzer.py SECONDS
 
-Its release on PyPI has no backend for torch.compile, so each model is traced and then compiled here. Each hit is
-judged by `check`, and the time for that is not counted.
+Its release on PyPI has no backend for torch.compile, so each model is traced and then compiled
+here. Each hit is judged by `check`, and the time for that is not counted.
 """
 
 import json
@@ -29,8 +29,15 @@ TOLERANCE = {"rtol": 1e-2, "atol": 1e-3, "equal_nan": True}
 
 def generate(kind: type, operators: list, seed: int) -> tuple[torch.nn.Module, list[torch.Tensor]]:
     set_seed(seed)
-    options = {"method": "symbolic-cinit", "max_nodes": NODES, "timeout_ms": 10_000, "max_elem_per_tensor": 2**16}
-    model = kind.from_gir(model_gen(opset=operators, seed=seed, dtype_choices=DTYPES, **options).make_concrete())
+    options = {
+        "method": "symbolic-cinit",
+        "max_nodes": NODES,
+        "timeout_ms": 10_000,
+        "max_elem_per_tensor": 2**16,
+    }
+    model = kind.from_gir(
+        model_gen(opset=operators, seed=seed, dtype_choices=DTYPES, **options).make_concrete()
+    )
     model.refine_weights()
     inputs = [torch.as_tensor(array) for array in model.make_oracle().input.values()]
     network = model.torch_model
@@ -44,7 +51,9 @@ def compare(model: torch.nn.Module, inputs: list[torch.Tensor]) -> None:
     torch.testing.assert_close(torch.compile(model)(*inputs), model(*inputs), **TOLERANCE)
 
 
-def judge(model: torch.nn.Module, inputs: list[torch.Tensor], answers: multiprocessing.SimpleQueue) -> None:
+def judge(
+    model: torch.nn.Module, inputs: list[torch.Tensor], answers: multiprocessing.SimpleQueue
+) -> None:
     started = time.monotonic()
     result = repromatrix.check(model, inputs)
     answers.put(([result.verdict, result.reason], time.monotonic() - started))
@@ -59,9 +68,14 @@ def succeeds_in_child(function: object, *arguments: object) -> bool:
 
 
 def try_seed(kind: type, seed: int, answers: multiprocessing.SimpleQueue) -> None:
-    """Answers with a hit or None, and the seconds that judging took. Where generating fails there is no answer."""
+    """Answers with a hit or None, and the seconds that judging took.
+
+    Where generating fails there is no answer.
+    """
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    program = generate(kind, [operator for operator in kind.operators() if not operator.limit_domain], seed)
+    program = generate(
+        kind, [operator for operator in kind.operators() if not operator.limit_domain], seed
+    )
     if succeeds_in_child(compare, *program):
         answers.put((None, 0))
     elif not succeeds_in_child(judge, *program, answers):

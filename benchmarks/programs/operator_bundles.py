@@ -61,20 +61,39 @@ def can_be_spoilt(tensor: torch.Tensor | None) -> bool:
     return bool((tensor.isfinite() & (tensor.abs() > 1e-30)).any())
 
 
-def usable(op: Any, function: Any, dtype: torch.dtype, backward: bool) -> list[tuple[Any, dict[bool, bool]]]:
-    """Each sample that runs in eager, with whether a fault in its results, or in its gradients, would change any."""
+def usable(
+    op: Any, function: Any, dtype: torch.dtype, backward: bool
+) -> list[tuple[Any, dict[bool, bool]]]:
+    """Each sample that runs in eager, with whether a fault in its results, or in its gradients,
+    would change any.
+    """
     found = []
-    # Unless told not to, torch draws every sample from one fixed seed. Drawing one may change those before it.
-    for sample in list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), 60)):
+    # Unless told not to, torch draws every sample from one fixed seed. Drawing one may change those
+    # before it.
+    for sample in list(
+        itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward, set_seed=False), 60)
+    ):
         call = [[sample.input, *sample.args], dict(sample.kwargs)]
         if not is_plain(call) or not 1 < sum(tensor.numel() for tensor in tensors(call)) < LARGEST:
             continue
         try:
             results = tensors(function(*call[0], **call[1]))
-            ends, leaves = ([t for t in group if t.requires_grad] for group in (results, tensors(call)))
+            ends, leaves = (
+                [t for t in group if t.requires_grad] for group in (results, tensors(call))
+            )
             noise = [torch.randn_like(end) for end in ends]
-            gradients = torch.autograd.grad(ends, leaves, noise, allow_unused=True) if backward else ()
-            found.append((call, {False: any(map(can_be_spoilt, results)), True: any(map(can_be_spoilt, gradients))}))
+            gradients = (
+                torch.autograd.grad(ends, leaves, noise, allow_unused=True) if backward else ()
+            )
+            found.append(
+                (
+                    call,
+                    {
+                        False: any(map(can_be_spoilt, results)),
+                        True: any(map(can_be_spoilt, gradients)),
+                    },
+                )
+            )
         except Exception:
             continue
     return found
@@ -92,8 +111,13 @@ def main(folder: Path, seed: int, count: int | None = None) -> None:
     operators = random.Random(seed).sample(op_db, count) if count else op_db
     for op, dtype in itertools.product(operators, FAULTS):
         owner = "torch" if hasattr(torch, op.name.split(".")[0]) else "torch.Tensor"
-        name = f"{op.name}{'.' * bool(op.variant_test_name)}{op.variant_test_name}-{str(dtype)[6:]}".lstrip("_")
-        draw, backward = random.Random(f"{seed}{name}"), op.supports_autograd and dtype in op.backward_dtypes
+        name = (
+            f"{op.name}{'.' * bool(op.variant_test_name)}{op.variant_test_name}-{str(dtype)[6:]}"
+        ).lstrip("_")
+        draw, backward = (
+            random.Random(f"{seed}{name}"),
+            op.supports_autograd and dtype in op.backward_dtypes,
+        )
         torch.manual_seed(draw.getrandbits(32))
         try:
             function = functools.reduce(getattr, f"{owner}.{op.name}".split(".")[1:], torch)
@@ -106,9 +130,16 @@ def main(folder: Path, seed: int, count: int | None = None) -> None:
         samples, code = [call for call, _ in chosen], MODEL.format(function=f"{owner}.{op.name}")
         meta = f"seed: {seed}\ngrad: {'backward' if backward else 'none'}\n"
         write(folder / "healthy" / name, code, meta, samples)
-        if kinds := [gradient for gradient in (False, True) if any(spoilt[gradient] for _, spoilt in chosen)]:
+        if kinds := [
+            gradient for gradient in (False, True) if any(spoilt[gradient] for _, spoilt in chosen)
+        ]:
             fault = PLANTED.format(gradient=draw.choice(kinds), factor=1 + FAULTS[dtype])
-            write(folder / "planted" / name, code + fault, f"{meta}expected: {{verdict: diverges}}\n", samples)
+            write(
+                folder / "planted" / name,
+                code + fault,
+                f"{meta}expected: {{verdict: diverges}}\n",
+                samples,
+            )
 
 
 if __name__ == "__main__":

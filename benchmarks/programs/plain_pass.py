@@ -1,4 +1,6 @@
-"""Print the median seconds of a bundle's forward and backward pass in plain eager, and this process's peak bytes."""
+"""Print the median seconds of a bundle's forward and backward pass in plain eager, and this
+process's peak bytes.
+"""
 
 import resource
 import runpy

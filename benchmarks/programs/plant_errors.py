@@ -6,16 +6,20 @@ from pathlib import Path
 import torch
 
 from harness.core.jobs import ProgramSpec
-from harness.numerics.compare import CompareOptions, compare
-from harness.subjects.bundle_case import BundleCase
-from harness.subjects.program import Program
-from harness.subjects.run import Run
+from harness.engine.bundles.bundle_case import BundleCase
+from harness.engine.bundles.program import Program
+from harness.engine.bundles.run import Run
+from harness.engine.numerics.compare import CompareOptions, compare
 
 MODELS = {
     "pointwise": "lambda x: torch.sigmoid(x * 1.7 + 0.3) * x",
     "MLP": "nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))",
-    "transformer": "nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, norm_first=True) for _ in range(4)))",
-    # Results of half a million elements are screened. In the second, 4 rows of 4,096 hold nearly all of the norm.
+    "transformer": (
+        "nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, "
+        "norm_first=True) for _ in range(4)))"
+    ),
+    # Results of half a million elements are screened. In the second, 4 rows of 4,096 hold nearly
+    # all of the norm.
     "large": "nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.LayerNorm(128))",
     "large, uneven": "lambda x: (x * 1.7).softmax(-1) * torch.where(torch.arange(2048) % 1024 == 7, 1, 2**-10)"
     ".to(x)[:, None, None]",
@@ -32,13 +36,17 @@ def planted(output: torch.Tensor, kind: str, size: float) -> torch.Tensor:
         wide.view(-1)[wide.numel() // 3] += size * rms
     else:
         wide += size * (
-            wide if kind == "scale" else rms * torch.randn(wide.shape, generator=torch.Generator().manual_seed(1))
+            wide
+            if kind == "scale"
+            else rms * torch.randn(wide.shape, generator=torch.Generator().manual_seed(1))
         )
     return wide.to(output.dtype)
 
 
 def measure(name: str, dtype: str) -> None:
-    Path("model.py").write_text(f"import torch\nfrom torch import nn\ndef build():\n    return {MODELS[name]}\n")
+    Path("model.py").write_text(
+        f"import torch\nfrom torch import nn\ndef build():\n    return {MODELS[name]}\n"
+    )
     rows = 2048 if name.startswith("large") else 16
     torch.save(torch.randn(rows, 2, 128, generator=torch.Generator().manual_seed(0)), "input.pt")
     program = Program(ProgramSpec(".", dtype=dtype))
@@ -64,7 +72,9 @@ def measure(name: str, dtype: str) -> None:
                 middle = (caught + missed) // 2
                 seen[middle] = seen.get(middle) or alarms(kind, SIZES[middle])
                 caught, missed = (middle, missed) if seen[middle][check] else (caught, middle)
-            cells.append("false alarm" if false_alarm else f"{SIZES[caught]:.1e}" if caught >= 0 else "none")
+            cells.append(
+                "false alarm" if false_alarm else f"{SIZES[caught]:.1e}" if caught >= 0 else "none"
+            )
         print("|", " | ".join([name, dtype, kind, *cells]), "|", flush=True)
 
 

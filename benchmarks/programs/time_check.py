@@ -1,4 +1,6 @@
-"""Time `check` on warm models: eager is the median of 11 calls, and `check` is its second, so its kernels are built."""
+"""Time `check` on warm models: eager is the median of 11 calls, and `check` is its second, so its
+kernels are built.
+"""
 
 import json
 import statistics

@@ -1,4 +1,7 @@
-"""Milliseconds that a call takes under `watch`, for programs that are compiled already. Prints a JSON list of rows."""
+"""Milliseconds that a call takes under `watch`, for programs that are compiled already.
+
+Prints a JSON list of rows.
+"""
 
 import json
 import statistics
@@ -27,7 +30,9 @@ torch.set_grad_enabled(False)
 PROGRAMS = {
     "x.relu() + 1": lambda x: x.relu() + 1,
     "(x.sin() * 2 + 1).sum(1)": lambda x: (x.sin() * 2 + 1).sum(1),
-    "two layers": nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 64)),
+    "two layers": nn.Sequential(
+        nn.Linear(256, 256), nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 64)
+    ),
 }
 rows = []
 for name, program in PROGRAMS.items():

@@ -1,4 +1,6 @@
-"""The one call that `check` was given: examining it and its variants, and keeping what `save` needs."""
+"""The one call that `check` was given: examining it and its variants, and keeping what `save`
+needs.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +12,6 @@ from unittest import mock
 
 import torch
 
-from .. import torch_private
-from ..comparison import Request, examine
-from ..comparison.request import go_on
 from ..core import flags, words
 from ..core.evidence import Evidence, Refused, RunConditions, Stage
 from ..core.failures import Refusal
@@ -20,28 +19,31 @@ from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu
 from ..core.variants import Change, Variation
 from ..core.verdict import CLEAN
-from ..rewrites.declared import Declared
-from ..subjects.codec import StoredCall
-from ..subjects.device import device_in_use
-from ..subjects.modes import Modes
-from ..subjects.program import UNTIL_REPLAY
-from ..torch_private.compiled_functions import (
+from ..engine import torch_private
+from ..engine.bundles.codec import StoredCall
+from ..engine.bundles.program import UNTIL_REPLAY
+from ..engine.comparison import Request, examine
+from ..engine.comparison.request import go_on
+from ..engine.live_calls.aside import silenced
+from ..engine.live_calls.call_case import CallCase, case_of_call
+from ..engine.live_calls.compiling import CompileAfresh, CompileArguments, uses_cuda_graphs
+from ..engine.live_calls.snapshot import Snapshot
+from ..engine.rewrites.declared import Declared
+from ..engine.sides.device import device_in_use
+from ..engine.sides.modes import Modes
+from ..engine.torch_private.compiled_functions import (
     compile_arguments,
     compiles,
     context_of,
     has_own_generator,
     is_compiled_part,
 )
-from ..torch_private.kernels import is_interpreting
-from ..varying.attempts import AttemptLog
-from ..varying.hand_written_sides import HandWrittenSides
-from ..varying.inputs import Inputs
-from ..varying.live_sides import CompiledSides, LiveSides
-from ..varying.search import Search, can_be_varied
-from ..watching.aside import silenced
-from ..watching.call_case import CallCase, case_of_call
-from ..watching.compiling import CompileAfresh, CompileArguments, uses_cuda_graphs
-from ..watching.snapshot import Snapshot
+from ..engine.torch_private.kernels import is_interpreting
+from ..engine.varying.attempts import AttemptLog
+from ..engine.varying.hand_written_sides import HandWrittenSides
+from ..engine.varying.inputs import Inputs
+from ..engine.varying.live_sides import CompiledSides, LiveSides
+from ..engine.varying.search import Search, can_be_varied
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall, KeptSides
 
 NEEDS_TRITON = "\nimport triton  # On the CPU, the candidate runs in its interpreter.\n"
@@ -50,26 +52,39 @@ NEEDS_TRITON = "\nimport triton  # On the CPU, the candidate runs in its interpr
 def compiled_with(value: object) -> CompileArguments | None:
     """The arguments with which it has been compiled already, if it has."""
     parts = torch_private.compiled_parts(value) if isinstance(value, torch.nn.Module) else [value]
-    return next((compile_arguments(context) for context in map(context_of, parts) if compiles(context)), None)
+    return next(
+        (compile_arguments(context) for context in map(context_of, parts) if compiles(context)),
+        None,
+    )
 
 
 def compile_candidate(arguments: CompileArguments) -> CompileAfresh:
     is_inductor = flags.uses_inductor(arguments)
     context = context_of(torch.compile(lambda: None, **arguments))
-    return CompileAfresh(arguments, is_inductor, is_inductor and bool(context) and has_own_generator(context))
+    return CompileAfresh(
+        arguments, is_inductor, is_inductor and bool(context) and has_own_generator(context)
+    )
 
 
 def examine_call(case: CallCase, examine_it: Callable[[Request], Evidence]) -> Evidence:
     """What each side prints is shown once."""
-    if case.seeded_backward and not case.first.error and "gradient" not in case.first.roles.values():
-        return Evidence(result=Refused("backward=True, but no result has a gradient that both sides can give"))
+    if (
+        case.seeded_backward
+        and not case.first.error
+        and "gradient" not in case.first.roles.values()
+    ):
+        return Evidence(
+            result=Refused("backward=True, but no result has a gradient that both sides can give")
+        )
     with contextlib.ExitStack() as stack:
 
         def enter(stage: Stage) -> None:
             if stage is Stage.JUDGE:
                 stack.enter_context(silenced())
 
-        return examine_it(Request(enter=enter)).under(RunConditions(interpreted=is_interpreting() or None))
+        return examine_it(Request(enter=enter)).under(
+            RunConditions(interpreted=is_interpreting() or None)
+        )
 
 
 def has_compiled_parts(candidate: object) -> bool:
@@ -91,7 +106,9 @@ class CheckedCall:
     kept: KeptCall | str = "the call could not be copied"  # Or why it is not.
 
     def examine_given(self) -> Evidence:
-        case = case_of_call(self.program, self.call["args"], self.call["kwargs"], self.modes, bool(self.backward))
+        case = case_of_call(
+            self.program, self.call["args"], self.call["kwargs"], self.modes, bool(self.backward)
+        )
         self.keep(case, Inputs(Change(), [self.call]))
         first = self.examine_case(case)
         if not self.has_cuda_graphs() or judge(first).verdict not in CLEAN:
@@ -101,7 +118,9 @@ class CheckedCall:
     def examine_case(self, case: CallCase) -> Evidence:
         sides = self.sides
         if not isinstance(sides, HandWrittenSides):
-            return examine_call(case, functools.partial(examine, case, compile_candidate(self.options)))
+            return examine_call(
+                case, functools.partial(examine, case, compile_candidate(self.options))
+            )
         given = Inputs(Change(), [self.call])
         with mock.patch.object(sides, "earlier_calls", case.earlier_calls):
             shared = sides.case(given)
@@ -114,13 +133,22 @@ class CheckedCall:
     def examine_replay(self, case: CallCase) -> Evidence:
         with silenced():
             if error := case.first.error:
-                reason = f"a CUDA graph is replayed only in call {UNTIL_REPLAY}, and eager cannot be called so often"
+                reason = (
+                    f"a CUDA graph is replayed only in call {UNTIL_REPLAY}, "
+                    "and eager cannot be called so often"
+                )
                 raise Refusal(f"{reason}: {words.exception(case.describe_failure(error))}")
             return self.examine_case(case)
 
     @functools.cached_property
     def sides(self) -> LiveSides:
-        common = self.program, [self.call], self.modes, bool(self.backward), Request(tests_generator=False)
+        common = (
+            self.program,
+            [self.call],
+            self.modes,
+            bool(self.backward),
+            Request(tests_generator=False),
+        )
         sides = (
             CompiledSides(compile_candidate(self.options), *common)
             if self.candidate is None
@@ -138,12 +166,18 @@ class CheckedCall:
         elif self.candidate is None or options is not None:
             is_given = inputs.change == Change()
             snapshot = case.snapshot if is_given else self.sides.snapshot([self.program], inputs)
-            self.kept = (KeptCall if is_given else KeptSides)(snapshot, case, backward, options or self.options)
+            self.kept = (KeptCall if is_given else KeptSides)(
+                snapshot, case, backward, options or self.options
+            )
         elif has_compiled_parts(self.candidate):
             self.kept = "a part of the candidate is compiled, and its source would not say so"
         else:
-            self.kept = KeptSides(self.sides.snapshot(self.sides.programs(), inputs), case, backward, {})
-            self.kept.appendix = self.declared.source() + (NEEDS_TRITON if is_interpreting() else "")
+            self.kept = KeptSides(
+                self.sides.snapshot(self.sides.programs(), inputs), case, backward, {}
+            )
+            self.kept.appendix = self.declared.source() + (
+                NEEDS_TRITON if is_interpreting() else ""
+            )
 
     def examine(self, variation: Variation | None) -> Evidence:
         given = self.log.once(Change(), self.examine_given)
@@ -157,7 +191,9 @@ class CheckedCall:
             search = Search(self.sides, variation, self.log, go_on)
             evidence = search.run()
             shown = search.shown()
-            if any(has_lost_gpu(tried.evidence.failure) for tried in search.attempts.tried.values()):
+            if any(
+                has_lost_gpu(tried.evidence.failure) for tried in search.attempts.tried.values()
+            ):
                 self.kept = LOST_WITH_GPU
             elif shown is not search.given and shown.verdict not in CLEAN:
                 inputs = search.attempts.inputs(shown.change)

@@ -1,21 +1,29 @@
-"""Whether the copies of a watched call stand for the call itself. Only then can they show that it is wrong."""
+"""Whether the copies of a watched call stand for the call itself.
+
+Only then can they show that it is wrong.
+"""
 
 from __future__ import annotations
 
-from ..comparison import Request, examine
-from ..numerics.observe import Observation
-from ..watching.aside import Side, aside, on_side, silenced, unnoticed
-from ..watching.call_case import CallCase, ProgramRaised
-from ..watching.live_call import KnownResults, LiveCall
+from ..engine.comparison import Request, examine
+from ..engine.live_calls.aside import Side, aside, on_side, silenced, unnoticed
+from ..engine.live_calls.call_case import CallCase, ProgramRaised
+from ..engine.live_calls.live_call import KnownResults, LiveCall
+from ..engine.numerics.observe import Observation
 
 
 def copies_are_true(live: LiveCall) -> bool:
-    """Whether eager does on the original what it did on the copy. It is tried only where that changes nothing."""
+    """Whether eager does on the original what it did on the copy.
+
+    It is tried only where that changes nothing.
+    """
     on_copy = live.case.first
     compiled = live.observer.seen
     if compiled.error:
         return True
-    if live.snapshot.has_open_files or {*on_copy.roles.values(), *compiled.roles.values()} - {"output"}:
+    if live.snapshot.has_open_files or {*on_copy.roles.values(), *compiled.roles.values()} - {
+        "output"
+    }:
         return not live.eager_raises
     try:
         on_original = run_on_original(live)

@@ -1,4 +1,7 @@
-"""`doctor`'s check of the replays, for the caller's own torch. A pass of results that differ rests on it."""
+"""`doctor`'s check of the replays, for the caller's own torch.
+
+A pass of results that differ rests on it.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ import functools
 
 import torch
 
-from ..comparison import Request, examine
 from ..core.evidence import SelfCheck
 from ..core.judge import misjudged
 from ..core.verdict import Verdict
-from ..rewrites.sides import against_rewrite
-from ..subjects.modes import read_modes
-from ..watching.aside import aside
-from ..watching.call_case import case_of_call
+from ..engine.comparison import Request, examine
+from ..engine.live_calls.aside import aside
+from ..engine.live_calls.call_case import case_of_call
+from ..engine.rewrites.sides import against_rewrite
+from ..engine.sides.modes import read_modes
 
 
 def net(x: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
@@ -42,8 +45,9 @@ def complaint() -> str | None:
 
 @functools.cache
 def failed_checks() -> list[SelfCheck]:
-    """Once a process."""
-    enabled = torch.backends.mkldnn.enabled  # Without oneDNN, no setting of the caller's makes products coarser.
+    """Runs the checks once a process."""
+    # Without oneDNN, no setting of the caller's makes products coarser.
+    enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         found = aside(complaint)

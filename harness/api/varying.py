@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from ..core.failures import Refusal
 from ..core.variants import DEFAULT_SECONDS, Variation
 from ..core.words import count
-from ..subjects.codec import StoredCall
-from ..varying.arguments import arguments_of
-from ..varying.attempts import AttemptLog
+from ..engine.bundles.codec import StoredCall
+from ..engine.varying.arguments import arguments_of
+from ..engine.varying.attempts import AttemptLog
 
 PROGRESS_SECONDS = 15
 
@@ -34,7 +34,9 @@ def variation_of(vary: object) -> Variation | None:
     if isinstance(vary, bool):
         return Variation() if vary else None
     if not isinstance(vary, Vary):
-        raise TypeError(f"vary must be True, False or a repromatrix.Vary, not this {type(vary).__name__}")
+        raise TypeError(
+            f"vary must be True, False or a repromatrix.Vary, not this {type(vary).__name__}"
+        )
     if not 0 < vary.budget < math.inf:
         raise TypeError(f"the budget must be a positive number of seconds, not {vary.budget!r}")
     for name, (low, high) in vary.bounds.items():
@@ -59,8 +61,13 @@ def progress(place: str, log: AttemptLog) -> Iterator[None]:
 
     def report() -> None:
         while not done.wait(PROGRESS_SECONDS):
-            so_far = f"{count(len(log.known) - 1, 'variant')} so far, " if len(log.known) > 1 else ""
-            print(f"Still checking {place}: {so_far}{time.monotonic() - started:.0f} s ...", file=sys.stderr)
+            so_far = (
+                f"{count(len(log.known) - 1, 'variant')} so far, " if len(log.known) > 1 else ""
+            )
+            print(
+                f"Still checking {place}: {so_far}{time.monotonic() - started:.0f} s ...",
+                file=sys.stderr,
+            )
 
     threading.Thread(target=report, daemon=True).start()
     try:

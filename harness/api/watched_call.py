@@ -6,24 +6,24 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from .. import torch_private
-from ..comparison import examine
 from ..core.call import Args, Kwargs
 from ..core.evidence import Evidence, Proof, RunConditions, Stage, Undecidable
 from ..core.failures import Refusal, in_words
 from ..core.judge import judge
 from ..core.judge.failures import has_lost_gpu
 from ..core.verdict import FAILING, rank_of
-from ..numerics.observe import Observation
-from ..subjects.modes import Modes
-from ..torch_private import compiled_functions
-from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
-from ..torch_private.compiled_object import CompiledObject
-from ..watching.aside import aside
-from ..watching.compiling import blames_toolchain
-from ..watching.followed_call import FollowedCall
-from ..watching.live_call import DrawsOfCall, LiveCall, LiveOptions
-from ..watching.snapshot import Snapshot
+from ..engine import torch_private
+from ..engine.comparison import examine
+from ..engine.live_calls.aside import aside
+from ..engine.live_calls.compiling import blames_toolchain
+from ..engine.live_calls.followed_call import FollowedCall
+from ..engine.live_calls.live_call import DrawsOfCall, LiveCall, LiveOptions
+from ..engine.live_calls.snapshot import Snapshot
+from ..engine.numerics.observe import Observation
+from ..engine.sides.modes import Modes
+from ..engine.torch_private import compiled_functions
+from ..engine.torch_private.compiled_functions import CompiledFunction, graphs_compiled
+from ..engine.torch_private.compiled_object import CompiledObject
 from .copies import copies_are_true
 from .result import Result, result_of
 from .saving import BEYOND_BUNDLES, LOST_WITH_GPU, KeptCall
@@ -32,12 +32,15 @@ OTHER_DRAWS = (
     "it draws other random numbers than eager. To decide it, pass the call to `check`, or set "
     "torch._inductor.config.fallback_random"
 )
-UNTRUE_COPIES = "eager gives other results on a copy of the call than on the call itself, so no copy can be used"
+UNTRUE_COPIES = (
+    "eager gives other results on a copy of the call than on the call itself, "
+    "so no copy can be used"
+)
 COMPILED_EARLIER = "Its graphs can be compared only if `watch` begins before its first call"
 
 
 class PendingCalls:
-    """Those of one `watch` whose backward pass may still come."""
+    """The calls of one `watch` whose backward pass may still come."""
 
     def __init__(self) -> None:
         self.copies = weakref.WeakSet[Snapshot]()
@@ -53,15 +56,19 @@ class WatchedCall(FollowedCall):
         report: Callable[[Result], None],
         pending: PendingCalls,
     ) -> None:
-        super().__init__(CompiledObject(function.eager, "", context=function.context), place, options)
+        super().__init__(
+            CompiledObject(function.eager, "", context=function.context), place, options
+        )
         self.function = function
         self.report = report
         self.pending = pending
         self.worst: Result | None = None
-        self.passing: tuple[Evidence, str] | None = None  # What the worst was made of, if it is a pass.
+        # What the worst was made of, if it is a pass.
+        self.passing: tuple[Evidence, str] | None = None
         self.made_graph = False
         self.can_follow_gradients = True
-        self.recompiled = weakref.WeakSet[LiveCall]()  # The gradients of a new compile have stood in for theirs.
+        # The gradients of a new compile have stood in for theirs.
+        self.recompiled = weakref.WeakSet[LiveCall]()
         self.graphs.is_complete = not function.has_unseen_graphs
 
     def make(self, args: Args, kwargs: Kwargs) -> object:
@@ -80,7 +87,10 @@ class WatchedCall(FollowedCall):
             out = self.run(compiled, args, kwargs)
         except Exception as error:
             if self.why_by_graphs and (self.worst is None or is_dynamos(error)):
-                self.skip(self.place, f"{self.why_by_graphs}, and the compiled call raises {in_words(error)}")
+                self.skip(
+                    self.place,
+                    f"{self.why_by_graphs}, and the compiled call raises {in_words(error)}",
+                )
             raise
         if self.why_by_graphs:
             self.sum_up_graphs()
@@ -115,18 +125,26 @@ class WatchedCall(FollowedCall):
     def skip(self, place: str, why: str) -> None:
         if self.pending.is_open:
             self.can_follow_gradients = False
-            self.keep(result_of(Evidence(result=Undecidable(f"it could not be judged: {why}")), place, ""))
+            self.keep(
+                result_of(Evidence(result=Undecidable(f"it could not be judged: {why}")), place, "")
+            )
 
     def wants_gradients(self, live: LiveCall) -> bool:
         has_failed = self.worst is not None and self.worst.verdict in FAILING
-        return self.pending.is_open and self.can_follow_gradients and live not in self.recompiled and not has_failed
+        return (
+            self.pending.is_open
+            and self.can_follow_gradients
+            and live not in self.recompiled
+            and not has_failed
+        )
 
     def after_call(self, live: LiveCall, out: object) -> object:
         if live.sources and self.wants_gradients(live):
             self.pending.copies.add(live.snapshot)
             if torch_private.has_compiled_autograd():
                 self.skip(
-                    f"the backward pass of {self.place}", "its gradients cannot be observed under compiled autograd"
+                    f"the backward pass of {self.place}",
+                    "its gradients cannot be observed under compiled autograd",
                 )
         return out
 
@@ -134,7 +152,9 @@ class WatchedCall(FollowedCall):
         """Where eager raises too, the compiler's own refusal to trace that is as good."""
         return live.examine_exception(error, modes, caller_may_catch=not is_dynamos(error))
 
-    def examine_return(self, live: LiveCall, out: object, modes: Modes, streams: str) -> Evidence | None:
+    def examine_return(
+        self, live: LiveCall, out: object, modes: Modes, streams: str
+    ) -> Evidence | None:
         seen = live.observe_return(out, modes, streams)
         eager = live.case.first
         context = self.function.context
@@ -150,10 +170,14 @@ class WatchedCall(FollowedCall):
     def proof(self, live: LiveCall) -> Proof:
         if live.subject.is_part:
             return Proof(share=None if self.is_running else self.share)
-        if compiled_functions.is_compiler_off() or not (self.graphs.runs or self.function.has_graph()):
+        if compiled_functions.is_compiler_off() or not (
+            self.graphs.runs or self.function.has_graph()
+        ):
             return Proof(lacking="dynamo has compiled no graph of it, so nothing was compared")
         if not self.made_graph and not self.graphs.runs and self.function.is_at_limit():
-            return Proof(lacking="dynamo has hit its recompile limit, so this call may have run in eager")
+            return Proof(
+                lacking="dynamo has hit its recompile limit, so this call may have run in eager"
+            )
         return Proof(share=self.share)
 
     def note(self, live: LiveCall, evidence: Evidence, place: str, is_backward: bool) -> None:
@@ -175,7 +199,9 @@ class WatchedCall(FollowedCall):
 
     def with_proof(self, live: LiveCall, evidence: Evidence) -> Evidence:
         if evidence.failure and evidence.stage is Stage.COMPILED:
-            return evidence.under(RunConditions(toolchain_broken=blames_toolchain(evidence.failure)))
+            return evidence.under(
+                RunConditions(toolchain_broken=blames_toolchain(evidence.failure))
+            )
         differs = evidence.comparison is not None and evidence.comparison.differing_outputs
         return replace(evidence, proof=Proof(share=self.share) if differs else self.proof(live))
 
@@ -186,7 +212,9 @@ class WatchedCall(FollowedCall):
             return result_of(evidence, place, BEYOND_BUNDLES)
         has_gradients = is_backward or any(fault.role == "gradient" for fault in evidence.faults)
         arguments = compiled_functions.compile_arguments(self.function.context)
-        return result_of(evidence, place, KeptCall(live.case.snapshot, live.case, has_gradients, arguments))
+        return result_of(
+            evidence, place, KeptCall(live.case.snapshot, live.case, has_gradients, arguments)
+        )
 
 
 def is_dynamos(error: Exception) -> bool:
@@ -194,7 +222,9 @@ def is_dynamos(error: Exception) -> bool:
 
 
 def examine_new_compile(live: LiveCall, jobs_results: Observation) -> Evidence:
-    """Eager cannot have inductor's own random numbers, so a new compile stands in if it repeats the job's results."""
+    """Eager cannot have inductor's own random numbers, so a new compile stands in if it repeats the
+    job's results.
+    """
     live.require_room(live.case.first, jobs_results)
     afresh = live.compile_afresh(live.kind, has_own_generator=True)
     if afresh is None or not afresh.repeats(live.case, jobs_results):

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from ..core.call import Args, Kwargs
 from ..core.verdict import FAILING
-from ..torch_private.compiled_functions import CompiledFunction, graphs_compiled
-from ..torch_private.entry_points import name_of
-from ..watching import routing
-from ..watching.compiling import Recompiles
-from ..watching.live_call import LiveOptions
-from ..watching.watcher import users_line
+from ..engine.live_calls import routing
+from ..engine.live_calls.compiling import Recompiles
+from ..engine.live_calls.live_call import LiveOptions
+from ..engine.scripts.watcher import users_line
+from ..engine.torch_private.compiled_functions import CompiledFunction, graphs_compiled
+from ..engine.torch_private.entry_points import name_of
 from .result import Result, free_folder
 from .watched_call import PendingCalls, WatchedCall
 
@@ -25,7 +25,10 @@ log = logging.getLogger("repromatrix")
 
 
 class Watch:
-    """`results` has one Result for each call that was judged, or should have been. `calls` counts them all."""
+    """`results` has one Result for each call that was judged, or should have been.
+
+    `calls` counts them all.
+    """
 
     def __init__(self, every: int, memory: float, save: Path | None) -> None:
         self.results: list[Result] = []
@@ -56,7 +59,7 @@ class Watch:
         index: list[int] = []
 
         def report(result: Result) -> None:
-            """Again for the backward pass, if that is the worse."""
+            """It is called again for the backward pass, if that is the worse."""
             if not index:
                 index.append(len(self.results))
                 self.results.append(result)
@@ -64,13 +67,17 @@ class Watch:
 
         room = self._memory - sum(copy.size for copy in self._pending.copies)
         options = LiveOptions(recompiles=self._recompiles, memory=room)
-        call = WatchedCall(function, f"compiled call {self.calls} ({line})", options, report, self._pending)
+        call = WatchedCall(
+            function, f"compiled call {self.calls} ({line})", options, report, self._pending
+        )
         return call.make(args, kwargs)
 
     def _keep(self, result: Result) -> Result:
         """Copies are large, so only the first finding of each kind holds on to one."""
         if result.verdict not in FAILING or result.verdict in self._kept:
-            return replace(result, _call="watch keeps a copy only of the first call that diverges or crashes")
+            return replace(
+                result, _call="watch keeps a copy only of the first call that diverges or crashes"
+            )
         self._kept.add(result.verdict)
         if result.verdict == "diverges":
             log.warning("repromatrix: %s diverges: %s", result.place, result.reason)
@@ -97,10 +104,12 @@ def watching(seen: Watch) -> Iterator[Watch]:
 def watch(
     *, every: int = 1, memory: float = 4e9, save: str | os.PathLike[str] | None = None
 ) -> contextlib.AbstractContextManager[Watch]:
-    """Judge the calls of compiled functions and modules that are made inside the block, and their backward passes.
+    """Judge the calls of compiled functions and modules that are made inside the block, and their
+    backward passes.
 
-    Of the calls from one line, the first is judged and then each `every`th. A call whose judging would take more than
-    `memory` bytes is `inconclusive`. The first call that diverges is written to the folder `save` as a bundle.
+    Of the calls from one line, the first is judged and then each `every`th. A call whose judging
+    would take more than `memory` bytes is `inconclusive`. The first call that diverges is written
+    to the folder `save` as a bundle.
     """
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise TypeError(f"every must be a whole number from 1 on, not {every!r}")

@@ -1,4 +1,7 @@
-"""The arguments of one call. Torch's hooks pass the two parts separately, so each has a name too."""
+"""The arguments of one call.
+
+Torch's hooks pass the two parts separately, so each has a name too.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,10 +1,12 @@
 """The device axis. Its names are ours, and not all of them are torch's."""
 
 INTERPRETER = "triton-interpreter"
-# We install no build for these and have never run on one. By name: what users call it, and what torch does.
+# We install no build for these and have never run on one. By name: what users call it, and what
+# torch does.
 UNSUPPORTED = {"rocm": ("ROCm", "cuda"), "xpu": ("Intel XPU", "xpu"), "mps": ("Apple MPS", "mps")}
 DEVICES = ("cpu", "cuda", INTERPRETER, *UNSUPPORTED)
-INTERPRETS = "REPROMATRIX_INTERPRETS"  # The variable that tells a worker parent, which has no job yet.
+# The variable that tells a worker parent, which has no job yet.
+INTERPRETS = "REPROMATRIX_INTERPRETS"
 
 
 def torch_device(device: str) -> str:
@@ -14,7 +16,10 @@ def torch_device(device: str) -> str:
 
 
 def stands_for(device: str, is_hand_written: bool) -> set[str]:
-    """The devices that a cell answers for. On the CPU, only the interpreter can run a hand-written Triton kernel."""
+    """The devices that a cell answers for.
+
+    On the CPU, only the interpreter can run a hand-written Triton kernel.
+    """
     return {device, "cpu"} if device == INTERPRETER and is_hand_written else {device}
 
 

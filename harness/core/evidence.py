@@ -1,7 +1,8 @@
-"""All that is known of one cell's run. The worker measures it, the judge reads it, and results store it.
+"""All that is known of one cell's run. The worker measures it, the judge reads it, and results
+store it.
 
-Field names are the keys of `--json` and of stored results: add to them, and never rename one. A figure is None
-where it is not finite, which JSON cannot say.
+Field names are the keys of `--json` and of stored results: add to them, and never rename one. A
+figure is None where it is not finite, which JSON cannot say.
 """
 
 import enum
@@ -15,7 +16,17 @@ from .verdict import Verdict
 Role = Literal["output", "gradient", "input", "state"]
 Limit = Literal["time", "memory"]
 MismatchKind = Literal[
-    "shape", "dtype", "value", "traits", "aliasing", "distribution", "mask", "exception", "graph", "mode", "memory"
+    "shape",
+    "dtype",
+    "value",
+    "traits",
+    "aliasing",
+    "distribution",
+    "mask",
+    "exception",
+    "graph",
+    "mode",
+    "memory",
 ]
 AggregateTest = Literal["rms", "scale", "offset", "spread"]
 LimitationKind = Literal[
@@ -56,9 +67,11 @@ class Failure:
     message: str = ""
     function: str = ""
     traceback: str = ""
-    # The program's own strings in these texts. They are concealed, and this is dropped, once it has been judged.
+    # The program's own strings in these texts. They are concealed, and this is dropped, once it has
+    # been judged.
     private: Optional[list[str]] = None
-    is_of_our_hooks: Optional[bool] = None  # Whether it began in our code that stands between a program and torch.
+    # Whether it began in our code that stands between a program and torch.
+    is_of_our_hooks: Optional[bool] = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +82,10 @@ class Death:
     log: str = ""
     killed_for: Optional[Limit] = None
     after: Optional[float] = None  # Seconds.
-    trouble: Optional[str] = None  # The machine's or our own failure, which kept the job from running.
-    eager_raises: Optional[str] = None  # The type of the exception with which the same call ends in eager.
+    # The machine's or our own failure, which kept the job from running.
+    trouble: Optional[str] = None
+    # The type of the exception with which the same call ends in eager.
+    eager_raises: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,8 @@ class Mismatch:
     kind: MismatchKind
     eager: str
     compiled: str
-    other: Optional[str] = None  # What the result shares memory with, on the side that says "shared".
+    # What the result shares memory with, on the side that says "shared".
+    other: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -112,13 +128,18 @@ class Bounds:
     rms_bound: Optional[float]
     aggregate: Optional[Aggregate]
     worst: Optional[Element] = None
-    size: Optional[float] = None  # Of the largest fault, against its element or the result's RMS, whichever is larger.
-    resolution: Optional[float] = None  # The smallest relative error of the whole result that would not have passed.
-    suspect: bool = False  # Further from both eager and float64 than last digits, and its bound is wider than those.
-    vanishes: bool = False  # In float64 it is as good as zero, so eager's own is all rounding error.
+    # Of the largest fault, against its element or the result's RMS, whichever is larger.
+    size: Optional[float] = None
+    # The smallest relative error of the whole result that would not have passed.
+    resolution: Optional[float] = None
+    # Further from both eager and float64 than last digits, and its bound is wider than those.
+    suspect: bool = False
+    # In float64 it is as good as zero, so eager's own is all rounding error.
+    vanishes: bool = False
     replayed: bool = True  # False: the bound is a rule of thumb.
     undefined: Optional[str] = None  # Which operator leaves elements open, and why.
-    estimated: Optional[bool] = None  # True where `unexplained` was counted in a part of a large result.
+    # True where `unexplained` was counted in a part of a large result.
+    estimated: Optional[bool] = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +166,10 @@ class Differences:
 
 @dataclass(frozen=True)
 class StockChecks:
-    """What the two checks that maintainers ask for say, at their defaults. They decide nothing here."""
+    """What the two checks that maintainers ask for say, at their defaults.
+
+    They decide nothing here.
+    """
 
     assert_close: Optional[bool]
     same: Optional[bool]
@@ -165,14 +189,17 @@ class Output:
     step: Optional[str]  # The discontinuous operator before it.
     type: str = ""
     is_index: bool = False
-    uncompared: bool = False  # Its form differs as rounding can make it, so its values could not be set side by side.
+    # Its form differs as rounding can make it, so its values could not be set side by side.
+    uncompared: bool = False
     checks: Optional[StockChecks] = field(default=None, metadata=FLAT)
     bounds: Optional[Bounds] = field(default=None, metadata=FLAT)
     differences: Optional[Differences] = field(default=None, metadata=FLAT)
 
     @classmethod
     def of_mismatch(cls, call: int, path: str, role: Role, mismatch: Mismatch) -> "Output":
-        return cls(call, path, role, differs=True, only_open=False, mismatch=mismatch, note=None, step=None)
+        return cls(
+            call, path, role, differs=True, only_open=False, mismatch=mismatch, note=None, step=None
+        )
 
     @property
     def is_fault(self) -> bool:
@@ -199,7 +226,8 @@ class Problems:
 
 @dataclass(frozen=True)
 class Comparison:
-    outputs: list[Output]  # Faults first, then other differences. A long list is cut; the counts are whole.
+    # Faults first, then other differences. A long list is cut; the counts are whole.
+    outputs: list[Output]
     observed: int
     differing_outputs: int
     faulty_outputs: int
@@ -219,17 +247,28 @@ class Comparison:
     def of_faults(cls, faults: list[Output]) -> "Comparison":
         """Where nothing else was compared."""
         count = len(faults)
-        return cls(faults, count, count, count, open_outputs=0, outside_tolerance=None, eager_error_norm=None)
+        return cls(
+            faults,
+            count,
+            count,
+            count,
+            open_outputs=0,
+            outside_tolerance=None,
+            eager_error_norm=None,
+        )
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Eager's results in brief, so that two releases can be compared without keeping their tensors."""
+    """Eager's results in brief, so that two releases can be compared without
+    keeping their tensors.
+    """
 
     digest: str
     form: str  # Covers all but finite numbers.
     norm: float
-    sketch: list[float]  # Random projections. The RMS distance of two estimates that of the numbers.
+    # Random projections. The RMS distance of two estimates that of the numbers.
+    sketch: list[float]
 
 
 @dataclass(frozen=True)
@@ -262,7 +301,9 @@ class GraphBreak:
 
 @dataclass(frozen=True)
 class CompiledShare:
-    """The operators of a compiled call that ran in graphs, and those that ran in eager between them."""
+    """The operators of a compiled call that ran in graphs, and those that ran in eager between
+    them.
+    """
 
     operators: int
     eager_operators: int
@@ -317,25 +358,34 @@ class GeneratorTest:
     """The candidate's own random numbers, which the main comparison replaces with eager's."""
 
     runs: int
-    same_mask: Optional[bool]  # Whether forward and backward use one draw. None: it could not be tested.
+    # Whether forward and backward use one draw. None: it could not be tested.
+    same_mask: Optional[bool]
     problem: Optional[str] = None
-    other_draws: bool = False  # The replacement failed, which may be all that the comparison's faults show.
+    # The replacement failed, which may be all that the comparison's faults show.
+    other_draws: bool = False
 
 
 @dataclass(frozen=True)
 class Rewrite:
     """A candidate that is another program, and not this one compiled."""
 
-    own_rounding: bool = False  # Whether replays of the candidate itself explain the faults beyond doubt.
-    path: Optional[str] = None  # The least accurate result, where every fault is a matter of accuracy.
+    # Whether replays of the candidate itself explain the faults beyond doubt.
+    own_rounding: bool = False
+    # The least accurate result, where every fault is a matter of accuracy.
+    path: Optional[str] = None
     factor: float = 0.0  # Its RMS error against float64, over the reference's.
-    exact: bool = False  # The reference errs less than one rounding there, which then takes its place.
-    may_be_own_rounding: Optional[bool] = None  # Those replays cover the faults, but are too coarse to be sure.
-    # Nobody asked for its gradients. They cancel more than results do, so any loss by its own rounding is allowed.
+    # The reference errs less than one rounding there, which then takes its place.
+    exact: bool = False
+    # Those replays cover the faults, but are too coarse to be sure.
+    may_be_own_rounding: Optional[bool] = None
+    # Nobody asked for its gradients. They cancel more than results do, so any loss by its own
+    # rounding is allowed.
     has_implied_gradients: Optional[bool] = None
     raised_itself: Optional[bool] = None  # Its RuntimeError came from none of torch's operators.
-    configuration: Optional[str] = None  # With which of its autotune configurations this happens, in sentences.
-    # The given input was too large, so all is about a smaller one. That counts only where variants do.
+    # With which of its autotune configurations this happens, in sentences.
+    configuration: Optional[str] = None
+    # The given input was too large, so all is about a smaller one. That counts only where variants
+    # do.
     scaled_down: Optional[Literal["as a variant", "without variants"]] = None
 
 
@@ -368,23 +418,30 @@ class Ending:
 
 @dataclass(frozen=True)
 class ScriptRun:
-    """A script as it was written, with each compiled call judged live. Further runs are made only where they decide."""
+    """A script as it was written, with each compiled call judged live.
+
+    Further runs are made only where they decide.
+    """
 
     ending: Ending
     output: str = ""
     calls: int = 0
     judged: int = 0
     compiled: int = 0  # Objects, called or not.
-    unjudged: list[str] = field(default_factory=list)  # Why calls or their gradients could not be judged.
+    # Why calls or their gradients could not be judged.
+    unjudged: list[str] = field(default_factory=list)
     fallback_random: bool = False
     device_changed: bool = False
-    withheld: list[str] = field(default_factory=list)  # Variables that it asked for, and the user has, and it lacked.
+    # Variables that it asked for, and the user has, and it lacked.
+    withheld: list[str] = field(default_factory=list)
     unrecorded: Optional[str] = None  # Why bundles do not hold all of its calls.
     without_compiler: Optional[Ending] = None
     unwatched: Optional[Ending] = None  # With the compiler, and nothing judged or imposed.
-    with_eager_values: Optional[Ending] = None  # With the compiler, and eager's numbers in place of the judged ones.
+    # With the compiler, and eager's numbers in place of the judged ones.
+    with_eager_values: Optional[Ending] = None
     with_other_random_numbers: Optional[Ending] = None  # Without the compiler.
-    write_refused: Optional[bool] = None  # Whether it ended on a write that its private view could not take.
+    # Whether it ended on a write that its private view could not take.
+    write_refused: Optional[bool] = None
     tests_left_out: Optional[int] = None  # They need fixtures.
     # A call that differs from its copy even with the compiler off.
     differs_from_copy: Optional[str] = None
@@ -436,7 +493,8 @@ class Raised:
 
     failure: Failure
     eager: Optional[EagerRun] = field(default=None, metadata=FLAT)  # Where eager had returned.
-    undefined_failure: Optional[str] = None  # The operator that may as well raise on these operands, and why.
+    # The operator that may as well raise on these operands, and why.
+    undefined_failure: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -447,7 +505,8 @@ class Compared:
     eager: EagerRun = field(metadata=FLAT)
     wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
     generator: Optional[GeneratorTest] = None
-    symptoms: Optional[list[str]] = None  # What a hand-written candidate was seen to do wrong, in sentences.
+    # What a hand-written candidate was seen to do wrong, in sentences.
+    symptoms: Optional[list[str]] = None
     losses: Optional[Losses] = None
 
     @property
@@ -475,7 +534,10 @@ class RunConditions:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A run has at most one result. The other parts may go with any result, and are None where they do not apply."""
+    """A run has at most one result.
+
+    The other parts may go with any result, and are None where they do not apply.
+    """
 
     stage: Optional[Stage] = None
     result: Optional[RunResult] = field(default=None, metadata=FLAT)
@@ -484,8 +546,10 @@ class Evidence:
     proof: Optional[Proof] = None
     compilation: Optional[Compilation] = None
     rewrite: Optional[Rewrite] = None
-    broken_rule: Optional[str] = None  # One of torch's, on which compiling relies, and how the program breaks it.
-    limitations: Optional[list[Limitation]] = None  # Those of substitutions. The judge works out the others.
+    # One of torch's, on which compiling relies, and how the program breaks it.
+    broken_rule: Optional[str] = None
+    # Those of substitutions. The judge works out the others.
+    limitations: Optional[list[Limitation]] = None
     # What the run was a part of.
     variants: Optional[Variants] = None
     place: Optional[str] = None  # Which of a script's calls this is about.
@@ -493,7 +557,7 @@ class Evidence:
 
     @classmethod
     def of_trouble(cls, trouble: str) -> "Evidence":
-        """For a cell that the machine kept from running."""
+        """Returns the evidence for a cell that the machine kept from running."""
         return cls(result=Death(None, trouble=trouble))
 
     def limited_by(self, *limitations: Limitation) -> "Evidence":
@@ -546,7 +610,9 @@ class Evidence:
         """Whether it comes from the script as written, and not from a bundle."""
         return self.script is not None and self.script.verdict is None
 
-        return bool(self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge)
+        return bool(
+            self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge
+        )
 
     @property
     def is_of_variant(self) -> bool:

@@ -18,18 +18,28 @@ class FailureKey:
 
     verdict: Verdict
     kind: str  # Of the mismatch, or how the compiled side ends.
-    in_gradient: bool = False  # Cutting a program turns results into inputs and state into arguments, but not this.
+    # Cutting a program turns results into inputs and state into arguments, but not this.
+    in_gradient: bool = False
     frames: tuple[str, ...] = ()  # For an exception, the innermost functions.
     exception: Optional[str] = None  # The type that the compiled side raises.
     status: Optional[int] = None  # With which its process ends. It is negative for a signal.
 
     def __str__(self) -> str:
         """As it is stored."""
-        return " ".join([self.verdict, self.kind, *(["in a gradient"] if self.in_gradient else []), *self.frames])
+        return " ".join(
+            [
+                self.verdict,
+                self.kind,
+                *(["in a gradient"] if self.in_gradient else []),
+                *self.frames,
+            ]
+        )
 
     @property
     def across_releases(self) -> "FailureKey":
-        """Between two builds of torch, the callers of the function that raises may be others for the same bug."""
+        """Between two builds of torch, the callers of the function that raises may be others for
+        the same bug.
+        """
         return replace(self, frames=self.frames[-1:])
 
     def in_words(self) -> str:
@@ -45,12 +55,20 @@ class FailureKey:
     @classmethod
     def of_crash(cls, failure: Optional[Failure], status: Optional[int]) -> "FailureKey":
         if failure:
-            return cls("crashes", f"raises {failure.type}", frames=innermost_frames(failure), exception=failure.type)
+            return cls(
+                "crashes",
+                f"raises {failure.type}",
+                frames=innermost_frames(failure),
+                exception=failure.type,
+            )
         return cls("crashes", words.exit_of(status), status=status)
 
     @classmethod
     def of(cls, verdict: Verdict, evidence: Evidence) -> "FailureKey":
-        """Of a run's first fault, or of its crash. A script may crash outside any call that was compared."""
+        """Returns the key of a run's first fault, or of its crash.
+
+        A script may crash outside any call that was compared.
+        """
         if verdict == "diverges" and evidence.faults:
             return cls.of_fault(evidence.faults[0])
         if verdict == "crashes" and (evidence.failure or evidence.death):

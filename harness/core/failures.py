@@ -13,12 +13,18 @@ from .private_errors import private_strings
 
 # Set in workers, whose answers are stored and shared. The library speaks only to its caller.
 CONCEALS = "REPROMATRIX_CONCEALS"
-# Our own frames say nothing about a user's failure, and would put this machine's paths into reports.
-OWN_FRAMES = re.compile(rf'(?m)^(  File "{re.escape(str(PACKAGE))}/.*\n?(    .*\n)*|Extension modules: .*\n?)')
+# Our own frames say nothing about a user's failure, and would put this machine's paths into
+# reports.
+OWN_FRAMES = re.compile(
+    rf'(?m)^(  File "{re.escape(str(PACKAGE))}/.*\n?(    .*\n)*|Extension modules: .*\n?)'
+)
 
 
-# One of the C++ compiler's, with its lines of source and its notes. Dozens of them would crowd out the error.
-COMPILERS_WARNING = re.compile(r"(?m)^\S.*:\d+:\d+: warning: .*\n(( +\d* \|.*|\S.*:\d+:\d+: note: .*)\n)*")
+# One of the C++ compiler's, with its lines of source and its notes. Dozens of them would crowd out
+# the error.
+COMPILERS_WARNING = re.compile(
+    r"(?m)^\S.*:\d+:\d+: warning: .*\n(( +\d* \|.*|\S.*:\d+:\d+: note: .*)\n)*"
+)
 
 
 class Refusal(Exception):
@@ -26,7 +32,10 @@ class Refusal(Exception):
 
 
 class CannotRepeat(Refusal):
-    """Running this call again would change the program that made it. The message begins with "it"."""
+    """Running this call again would change the program that made it.
+
+    The message begins with "it".
+    """
 
 
 class Unavailable(Exception):
@@ -38,11 +47,16 @@ class UnprotectedFiles(Exception):
 
 
 class DeviceUnusable(Exception):
-    """The machine has the device and the build was made for it, but the two do not work together."""
+    """The machine has the device and the build was made for it,
+    but the two do not work together.
+    """
 
 
 def shortened(text: str) -> str:
-    """Its start and its end stay. So do its innermost frames, which tell failures apart, however long the message."""
+    """Its start and its end stay.
+
+    So do its innermost frames, which tell failures apart, however long the message.
+    """
     if len(text) <= 12000:
         return text
     innermost = text.rfind('\n  File "')
@@ -65,7 +79,9 @@ def describe_error(error: BaseException, *values: object) -> Failure:
         inner = wrapped
     frames = traceback.extract_tb(inner.__traceback__ or error.__traceback__)
     theirs = [frame.name for frame in frames if not frame.filename.startswith(f"{PACKAGE}/")]
-    text = OWN_FRAMES.sub("", "".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    text = OWN_FRAMES.sub(
+        "", "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    )
     cause: Optional[BaseException] = inner
     while cause and not isinstance(cause, subprocess.CalledProcessError):
         cause = cause.__context__
@@ -77,7 +93,9 @@ def describe_error(error: BaseException, *values: object) -> Failure:
     private = private_strings(error, f"{message}\n{text}", values) if CONCEALS in os.environ else []
     function = theirs[-1] if theirs else ""
     is_ours = began_in_our_hooks(inner) or None
-    return Failure(type(inner).__name__, message[:2000], function, shortened(text), private or None, is_ours)
+    return Failure(
+        type(inner).__name__, message[:2000], function, shortened(text), private or None, is_ours
+    )
 
 
 def began_in_our_hooks(error: BaseException) -> bool:
@@ -85,7 +103,7 @@ def began_in_our_hooks(error: BaseException) -> bool:
     while type(error).__name__ == "InterpreterError" and error.__cause__:
         error = error.__cause__
     innermost = traceback.extract_tb(error.__traceback__)[-1:]
-    return any(frame.filename.startswith(f"{PACKAGE}/torch_private/") for frame in innermost)
+    return any(frame.filename.startswith(f"{PACKAGE}/engine/torch_private/") for frame in innermost)
 
 
 def in_words(error: Exception) -> str:
@@ -94,7 +112,14 @@ def in_words(error: Exception) -> str:
 
 
 def trouble(error: Exception) -> str:
-    """Why a part of a check could not be made. Running out of memory is no reason to judge by a weaker one."""
-    if isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error):
+    """Why a part of a check could not be made.
+
+    Running out of memory is no reason to judge by a weaker one.
+    """
+    if (
+        isinstance(error, MemoryError)
+        or "allocate memory" in str(error)
+        or "out of memory" in str(error)
+    ):
         raise error
     return in_words(error)

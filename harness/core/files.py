@@ -17,29 +17,41 @@ from typing import Union
 PACKAGE = Path(__file__).resolve().parent.parent
 STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
 WRITING = os.O_WRONLY | os.O_RDWR  # Among the flags with which a file is opened.
-ISA_PROBE_MARKS = ("isa-works", "isa-fails")  # What a probe of a vector ISA leaves in the toolchain folder.
+# What a probe of a vector ISA leaves in the toolchain folder.
+ISA_PROBE_MARKS = ("isa-works", "isa-fails")
 
 
 def modules_in(folder: str) -> list[str]:
     """How operator rules, candidates and hosts are found, so that each is one file and no list."""
-    return [module.name for module in pkgutil.iter_modules([str(PACKAGE / folder)]) if not module.ispkg]
+    return [
+        module.name for module in pkgutil.iter_modules([str(PACKAGE / folder)]) if not module.ispkg
+    ]
 
 
 def is_installed(path: str) -> bool:
     """Whether a file is Python's, an installed package's or ours."""
-    return path.startswith((STANDARD_LIBRARY, f"{PACKAGE}/")) or "/site-packages/" in path or "/dist-packages/" in path
+    return (
+        path.startswith((STANDARD_LIBRARY, f"{PACKAGE}/"))
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+    )
 
 
 def is_standard(path: str) -> bool:
-    return path.startswith("<frozen") or (path.startswith(STANDARD_LIBRARY) and "-packages/" not in path)
+    return path.startswith("<frozen") or (
+        path.startswith(STANDARD_LIBRARY) and "-packages/" not in path
+    )
 
 
 def is_users(namespace: Mapping[str, object]) -> bool:
     """Takes a module's globals. A notebook's or a prompt's have no file."""
     file = namespace.get("__file__")
     name = str(namespace.get("__name__"))
-    is_ours = name.partition(".")[0] == __name__.partition(".")[0]  # Our files may be reached through a link.
-    return name in ("__main__", "__mp_main__") or (isinstance(file, str) and not is_installed(file) and not is_ours)
+    # Our files may be reached through a link.
+    is_ours = name.partition(".")[0] == __name__.partition(".")[0]
+    return name in ("__main__", "__mp_main__") or (
+        isinstance(file, str) and not is_installed(file) and not is_ours
+    )
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
@@ -65,10 +77,15 @@ def stamp(path: str, kind: str = "file") -> str:
             names = sorted(os.listdir(path))
             stamps = [stamp(os.path.join(path, name)) for name in names] if kind == "scan" else []
             return hashlib.sha256(repr([names, stamps]).encode()).hexdigest()
-        status = posix.stat(path)  # Not os.stat, which a script's process has replaced to note what is looked at.
+        # Not os.stat, which a script's process has replaced to note what is looked at.
+        status = posix.stat(path)
     except (OSError, ValueError):
         return "absent"
-    return "folder" if stat.S_ISDIR(status.st_mode) else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return (
+        "folder"
+        if stat.S_ISDIR(status.st_mode)
+        else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    )
 
 
 def write_atomically(path: Path, content: Union[str, bytes]) -> None:
@@ -78,9 +95,12 @@ def write_atomically(path: Path, content: Union[str, bytes]) -> None:
     partial = os.path.join(folder, f".{os.urandom(16).hex()}.tmp")
     try:
         with open(partial, "wb") as file:
-            file.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
+            file.write(
+                content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
+            )
         os.replace(partial, path)
-    except OSError as error:  # A full disk names no file, and a read-only one names the temporary file.
+    except OSError as error:
+        # A full disk names no file, and a read-only one names the temporary file.
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with contextlib.suppress(OSError):

@@ -1,9 +1,20 @@
-"""What a worker can be asked, and what it answers. worker/jobs.py names the function that does each."""
+"""What a worker can be asked, and what it answers. worker/jobs.py names the function that does
+each.
+"""
 
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Optional, TypeVar
 
-from .evidence import Compilation, CompiledShare, Evidence, Failure, Limitation, Proof, Stage, Tolerance
+from .evidence import (
+    Compilation,
+    CompiledShare,
+    Evidence,
+    Failure,
+    Limitation,
+    Proof,
+    Stage,
+    Tolerance,
+)
 from .flags import Settings
 from .programs import GeneratedProgram, StatementTemplate
 from .variants import Change, Variation
@@ -11,7 +22,8 @@ from .verdict import Verdict
 
 A = TypeVar("A")
 LISTED = 40  # Results of a cell that its evidence lists one by one.
-# Of writing a tensor whose values follow no rule. "small" writes only small ones out, and seeds the others.
+# Of writing a tensor whose values follow no rule. "small" writes only small ones out, and seeds the
+# others.
 Manner = Literal["seeded", "small", "literal", "file"]
 Digests = list[dict[str, str]]  # Of each call's results, by path.
 
@@ -37,7 +49,10 @@ class ProgramSpec:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One line of the job's `attempts`. Each is written as it begins, and again with what became of it."""
+    """One line of the job's `attempts`.
+
+    Each is written as it begins, and again with what became of it.
+    """
 
     change: Change
     is_over: bool = False
@@ -52,7 +67,8 @@ class RunCell(Job[Evidence]):
     variation: Optional[Variation] = None
     tolerance: Optional[Tolerance] = None
     listed: int = LISTED
-    watch_code: bool = False  # Note which generated module each call runs. Never in a run whose verdict is kept.
+    # Note which generated module each call runs. Never in a run whose verdict is kept.
+    watch_code: bool = False
     losses: bool = True  # Measure a training run's curves, which only a report needs.
     # Where a variant has killed an earlier job: what that had done, and the seconds that it took.
     earlier: list[Attempt] = field(default_factory=list)
@@ -65,21 +81,27 @@ class ImportKernel(Job[list[Limitation]]):
 
     path: str
     text: str
-    most_elements: int  # Of all its tensors together. With more, it is scaled down to the next figure.
+    # Of all its tensors together. With more, it is scaled down to the next figure.
+    most_elements: int
     target_elements: int
     solution: Optional[str] = None  # The text of the file that has ModelNew, if that is another.
 
 
 @dataclass(frozen=True)
 class ListOperators(Job[list[StatementTemplate]]):
-    """Answers with our own templates, and one for each of several of torch's samples of each operator."""
+    """Answers with our own templates, and one for each of several of torch's samples of each
+    operator.
+    """
 
     device: str = "cpu"  # The dtypes that an operator takes differ between devices.
 
 
 @dataclass(frozen=True)
 class ScreenPrograms(Job[None]):
-    """Generates batches of programs and compiles each batch as one. The job's `screened` gets lines of Screened."""
+    """Generates batches of programs and compiles each batch as one.
+
+    The job's `screened` gets lines of Screened.
+    """
 
     templates: str  # The path of ListOperators' answer.
     seed: int
@@ -93,7 +115,9 @@ class ScreenPrograms(Job[None]):
 
 @dataclass(frozen=True)
 class Screened:
-    """Written before a batch is compiled, with all its programs as suspects, and again afterwards."""
+    """Written before a batch is compiled, with all its programs as suspects,
+    and again afterwards.
+    """
 
     batch: int
     is_over: bool
@@ -104,7 +128,10 @@ class Screened:
 
 @dataclass(frozen=True)
 class ExamineProgram(Job[Evidence]):
-    """Leaves the program's model.py and input.pt in the job's `bundle`. Refuses one whose result is not defined."""
+    """Leaves the program's model.py and input.pt in the job's `bundle`.
+
+    Refuses one whose result is not defined.
+    """
 
     program: GeneratedProgram
     device: str
@@ -113,7 +140,10 @@ class ExamineProgram(Job[Evidence]):
 
 @dataclass(frozen=True)
 class Probe:
-    """A small program with a known verdict. `source` defines f, which gets 64 x 32 normal values."""
+    """A small program with a known verdict.
+
+    `source` defines f, which gets 64 x 32 normal values.
+    """
 
     source: str
     verdict: Verdict
@@ -189,8 +219,10 @@ class ScriptSpec:
     path: str
     text: str  # As Python, whatever the file is.
     args: list[str] = field(default_factory=list)
-    pretend_gpu: bool = False  # Whether torch.cuda.is_available() is true to it even where there is none.
-    one_rank: bool = False  # Whether it gets the variables that torchrun would set, although nobody asked for ranks.
+    # Whether torch.cuda.is_available() is true to it even where there is none.
+    pretend_gpu: bool = False
+    # Whether it gets the variables that torchrun would set, although nobody asked for ranks.
+    one_rank: bool = False
     ranks: Optional[int] = None  # From --nproc.
 
 
@@ -201,24 +233,32 @@ class RecordScript(Job[RecordedScript]):
 
 @dataclass(frozen=True)
 class WatchScript(Job[None]):
-    """Ends as the script does, so it never answers. Each of the script's processes reports in `tallies`."""
+    """Ends as the script does, so it never answers.
+
+    Each of the script's processes reports in `tallies`.
+    """
 
     script: ScriptSpec
     device: str = "cpu"
     settings: Settings = field(default_factory=dict)
     compiles: bool = True  # Otherwise eager stands in for every compiled call.
     judges: bool = True
-    recompiles: bool = False  # A call may be compiled again, in float64 or with inductor's own random numbers.
-    substitutes: bool = False  # The script is handed eager's numbers in place of those that were judged.
+    # A call may be compiled again, in float64 or with inductor's own random numbers.
+    recompiles: bool = False
+    # The script is handed eager's numbers in place of those that were judged.
+    substitutes: bool = False
     tolerance: Optional[Tolerance] = None
     seconds: float = 200.0  # For judging. After that, only a call of a new kind is judged.
     other_random_numbers: bool = False  # Each call draws other ones than its seed would give.
     # What an earlier run met and could not judge, since that has to begin before the call.
     new_graphs: list[str] = field(default_factory=list)  # The calls that compiled one.
-    transforms: list[str] = field(default_factory=list)  # The lines that apply torch.func to a compiled function.
+    # The lines that apply torch.func to a compiled function.
+    transforms: list[str] = field(default_factory=list)
     has_random_graphs: bool = False  # In a call that is compared by its graphs.
-    why_by_graphs: Optional[str] = None  # A call could not be compared as a whole, so none is to be.
-    traces: bool = False  # It ends at the first graph that fails, and leaves that as trace.json and values.pt.
+    # A call could not be compared as a whole, so none is to be.
+    why_by_graphs: Optional[str] = None
+    # It ends at the first graph that fails, and leaves that as trace.json and values.pt.
+    traces: bool = False
 
 
 @dataclass
@@ -310,9 +350,12 @@ class SpellTensors(Job[Spelled]):
     program: ProgramSpec
     manner: Manner
     calls: Optional[int] = None
-    sums: bool = False  # Start backward passes from the sum of the results, and not from random gradients.
-    device: Optional[str] = None  # An expression for the device that tensors are moved to. None: they stay.
-    dtype: Optional[str] = None  # An expression for a dtype, or for None, that floating tensors are cast to at last.
+    # Start backward passes from the sum of the results, and not from random gradients.
+    sums: bool = False
+    # An expression for the device that tensors are moved to. None: they stay.
+    device: Optional[str] = None
+    # An expression for a dtype, or for None, that floating tensors are cast to at last.
+    dtype: Optional[str] = None
     reserved: list[str] = field(default_factory=list)  # Names that no tensor may get.
 
 
@@ -347,7 +390,10 @@ class ListInput(Job[InputContents]):
 
 @dataclass(frozen=True)
 class WriteStripped(Job[list[str]]):
-    """Writes the program's input.pt from the original bundle's. Answers with the forms of its results in eager."""
+    """Writes the program's input.pt from the original bundle's.
+
+    Answers with the forms of its results in eager.
+    """
 
     program: ProgramSpec
     original: str
@@ -390,7 +436,7 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class FailingTrace:
-    """Of the first graph of a script that fails."""
+    """The trace of the first graph of a script that fails."""
 
     call: TracedCall
     settings: Settings
@@ -405,7 +451,10 @@ class TraceCall(Job[TracedCall]):
 
 @dataclass(frozen=True)
 class RecordSubmodules(Job[list[str]]):
-    """Answers with the names of their classes, smallest first. Each is a bundle in the job's folder, by its number."""
+    """Answers with the names of their classes, smallest first.
+
+    Each is a bundle in the job's folder, by its number.
+    """
 
     program: ProgramSpec
     call: Optional[int]  # None: the last.
@@ -421,7 +470,9 @@ class TracedTensors:
 
 @dataclass(frozen=True)
 class WriteReduction(Job[None]):
-    """The tensor files of a smaller bundle: from a trace's values, or else from the program's own."""
+    """The tensor files of a smaller bundle: from a trace's values,
+    or else from the program's own.
+    """
 
     program: Optional[ProgramSpec]  # None with a trace.
     target: str

@@ -1,4 +1,6 @@
-"""Finding a program's own values in an exception's text, while its variables can still be looked at."""
+"""Finding a program's own values in an exception's text, while its variables can still be looked
+at.
+"""
 
 import dis
 import os
@@ -24,7 +26,9 @@ def chain_of(error: Optional[BaseException]) -> Iterator[BaseException]:
 
 def is_users_frame(frame: types.FrameType) -> bool:
     """Inductor's generated modules lie outside its package, and are named after it."""
-    return is_users(frame.f_globals) and not frame.f_globals.get("__name__", "").startswith("torch.")
+    return is_users(frame.f_globals) and not frame.f_globals.get("__name__", "").startswith(
+        "torch."
+    )
 
 
 def strings_of(error: BaseException) -> Iterator[str]:
@@ -37,11 +41,15 @@ def strings_of(error: BaseException) -> Iterator[str]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     code = innermost.tb_frame.f_code
     message = str(error)
-    raises = dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(error, SystemExit)
+    raises = dis.opname[code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS" or isinstance(
+        error, SystemExit
+    )
     has_words = any(map(may_be_private, re.findall(r"[\w.]+", message)))
     if raises and has_words and is_users_frame(innermost.tb_frame):
         yield message
-    in_compiler = any(frame.f_globals.get("__name__", "").startswith("torch._inductor") for frame in frames)
+    in_compiler = any(
+        frame.f_globals.get("__name__", "").startswith("torch._inductor") for frame in frames
+    )
     if isinstance(error, QUOTE_THEIR_DATA) and not in_compiler:
         yield from (quoted.strip("'\"") for quoted in QUOTED.findall(message))
     for frame in filter(is_users_frame, frames):
@@ -49,11 +57,16 @@ def strings_of(error: BaseException) -> Iterator[str]:
 
 
 def private_strings(error: BaseException, text: str, values: Iterable[object]) -> list[str]:
-    """Those that occur in the text. `values` are the program's, besides those in the traceback."""
+    """Returns the private strings that occur in the text.
+
+    `values` are the program's, besides those in the traceback.
+    """
     found = set(strings_in(values))
     for link in chain_of(error):
         found.update(strings_of(link))
 
     # Frames and compiler commands keep their paths, which are shortened later.
     present = (one for one in found if conceal(text, [one]) != text)
-    return sorted(one for one in present if not os.path.isdir(one[:4000]) and not one.endswith(".py"))
+    return sorted(
+        one for one in present if not os.path.isdir(one[:4000]) and not one.endswith(".py")
+    )

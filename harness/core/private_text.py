@@ -1,4 +1,7 @@
-"""Which strings may be private, and taking them out of a text. Any string may be, unless it is a word of torch's."""
+"""Which strings may be private, and taking them out of a text.
+
+Any string may be, unless it is a word of torch's.
+"""
 
 import collections
 import itertools
@@ -14,23 +17,25 @@ SHORTEST = 4  # A shorter string tells nothing, and would be found in every text
 SHORTEST_NUMBER = 6  # Shorter ones are sizes and settings.
 FEW_BITS = 2  # That are set in a number which is round in base 2.
 MANY_NUMBERS = 16  # A longer list of them is data.
-RECOGNISED_BY = 24  # Characters. A message may be cut anywhere, so a long string is known by its beginning.
+# Characters. A message may be cut anywhere, so a long string is known by its beginning.
+RECOGNISED_BY = 24
 MOST_VALUES = 200_000  # That are looked at for strings, nearest first.
 QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?""")
 
 # What torch, NumPy and the common model libraries take as options or use as keys.
 _WORDS = """
-    cpu cuda meta mps xpu rocm gloo nccl fork spawn forkserver __main__ utf-8 true false auto default none
-    RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT localhost 127.0.0.1 GLOO_SOCKET_IFNAME
-    eager aot_eager aot_eager_decomp_partition inductor cudagraphs reduce-overhead max-autotune
-    max-autotune-no-cudagraphs accuracy compile_error runtime_error highest high medium ieee tf32 avx2 avx512
-    bool uint8 int8 int16 int32 int64 half float double float16 bfloat16 float32 float64 complex64 complex128
-    fp16 bf16 fp32 -inf mean batchmean prod amax amin multiply floor trunc left right lower higher midpoint
-    zeros ones constant reflect reflection replicate circular border same valid full reduced complete ortho
-    nearest nearest-exact linear bilinear bicubic trilinear area forward backward train eval test
-    relu leaky_relu gelu gelu_new silu swish tanh sigmoid softmax fan_in fan_out sdpa
-    tensor params step betas weight bias weight_decay momentum momentum_buffer exp_avg exp_avg_sq max_exp_avg_sq
-    loss logits labels input_ids attention_mask position_ids token_type_ids pixel_values hidden_states
+    cpu cuda meta mps xpu rocm gloo nccl fork spawn forkserver __main__ utf-8 true false auto
+    default none RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT localhost 127.0.0.1
+    GLOO_SOCKET_IFNAME eager aot_eager aot_eager_decomp_partition inductor cudagraphs
+    reduce-overhead max-autotune max-autotune-no-cudagraphs accuracy compile_error runtime_error
+    highest high medium ieee tf32 avx2 avx512 bool uint8 int8 int16 int32 int64 half float double
+    float16 bfloat16 float32 float64 complex64 complex128 fp16 bf16 fp32 -inf mean batchmean prod
+    amax amin multiply floor trunc left right lower higher midpoint zeros ones constant reflect
+    reflection replicate circular border same valid full reduced complete ortho nearest
+    nearest-exact linear bilinear bicubic trilinear area forward backward train eval test relu
+    leaky_relu gelu gelu_new silu swish tanh sigmoid softmax fan_in fan_out sdpa tensor params step
+    betas weight bias weight_decay momentum momentum_buffer exp_avg exp_avg_sq max_exp_avg_sq loss
+    logits labels input_ids attention_mask position_ids token_type_ids pixel_values hidden_states
     last_hidden_state pooler_output past_key_values attentions
 """
 PUBLIC_WORDS = frozenset(_WORDS.lower().split())
@@ -47,14 +52,19 @@ def may_be_private(text: str) -> bool:
 
 
 def may_be_identifier(value: object) -> bool:
-    """A whole number of many digits, such as a customer's. A size or a limit is round, in base 10 or in base 2."""
+    """A whole number of many digits, such as a customer's.
+
+    A size or a limit is round, in base 10 or in base 2.
+    """
     if type(value) is not int or value.bit_length() > 256 or not may_be_private(str(value)):
         return False
     return all(bin(abs(value) + step).rstrip("0").count("1") > FEW_BITS for step in (-1, 0, 1))
 
 
 def neutral_number(neutral_text: str) -> int:
-    """For a number that was taken for a string. text3 becomes 3, so that different numbers stay apart."""
+    """Returns a stand-in for a number that was taken for a string. text3 becomes 3, so that
+    different numbers stay apart.
+    """
     return int(neutral_text.removeprefix("text"))
 
 
@@ -82,7 +92,9 @@ def conceal_one(text: str, private: str) -> str:
 
 
 def conceal(text: str, strings: Iterable[str]) -> str:
-    present = {form for private in strings for form in spellings(private) if form[:RECOGNISED_BY] in text}
+    present = {
+        form for private in strings for form in spellings(private) if form[:RECOGNISED_BY] in text
+    }
     for private in sorted(present, key=lambda form: (-len(form), form)):
         text = conceal_one(text, private)
     return text
@@ -108,7 +120,11 @@ def parts_of(value: object) -> Iterable[object]:
         return variables_in(vars(value)) if is_users(vars(value)) else []
     fields = getattr(value, "__dict__", {})
     if "_modules" in fields:  # The keys of a model's own tables are the names of its layers.
-        own = (part for name, part in fields.items() if name not in ("_modules", "_parameters", "_buffers"))
+        own = (
+            part
+            for name, part in fields.items()
+            if name not in ("_modules", "_parameters", "_buffers")
+        )
         return [*own, *fields["_modules"].values()]
     is_torchs = type(value).__module__.startswith(("torch.", "triton", "sympy", "repromatrix"))
     return [] if is_torchs else variables_in(fields)
@@ -138,5 +154,5 @@ def strings_in(roots: Iterable[object]) -> Iterator[str]:
 
 
 def private_numbers(values: Iterable[str]) -> tuple[str, ...]:
-    """Those values of variables that a program may have turned into whole numbers."""
+    """Returns the values of variables that a program may have turned into whole numbers."""
     return tuple(value for value in values if value.isdigit() and may_be_private(value))

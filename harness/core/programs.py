@@ -1,4 +1,7 @@
-"""A generated program as plain data, and its source. Workers make and run them, and the driver reduces them."""
+"""A generated program as plain data, and its source.
+
+Workers make and run them, and the driver reduces them.
+"""
 
 import string
 import textwrap
@@ -23,18 +26,24 @@ class TensorSpec:
     lowest: int = 0  # Of its values.
     seed: int = 0  # For their order.
     values: Optional[list[int]] = None  # Those of an index or a mask, which must stay as they are.
-    view: Optional[str] = None  # An expression over {0}, for one that shares memory with the program's first input.
+    # An expression over {0}, for one that shares memory with the program's first input.
+    view: Optional[str] = None
 
 
 @dataclass(frozen=True)
 class StatementTemplate:
-    """Source in which {0}, {1} and so on stand for tensors. That of a view or a value is an expression."""
+    """Source in which {0}, {1} and so on stand for tensors.
+
+    That of a view or a value is an expression.
+    """
 
     operator: str
     role: Role
     text: str
-    operands: list[TensorSpec] = field(default_factory=list)  # For which it is known to run, if torch has a sample.
-    dtypes: list[str] = field(default_factory=list)  # Those that torch says it takes. Empty: any may be tried.
+    # For which it is known to run, if torch has a sample.
+    operands: list[TensorSpec] = field(default_factory=list)
+    # Those that torch says it takes. Empty: any may be tried.
+    dtypes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,9 @@ class Statement:
 
     @property
     def kind(self) -> str:
-        """One bug seldom takes every way of writing a common operator, as with `x * 1` and `x * y`."""
+        """One bug seldom takes every way of writing a common operator,
+        as with `x * 1` and `x * y`.
+        """
         return f"{self.operator} as {self.role}" if self.is_sampled else self.text
 
     def source(self, names: dict[str, str]) -> str:
@@ -64,19 +75,23 @@ class GeneratedProgram:
     statements: list[Statement]
     results: list[str]
     backward: bool = False
-    resized: Optional[tuple[int, int]] = None  # In a second call, every size that is the first number is the second.
+    # In a second call, every size that is the first number is the second.
+    resized: Optional[tuple[int, int]] = None
 
     @property
     def names(self) -> dict[str, str]:
         """As they are written."""
-        inputs = [*INPUT_NAMES, *(f"x{number}" for number in range(len(INPUT_NAMES), len(self.inputs)))]
+        inputs = [
+            *INPUT_NAMES,
+            *(f"x{number}" for number in range(len(INPUT_NAMES), len(self.inputs))),
+        ]
         targets = [statement.target for statement in self.statements if statement.target]
         values = [*VALUE_NAMES, *(f"v{number}" for number in range(len(VALUE_NAMES), len(targets)))]
         return {**dict(zip(dict(self.inputs), inputs)), **dict(zip(targets, values))}
 
     @property
     def source(self) -> str:
-        """That of a model.py."""
+        """Returns the source of a model.py."""
         names = self.names
         lines = [statement.source(names) for statement in self.statements]
         if self.results:
@@ -87,12 +102,17 @@ class GeneratedProgram:
 
     def statements_at(self, line: int) -> list[Statement]:
         """The one that stands on this line of its source, if any does."""
-        on_each_line = [statement for statement in self.statements for _ in statement.text.split("\n")]
+        on_each_line = [
+            statement for statement in self.statements for _ in statement.text.split("\n")
+        ]
         return on_each_line[line - FIRST_LINE :][:1] if line >= FIRST_LINE else []
 
     @property
     def features(self) -> set[str]:
-        """What it has that a bug might need. A program with all the features of a known cause is not compiled."""
+        """What it has that a bug might need.
+
+        A program with all the features of a known cause is not compiled.
+        """
         found = {feature for statement in self.statements for feature in features_of(statement)}
         traits = {
             "backward": self.backward,
@@ -108,4 +128,9 @@ class GeneratedProgram:
 
 
 def features_of(statement: Statement) -> set[str]:
-    return {statement.role, statement.operator, statement.kind, f"{statement.kind} on {statement.dtype}"}
+    return {
+        statement.role,
+        statement.operator,
+        statement.kind,
+        f"{statement.kind} on {statement.dtype}",
+    }

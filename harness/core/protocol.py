@@ -1,4 +1,6 @@
-"""How a job and its answer travel: as files in the job's folder, since the process may die at any moment."""
+"""How a job and its answer travel: as files in the job's folder, since the process may die at any
+moment.
+"""
 
 import json
 import os
@@ -29,11 +31,13 @@ class DownloadCache:
 class FileAccess:
     """What a job's private view of the files needs to know."""
 
-    writable: list[str] = field(default_factory=list)  # Besides the job's folder, only writes to these are real.
+    # Besides the job's folder, only writes to these are real.
+    writable: list[str] = field(default_factory=list)
     read_only: list[str] = field(default_factory=list)
     project: Optional[str] = None  # The folder of the script, if the job runs one.
     likely_places: list[str] = field(default_factory=list)  # For its other writes.
-    hidden: list[str] = field(default_factory=list)  # What repromatrix itself has added to the user's folder.
+    # What repromatrix itself has added to the user's folder.
+    hidden: list[str] = field(default_factory=list)
     downloads: list[DownloadCache] = field(default_factory=list)
 
 
@@ -63,7 +67,10 @@ class Context:
 
     @property
     def temporary_link(self) -> Path:
-        """A short name for the job's temporary folder. Sockets are made there, and their paths hold 107 bytes."""
+        """A short name for the job's temporary folder.
+
+        Sockets are made there, and their paths hold 107 bytes.
+        """
         return Path("/tmp", f"repromatrix-{Path(self.folder).name}")
 
     @property
@@ -71,8 +78,12 @@ class Context:
         return self.temporary_link if self.temporary_link.exists() else self.path("tmp")
 
     def enter(self, stage: Stage) -> None:
-        """One short write in place is whole or absent after any death, and far quicker than replacing the file."""
-        with open(os.open(self.path("stage"), os.O_WRONLY | os.O_CREAT, 0o644), "wb", buffering=0) as file:
+        """One short write in place is whole or absent after any death, and far quicker than
+        replacing the file.
+        """
+        with open(
+            os.open(self.path("stage"), os.O_WRONLY | os.O_CREAT, 0o644), "wb", buffering=0
+        ) as file:
             file.write(stage.value.ljust(STAGE_WIDTH).encode())
 
 
@@ -89,7 +100,9 @@ def send(path: Path, message: Json) -> None:
 
 
 def receive(path: Path) -> Any:
-    """The two ends differ if repromatrix is upgraded during a run, or between a login node and a compute node."""
+    """The two ends differ if repromatrix is upgraded during a run, or between a login node and a
+    compute node.
+    """
     message = from_json(dict, json.loads(path.read_bytes()))
     if message.get("protocol") != PROTOCOL:
         raise ValueError(f"it is in protocol {message.get('protocol')}, not {PROTOCOL}")
@@ -97,12 +110,17 @@ def receive(path: Path) -> Any:
 
 
 def write_job(job: Job[Any], context: Context) -> None:
-    send(context.path("job.json"), {"kind": type(job).__name__, "job": to_json(job), "context": to_json(context)})
+    send(
+        context.path("job.json"),
+        {"kind": type(job).__name__, "job": to_json(job), "context": to_json(context)},
+    )
 
 
 def read_job(folder: Path) -> tuple[Job[Any], Context]:
     message = receive(folder / "job.json")
-    return from_json(getattr(jobs, message["kind"]), message["job"]), from_json(Context, message["context"])
+    return from_json(getattr(jobs, message["kind"]), message["job"]), from_json(
+        Context, message["context"]
+    )
 
 
 def write_reply(folder: Path, reply: Reply[Any]) -> None:
@@ -110,7 +128,10 @@ def write_reply(folder: Path, reply: Reply[Any]) -> None:
 
 
 def read_reply(folder: Path, job: Job[A]) -> Optional[Reply[A]]:
-    """None where the process left none. Raises ValueError for one that is not this job's kind of answer."""
+    """None where the process left none.
+
+    Raises ValueError for one that is not this job's kind of answer.
+    """
     if not (folder / "result.json").exists():
         return None
     message = receive(folder / "result.json")

@@ -1,4 +1,7 @@
-"""What Python source refers to, read from its syntax tree. Comments and like-sounding words do not count."""
+"""What Python source refers to, read from its syntax tree.
+
+Comments and like-sounding words do not count.
+"""
 
 import ast
 from typing import Optional
@@ -30,7 +33,7 @@ class PythonNames:
             self.imported.add(f"{node.module}.{alias.name}")
 
     def full_name(self, node: ast.AST) -> Optional[str]:
-        """Of an imported name, or of an attribute of one."""
+        """Returns the dotted name of an imported name, or of an attribute of one."""
         if isinstance(node, ast.Name):
             return self.imports.get(node.id)
         if isinstance(node, ast.Attribute) and (owner := self.full_name(node.value)):
@@ -38,7 +41,9 @@ class PythonNames:
         return None
 
     def uses(self, *modules: str, within: Optional[ast.AST] = None) -> bool:
-        """Whether it imports or refers to one of these modules or functions, or to something in one."""
+        """Whether it imports or refers to one of these modules or functions, or to something in
+        one.
+        """
         names = {self.full_name(node) for node in ast.walk(within or self.tree)}
         if within is None:
             names.update(self.imported)
@@ -46,8 +51,11 @@ class PythonNames:
         return any(f"{name}.".startswith(prefixes) for name in names)
 
     def mentions(self, name: str) -> bool:
-        """As a variable or an attribute."""
-        return any(name in (getattr(node, "id", None), getattr(node, "attr", None)) for node in ast.walk(self.tree))
+        """Says whether the name occurs as a variable or an attribute."""
+        return any(
+            name in (getattr(node, "id", None), getattr(node, "attr", None))
+            for node in ast.walk(self.tree)
+        )
 
     def defines(self, name: str) -> bool:
         """By a definition, an assignment or an import."""

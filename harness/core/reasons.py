@@ -69,16 +69,27 @@ def mismatch(output: Output, found: Mismatch, run: EagerRun, sides: SideNames) -
         "mode": f"{sides.candidate} leaves {output.path} as {found.compiled}{moment}, "
         f"and {sides.reference} as {found.eager}.",
         "graph": f"{own} has no graph despite create_graph=True, so higher-order terms are lost.",
-        "distribution": f"{own_numbers}, the {subject} has {found.compiled}. In eager it has {found.eager}.",
+        "distribution": (
+            f"{own_numbers}, the {subject} has {found.compiled}. In eager it has {found.eager}."
+        ),
         "mask": (
-            f"{own_numbers}, the forward and backward passes do not use the same ones. The results change by "
+            f"{own_numbers}, the forward and backward passes do not use the same ones. "
+            "The results change by "
             f"{found.compiled} of what the gradients predict, and in eager by {found.eager}."
         ),
         "memory": f"{sides.candidate} {found.compiled}.",
-        "shape": f"{own} has shape {found.compiled} and {sides.reference}'s has shape {found.eager}.",
-        "dtype": f"{own} has dtype {found.compiled} and {sides.reference}'s has dtype {found.eager}.",
+        "shape": (
+            f"{own} has shape {found.compiled} and {sides.reference}'s has shape {found.eager}."
+        ),
+        "dtype": (
+            f"{own} has dtype {found.compiled} and {sides.reference}'s has dtype {found.eager}."
+        ),
     }
-    return sentences(texts.get(found.kind, f"{own} is {found.compiled} and {sides.reference}'s is {found.eager}."))
+    return sentences(
+        texts.get(
+            found.kind, f"{own} is {found.compiled} and {sides.reference}'s is {found.eager}."
+        )
+    )
 
 
 def allowance(output: Output, worst: Element) -> str:
@@ -98,7 +109,8 @@ def fault(output: Output, run: EagerRun, sides: SideNames, names_nearer: bool) -
     assert bounds and found
     if (whole := bounds.aggregate) and not bounds.unexplained:
         return sentences(
-            f"As a whole, the {sides.candidates} {subject} {AGGREGATES[whole.test]} {number(whole.value)}.",
+            f"As a whole, the {sides.candidates} {subject} {AGGREGATES[whole.test]} "
+            f"{number(whole.value)}.",
             f"Rounding explains at most {number(whole.bound)}.",
             closeness(found, sides),
         )
@@ -106,19 +118,32 @@ def fault(output: Output, run: EagerRun, sides: SideNames, names_nearer: bool) -
     assert worst
     compiled, eager = told_apart(worst.compiled, worst.eager)
     place = f"At index {worst.index}, the" if worst.index else "The"
-    values = f"{place} {sides.candidates} {subject} is {compiled} and {sides.reference}'s is {eager}."
+    values = (
+        f"{place} {sides.candidates} {subject} is {compiled} and {sides.reference}'s is {eager}."
+    )
     remarks = remarks_on_element(worst, bounds, found, run, sides, names_nearer)
     return sentences(values, allowance(output, worst), *remarks)
 
 
 def remarks_on_element(
-    worst: Element, bounds: Bounds, found: Differences, run: EagerRun, sides: SideNames, names_nearer: bool
+    worst: Element,
+    bounds: Bounds,
+    found: Differences,
+    run: EagerRun,
+    sides: SideNames,
+    names_nearer: bool,
 ) -> Iterator[str]:
     if found.elements > 1:
         about = "about " if bounds.estimated else ""
-        yield f"The difference is beyond rounding in {about}{bounds.unexplained:,} of {found.elements:,} elements."
+        yield (
+            f"The difference is beyond rounding in {about}{bounds.unexplained:,} of "
+            f"{found.elements:,} elements."
+        )
     if found.nan[0] != found.nan[1] and found.elements > 1:
-        yield f"It has {count(found.nan[1], 'NaN')} {sides.in_candidate} and {found.nan[0]:,} in {sides.reference}."
+        yield (
+            f"It has {count(found.nan[1], 'NaN')} {sides.in_candidate} and {found.nan[0]:,} "
+            f"in {sides.reference}."
+        )
     compiled = float(worst.compiled)
     eager = float(worst.eager)
     smaller, larger = sorted([abs(compiled), abs(eager)])
@@ -130,7 +155,9 @@ def remarks_on_element(
             nearer = f"nearer to the {sides.candidates} value than to {sides.reference}'s"
             yield f"In float64 it is {number(exact, 4)}, which is {nearer}."
     if bounds.undefined:
-        yield f"Part of the result is undefined ({bounds.undefined}), but that does not explain this."
+        yield (
+            f"Part of the result is undefined ({bounds.undefined}), but that does not explain this."
+        )
 
 
 def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> str:
@@ -139,12 +166,23 @@ def faults(evidence: Evidence, run: EagerRun, total: int, grade: Severity) -> st
     if grade == "negligible":
         texts.append("It is negligible beside the rest of the result, but it is not rounding.")
     if evidence.is_of_float64:
-        texts.append("These values are from a run in float64, since rounding could hide the difference otherwise.")
-    parameters = [other.path for other in rest if other.call == first.call and other.role in ("gradient", "state")]
+        texts.append(
+            "These values are from a run in float64, "
+            "since rounding could hide the difference otherwise."
+        )
+    parameters = [
+        other.path
+        for other in rest
+        if other.call == first.call and other.role in ("gradient", "state")
+    ]
     if run.is_training and first.role == "output" and parameters:
         texts.append(f"The first parameter to go wrong is {parameters[0]}.")
     if total > 1:
-        texts.append("One more result is wrong." if total == 2 else f"Another {total - 1:,} results are wrong.")
+        texts.append(
+            "One more result is wrong."
+            if total == 2
+            else f"Another {total - 1:,} results are wrong."
+        )
     return sentences(*texts)
 
 
@@ -163,7 +201,8 @@ def undefined(output: Output, comparison: Comparison, run: EagerRun, sides: Side
     cause = f"is undefined ({bounds.undefined})" if bounds.undefined else never_repeats
     has_rounding_too = comparison.open_outputs < comparison.differing_outputs
     return sentences(
-        f"The {name(output, run)} differs in {bounds.open:,} of {found.elements:,} elements, where it {cause}.",
+        f"The {name(output, run)} differs in {bounds.open:,} of {found.elements:,} elements, "
+        f"where it {cause}.",
         "The other differences are rounding." if has_rounding_too else None,
     )
 
@@ -177,7 +216,10 @@ def why_unresolved(output: Output, run: EagerRun) -> str:
         return f"The {subject} differs, and the effect of rounding on it could not be measured."
     if bounds.vanishes:
         return f"The {subject} would be zero without rounding errors, which the program amplifies."
-    return f"Rounding errors grow so much in the {subject} that a bug of {share(bounds.resolution)} could hide in them."
+    return (
+        f"Rounding errors grow so much in the {subject} that a bug of "
+        f"{share(bounds.resolution)} could hide in them."
+    )
 
 
 def unresolved(output: Output, evidence: Evidence, compared: Compared) -> str:
@@ -185,7 +227,10 @@ def unresolved(output: Output, evidence: Evidence, compared: Compared) -> str:
     wide = compared.wide
     run = compared.eager
     shown = {
-        "agrees": "In float64 the two sides agree, so the logic is right, but this dtype's kernels may not be.",
+        "agrees": (
+            "In float64 the two sides agree, so the logic is right, "
+            "but this dtype's kernels may not be."
+        ),
         "failed": f"It could not be run in float64 ({wide and wide.detail}).",
         "": "It was not run again in float64.",
     }.get(wide.outcome if wide else "", "A run in float64 does not decide it either.")
@@ -209,16 +254,22 @@ def flipped(output: Output, run: EagerRun, sides: SideNames) -> str:
 def less_accurate(rewrite: Rewrite) -> str:
     yardstick = "one rounding of the result" if rewrite.exact else "the reference's"
     factor = number(rewrite.factor)
-    text = f"Against float64, the candidate's error in {rewrite.path} is {factor} times {yardstick}."
+    text = (
+        f"Against float64, the candidate's error in {rewrite.path} is {factor} times {yardstick}."
+    )
     if rewrite.own_rounding:
-        return f"{text} Its own rounding explains that, so it is a less accurate algorithm for the same thing."
+        return (
+            f"{text} Its own rounding explains that, "
+            "so it is a less accurate algorithm for the same thing."
+        )
     return f"{text} That may be a mistake, or a less accurate algorithm for the same thing."
 
 
 def cleared(output: Output, run: EagerRun) -> str:
     return sentences(
         why_unresolved(output, run),
-        "In float64 the two sides agree, so the logic is right. That says nothing about this dtype's kernels.",
+        "In float64 the two sides agree, so the logic is right. "
+        "That says nothing about this dtype's kernels.",
     )
 
 
@@ -227,7 +278,9 @@ def flaw_of_check(evidence: Evidence) -> str:
     for check in evidence.conditions.failed_checks or ():
         return f"This build fails the {check.name} check of `repromatrix doctor` ({check.detail})."
     if evidence.eager and evidence.eager.ran_kernels:
-        return "model.py calls inductor itself, so the eager side is compiled too. Take that call out."
+        return (
+            "model.py calls inductor itself, so the eager side is compiled too. Take that call out."
+        )
     return ""
 
 
@@ -237,7 +290,9 @@ def other_draws(output: Output, run: EagerRun, test: GeneratorTest, sides: SideN
     return sentences(
         f"The {name(output, run)} is random, and {draws}.",
         "It draws more or fewer of them, or in another order.",
-        f"They are distributed alike over {test.runs} runs." if test.runs else "Their distribution was not tested.",
+        f"They are distributed alike over {test.runs} runs."
+        if test.runs
+        else "Their distribution was not tested.",
         "To decide it, pass the random values in as inputs.",
     )
 
@@ -246,7 +301,10 @@ def generator(evidence: Evidence) -> Optional[str]:
     if (test := evidence.generator) is None or test.problem or evidence.faults:
         return None
     masks = ", and the backward pass uses those of the forward pass" if test.same_mask else ""
-    return f"The compiler's own random numbers are distributed like eager's over {test.runs} runs{masks}."
+    return (
+        "The compiler's own random numbers are distributed like eager's over "
+        f"{test.runs} runs{masks}."
+    )
 
 
 def rounding(comparison: Comparison, run: EagerRun, sides: SideNames) -> str:
@@ -267,17 +325,24 @@ def rounding(comparison: Comparison, run: EagerRun, sides: SideNames) -> str:
         )
     if not found.alike_finite:
         return (
-            f"The {subject} has {found.nan[1] + found.inf[1]:,} NaN or Inf {sides.in_candidate} and "
+            f"The {subject} has {found.nan[1] + found.inf[1]:,} NaN or Inf "
+            f"{sides.in_candidate} and "
             f"{found.nan[0] + found.inf[0]:,} in {sides.reference}. "
             "In each place, rounding alone decides whether it is finite."
         )
-    extent = f", in {found.differing:,} of {found.elements:,} elements" if found.elements > 1 else ""
+    extent = (
+        f", in {found.differing:,} of {found.elements:,} elements" if found.elements > 1 else ""
+    )
     whole = f", or an RMS error of {number(bounds.rms_bound)}," if bounds.rms_bound else ""
     return sentences(
-        f"The {subject} differs by at most {number(found.max_abs)}{extent}, which rounding explains.",
-        f"It comes after {output.step}, which can magnify a small rounding difference." if output.step else None,
+        f"The {subject} differs by at most {number(found.max_abs)}{extent}, "
+        "which rounding explains.",
+        f"It comes after {output.step}, which can magnify a small rounding difference."
+        if output.step
+        else None,
         closeness(found, sides),
-        f"An error of up to {number(bounds.bound)} in one element{whole} would have gone unnoticed.",
+        f"An error of up to {number(bounds.bound)} in one element{whole} would "
+        "have gone unnoticed.",
     )
 
 
@@ -285,4 +350,7 @@ def other_strides(evidence: Evidence) -> Optional[str]:
     results = evidence.comparison.other_strides if evidence.comparison else None
     if not results or evidence.faults:
         return None
-    return f"The strides differ in {listing(results)}. Torch allows that, but a later view() may fail on one side."
+    return (
+        f"The strides differ in {listing(results)}. Torch allows that, "
+        "but a later view() may fail on one side."
+    )

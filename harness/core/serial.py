@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 Json = dict[str, object]
 Reader = Callable[[Any], Any]
-# Marks a group of fields that JSON holds among its owner's. Where the group is optional, or one of several, it is the
-# first one whose first field is there.
+# Marks a group of fields that JSON holds among its owner's. Where the group is optional, or one of
+# several, it is the first one whose first field is there.
 FLAT = {"flat": True}
 SIMPLE = frozenset({str, int, float, bool, type(None)})
 
@@ -47,7 +47,10 @@ def fields_to_json(owner: object, fields: Iterable[dataclasses.Field[object]]) -
 
 
 def from_json(kind: type[T], value: object) -> T:
-    """Raises ValueError where the value is not of that kind. Unknown keys are ignored, and absent ones are None."""
+    """Raises ValueError where the value is not of that kind.
+
+    Unknown keys are ignored, and absent ones are None.
+    """
     try:
         read: T = reader(kind)(value)  # type: ignore[arg-type]
     except (TypeError, KeyError) as error:
@@ -84,11 +87,14 @@ def generic_reader(origin: object, parts: tuple[Any, ...]) -> Reader:
         return functools.partial(read_tuple, parts)
     if origin is dict:
         read_item = reader(parts[1])
-        return lambda value: {parts[0](key): read_item(item) for key, item in reader(dict)(value).items()}
+        return lambda value: {
+            parts[0](key): read_item(item) for key, item in reader(dict)(value).items()
+        }
     read_item = reader(parts[0])
     if origin is list:
         return lambda value: [read_item(item) for item in reader(list)(value)]
-    return lambda value: None if value is None else read_item(value)  # A union is only ever of a type and None.
+    # A union is only ever of a type and None.
+    return lambda value: None if value is None else read_item(value)
 
 
 def read_tuple(kinds: tuple[object, ...], value: Any) -> tuple[object, ...]:

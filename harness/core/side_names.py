@@ -14,9 +14,15 @@ class SideNames:
     both: str
 
 
-COMPILED = SideNames("eager", "the compiled program", "compiled", "when compiled", "compiled and eager")
+COMPILED = SideNames(
+    "eager", "the compiled program", "compiled", "when compiled", "compiled and eager"
+)
 HAND_WRITTEN = SideNames(
-    "the reference", "the candidate", "candidate's", "in the candidate", "the candidate and the reference"
+    "the reference",
+    "the candidate",
+    "candidate's",
+    "in the candidate",
+    "the candidate and the reference",
 )
 
 

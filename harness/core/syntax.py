@@ -5,9 +5,12 @@ import os
 import threading
 from typing import Literal
 
-# Early releases of Python 3.11 and 3.12 raise SystemError where two threads build a tree at once (cpython#106905).
+# Early releases of Python 3.11 and 3.12 raise SystemError where two threads build a tree at once
+# (cpython#106905).
 parsing = threading.Lock()
-os.register_at_fork(before=parsing.acquire, after_in_parent=parsing.release, after_in_child=parsing.release)
+os.register_at_fork(
+    before=parsing.acquire, after_in_parent=parsing.release, after_in_child=parsing.release
+)
 
 
 def tree_of(source: str, path: str, mode: Literal["exec", "eval"]) -> ast.AST:

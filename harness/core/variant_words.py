@@ -15,13 +15,18 @@ def what_was_tried(variants: Variants) -> str:
     kinds = ", ".join(f"{number:,} of {kind}" for kind, number in variants.kinds.items())
     were = "was" if variants.tried == 1 else "were"
     failed = f"{variants.failed:,}" if variants.failed else "none"
-    return f"{count(variants.tried, 'variant')} of the input {were} tried ({kinds}), and {failed} failed."
+    return (
+        f"{count(variants.tried, 'variant')} of the input {were} tried ({kinds}), "
+        f"and {failed} failed."
+    )
 
 
 def what_was_refused(variants: Variants) -> Optional[str]:
     if not variants.refused:
         return None
-    examples = listing(f"{row.change} ({row.message})" for row in variants.refusals[:NAMED_REFUSALS])
+    examples = listing(
+        f"{row.change} ({row.message})" for row in variants.refusals[:NAMED_REFUSALS]
+    )
     return f"The candidate refused {variants.refused:,}, such as {examples}."
 
 
@@ -29,7 +34,9 @@ def summary(variants: Variants) -> str:
     return sentences(
         what_was_tried(variants),
         what_was_refused(variants),
-        f"{variants.undecided:,} could not be decided, and say nothing either way." if variants.undecided else None,
+        f"{variants.undecided:,} could not be decided, and say nothing either way."
+        if variants.undecided
+        else None,
     )
 
 
@@ -37,7 +44,10 @@ def rate(trials: Optional[Trials]) -> Optional[str]:
     if trials and trials.failing:
         return f"Of {trials.run} inputs drawn like the given one, {trials.failing} fail."
     if trials and trials.inconclusive:
-        return f"Of {trials.run} inputs drawn like the given one, {trials.inconclusive} could not be decided."
+        return (
+            f"Of {trials.run} inputs drawn like the given one, "
+            f"{trials.inconclusive} could not be decided."
+        )
     return None
 
 

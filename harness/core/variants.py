@@ -1,4 +1,6 @@
-"""Generated inputs: what is asked for, how one differs from the given input, and what became of them all."""
+"""Generated inputs: what is asked for, how one differs from the given input, and what became of
+them all.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,10 +11,12 @@ from .verdict import Verdict
 
 DEFAULT_SECONDS = 60.0
 VariantKind = Literal["values", "parameters", "calls", "sizes", "layouts", "dtypes"]
-Dimension = tuple[int, int]  # The number of a tensor among the arguments, and one of its dimensions.
+# The number of a tensor among the arguments, and one of its dimensions.
+Dimension = tuple[int, int]
 
 
-IN_CONSTRUCTOR = -1  # In place of a tensor's number. The dimension is then a position among its arguments.
+# In place of a tensor's number. The dimension is then a position among its arguments.
+IN_CONSTRUCTOR = -1
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,16 @@ class Resize:
 
 @dataclass(frozen=True)
 class Change:
-    """With the seed, it says how to make one variant. Without any part, it stands for the given input."""
+    """With the seed, it says how to make one variant.
+
+    Without any part, it stands for the given input.
+    """
 
     values: Optional[str] = None  # The name of a pattern.
     scale: Optional[float] = None  # About how large its values are.
     layout: Optional[str] = None
-    argument: Optional[int] = None  # The one tensor that gets the values or the layout. Otherwise all do.
+    # The one tensor that gets the values or the layout. Otherwise all do.
+    argument: Optional[int] = None
     sizes: list[Resize] = field(default_factory=list)
     dtype: Optional[str] = None
     parameters: bool = False  # Those that are all zeros or all ones become random.
@@ -52,7 +60,9 @@ class Change:
             "parameters": self.parameters,
             "values": self.values,
         }
-        return next((kind for kind, part in parts.items() if part), "sizes" if self.base else "values")
+        return next(
+            (kind for kind, part in parts.items() if part), "sizes" if self.base else "values"
+        )
 
     @property
     def is_like_given(self) -> bool:
@@ -74,7 +84,8 @@ class Variation:
     seconds: float = DEFAULT_SECONDS
     seed: int = 0
     pinned: list[str] = field(default_factory=list)  # The names of arguments that stay as they are.
-    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # The lowest and highest value, by name.
+    # The lowest and highest value, by name.
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def options(self) -> list[str]:
         """That ask `run` for it."""
@@ -85,7 +96,9 @@ class Variation:
             if getattr(self, name) != getattr(defaults, name):
                 options.append(f"--{option}={getattr(self, name):.12g}")
         options += [f"--pin={name}" for name in self.pinned]
-        return options + [f"--bound={name}={low:.12g}:{high:.12g}" for name, (low, high) in self.bounds.items()]
+        return options + [
+            f"--bound={name}={low:.12g}:{high:.12g}" for name, (low, high) in self.bounds.items()
+        ]
 
 
 @dataclass(frozen=True)
@@ -133,7 +146,8 @@ class Variants:
     failed: int
     refused: int
     undecided: int
-    invalid: int  # The reference raises on these, or leaves the result undefined. They do not count as tried.
+    # The reference raises on these, or leaves the result undefined. They do not count as tried.
+    invalid: int
     finished: bool  # False where the time ran out.
     seconds: float
     options: list[str]  # That ask for these variants again.
@@ -142,13 +156,15 @@ class Variants:
     refusals: list[RefusedVariant]  # The first of each kind.
     condition: Optional[str] = None  # When it fails, in words.
     table: list[VariantRow] = field(default_factory=list)
-    shown: Optional[str] = None  # The change whose evidence the cell has, in place of the given input's.
+    # The change whose evidence the cell has, in place of the given input's.
+    shown: Optional[str] = None
     trials: Optional[Trials] = None
 
 
 def variants_to_json(variants: Variants, path_of: Callable[[Optional[str]], Optional[str]]) -> Json:
-    """As callers get them. `path_of` says where a saved bundle is."""
+    """Returns the variants as callers get them. `path_of` says where a saved bundle is."""
     failing = [
-        {"change": one.change, "verdict": one.verdict, "bundle": path_of(one.bundle)} for one in variants.failing
+        {"change": one.change, "verdict": one.verdict, "bundle": path_of(one.bundle)}
+        for one in variants.failing
     ]
     return {"condition": None, "shown": None, **to_json(variants), "failing": failing}

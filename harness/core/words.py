@@ -66,7 +66,9 @@ def share(fraction: float) -> str:
 
 def told_apart(left: str, right: str) -> tuple[str, str]:
     """Two values with just enough digits to show their difference."""
-    digits = next((digits for digits in range(3, 17) if number(left, digits) != number(right, digits)), 16)
+    digits = next(
+        (digits for digits in range(3, 17) if number(left, digits) != number(right, digits)), 16
+    )
     return number(left, digits + 1), number(right, digits + 1)
 
 
@@ -79,7 +81,7 @@ def during(stage: Optional[Stage]) -> str:
 
 
 def signal_name(status: Optional[int]) -> Optional[str]:
-    """Of the signal that has ended a process with this status, if one has."""
+    """Returns the name of the signal that has ended a process with this status, if one has."""
     if status is None or status >= 0:
         return None
     names = {number.value: number.name for number in signal.Signals}
@@ -98,7 +100,9 @@ def ending(status: Optional[int]) -> str:
 def exception(failure: Failure) -> str:
     """Its first line, and the C++ compiler's own complaint if there is one."""
     message = conceal(failure.message, failure.private or ())
-    first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [f"in {failure.function}"]
+    first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [
+        f"in {failure.function}"
+    ]
     complaints = [line.partition("error: ")[2] for line in rest if "error: " in line]
     text = ADDRESS.sub("", ": ".join([first, *filter(None, complaints[:1])]))
     return f"{failure.type}: {visible(text)[:300]}"
@@ -109,7 +113,10 @@ def visible_letter(letter: str) -> str:
 
 
 def visible(text: str) -> str:
-    """Without a terminal's colours. Any other character that cannot be seen is written as Python escapes it."""
+    """Returns the text without a terminal's colours.
+
+    Any other character that cannot be seen is written as Python escapes it.
+    """
     letters = COLOUR.sub("", text)
     return "".join(map(visible_letter, letters))
 
@@ -122,7 +129,9 @@ def when(output: Output, run: Optional[EagerRun]) -> str:
 
 
 def largest_difference(outputs: Sequence[Output]) -> Output:
-    """A flipped code alarms people more than a last digit does; otherwise the largest relative difference."""
+    """A flipped code alarms people more than a last digit does; otherwise the largest relative
+    difference.
+    """
 
     def weight(output: Output) -> tuple[bool, bool, float]:
         found = output.differences

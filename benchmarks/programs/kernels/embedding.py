@@ -8,7 +8,9 @@ from torch import nn
 def embedding(table, tokens, target, width, row_stride, column_stride, BLOCK: tl.constexpr):
     place = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(table + tl.load(tokens + place) * row_stride + columns * column_stride, mask=columns < width)
+    row = tl.load(
+        table + tl.load(tokens + place) * row_stride + columns * column_stride, mask=columns < width
+    )
     tl.store(target + place * width + columns, row, mask=columns < width)
 
 

@@ -10,7 +10,9 @@ def half_mean(source, target, width, row_stride, column_stride, BLOCK: tl.conste
     total = tl.full((BLOCK,), 0.0, tl.float32)
     for step in range(tl.cdiv(width, BLOCK)):
         columns = step * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(source + row * row_stride + columns * column_stride, mask=columns < width, other=0.0)
+        x = tl.load(
+            source + row * row_stride + columns * column_stride, mask=columns < width, other=0.0
+        )
         total = total + x.to(total.dtype)
     tl.store(target + row, tl.sum(total.to(tl.float32), 0) / width)
 

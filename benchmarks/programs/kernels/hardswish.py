@@ -8,7 +8,9 @@ from torch import nn
 def hardswish(source, target, count, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(source + places, mask=places < count).to(tl.float32)
-    tl.store(target + places, x * tl.minimum(tl.maximum(x + 3.0, 0.0), 6.0) / 6.0, mask=places < count)
+    tl.store(
+        target + places, x * tl.minimum(tl.maximum(x + 3.0, 0.0), 6.0) / 6.0, mask=places < count
+    )
 
 
 class Model(nn.Module):

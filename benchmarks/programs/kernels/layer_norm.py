@@ -30,7 +30,12 @@ class ModelNew(Model):
         x = x.contiguous()
         out = torch.empty_like(x)
         layer_norm[(len(x),)](
-            x, self.norm.weight, self.norm.bias, out, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1])
+            x,
+            self.norm.weight,
+            self.norm.bias,
+            out,
+            x.shape[1],
+            BLOCK=triton.next_power_of_2(x.shape[1]),
         )
         return out
 

@@ -11,7 +11,9 @@ def log_softmax(source, target, width, BLOCK: tl.constexpr):
     inside = columns < width
     x = tl.load(source + row * width + columns, mask=inside, other=float("-inf")).to(tl.float32)
     shifted = x - tl.max(x, 0)
-    tl.store(target + row * width + columns, shifted - tl.log(tl.sum(tl.exp(shifted), 0)), mask=inside)
+    tl.store(
+        target + row * width + columns, shifted - tl.log(tl.sum(tl.exp(shifted), 0)), mask=inside
+    )
 
 
 class Model(nn.Module):

@@ -11,7 +11,11 @@ def matvec(matrix, vector, target, height, width, row_stride, column_stride, TIL
     for step in range(tl.cdiv(width, TILE)):
         columns = step * TILE + tl.arange(0, TILE)
         inside = (rows[:, None] < height) & (columns[None, :] < width)
-        tile = tl.load(matrix + rows[:, None] * row_stride + columns[None, :] * column_stride, mask=inside, other=0.0)
+        tile = tl.load(
+            matrix + rows[:, None] * row_stride + columns[None, :] * column_stride,
+            mask=inside,
+            other=0.0,
+        )
         part = tl.load(vector + columns, mask=columns < width, other=0.0)
         total += tl.sum(tile.to(total.dtype) * part[None, :].to(total.dtype), 1)
     tl.store(target + rows, total, mask=rows < height)
@@ -25,7 +29,9 @@ class Model(nn.Module):
 class ModelNew(nn.Module):
     def forward(self, matrix, vector):
         out = matrix.new_empty(len(matrix))
-        matvec[(triton.cdiv(len(out), 64),)](matrix, vector.contiguous(), out, *matrix.shape, *matrix.stride(), TILE=64)
+        matvec[(triton.cdiv(len(out), 64),)](
+            matrix, vector.contiguous(), out, *matrix.shape, *matrix.stride(), TILE=64
+        )
         return out
 
 

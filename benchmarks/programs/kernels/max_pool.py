@@ -11,7 +11,11 @@ def max_pool(source, target, width, BLOCK: tl.constexpr):
     top = tl.full((BLOCK,), float("-inf"), tl.float32)
     for shift in range(3):
         places = columns + shift - 1
-        x = tl.load(source + row * width + places, mask=(places >= 0) & (places < width), other=float("-inf"))
+        x = tl.load(
+            source + row * width + places,
+            mask=(places >= 0) & (places < width),
+            other=float("-inf"),
+        )
         top = tl.maximum(top, x.to(top.dtype))
     tl.store(target + row * width + columns, top, mask=columns < width)
 

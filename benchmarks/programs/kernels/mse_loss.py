@@ -21,7 +21,9 @@ class ModelNew(nn.Module):
     def forward(self, a, b):
         assert a.shape == b.shape
         total = a.new_zeros((), dtype=torch.float32)
-        mse_loss[(triton.cdiv(a.numel(), 256),)](a.contiguous(), b.contiguous(), total, a.numel(), BLOCK=256)
+        mse_loss[(triton.cdiv(a.numel(), 256),)](
+            a.contiguous(), b.contiguous(), total, a.numel(), BLOCK=256
+        )
         return (total / a.numel()).to(a.dtype)
 
 

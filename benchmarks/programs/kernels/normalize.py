@@ -10,7 +10,9 @@ def normalize(source, target, width, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     x = tl.load(source + row * width + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(target + row * width + columns, x / tl.maximum(tl.sqrt(tl.sum(x * x, 0)), 1e-6), mask=inside)
+    tl.store(
+        target + row * width + columns, x / tl.maximum(tl.sqrt(tl.sum(x * x, 0)), 1e-6), mask=inside
+    )
 
 
 class Model(nn.Module):

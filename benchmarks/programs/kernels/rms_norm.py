@@ -11,7 +11,9 @@ def rms_norm(source, weight, target, width, BLOCK: tl.constexpr):
     inside = columns < width
     x = tl.load(source + row * width + columns, mask=inside, other=0.0).to(tl.float32)
     scaled = x * tl.rsqrt(tl.sum(x * x, 0) / width + 1e-6)
-    tl.store(target + row * width + columns, scaled * tl.load(weight + columns, mask=inside), mask=inside)
+    tl.store(
+        target + row * width + columns, scaled * tl.load(weight + columns, mask=inside), mask=inside
+    )
 
 
 class Model(nn.Module):
@@ -27,7 +29,9 @@ class ModelNew(Model):
     def forward(self, x):
         x = x.contiguous()
         out = torch.empty_like(x)
-        rms_norm[(len(x),)](x, self.weight, out, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+        rms_norm[(len(x),)](
+            x, self.weight, out, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1])
+        )
         return out
 
 

@@ -12,15 +12,27 @@ def rotary(source, angles, target, half, BLOCK: tl.constexpr):
     angle = tl.load(angles + row * half + columns, mask=inside).to(tl.float32)
     first = tl.load(source + row * 2 * half + columns, mask=inside).to(tl.float32)
     second = tl.load(source + row * 2 * half + half + columns, mask=inside).to(tl.float32)
-    tl.store(target + row * 2 * half + columns, first * tl.cos(angle) - second * tl.sin(angle), mask=inside)
-    tl.store(target + row * 2 * half + half + columns, first * tl.sin(angle) + second * tl.cos(angle), mask=inside)
+    tl.store(
+        target + row * 2 * half + columns,
+        first * tl.cos(angle) - second * tl.sin(angle),
+        mask=inside,
+    )
+    tl.store(
+        target + row * 2 * half + half + columns,
+        first * tl.sin(angle) + second * tl.cos(angle),
+        mask=inside,
+    )
 
 
 class Model(nn.Module):
     def forward(self, x, angles):
         first, second = x.unbind(1)
         return torch.stack(
-            [first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], 1
+            [
+                first * angles.cos() - second * angles.sin(),
+                first * angles.sin() + second * angles.cos(),
+            ],
+            1,
         )
 
 
@@ -29,7 +41,9 @@ class ModelNew(nn.Module):
         assert x.shape[::2] == angles.shape
         x = x.contiguous()
         out = torch.empty_like(x)
-        rotary[(len(x),)](x, angles.contiguous(), out, x.shape[2], BLOCK=triton.next_power_of_2(x.shape[2]))
+        rotary[(len(x),)](
+            x, angles.contiguous(), out, x.shape[2], BLOCK=triton.next_power_of_2(x.shape[2])
+        )
         return out
 
 

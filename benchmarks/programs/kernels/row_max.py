@@ -10,7 +10,11 @@ def row_max(source, target, width, row_stride, column_stride, BLOCK: tl.constexp
     total = tl.full((BLOCK,), float("-inf"), tl.float32)
     for step in range(tl.cdiv(width, BLOCK)):
         columns = step * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(source + row * row_stride + columns * column_stride, mask=columns < width, other=float("-inf"))
+        x = tl.load(
+            source + row * row_stride + columns * column_stride,
+            mask=columns < width,
+            other=float("-inf"),
+        )
         total = tl.maximum(total, x.to(total.dtype))
     tl.store(target + row, tl.max(total, 0))
 

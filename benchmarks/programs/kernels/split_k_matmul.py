@@ -9,11 +9,21 @@ def split_k_matmul(left, right, target, height, width, depth, TILE: tl.constexpr
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     inner = tl.program_id(2) * TILE + tl.arange(0, TILE)
-    a = tl.load(left + rows * depth + inner[None, :], mask=(rows < height) & (inner[None, :] < depth), other=0.0)
-    b = tl.load(right + inner[:, None] * width + columns, mask=(inner[:, None] < depth) & (columns < width), other=0.0)
+    a = tl.load(
+        left + rows * depth + inner[None, :],
+        mask=(rows < height) & (inner[None, :] < depth),
+        other=0.0,
+    )
+    b = tl.load(
+        right + inner[:, None] * width + columns,
+        mask=(inner[:, None] < depth) & (columns < width),
+        other=0.0,
+    )
     product = tl.dot(a, b, input_precision="ieee").to(tl.float32)
     tl.atomic_add(
-        target + rows * width + columns, product.to(target.dtype.element_ty), mask=(rows < height) & (columns < width)
+        target + rows * width + columns,
+        product.to(target.dtype.element_ty),
+        mask=(rows < height) & (columns < width),
     )
 
 

@@ -22,7 +22,9 @@ class ModelNew(nn.Module):
     def forward(self, x):
         height, width = x.shape
         out = x.new_empty(width, height)
-        transpose[(triton.cdiv(height, 32), triton.cdiv(width, 32))](x, out, height, width, *x.stride(), TILE=32)
+        transpose[(triton.cdiv(height, 32), triton.cdiv(width, 32))](
+            x, out, height, width, *x.stride(), TILE=32
+        )
         return out
 
 

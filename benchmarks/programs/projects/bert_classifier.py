@@ -4,7 +4,9 @@ import torch
 from transformers import BertConfig, BertForSequenceClassification, get_scheduler
 
 torch.manual_seed(0)
-config = BertConfig(vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4)
+config = BertConfig(
+    vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
+)
 model = torch.compile(BertForSequenceClassification(config))
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
 schedule = get_scheduler("linear", optimizer, num_warmup_steps=0, num_training_steps=3)

@@ -14,4 +14,6 @@ unet = UNet2DModel(
 )
 pipeline = DDIMPipeline(unet=unet, scheduler=DDIMScheduler())
 pipeline.unet = torch.compile(pipeline.unet, fullgraph=True)
-pipeline(num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0].save("sample.png")
+pipeline(num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0].save(
+    "sample.png"
+)

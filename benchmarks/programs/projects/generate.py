@@ -17,4 +17,8 @@ model.generation_config.cache_implementation = "static"
 model.forward = torch.compile(model.forward, fullgraph=True)
 
 prompt = torch.randint(128, (2, 6))
-print(model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False))
+print(
+    model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4, do_sample=False
+    )
+)

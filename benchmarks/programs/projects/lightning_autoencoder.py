@@ -30,4 +30,6 @@ class Autoencoder(lightning.LightningModule):
 lightning.seed_everything(0)
 training = DataLoader(torch.rand(48, 64), batch_size=16, shuffle=True)
 validation = DataLoader(torch.rand(16, 64), batch_size=16)
-lightning.Trainer(max_epochs=1, accelerator="cpu").fit(torch.compile(Autoencoder()), training, validation)
+lightning.Trainer(max_epochs=1, accelerator="cpu").fit(
+    torch.compile(Autoencoder()), training, validation
+)

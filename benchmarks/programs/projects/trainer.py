@@ -13,13 +13,20 @@ options = parser.parse_args()
 
 set_seed(0)
 config = LlamaConfig(
-    vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, use_cache=False
+    vocab_size=128,
+    hidden_size=32,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    use_cache=False,
 )
 model = LlamaForCausalLM(config)
 if options.lora:
     from peft import LoraConfig, TaskType, get_peft_model
 
-    model = get_peft_model(model, LoraConfig(task_type=TaskType.CAUSAL_LM, r=4, lora_alpha=8, lora_dropout=0.1))
+    model = get_peft_model(
+        model, LoraConfig(task_type=TaskType.CAUSAL_LM, r=4, lora_alpha=8, lora_dropout=0.1)
+    )
 
 dataset = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(128, (12, 16))]
 arguments = TrainingArguments(

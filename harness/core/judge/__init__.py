@@ -1,4 +1,7 @@
-"""The one function that turns evidence into a verdict. It is pure, and whatever did not run is never a pass."""
+"""The one function that turns evidence into a verdict.
+
+It is pure, and whatever did not run is never a pass.
+"""
 
 from dataclasses import replace
 from typing import Optional
@@ -21,19 +24,26 @@ def judge(evidence: Evidence, cast: bool = False) -> Judgement:
     """`cast` says whether the dtype axis changed the repro."""
     judgement = judge_what_ran(evidence, cast)
     limitations = limitations_of(evidence) if judgement.verdict in COMPARED else []
-    said = [one.text for one in limitations if judgement.verdict in CLEAN or one.kind in BEAR_ON_FAILURES]
+    said = [
+        one.text
+        for one in limitations
+        if judgement.verdict in CLEAN or one.kind in BEAR_ON_FAILURES
+    ]
     return replace(judgement.followed_by(*said), limitations=tuple(limitations))
 
 
 def judge_what_ran(evidence: Evidence, cast: bool) -> Judgement:
     script = evidence.script
     if script is None:
-        return judge_run(evidence, cast).followed_by()  # That makes a whole sentence of a worker's phrase.
+        # That makes a whole sentence of a worker's phrase.
+        return judge_run(evidence, cast).followed_by()
     if evidence.is_of_script:
         return judge_script(evidence, script)
     judgement = judge_run(evidence, cast)
     as_given = evidence.variants.given if evidence.variants else judgement.verdict
-    return judgement.followed_by(*script_words.beside_bundle(script, as_given, remark_on_check(script)))
+    return judgement.followed_by(
+        *script_words.beside_bundle(script, as_given, remark_on_check(script))
+    )
 
 
 def misjudged(evidence: Evidence, verdict: Verdict) -> Optional[str]:

@@ -32,8 +32,12 @@ def doubt(output: Output) -> Doubt:
 
 
 def doubt_without_replays(bounds: Bounds, differences: Differences) -> Doubt:
-    """Only being as near to float64 as eager speaks for a suspect result, and nothing for an element that jumped."""
-    has_jumped = (differences.max_abs or 0) > policy.MAX_USEFUL_RESOLUTION * (differences.magnitude or 0)
+    """Only being as near to float64 as eager speaks for a suspect result, and nothing for an
+    element that jumped.
+    """
+    has_jumped = (differences.max_abs or 0) > policy.MAX_USEFUL_RESOLUTION * (
+        differences.magnitude or 0
+    )
     if has_jumped or (bounds.suspect and not is_as_accurate_as_eager(differences)):
         return Doubt.BEYOND_HELP
     return Doubt.UNLESS_WIDE_AGREES

@@ -23,7 +23,10 @@ class Cause(enum.Enum):
     GPU_UNUSABLE = "this build of torch cannot use the GPU with this driver"
     NO_CUDA_TOOLS = "a part of CUDA is not installed"
     NO_NINJA = "ninja, which builds extensions, is not installed (pass --with ninja)"
-    NO_LAUNCHER = "Triton cannot build its launcher, which needs a C compiler, Python's headers and libcuda.so"
+    NO_LAUNCHER = (
+        "Triton cannot build its launcher, which needs a C compiler, "
+        "Python's headers and libcuda.so"
+    )
     GPU_BUSY = "the GPU is busy, or out of memory"
 
 

@@ -1,6 +1,7 @@
 """What a script's own ending adds to the verdict on its worst call.
 
-A script that fails only with the compiler never passes unexplained. RULES has one row for each case.
+A script that fails only with the compiler never passes unexplained. RULES has one row for each
+case.
 """
 
 import re
@@ -16,7 +17,9 @@ from .judgement import Judgement
 from .runs import judge_run
 
 # The innermost frame of a failure that is the compiler's, and not a check of the script's.
-COMPILERS_FRAME = re.compile(r'^[^"]*/(torch/(_inductor|_dynamo(?!/repro|/test)|_functorch|autograd)|kernels/\w\w)/')
+COMPILERS_FRAME = re.compile(
+    r'^[^"]*/(torch/(_inductor|_dynamo(?!/repro|/test)|_functorch|autograd)|kernels/\w\w)/'
+)
 
 
 def contradicts(script: ScriptRun) -> bool:
@@ -28,12 +31,19 @@ def contradicts(script: ScriptRun) -> bool:
 
 
 def expects_eagers_numbers(script: ScriptRun) -> bool:
-    """It passes with eager's random numbers. With others it fails in the same way, even without the compiler."""
-    return script.unwatched is not None and script.unwatched.is_like(script.with_other_random_numbers)
+    """It passes with eager's random numbers.
+
+    With others it fails in the same way, even without the compiler.
+    """
+    return script.unwatched is not None and script.unwatched.is_like(
+        script.with_other_random_numbers
+    )
 
 
 def is_too_tight(script: ScriptRun) -> bool:
-    return script.without_compiler is not None and script.without_compiler.is_like(script.with_eager_values)
+    return script.without_compiler is not None and script.without_compiler.is_like(
+        script.with_eager_values
+    )
 
 
 def fails_unexplained(script: ScriptRun) -> bool:
@@ -59,8 +69,11 @@ def overrules(script: ScriptRun, its_own: Verdict, bundles: Verdict) -> bool:
         return bundles in ("broken", "uncompiled") and its_own in CLEAN
     if its_own in CLEAN or its_own == "skipped":
         return False
-    # A bundle's pass says nothing of what it does not hold, nor of what could not be seen of the script.
-    was_not_seen = its_own in ("error", "timeout") or bool(script.unjudged or script.differs_from_copy)
+    # A bundle's pass says nothing of what it does not hold, nor of what could not be seen of the
+    # script.
+    was_not_seen = its_own in ("error", "timeout") or bool(
+        script.unjudged or script.differs_from_copy
+    )
     return was_not_seen or script.unrecorded is not None
 
 
@@ -92,20 +105,28 @@ class ScriptFacts:
         return self.worst.verdict == "inconclusive" and self.evidence.failure is not None
 
     def cannot_build_kernels(self) -> bool:
-        return not self.call_fails and bool(self.script.ending.failure and self.evidence.conditions.toolchain_broken)
+        return not self.call_fails and bool(
+            self.script.ending.failure and self.evidence.conditions.toolchain_broken
+        )
 
     def had_write_refused(self) -> bool:
-        return not self.call_fails and bool(self.script.ending.failure and self.script.write_refused)
+        return not self.call_fails and bool(
+            self.script.ending.failure and self.script.write_refused
+        )
 
     def has_uncaught_mistake(self) -> bool:
-        """Both sides raise, each in its own words, and the script ends in the same place without the compiler."""
+        """Both sides raise, each in its own words, and the script ends in the same place without
+        the compiler.
+        """
         plain = self.script.without_compiler
         if plain is None or not plain.status or plain.lines[:1] != self.ending.lines[:1]:
             return False
         mismatches = [fault.mismatch for fault in self.evidence.faults if fault.mismatch]
         if any(mismatch.kind == "exception" and mismatch.compiled for mismatch in mismatches):
             return True
-        raises_on_same_line = bool(plain.lines) and plain.lines == self.ending.lines and contradicts(self.script)
+        raises_on_same_line = (
+            bool(plain.lines) and plain.lines == self.ending.lines and contradicts(self.script)
+        )
         return not self.call_fails and (self.ends_in_compiler() or raises_on_same_line)
 
     def has_state_that_copies_lack(self) -> bool:
@@ -122,7 +143,9 @@ class ScriptFacts:
         return bool(raised.undefined_failure) and raised.failure.type == uncaught.type
 
     def is_killed_only_with_compiler(self) -> bool:
-        return contradicts(self.script) and (self.ending.status or 0) < 0 and not self.ending.failure
+        return (
+            contradicts(self.script) and (self.ending.status or 0) < 0 and not self.ending.failure
+        )
 
     def raises_in_compiler(self) -> bool:
         return contradicts(self.script) and self.ends_in_compiler()
@@ -131,7 +154,9 @@ class ScriptFacts:
         return fails_unexplained(self.script)
 
     def fails_only_when_watched(self) -> bool:
-        return bool(self.script.ending.status) and not self.ending.status and not self.has_judged_call
+        return (
+            bool(self.script.ending.status) and not self.ending.status and not self.has_judged_call
+        )
 
     def compiles_nothing(self) -> bool:
         script = self.script
@@ -143,7 +168,9 @@ class ScriptFacts:
         return not contradicts(self.script) and bool(self.ending.status) and not has_seen_call
 
     def has_unjudged_call(self) -> bool:
-        return bool(self.script.unjudged) and (self.worst.verdict in CLEAN or not self.has_judged_call)
+        return bool(self.script.unjudged) and (
+            self.worst.verdict in CLEAN or not self.has_judged_call
+        )
 
 
 def as_written(judgement: Judgement, place: Optional[str] = None) -> Judgement:
@@ -187,7 +214,9 @@ def killed_process(facts: ScriptFacts) -> Judgement:
 
 def compilers_exception(facts: ScriptFacts) -> Judgement:
     assert facts.ending.failure
-    evidence = Evidence(Stage.COMPILED, conditions=RunConditions(interpreted=facts.evidence.conditions.interpreted))
+    evidence = Evidence(
+        Stage.COMPILED, conditions=RunConditions(interpreted=facts.evidence.conditions.interpreted)
+    )
     return as_written(judge_exception(Raised(facts.ending.failure), evidence, cast=False))
 
 
@@ -200,7 +229,9 @@ def disturbed_by_watching(facts: ScriptFacts) -> Judgement:
 
 
 def nothing_judged(facts: ScriptFacts) -> Judgement:
-    return Judgement("broken" if facts.ending.status else "uncompiled", script_words.no_calls(facts.script))
+    return Judgement(
+        "broken" if facts.ending.status else "uncompiled", script_words.no_calls(facts.script)
+    )
 
 
 def remark_on_pass(facts: ScriptFacts) -> str:
@@ -210,19 +241,22 @@ def remark_on_pass(facts: ScriptFacts) -> str:
 
 
 def unjudged_call(facts: ScriptFacts) -> Judgement:
-    return Judgement("inconclusive", f"In the script as written, {facts.script.unjudged[0]}").followed_by(
-        remark_on_pass(facts)
-    )
+    return Judgement(
+        "inconclusive", f"In the script as written, {facts.script.unjudged[0]}"
+    ).followed_by(remark_on_pass(facts))
 
 
 def worst_call(facts: ScriptFacts) -> Judgement:
-    judgement = as_written(facts.worst, facts.evidence.place).followed_by(script_words.worst_of(facts.script))
+    judgement = as_written(facts.worst, facts.evidence.place).followed_by(
+        script_words.worst_of(facts.script)
+    )
     if facts.worst.verdict in CLEAN:
         return judgement.followed_by(remark_on_pass(facts))
     return judgement
 
 
-# The first row whose condition holds gives the verdict. Where none does, it is that of the worst call.
+# The first row whose condition holds gives the verdict. Where none does, it is that of the worst
+# call.
 RULES: list[tuple[Callable[[ScriptFacts], bool], Callable[[ScriptFacts], Judgement]]] = [
     (ScriptFacts.breaks_rule, failing_call),
     (ScriptFacts.was_cut_short, cut_short),

@@ -17,7 +17,8 @@ ROUNDING_STEPS = ("round", "floor", "ceil", "trunc")
 def judge_comparison(compared: Compared, proof: Proof, evidence: Evidence) -> Judgement:
     if compared.faults and (excused := excuse_faults(compared, evidence)):
         judgement = excused
-    elif compared.faults and proof.engaged:  # Dynamo can change a result even where it emits no graph.
+    elif compared.faults and proof.engaged:
+        # Dynamo can change a result even where it emits no graph.
         judgement = judge_faults(compared, evidence)
     elif lack := lack_of_proof(proof):
         return Judgement("uncompiled", lack)
@@ -39,7 +40,9 @@ def excuse_faults(compared: Compared, evidence: Evidence) -> Optional[Judgement]
     faults = compared.faults
     sides = names_for(evidence)
     if evidence.generator and evidence.generator.other_draws:
-        return Judgement("inconclusive", reasons.other_draws(faults[0], eager, evidence.generator, sides))
+        return Judgement(
+            "inconclusive", reasons.other_draws(faults[0], eager, evidence.generator, sides)
+        )
     is_narrow = any("float16" in dtype for dtype in eager.dtypes)
     lists_all_faults = len(faults) == comparison.faulty_outputs
     if is_narrow and lists_all_faults and all(map(may_have_flipped, faults)):
@@ -52,15 +55,22 @@ def excuse_faults(compared: Compared, evidence: Evidence) -> Optional[Judgement]
 
 
 def excuse_rewrite(rewrite: Rewrite) -> Optional[Judgement]:
-    if rewrite.own_rounding and (rewrite.factor <= policy.LESS_ACCURATE_FACTOR or rewrite.has_implied_gradients):
+    if rewrite.own_rounding and (
+        rewrite.factor <= policy.LESS_ACCURATE_FACTOR or rewrite.has_implied_gradients
+    ):
         return Judgement("rounding", reasons.less_accurate(rewrite))
     if rewrite.may_be_own_rounding and rewrite.has_implied_gradients:
-        return Judgement("inconclusive", f"The candidate's own rounding is too large to check {rewrite.path}.")
+        return Judgement(
+            "inconclusive", f"The candidate's own rounding is too large to check {rewrite.path}."
+        )
     return None
 
 
 def may_have_flipped(fault: Output) -> bool:
-    """Backward may work a `round` out again from a value that was saved in 16 bits. Replays run it only once."""
+    """Backward may work a `round` out again from a value that was saved in 16 bits.
+
+    Replays run it only once.
+    """
     differences = fault.differences
     if fault.role != "gradient" or fault.step not in ROUNDING_STEPS or differences is None:
         return False
@@ -91,9 +101,14 @@ def judge_agreement(compared: Compared, evidence: Evidence) -> Judgement:
     eager = compared.eager
     sides = names_for(evidence)
     if not comparison.observed:
-        return Judgement("broken", "The program returns nothing and changes nothing that can be compared.")
+        return Judgement(
+            "broken", "The program returns nothing and changes nothing that can be compared."
+        )
     if not comparison.differing_outputs:
-        return Judgement("unstable" if comparison.unobserved else "identical", reasons.all_equal(comparison, sides))
+        return Judgement(
+            "unstable" if comparison.unobserved else "identical",
+            reasons.all_equal(comparison, sides),
+        )
     weakest = max(comparison.outputs, key=doubt)
     needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
     float64_agrees = compared.wide is not None and compared.wide.outcome == "agrees"
@@ -105,7 +120,9 @@ def judge_agreement(compared: Compared, evidence: Evidence) -> Judgement:
     return judgement
 
 
-def judge_harmless_differences(comparison: Comparison, eager: EagerRun, sides: SideNames) -> Judgement:
+def judge_harmless_differences(
+    comparison: Comparison, eager: EagerRun, sides: SideNames
+) -> Judgement:
     undefined = [output for output in comparison.outputs if output.bounds and output.bounds.open]
     if undefined or comparison.open_outputs == comparison.differing_outputs:
         shown = (undefined or comparison.outputs)[0]

@@ -1,0 +1,1 @@
+"""The command line and all that it does. Nothing here imports torch."""

@@ -1,0 +1,156 @@
+"""Commands that look across releases."""
+
+import collections
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from .. import errors
+from ..console import printable
+from . import options
+
+search_range = options.combine(
+    click.option("--from", "first", metavar="V", help="Default: the oldest supported release."),
+    click.option(
+        "--to",
+        "last",
+        metavar="V",
+        help="Default: the newest. May be nightly, rc or a dev version.",
+    ),
+    click.option("--fast", is_flag=True, help="Assume one change, and halve the range."),
+)
+
+
+@click.command()
+@click.argument("repro")
+@search_range
+@options.axes
+@options.results
+@options.running
+@options.as_json
+def bisect(
+    repro: str, first: str | None, last: str | None, fast: bool, as_json: bool, **shared: object
+) -> int:
+    """Find every release at which the verdict changes."""
+    from ..planning.choosing import one_repro
+    from ..releases import commands as releases
+    from ..releases.bisect import to_text
+
+    with options.planner(shared) as planner:
+        order = releases.bisect_range(planner, first, last)
+        installed = [release for release in order if planner.runner.pool.provider.exists(release)]
+        # A script is recorded on this one.
+        planner = replace(planner, releases=(installed or order)[-1:])
+        plan = one_repro(planner, repro)
+        found = releases.bisect(planner.runner, plan, order, fast)
+    options.emit(as_json, lambda: found, lambda: to_text(found))
+    return 0 if found["answered"] else errors.INCOMPLETE
+
+
+@click.command()
+@click.argument("repros", nargs=-1, metavar="[REPRO]...")
+@options.several(
+    "--since", "V", "An older release that shows the bug. Default: what repro.yaml says."
+)
+@options.varying
+@options.budget
+@options.everything
+@options.junit
+@options.as_json
+def verify(
+    repros: tuple[str, ...],
+    since: tuple[str, ...],
+    junit: Path | None,
+    as_json: bool,
+    **shared: object,
+) -> int:
+    """Say whether each known bug is fixed in one release, and write a comment for its upstream
+    issue.
+
+    With --patch, run that release with and without the patch, and write a comment for the pull
+    request.
+
+    Exit status: 0 all fixed or as declared, 1 a bug is back or new or a named one is not fixed, 3
+    it could not tell.
+    """
+    from ...core.files import write_atomically
+    from ..releases import commands as releases
+    from ..reports.junit import render_verifications
+
+    with options.planner(shared) as planner:
+        found, whole = releases.verify(planner, repros, since)
+    if junit:
+        write_atomically(junit, render_verifications(found))
+    store = planner.runner.store
+    lines = [f"{one.repro}: {one.finding}: {one.reason}" for one in found]
+    rows = [
+        {**vars(one), "comment": str(store.own.place_for(store.of(one.repro) / "comment.md"))}
+        for one in found
+    ]
+    rows = [{key: value for key, value in row.items() if key != "records"} for row in rows]
+    if shared["patch"]:
+        lines.append(
+            f"Comment for the pull request: {store.own.place_for(store.folder / 'comment.md')}"
+        )
+    else:
+        lines.append(f"Comments for the issues: {store.folder}/<repro>/comment.md")
+    options.emit(as_json, lambda: {"repros": rows}, lambda: "\n".join(lines))
+    statuses = {one.status for one in found} | (set() if whole else {errors.INCOMPLETE})
+    return errors.FINDING if errors.FINDING in statuses else max(statuses)
+
+
+@click.command()
+@click.argument("repros", nargs=-1, metavar="[REPRO]...")
+@options.results
+@options.config
+def expect(repros: tuple[str, ...], **shared: object) -> None:
+    """Record the stored results in each bundle's repro.yaml, as its expected verdicts.
+
+    Runs nothing.
+    """
+    from ..releases import commands as releases
+
+    with options.planner(shared) as planner:
+        click.echo(printable("\n".join(releases.expect(planner, repros))))
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after")
+@click.argument("repros", nargs=-1, metavar="[REPRO]...")
+@options.axes
+@options.results
+@options.running
+@options.as_json
+def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shared: object) -> int:
+    """Compare two results folders or two releases, eager's own answers included.
+
+    Exit status: 0 nothing got worse, 1 a regression or a changed eager answer, 3 cells that cannot
+    be compared.
+    """
+    from ..releases import commands as releases
+    from ..releases.diff import exit_status
+
+    with options.planner(shared) as planner:
+        changes = releases.diff(planner, (before, after), repros)
+    lines = [
+        change.to_text()
+        for change in changes
+        if change.change != "unchanged" or change.eager == "changed"
+    ]
+    counts = ", ".join(
+        f"{number} {name}"
+        for name, number in collections.Counter(c.change for c in changes).items()
+    )
+    moved = collections.Counter(change.eager for change in changes)
+    lines.append(
+        f"{counts}. Eager's answer: "
+        f"{moved['same']} same, {moved['rounding']} within rounding, {moved['changed']} changed."
+    )
+    data = {"changes": [change.to_json() for change in changes]}
+    options.emit(as_json, lambda: data, lambda: "\n".join(lines))
+    return exit_status(changes)
+
+
+COMMANDS = (bisect, verify, expect, diff)

@@ -1,0 +1,3 @@
+"""From suspect programs to distinct causes: reducing each failure, and grouping it with its
+duplicates.
+"""

@@ -1,0 +1,108 @@
+"""What the commands that look into a repro find.
+
+The keys are those of their JSON, and of their templates.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
+
+from .record import Record
+
+Kind = Literal["script", "bisect", "explain", "minimize"]
+Status = Literal["fixed", "still failing", "back again", "new failure", "could not tell", "no bug"]
+
+
+class ScriptFinding(TypedDict, total=False):
+    script: str | None  # None where none could be written.
+    status: str
+    verified: bool
+    loads_file: bool
+    failing: str
+    clean: str | None
+    key: str | None  # Of the results that it was made for. None: it was asked for by name.
+    minimised: bool
+    warning: str | None  # What it still holds of the user's.
+    id: str  # Of the cell whose failure it shows.
+    reason: str  # With the script's own numbers.
+    symptom: str
+    operators: list[str]
+    dtype: str | None
+    output: str  # The exception that it ended with.
+    for_gpu: str | None  # Of a cell of Triton's interpreter, the same program for a real GPU.
+
+
+class ReleaseChange(TypedDict):
+    before: str
+    after: str
+    change: str
+    untested: list[str]
+    states: list[str | None]
+    flaky: bool
+    commits: list[str | None]
+    compare: str | None
+    sentence: str
+
+
+Range = TypedDict("Range", {"from": str, "to": str})
+
+
+class Bisection(Range):
+    repro: str
+    fast: bool
+    answered: bool
+    combinations: list[str]
+    boundaries: list[ReleaseChange]
+    summary: str | None
+    states: dict[str, str | None]
+    untestable: dict[str, str]
+    not_run: list[str]
+
+
+class SourceLine(TypedDict):
+    op: str
+    line: int | None
+    source: str
+
+
+class Location(TypedDict):
+    ops: list[str]
+    places: list[SourceLine]
+    where: str
+    kernel: str | None
+
+
+class Diagnosis(Location):
+    stage: str | None
+    ladder: dict[str, str]
+    bisector: dict[str, str | None] | None
+    cured_by: list[str]
+    needs: list[str]
+    settings: str
+
+
+class Explanation(Diagnosis):
+    id: str
+    verdict: str
+    reason: str
+
+
+class Minimisation(TypedDict):
+    id: str
+    unit: str
+    before: int
+    after: int
+    finished: bool
+    summary: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    repro: str
+    torch: str
+    finding: Status
+    reason: str
+    status: int = 0
+    last_failing: str | None = None
+    first_clean: str | None = None
+    records: list[Record] = field(default_factory=list)

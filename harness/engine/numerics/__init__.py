@@ -1,0 +1,3 @@
+"""Measuring whether rounding explains a difference: observations, replays, envelopes and the rules
+for operators.
+"""

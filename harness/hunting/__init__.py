@@ -1,1 +1,0 @@
-"""From suspect programs to distinct causes: reducing each failure, and grouping it with its duplicates."""

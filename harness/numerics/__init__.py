@@ -1,1 +1,0 @@
-"""Measuring whether rounding explains a difference: observations, replays, envelopes and the rules for operators."""

@@ -1,1 +1,0 @@
-"""Judging a program on generated inputs. It only makes cases, which `examine` compares and `judge` decides."""
