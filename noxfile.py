@@ -71,13 +71,17 @@ def quick(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """All tests, with branch coverage of core/ and numerics/. It installs three torch releases on
-    first use.
-    """
+    """All tests. It installs three torch releases on first use."""
     install(session, "test")
-    session.run(
-        "pytest", *(session.posargs or ["-n", "2", "--cov"]), env={"PYTHONDONTWRITEBYTECODE": None}
-    )
+    arguments = session.posargs or ["-n", "2"]
+    session.run("pytest", *arguments, env={"PYTHONDONTWRITEBYTECODE": None})
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """All tests, with the branch coverage of harness/ in the test processes and in the workers."""
+    install(session, "test")
+    session.run("pytest", "-n", "2", "--cov", env={"PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session

@@ -7,38 +7,14 @@ import sys
 import hypothesis
 import pytest
 from helpers import CACHE, SAMPLE, import_torch, session, warm_parents
+from worker_coverage import covered_workers
 
-FIRST_FILES = (
-    # Later files reuse its cells. If one of them measured those first, coverage would not see that.
-    "numerics",
-    # The longest go next, so that no core ends up waiting for one.
-    *(
-        "as_written",
-        "parity",
-        "limitations",
-        "faults",
-        "diagnosis",
-        "manual",
-        "gate",
-        "watch",
-        "check",
-        "matrix",
-        "vary_commands",
-    ),
-    *(
-        "patch",
-        "own_files",
-        "hunt",
-        "privacy",
-        "export",
-        "interpreter",
-        "scripts",
-        "worker",
-        "varying",
-        "limits",
-    ),
-    "kernel_files",
-)
+# The longest go first, so that no core ends up waiting for one.
+FIRST_FILES = """
+    as_written parity limitations faults diagnosis manual gate watch check matrix vary_commands
+    numerics patch own_files hunt privacy export interpreter scripts worker varying limits
+    kernel_files
+""".split()  # noqa: SIM905
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 # Or each of the many processes would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -52,7 +28,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def parents():
-    with session, warm_parents():
+    with covered_workers(), session, warm_parents():
         yield
 
 
@@ -92,7 +68,3 @@ def project(tmp_path, monkeypatch):
 def pytest_collection_modifyitems(items):
     order = {f"test_{name}": number for number, name in enumerate(FIRST_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
-    # Coverage sees only this process, and would slow down the tests that take longest.
-    for item in items:
-        if item.get_closest_marker("workers") or item.get_closest_marker("slow"):
-            item.add_marker("no_cover")
