@@ -26,18 +26,14 @@ WRITE_REFUSED = (
 )
 # Modules whose package is known to have another name, or the same. Any other name would be a guess.
 PACKAGES = {
-    **{
-        "yaml": "pyyaml",
-        "PIL": "pillow",
-        "cv2": "opencv-python-headless",
-        "sklearn": "scikit-learn",
-    },
-    **{
-        "skimage": "scikit-image",
-        "bs4": "beautifulsoup4",
-        "dateutil": "python-dateutil",
-        "IPython": "ipython",
-    },
+    "yaml": "pyyaml",
+    "PIL": "pillow",
+    "cv2": "opencv-python-headless",
+    "sklearn": "scikit-learn",
+    "skimage": "scikit-image",
+    "bs4": "beautifulsoup4",
+    "dateutil": "python-dateutil",
+    "IPython": "ipython",
     **{
         name: name
         for name in ("scipy", "pandas", "matplotlib", "tqdm", "einops", "pytest", "expecttest")

@@ -69,8 +69,14 @@ FROM_OUTSIDE = {
 }
 # The last four are how Triton rejects a kernel for its arguments.
 REFUSALS = (
-    *("AssertionError", "ValueError", "TypeError", "NotImplementedError"),
-    *("CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "AutotunerError"),
+    "AssertionError",
+    "ValueError",
+    "TypeError",
+    "NotImplementedError",
+    "CompilationError",
+    "CompileTimeAssertionFailure",
+    "OutOfResources",
+    "AutotunerError",
 )
 # A RuntimeError that the GPU, autograd or torch's Python raises is no check of the candidate's.
 NOT_ITS_CHECK = re.compile(

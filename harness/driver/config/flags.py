@@ -18,8 +18,18 @@ from .document import Written, spelling
 TABLE = Path(__file__).with_name("torch_table.json")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 OWN_KEYS = (
-    *("mode", "backend", "dynamic", "fullgraph", "tf32", "autocast", "threads", "env", "candidate"),
-    *("torch.default_dtype", "torch.float32_matmul_precision", "torch.deterministic_algorithms"),
+    "mode",
+    "backend",
+    "dynamic",
+    "fullgraph",
+    "tf32",
+    "autocast",
+    "threads",
+    "env",
+    "candidate",
+    "torch.default_dtype",
+    "torch.float32_matmul_precision",
+    "torch.deterministic_algorithms",
     "torch.fill_uninitialized_memory",
 )
 PREFIXES = {

@@ -35,8 +35,16 @@ SHAPES = (
     (2, 4, 1, 6),
 )
 DTYPE_WEIGHTS = {
-    **{"float32": 7, "float64": 1, "bfloat16": 1, "float16": 1},
-    **{"int64": 2, "int32": 2, "int16": 0.5, "int8": 1, "uint8": 1.5, "bool": 1},
+    "float32": 7,
+    "float64": 1,
+    "bfloat16": 1,
+    "float16": 1,
+    "int64": 2,
+    "int32": 2,
+    "int16": 0.5,
+    "int8": 1,
+    "uint8": 1.5,
+    "bool": 1,
 }
 LOWEST_VALUES = (-3, -3, 0, 1, 1, 100)
 VIEWS_OF_FIRST_INPUT = ("{0}", "{0}[1:]", "{0}.detach()", "{0}.transpose(0, -1)")

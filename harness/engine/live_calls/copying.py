@@ -50,21 +50,20 @@ SHARED = (*CODE, *DESCRIPTORS, *CONSTANTS, *GUARDED, torch.jit.ScriptFunction)
 # By the module of their class: operators, graphs and compiled code, symbols, and torch's handles on
 # devices.
 SHARED_BY_MODULE = (
-    *(
-        "torch._dynamo",
-        "torch._inductor",
-        "torch._ops",
-        "torch._library",
-        "torch._higher_order_ops",
-        "torch.fx",
-    ),
-    *(
-        "torch.export",
-        "torch._C._distributed_c10d",
-        "torch.distributed.distributed_c10d",
-        "torch.cuda.streams",
-    ),
-    *("torch.backends", "sympy", "typing", *RUNNERS),
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._ops",
+    "torch._library",
+    "torch._higher_order_ops",
+    "torch.fx",
+    "torch.export",
+    "torch._C._distributed_c10d",
+    "torch.distributed.distributed_c10d",
+    "torch.cuda.streams",
+    "torch.backends",
+    "sympy",
+    "typing",
+    *RUNNERS,
 )
 # Their objects stand for something outside themselves, which a copy would wait for or act on.
 CONNECTED = {
@@ -79,18 +78,19 @@ CONNECTED = {
 }
 # The native types of these packages can be pickled without effect, if they can be at all.
 NATIVE_VALUES = {
-    *(
-        "builtins",
-        "types",
-        "collections",
-        "functools",
-        "itertools",
-        "operator",
-        "array",
-        "decimal",
-        "datetime",
-    ),
-    *("random", "io", "numpy", "torch"),
+    "builtins",
+    "types",
+    "collections",
+    "functools",
+    "itertools",
+    "operator",
+    "array",
+    "decimal",
+    "datetime",
+    "random",
+    "io",
+    "numpy",
+    "torch",
 }
 LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 BOUND_NATIVE = (types.BuiltinMethodType, types.MethodWrapperType)

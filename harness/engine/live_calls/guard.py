@@ -32,18 +32,17 @@ LEAVE_UNWRITTEN = {
 }
 ALLOCATE = {
     *LEAVE_UNWRITTEN,
-    *(
-        "zeros",
-        "zeros_like",
-        "new_zeros",
-        "ones",
-        "ones_like",
-        "new_ones",
-        "full",
-        "full_like",
-        "new_full",
-    ),
-    *("clone", "_to_copy"),
+    "zeros",
+    "zeros_like",
+    "new_zeros",
+    "ones",
+    "ones_like",
+    "new_ones",
+    "full",
+    "full_like",
+    "new_full",
+    "clone",
+    "_to_copy",
 }
 
 

@@ -12,30 +12,26 @@ from ...core.files import is_users
 OURS = __name__.partition(".")[0]
 # The threads that these start never run the user's code.
 HOUSEKEEPING = (
-    *(
-        OURS,
-        "torch",
-        "tqdm",
-        "filelock",
-        "huggingface_hub",
-        "tensorboard",
-        "wandb",
-        "multiprocessing.queues",
-    ),
-    *(
-        "execnet",
-        "pytest_timeout",
-        "pytest_rerunfailures",
-        "ipykernel",
-        "IPython",
-        "zmq",
-        "debugpy",
-    ),
+    OURS,
+    "torch",
+    "tqdm",
+    "filelock",
+    "huggingface_hub",
+    "tensorboard",
+    "wandb",
+    "multiprocessing.queues",
+    "execnet",
+    "pytest_timeout",
+    "pytest_rerunfailures",
+    "ipykernel",
+    "IPython",
+    "zmq",
+    "debugpy",
 )
 # A thread that is in one of these, by module and function, does nothing until the call has been
 # judged.
 WAITING = {
-    (f"{OURS}.watching.aside", "aside"),
+    (f"{__package__}.aside", "aside"),
     ("torch.autograd.graph", "_engine_run_backward"),
     ("concurrent.futures.thread", "_worker"),
 }

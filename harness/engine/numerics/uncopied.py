@@ -10,27 +10,25 @@ from typing import NoReturn
 from ...core.failures import CannotRepeat
 
 PROTOCOLS = (
-    *(
-        "__getattr__",
-        "__setattr__",
-        "__delattr__",
-        "__call__",
-        "__iter__",
-        "__next__",
-        "__len__",
-        "__contains__",
-    ),
-    *(
-        "__getitem__",
-        "__setitem__",
-        "__delitem__",
-        "__enter__",
-        "__exit__",
-        "__int__",
-        "__float__",
-        "__index__",
-    ),
-    *("__repr__", "__iadd__", "__reduce_ex__"),
+    "__getattr__",
+    "__setattr__",
+    "__delattr__",
+    "__call__",
+    "__iter__",
+    "__next__",
+    "__len__",
+    "__contains__",
+    "__getitem__",
+    "__setitem__",
+    "__delitem__",
+    "__enter__",
+    "__exit__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__repr__",
+    "__iadd__",
+    "__reduce_ex__",
 )
 
 

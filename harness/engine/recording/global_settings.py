@@ -19,13 +19,15 @@ from ..sides.modes import ATTENTION_KERNELS
 from ..sides.settings import backend_switch
 
 SWITCHES = (
-    *("mkldnn.enabled", "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic"),
-    *(
-        "cuda.matmul.allow_fp16_reduced_precision_reduction",
-        "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    ),
+    "mkldnn.enabled",
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
     "cuda.matmul.allow_fp16_accumulation",
-    *("mkldnn.matmul.fp32_precision", "mkldnn.conv.fp32_precision"),
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
 )
 VARIABLES = re.compile(
     r"(TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|NVIDIA_TF32|CUBLAS_|PYTORCH_)\w*"

@@ -59,12 +59,12 @@ ANSWERS = {
     ),
     **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated"), 0),
     **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
-    **{
-        "get_device_name": CARD.name,
-        "get_device_capability": (8, 0),
-        "get_device_properties": CARD,
-    },
-    **{"is_bf16_supported": True, "mem_get_info": (CARD.total_memory,) * 2, "memory_summary": ""},
+    "get_device_name": CARD.name,
+    "get_device_capability": (8, 0),
+    "get_device_properties": CARD,
+    "is_bf16_supported": True,
+    "mem_get_info": (CARD.total_memory,) * 2,
+    "memory_summary": "",
 }
 STAND_INS: dict[str, Any] = {
     **{name: returning(value) for name, value in ANSWERS.items()},

@@ -17,26 +17,22 @@ from .arguments import Argument
 
 # As torch's schemas name the parameters that select or count.
 INDEX_PARAMETERS = {
-    *(
-        "index",
-        "indices",
-        "target",
-        "offsets",
-        "repeats",
-        "lengths",
-        "sorter",
-        "batch_sizes",
-        "targets",
-    ),
-    *(
-        "input_lengths",
-        "target_lengths",
-        "pivots",
-        "LU_pivots",
-        "tensor_indices_or_sections",
-        "row",
-        "col",
-    ),
+    "index",
+    "indices",
+    "target",
+    "offsets",
+    "repeats",
+    "lengths",
+    "sorter",
+    "batch_sizes",
+    "targets",
+    "input_lengths",
+    "target_lengths",
+    "pivots",
+    "LU_pivots",
+    "tensor_indices_or_sections",
+    "row",
+    "col",
 }
 # These take a count or an index as their first operand, or hand a value to Python.
 READ_THEIR_OPERAND = {"_local_scalar_dense", "bincount", "one_hot"}

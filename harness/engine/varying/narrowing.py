@@ -16,14 +16,15 @@ from .attempts import Attempts, Tried
 from .describing import axis_name
 
 OTHER_DTYPES = {
-    **{
-        "uint8": ("int8", "int32"),
-        "int8": ("uint8", "int32"),
-        "int16": ("int32",),
-        "int32": ("int64",),
-    },
-    **{"int64": ("int32",), "float16": ("bfloat16", "float32"), "bfloat16": ("float16", "float32")},
-    **{"float32": ("float64",), "float64": ("float32",)},
+    "uint8": ("int8", "int32"),
+    "int8": ("uint8", "int32"),
+    "int16": ("int32",),
+    "int32": ("int64",),
+    "int64": ("int32",),
+    "float16": ("bfloat16", "float32"),
+    "bfloat16": ("float16", "float32"),
+    "float32": ("float64",),
+    "float64": ("float32",),
 }
 NAMED_CONTRASTS = 3
 NO_POWER_OF_TWO = "not a power of two"

@@ -41,15 +41,14 @@ VALUES: list[Values] = [
         (name, None)
         for name in ("ascending", "descending", "-inf", "inf", "whole range", "near extremes")
     ),
-    *(
-        ("shifted", 1e3),
-        ("negative", 100),
-        ("positive", 100),
-        ("signed", 10),
-        ("signed", 1e4),
-        ("negative", 1e6),
-    ),
-    *(("positive", 1e-2), ("positive", 1e-8)),
+    ("shifted", 1e3),
+    ("negative", 100),
+    ("positive", 100),
+    ("signed", 10),
+    ("signed", 1e4),
+    ("negative", 1e6),
+    ("positive", 1e-2),
+    ("positive", 1e-8),
 ]
 # With another size, these show what a masked load puts in the places beyond the end, and a sum's
 # drift.
