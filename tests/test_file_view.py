@@ -26,9 +26,9 @@ WITHOUT_MOUNTS = [
 ENTER = """
 import ctypes, errno, os, shutil, subprocess, sys
 from pathlib import Path
-from repromatrix import file_view
+from repromatrix.engine import file_view
 from repromatrix.core.protocol import Context, FileAccess
-from repromatrix.file_view import linux, writes
+from repromatrix.engine.file_view import linux, writes
 top, way = Path(sys.argv[1]), sys.argv[2]
 if way == "beside a mount":
     linux.enter_mount_namespace()
@@ -344,7 +344,7 @@ def test_where_the_kernel_protects_nothing_a_bundle_cannot_write_from_python(tmp
     (tmp_path / "job").mkdir()
     (tmp_path / "mine.txt").write_text("mine")
     code = """
-    from harness import file_view
+    from harness.engine import file_view
     from harness.core.protocol import Context, FileAccess
     file_view.overlays_work = file_view.landlock_works = lambda: False
     file_view.enter(Context(os.path.abspath("job"), files=FileAccess()))

@@ -26,7 +26,7 @@ import gc, importlib, os, pytest
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 gc.set_threshold({young_objects})
 import torch, torch._inductor.compile_fx
-from repromatrix.torch_private import shortcuts
+from repromatrix.engine.torch_private import shortcuts
 shortcuts.skip_guard_timing()
 gc.freeze()
 @pytest.mark.parametrize("name", {names})

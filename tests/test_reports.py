@@ -262,6 +262,11 @@ def test_a_flip_whose_values_were_not_compared_has_a_place_in_the_grid():
     )
 
 
+def test_a_users_note_has_no_say_in_the_conclusion():
+    noted = subject(notes=["Only the first 3 calls were recorded."])
+    assert conclude(noted, [record()]) == conclude(subject(), [record()])
+
+
 def test_the_headline_never_contradicts_the_line_below_it():
     figures = Differences(
         9, 9, 1.0, 1.0, 1.0, 1.0, 1.0, (0, 0), (0, 0), eager_error=1.0, compiled_error=1.4

@@ -159,6 +159,13 @@ def test_a_machine_that_can_build_nothing_is_no_crash(torch, x, monkeypatch):
     ] * 2
 
 
+def test_a_compile_context_that_a_framework_applies_itself_is_watched(torch, x):
+    context = torch.compile(torch.nn.Tanh(), backend="eager").dynamo_ctx
+    with repromatrix.watch() as seen:
+        context(lambda x: x + torch.compiler.is_compiling())(x)
+    assert verdicts(seen) == ["diverges"]
+
+
 def test_a_numpy_scalar_may_come_back_as_an_array(torch, x):
     with repromatrix.watch() as seen:
         torch.compile(lambda array: array.max(), backend="eager")(x.numpy())

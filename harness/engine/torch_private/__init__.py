@@ -68,6 +68,7 @@ class DispatchMode(TorchDispatchMode):
     ) -> object:
         # The gradient of sgn is a tensor of zeros with no memory, and reading it below autograd is
         # a segfault.
+        # Compiled code has the same fault: https://github.com/pytorch/pytorch/issues/197067
         real = (
             torch.ops.aten.zeros.default
             if func is torch.ops.aten._efficientzerotensor.default

@@ -30,6 +30,7 @@ Handle = interpreter.TensorHandle
 # arithmetic on those.
 PACKED = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
+# The interpreter has none of libdevice: https://github.com/triton-lang/triton/issues/8825
 LIBDEVICE: dict[str, Any] = {
     **{
         "mul_rn": torch.mul,
