@@ -446,6 +446,7 @@ class ScriptRun:
     # A call that differs from its copy even with the compiler off.
     differs_from_copy: Optional[str] = None
     tested_generator: Optional[bool] = None  # Whether inductor's own random numbers were tested.
+    failing_call: Optional[int] = None  # From 1: the latest call when a failure was seen.
     # Where the cell's verdict is its bundle's, the script's own.
     verdict: Optional[Verdict] = None
     reason: Optional[str] = None
@@ -609,10 +610,6 @@ class Evidence:
     def is_of_script(self) -> bool:
         """Whether it comes from the script as written, and not from a bundle."""
         return self.script is not None and self.script.verdict is None
-
-        return bool(
-            self.death or self.failure or self.comparison or self.unavailable or self.cannot_judge
-        )
 
     @property
     def is_of_variant(self) -> bool:

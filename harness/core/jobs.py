@@ -19,6 +19,7 @@ from .flags import Settings
 from .programs import GeneratedProgram, StatementTemplate
 from .variants import Change, Variation
 from .verdict import Verdict
+from .whole_runs import RunPart
 
 A = TypeVar("A")
 LISTED = 40  # Results of a cell that its evidence lists one by one.
@@ -259,6 +260,8 @@ class WatchScript(Job[None]):
     why_by_graphs: Optional[str] = None
     # It ends at the first graph that fails, and leaves that as trace.json and values.pt.
     traces: bool = False
+    part: Optional[RunPart] = None  # In the comparison of two whole runs.
+    prelude: list[str] = field(default_factory=list)  # Statements to run before anything compiles.
 
 
 @dataclass
@@ -280,6 +283,7 @@ class Tally:
     """What one process has found in its compiled calls so far."""
 
     worst: Optional[Evidence] = None
+    failing_call: Optional[int] = None  # From 1: the latest call when a failure was seen.
     proof: Optional[Proof] = None
     compilation: Optional[Compilation] = None
     unjudged: list[str] = field(default_factory=list)
@@ -307,6 +311,24 @@ class Read:
     kind: Literal["file", "listing", "scan", "variable", "unknown"]
     name: str
     stamp: str = ""
+
+
+EAGER_RESULTS = "results.pt"
+
+
+@dataclass(frozen=True)
+class SaveEagerResults(Job[None]):
+    """Leaves them in its folder, as EAGER_RESULTS."""
+
+    program: ProgramSpec
+
+
+@dataclass(frozen=True)
+class CompareEagerResults(Job[Evidence]):
+    """Those that another release has saved take the place of the compiled side."""
+
+    program: ProgramSpec
+    path: str
 
 
 @dataclass(frozen=True)

@@ -202,3 +202,29 @@ SLOPE_FACTOR = 5.0
 # How much smaller, relative to its result, an error may become and still be the same one. Held by
 # `minimize`.
 FADING_ERROR = 1e-3
+
+# Two whole runs. Held by `upgrades`.
+
+# A difference at most this many times one that replays have passed, at the same place, needs none.
+BOUND_REUSE = 2.0
+# In ulp of its largest element, and at most a share of that: how far data or an initial state may
+# differ where nothing can be replayed.
+LAST_DIGITS_OF_GIVEN = 8
+LARGEST_LAST_DIGITS = 2.0**-7
+# Standard errors by which the means or the deviations of two random tensors may differ, and the
+# elements that this test needs.
+MOMENT_LIMIT = 6.0
+FEWEST_FOR_MOMENTS = 64
+# An optimizer's settings are Python's floats, so only another order of operations moves them less.
+SAME_SETTING = 1e-9
+# Replays of a whole run, from which the band around its losses comes.
+WHOLE_REPLAYS = 2
+# So few give only the order of magnitude. The first loss that differs may be this many times as far
+# off as the band is wide some steps later, and a few roundoffs more.
+BAND_FACTOR = 20.0
+BAND_STEPS = 5
+BAND_ROUNDOFFS = 8
+# A setting makes two curves comparable if it leaves no more than this share of their distance.
+LEFT_BY_A_REMEDY = 0.25
+# Of a call's operators. A side that compiles this much less than the other has lost compilation.
+LOST_SHARE = 0.05

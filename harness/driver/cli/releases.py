@@ -1,6 +1,5 @@
 """Commands that look across releases."""
 
-import collections
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,15 +34,18 @@ def bisect(
     """Find every release at which the verdict changes."""
     from ..planning.choosing import one_repro
     from ..releases import commands as releases
-    from ..releases.bisect import to_text
+    from ..releases.assertions import AssertionProber
+    from ..releases.bisect import bisect, to_text
 
     with options.planner(shared) as planner:
         order = releases.bisect_range(planner, first, last)
         installed = [release for release in order if planner.runner.pool.provider.exists(release)]
         # A script is recorded on this one.
         planner = replace(planner, releases=(installed or order)[-1:])
-        plan = one_repro(planner, repro)
-        found = releases.bisect(planner.runner, plan, order, fast)
+        if prober := AssertionProber.of(planner, repro):
+            found = bisect(prober, order, fast)
+        else:
+            found = releases.bisect(planner.runner, one_repro(planner, repro), order, fast)
     options.emit(as_json, lambda: found, lambda: to_text(found))
     return 0 if found["answered"] else errors.INCOMPLETE
 
@@ -119,38 +121,30 @@ def expect(repros: tuple[str, ...], **shared: object) -> None:
 @click.argument("before")
 @click.argument("after")
 @click.argument("repros", nargs=-1, metavar="[REPRO]...")
-@options.axes
-@options.results
-@options.running
+@options.everything
 @options.as_json
 def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shared: object) -> int:
-    """Compare two results folders or two releases, eager's own answers included.
+    """Compare two releases or two results folders, eager's own answers included.
 
-    Exit status: 0 nothing got worse, 1 a regression or a changed eager answer, 3 cells that cannot
-    be compared.
+    Of a script, the whole runs are compared. Its sides may also be two devices, two flag sets, or
+    eager and compiled. Between two releases, --patch is laid over the second.
+
+    Exit status: 0 nothing got worse, 1 a regression, a changed eager answer or a changed run, 3 it
+    could not tell.
     """
-    from ..releases import commands as releases
-    from ..releases.diff import exit_status
+    from ..releases import diff_command
+    from ..releases.diff import to_text
 
     with options.planner(shared) as planner:
-        changes = releases.diff(planner, (before, after), repros)
-    lines = [
-        change.to_text()
-        for change in changes
-        if change.change != "unchanged" or change.eager == "changed"
-    ]
-    counts = ", ".join(
-        f"{number} {name}"
-        for name, number in collections.Counter(c.change for c in changes).items()
-    )
-    moved = collections.Counter(change.eager for change in changes)
-    lines.append(
-        f"{counts}. Eager's answer: "
-        f"{moved['same']} same, {moved['rounding']} within rounding, {moved['changed']} changed."
-    )
-    data = {"changes": [change.to_json() for change in changes]}
-    options.emit(as_json, lambda: data, lambda: "\n".join(lines))
-    return exit_status(changes)
+        found = diff_command.diff(planner, (before, after), repros)
+    data = {
+        "changes": [change.to_json() for change in found.changes],
+        "runs": [report.summary for report in found.runs],
+    }
+    texts = [to_text(found.changes)] if found.changes else []
+    texts += [report.to_text() for report in found.runs]
+    options.emit(as_json, lambda: data, lambda: "\n".join(texts) or "Nothing could be compared.")
+    return found.status
 
 
 COMMANDS = (bisect, verify, expect, diff)

@@ -38,6 +38,7 @@ class Script:
     others: "tuple[Bundle, ...]" = ()  # Those of its further compiled objects.
     variables: tuple[str, ...] = ()  # The names of those from --env.
     private_numbers: tuple[str, ...] = field(default=(), repr=False)  # Among their values.
+    may_overlap: bool = False  # Whether several runs of it may go on at once.
 
 
 @dataclass(frozen=True)

@@ -327,7 +327,14 @@ class Planner:
     def plan(self, arguments: Sequence[str], select: Sequence[str] = (), run: bool = True) -> Plan:
         """With `run` false nothing is installed or executed."""
         axes = self.axes()
-        request = read_arguments(arguments, self.repros, self.remembered, axes.problems)
+        return self.plan_of(axes, self.request(axes, arguments), select, run)
+
+    def request(self, axes: AxisChooser, arguments: Sequence[str]) -> Arguments:
+        return read_arguments(arguments, self.repros, self.remembered, axes.problems)
+
+    def plan_of(
+        self, axes: AxisChooser, request: Arguments, select: Sequence[str] = (), run: bool = True
+    ) -> Plan:
         bundles, not_imported = self.bundles(axes, request, run)
         chosen = axes.of_bundles(bundles, self.neighbours)
         axes.check()

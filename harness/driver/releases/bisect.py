@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from ...core.verdict import FAILING
-from ...core.words import listing, sentences
+from ...core.words import sentences
 from ..environments.index import Indexes
 from ..environments.releases import Release
 from ..errors import InputError
-from ..reports.title import symptom
 from ..results.findings import Bisection, ReleaseChange
 from ..sources.github import commit_on_main
 from . import search
-from .probing import Prober, why_untestable
+from .probing import ReleaseProber
 
 COMPARE = "https://github.com/pytorch/pytorch/compare/{}...{}"
 
@@ -65,12 +63,7 @@ def compare_link(ends: Sequence[Release], commits: Sequence[str | None]) -> str 
     return COMPARE.format(*found) if all(found) else None
 
 
-def behaviour(prober: Prober, release: Release) -> str:
-    symptoms = [symptom(record) for record in prober.records[release] if record.verdict in FAILING]
-    return listing(symptoms) or "passes"
-
-
-def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChange:
+def describe(boundary: search.Boundary[Release], prober: ReleaseProber) -> ReleaseChange:
     ends = (boundary.before, boundary.after)
     repeats = [prober.confirm(release) for release in ends if prober.state(release) != search.CLEAN]
     commits = [prober.commit(release) for release in ends]
@@ -80,7 +73,7 @@ def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChang
     after = ends[1].name
     text = f"{boundary.change.capitalize()} in {' or '.join([*untested, after])}: "
     text += (
-        f"it {behaviour(prober, ends[0])} on {before}, and {behaviour(prober, ends[1])} on {after}."
+        f"it {prober.behaviour(ends[0])} on {before}, and {prober.behaviour(ends[1])} on {after}."
     )
     gap = "The releases between them could not be tested." if untested else None
     return {
@@ -98,7 +91,7 @@ def describe(boundary: search.Boundary[Release], prober: Prober) -> ReleaseChang
     }
 
 
-def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
+def bisect(prober: ReleaseProber, order: Sequence[Release], fast: bool) -> Bisection:
     probed = search.search(order, anchors_of(order, fast), prober, prober.is_cheap)
     states = {release: prober.state(release) for release in probed}
     found = [describe(boundary, prober) for boundary in search.boundaries(order, states)]
@@ -107,23 +100,22 @@ def bisect(prober: Prober, order: Sequence[Release], fast: bool) -> Bisection:
         verdict = "There is no answer, because fewer than two releases could be tested."
     else:
         verdict = (
-            f"No change was found: it {behaviour(prober, tested[0])} on "
+            f"No change was found: it {prober.behaviour(tested[0])} on "
             f"{'both' if len(tested) == 2 else f'all {len(tested)}'} "
             f"releases that were run, from {tested[0].name} to {tested[-1].name}."
         )
     if fast:
         verdict += " With --fast, a bug that came and went would have been missed."
-    combinations = [f"{cell.device}/{cell.dtype}/{cell.flags}" for cell in prober.combinations]
     undecided = [release for release in order if release in states and states[release] is None]
-    untestable = {release.name: why_untestable(prober.records[release]) for release in undecided}
+    untestable = {release.name: prober.why_untestable(release) for release in undecided}
     not_run = [release.name for release in order if release not in states]
     return {
-        "repro": prober.combinations[0].repro,
+        "repro": prober.repro,
         "from": order[0].name,
         "to": order[-1].name,
         "fast": fast,
         "answered": len(tested) >= 2,
-        "combinations": combinations,
+        "combinations": prober.combination_names,
         "boundaries": found,
         "summary": None if found else verdict,
         "states": {release.name: states[release] for release in tested},

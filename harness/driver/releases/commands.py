@@ -1,8 +1,6 @@
 """The commands that look across releases."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from ...core.verdict import FAILING
 from ..cells.cell import Cell
@@ -13,17 +11,13 @@ from ..planning.planner import Plan, Planner
 from ..reports import markdown
 from ..reports.ci import add_step_summary
 from ..reports.comment import render_comment
-from ..reports.write import load_results, write_reports
+from ..reports.write import write_reports
 from ..results.expectations import declared
 from ..results.findings import Bisection, Verification
-from ..results.record import Record, Subject
-from ..results.store import Store
-from ..running.confirming import run_and_confirm
+from ..results.record import Subject
 from ..running.obstacles import obstacle
 from ..running.runner import Runner
-from ..sources.arguments import read_arguments
 from . import bisect as bisection
-from . import diff as difference
 from . import patch_command as patches
 from .expect import record_expected
 from .neighbours import as_reported, with_neighbours
@@ -152,53 +146,10 @@ def verify(
     return found, not plan.not_imported
 
 
-def run_on_each(
-    planner: Planner, names: list[str], arguments: Sequence[str]
-) -> dict[str, list[Record]]:
-    """The same combinations on each of these releases."""
-    releases = {
-        name: named_releases(planner, "neither a results folder nor a release", [name])[-1]
-        for name in names
-    }
-    chosen = list(dict.fromkeys(releases.values()))
-    plan = replace(planner, releases=chosen).plan(arguments)
-    combinations = {(cell.repro, cell.combination): cell for cell in plan.cells}.values()
-    cells = [replace(cell, release=release) for release in chosen for cell in combinations]
-    records = run_and_confirm(planner.runner, cells)
-    write_reports(planner.runner.store, plan.project)
-    return {
-        name: [record for record in records if record.env == release.name]
-        for name, release in releases.items()
-    }
-
-
-def stored_records(store: Store, arguments: Sequence[str]) -> list[Record]:
-    records: list[Record] = []
-    for subject, own in load_results(store):
-        if not arguments or subject.name in arguments or subject.argument in arguments:
-            records += own
-    return records
-
-
-def diff(
-    planner: Planner, sides: tuple[str, str], arguments: Sequence[str]
-) -> list[difference.CellChange]:
-    """Each side is a results folder, which is only read, or a release, which is run."""
-    names = [side for side in sides if not Path(side).is_dir()]
-    if missing := [name for name in names if "/" in name]:
-        raise InputError(f"{missing[0]}: there is no such results folder.")
-    records = run_on_each(planner, names, arguments) if names else {}
-    for folder in set(sides) - set(names):
-        records[folder] = stored_records(
-            Store(Path(folder), planner.runner.console.note), arguments
-        )
-    return difference.diff(records[sides[0]], records[sides[1]])
-
-
 def expect(planner: Planner, arguments: Sequence[str]) -> list[str]:
     axes = planner.axes()
     runner = planner.runner
-    request = read_arguments(arguments, planner.repros, planner.remembered, axes.problems)
+    request = planner.request(axes, arguments)
     if arguments and (request.scripts or request.zips):
         raise InputError(
             "a script or a zip has no repro.yaml to record in. "

@@ -4,10 +4,13 @@ evicted.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from ...core.verdict import CLEAN, FAILING, INCOMPLETE
+from ...core.words import listing
 from ..cells.cell import Cell
 from ..environments.releases import Release
+from ..reports.title import symptom
 from ..results.record import Record
 from ..running.confirming import confirm_surprises
 from ..running.runner import Runner
@@ -27,6 +30,22 @@ def state_of(records: Sequence[Record]) -> search.State:
     if not passed or has_gap:
         return None
     return search.CLEAN
+
+
+class ReleaseProber(Protocol):
+    """What a bisection asks. It asks about a release only once that has been probed."""
+
+    @property
+    def repro(self) -> str: ...
+    @property
+    def combination_names(self) -> list[str]: ...
+    def __call__(self, releases: Sequence[Release]) -> list[search.State]: ...
+    def is_cheap(self, release: Release) -> bool: ...
+    def state(self, release: Release) -> search.State: ...
+    def confirm(self, release: Release) -> bool: ...
+    def commit(self, release: Release) -> str | None: ...
+    def behaviour(self, release: Release) -> str: ...
+    def why_untestable(self, release: Release) -> str: ...
 
 
 def why_untestable(records: Sequence[Record]) -> str:
@@ -57,6 +76,21 @@ class Prober:
         self.hold = hold
         self.combinations = list({cell.combination: cell for cell in combinations}.values())
         self.records: dict[Release, list[Record]] = {}
+
+    @property
+    def repro(self) -> str:
+        return self.combinations[0].repro
+
+    @property
+    def combination_names(self) -> list[str]:
+        return ["/".join(cell.combination) for cell in self.combinations]
+
+    def behaviour(self, release: Release) -> str:
+        failing = [record for record in self.records[release] if record.verdict in FAILING]
+        return listing(map(symptom, failing)) or "passes"
+
+    def why_untestable(self, release: Release) -> str:
+        return why_untestable(self.records[release])
 
     def cells(self, release: Release) -> list[Cell]:
         moved = (replace(cell, release=release) for cell in self.combinations)

@@ -12,7 +12,8 @@ from .own_files import OwnFiles
 
 IN_A_REPROS_FOLDER = re.compile(
     r"cells|code|variants|\..*\.tmp|(repro|script|bisect|explain|minimize)\.json"
-    r"|(issue|comment|repro|repro_tensors|trial_input|minimal)(\.new\d*)?(\.md|\.py|\.pt)?"
+    r"|(issue|comment|repro|repro_tensors|trial_input|minimal|runs|changed_operator)"
+    r"(\.new\d*)?(\.md|\.py|\.pt|\.html)?"
 )
 PAGES = re.compile(r"(summary|index|comment)(\.new\d*)?\.(md|html)")
 

@@ -104,8 +104,10 @@ def is_named(file: Path, names: PythonNames) -> bool:
     return names.uses(file.stem) or any(file.stem in string for string in names.strings())
 
 
-def alone(script: Script) -> threading.Lock:
+def alone(script: Script) -> contextlib.AbstractContextManager[object]:
     """Two runs of one script could take the same port, or meet in what --allow-write names."""
+    if script.may_overlap:
+        return contextlib.nullcontext()
     takes_port = PythonNames(script.spec.text).uses("torch.distributed")
     return locks["a port" if takes_port else script.spec.path]
 
@@ -214,6 +216,7 @@ def script_run(
         device_changed=device_changed,
         write_refused=write_refused,
         tests_left_out=tests_left_out,
+        failing_call=next((tally.failing_call for tally in tallies if tally.failing_call), None),
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -26,9 +26,9 @@ from .caches import CompileCache, copy_isa_probes
 from .downloads import keep_downloads
 from .file_access import file_access
 from .parent import Parent, ParentLost, Warmth, tail
-from .scheduling import Budget, Stopped
+from .scheduling import Budget, CardUse, Stopped
 from .scratch import Scratch, remove_folder
-from .task import GIB, Outcome, Task
+from .task import GIB, Outcome, Place, Task
 from .variables import worker_variables
 
 DEFAULT_TIMEOUT = 600.0
@@ -257,21 +257,31 @@ class WorkerPool:
             stock=alone and not watches_code,
             environ=task.environ,
         )
-        if self.settings.sandbox or Path("/") in self.settings.allow_write:
+        allowed = () if task.is_experiment else self.settings.allow_write
+        if self.settings.sandbox or Path("/") in allowed:
             return context
         return replace(
-            context,
-            files=file_access(
-                task, environment, [shared, *task.writes, *self.settings.allow_write]
-            ),
+            context, files=file_access(task, environment, [shared, *task.writes, *allowed])
         )
+
+    def claim(self, task: Task[A]) -> contextlib.AbstractContextManager[str | None]:
+        """Waits until the machine has room for the task, and gives its GPU."""
+        if task.place:
+            return contextlib.nullcontext(task.place.card)
+        return self.budget.claim(task.threads, task.memory, task.card_use)
+
+    @contextlib.contextmanager
+    def side_by_side(self, tasks: Sequence[Task[A]]) -> Iterator[list[Task[A]]]:
+        """Makes room for tasks that wait for each other, and so must run at the same time."""
+        cores = sum(task.threads for task in tasks)
+        memory = sum(task.memory for task in tasks)
+        use: CardUse | None = "whole" if any(task.card_use for task in tasks) else None
+        with self.budget.claim(cores, memory, use) as card:
+            yield [replace(task, place=Place(card if task.card_use else None)) for task in tasks]
 
     def attempt(self, task: Task[A]) -> Outcome[A]:
         environment = self.provider.get(task.release, task.requirements)
-        with (
-            self.parent_for(task, environment) as parent,
-            self.budget.claim(task.threads, task.memory, task.card_use) as card,
-        ):
+        with self.parent_for(task, environment) as parent, self.claim(task) as card:
             context = self.context_for(
                 replace(task, writes=(*task.writes, *parent.caches)), environment, card
             )

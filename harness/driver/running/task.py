@@ -29,6 +29,13 @@ LARGEST_SHARING = 2 * GIB
 
 
 @dataclass(frozen=True)
+class Place:
+    """Room on the machine that has been claimed for a task already."""
+
+    card: str | None
+
+
+@dataclass(frozen=True)
 class Task(Generic[A]):
     release: Release
     job: Job[A]
@@ -45,6 +52,9 @@ class Task(Generic[A]):
     writes: tuple[Path, ...] = ()  # Folders besides its own in which it leaves something.
     hidden: tuple[Path, ...] = ()  # Its view of the files lacks these.
     needs_whole_card: bool = False
+    # What it computes is not the user's own run, so not even --allow-write lets it change a file.
+    is_experiment: bool = False
+    place: Place | None = None
 
     @property
     def card_use(self) -> CardUse | None:

@@ -1,8 +1,8 @@
 """What each REPRO on the command line means."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -21,6 +21,18 @@ class Arguments:
     scripts: dict[Path, str] = field(default_factory=dict)
     # Each narrows the repros that its first part names.
     selectors: list[str] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.folders or self.zips or self.scripts)
+
+    def without(self, scripts: Collection[Path]) -> "Arguments":
+        stems = {path.stem for path in scripts}
+        return replace(
+            self,
+            scripts={path: one for path, one in self.scripts.items() if path not in scripts},
+            selectors=[one for one in self.selectors if one.partition("/")[0] not in stems],
+        )
 
 
 def bundles_in(folder: Path) -> list[Path]:

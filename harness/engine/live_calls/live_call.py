@@ -21,6 +21,7 @@ from ..comparison import Request, examine
 from ..numerics.observe import Observation, kind_of_call, unsteady_keys
 from ..numerics.walk import Slot, tensor_slots
 from ..sides.candidate import Candidate
+from ..sides.case import C
 from ..sides.modes import GRAD, INFERENCE, Modes
 from ..torch_private import compiled_functions
 from ..torch_private.compiled_object import CompiledObject
@@ -55,20 +56,20 @@ class DrawsOfCall:
     are_imposed: bool = False  # We have put eager's generator in place of inductor's.
 
 
-class KnownResults(Candidate[CallCase]):
+class KnownResults(Candidate[C]):
     """The results of a run that is over. Nothing more can be run."""
 
     def __init__(self, seen: Observation) -> None:
         self.seen = seen
 
-    def run(self, case: CallCase) -> Observation:
+    def run(self, case: C) -> Observation:
         return self.seen
 
     def evidence(self, failure: Failure | None) -> Evidence:
         return Evidence(proof=Proof())  # Only the watcher knows what dynamo did.
 
 
-class FinishedCall(KnownResults):
+class FinishedCall(KnownResults[CallCase]):
     """The program has run it already, so only a new compile can run anything else."""
 
     def __init__(self, live: LiveCall, seen: Observation, draws: DrawsOfCall) -> None:

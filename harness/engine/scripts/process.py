@@ -109,6 +109,7 @@ class Process:
         from ..sides.settings import apply_shared
         from ..torch_private import shortcuts
         from ..torch_private.entry_points import EntryPoints
+        from ..whole_runs.whole_run import WholeRun
         from .watcher import Watcher
 
         def use_caches(module: object) -> None:
@@ -126,7 +127,9 @@ class Process:
             without_gpu.load_onto_cpu(torch)
         torch_private.clear_counters()
         code = GeneratedCode(self.context.path("output_code.py"))
-        self.watcher = Watcher(self.job, self, code)
+        part = self.job.part if self.name == "main" else None
+        whole_run = WholeRun(part, self.context, self.job.device) if part else None
+        self.watcher = Watcher(self.job, self, code, whole_run)
         torch_private.overhear_generated_code(self.watcher.note_generated_code)
         for name, patch in EntryPoints(self.watcher).interceptor().patches().items():
             self.hooks.after(name, patch)

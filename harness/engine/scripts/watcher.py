@@ -36,6 +36,7 @@ from ..torch_private.compiled_functions import context_of, graphs_compiled
 from ..torch_private.compiled_object import CompiledObject
 from ..torch_private.graphs import graph_hooks
 from ..torch_private.interceptor import Function
+from ..whole_runs.whole_run import WholeRun
 from .failing_trace import write_trace
 from .script_call import ScriptCall
 
@@ -73,8 +74,12 @@ class Log(Protocol):
 
 
 class Watcher:
-    def __init__(self, job: WatchScript, log: Log, code: GeneratedCode) -> None:
+    def __init__(
+        self, job: WatchScript, log: Log, code: GeneratedCode, whole_run: WholeRun | None = None
+    ) -> None:
         self.job = job
+        self.whole_run = whole_run
+        self.prelude = job.prelude if job.compiles else []
         self.log = log
         self.tally = log.tally
         self.moment = log.moment
@@ -147,7 +152,9 @@ class Watcher:
             self.within(Stage.COMPILED if self.job.compiles else Stage.EAGER),
             self.log.compiling(),
         ):
-            if statements := flags.compiler_statements(self.job.settings):
+            statements = [*self.prelude, *flags.compiler_statements(self.job.settings)]
+            self.prelude = []
+            if statements:
                 torch_private.import_compiler()
                 execute(statements)
             yield
@@ -246,6 +253,8 @@ class Watcher:
             tally.devices = sorted({*tally.devices, *evidence.eager.devices})
         if tally.worst is None or judge(evidence).rank < judge(tally.worst).rank:
             tally.worst = evidence
+            is_failing = judge(evidence).verdict in FAILING
+            tally.failing_call = self.moment.calls if is_failing else None
         self.log.save()
 
     def note_generated_code(self, source: str) -> None:
@@ -304,6 +313,8 @@ class Watcher:
         if self.job.other_random_numbers:
             change_random_numbers()
         run = functools.partial(self.run, subject, function, args, kwargs)
+        if self.whole_run and not self.job.judges:
+            return self.whole_run.compiled_call(subject.eager or subject, run, args, kwargs)
         if not self.is_judging:
             return run()
         if mode := torch_private.foreign_modes():
@@ -398,6 +409,8 @@ class Watcher:
         self.log.save()
 
     def finish(self) -> None:
+        if self.whole_run:
+            self.whole_run.finish()
         if self.tally.failure and self.job.compiles:  # A backward pass compiles outside any call.
             self.check_toolchain(self.tally.failure)
         if self.job.judges and torch_private.compiled_autograd_ran():

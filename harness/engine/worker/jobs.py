@@ -24,6 +24,8 @@ HANDLERS: dict[type, str] = {
     jobs.ListOperators: "generating.operators.list_operators",
     jobs.ScreenPrograms: "generating.screen.screen_programs",
     jobs.ExamineProgram: "worker.generated.examine_program",
+    jobs.SaveEagerResults: "worker.eager_results.save_eager_results",
+    jobs.CompareEagerResults: "worker.eager_results.compare_eager_results",
     jobs.RunProbes: "worker.probes.run_probes",
     jobs.RunBisector: "worker.bisector.run_bisector",
     jobs.CollectEnv: "worker.describe.describe_environment",

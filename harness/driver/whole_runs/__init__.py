@@ -1,0 +1,1 @@
+"""Comparing two whole runs of one script, on two sides."""

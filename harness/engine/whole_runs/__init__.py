@@ -1,0 +1,1 @@
+"""Following a script from its first step to its last, by itself or in step with another run."""
