@@ -164,6 +164,10 @@ class FreeRun:
         return Curve.of(self.events)
 
     @property
+    def losses(self) -> list[Optional[float]]:
+        return self.curve.figures if self.curve.is_loss else []
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.ending.status) and not self.ran_out_of_time
 

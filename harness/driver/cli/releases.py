@@ -133,17 +133,10 @@ def diff(before: str, after: str, repros: tuple[str, ...], as_json: bool, **shar
     could not tell.
     """
     from ..releases import diff_command
-    from ..releases.diff import to_text
 
     with options.planner(shared) as planner:
         found = diff_command.diff(planner, (before, after), repros)
-    data = {
-        "changes": [change.to_json() for change in found.changes],
-        "runs": [report.summary for report in found.runs],
-    }
-    texts = [to_text(found.changes)] if found.changes else []
-    texts += [report.to_text() for report in found.runs]
-    options.emit(as_json, lambda: data, lambda: "\n".join(texts) or "Nothing could be compared.")
+    options.emit(as_json, found.to_json, found.to_text)
     return found.status
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ...core.serial import Json
 from ...core.verdict import CLEAN
 from .. import errors
 from ..cells.cell import Cell
@@ -29,6 +30,19 @@ class SidesCompared:
     changes: list[CellChange] = field(default_factory=list)
     runs: list[RunsReport] = field(default_factory=list)
     is_whole: bool = True  # Whether every argument could be imported.
+    # Of the scripts that needed no cells. Their runs say all that these do.
+    changes_of_scripts: list[CellChange] = field(default_factory=list)
+
+    def to_json(self) -> Json:
+        return {
+            "changes": [one.to_json() for one in (*self.changes_of_scripts, *self.changes)],
+            "runs": [report.summary for report in self.runs],
+        }
+
+    def to_text(self) -> str:
+        texts = [cell_diff.to_text(self.changes)] if self.changes else []
+        texts += [report.to_text() for report in self.runs]
+        return "\n".join(texts) or "Nothing could be compared."
 
     @property
     def status(self) -> int:
@@ -125,10 +139,8 @@ def of_releases(
     ]
 
     rest = request.without(done)
-    if rest.is_empty:
-        return SidesCompared(changes, list(reports.values()))
-    of_cells = diff_cells(planner, releases, rest)
-    return replace(of_cells, changes=changes + of_cells.changes, runs=list(reports.values()))
+    of_cells = SidesCompared() if rest.is_empty else diff_cells(planner, releases, rest)
+    return replace(of_cells, runs=list(reports.values()), changes_of_scripts=changes)
 
 
 def diff_cells(planner: Planner, releases: Sequence[Release], request: Arguments) -> SidesCompared:

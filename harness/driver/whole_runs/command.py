@@ -92,7 +92,8 @@ def compare_script(planner: Planner, script: GivenScript, sides: Sequence[RunSid
 
     judgement = compared.judgement
     origin = judgement.origin
-    figures = zip(sides, side_figures(compared.evidence), strict=True)
+    free = compared.evidence.before, compared.evidence.after
+    figures = zip(free, side_figures(compared.evidence), strict=True)
     summary: Json = {
         "repro": script.name,
         "finding": judgement.finding,
@@ -102,7 +103,7 @@ def compare_script(planner: Planner, script: GivenScript, sides: Sequence[RunSid
         "operator": origin.operator,
         "line": origin.line and public(origin.line),
         "reason": public(judgement.reason),
-        "sides": [{"name": side.name, **own} for side, own in figures],
+        "sides": [{"name": run.name, "losses": run.losses, **own} for run, own in figures],
         "script": written and str(written),
     }
     page = render_runs_page(summary, compared.evidence, public, planner.matrix.folder)

@@ -89,7 +89,8 @@ class RunsComparison:
     def with_runs_in_step(self, evidence: RunsEvidence) -> RunsEvidence:
         first, second = self.sides
         if first.in_eager == second.in_eager:
-            return replace(evidence, repeats=None if evidence.are_equal else self.repeats(None))
+            repeats = None if evidence.are_equal else self.repeats(first, evidence.before, None)
+            return replace(evidence, repeats=repeats)
         self.say("Running the two in step ...")
         in_step, leader = self.runs.in_step(first, second, self.part)
         self.eager_runs = self.eager_runs or [leader]
@@ -98,15 +99,16 @@ class RunsComparison:
             return replace(evidence, in_step=in_step)
 
         has_repeated = leader.first_other_event(evidence.before) is None and bool(leader.events)
-        return replace(evidence, in_step=in_step, repeats=has_repeated or self.repeats(last_step))
+        repeats = has_repeated or self.repeats(replace(first, compiles=False), leader, last_step)
+        return replace(evidence, in_step=in_step, repeats=repeats)
 
-    def repeats(self, last_step: int | None) -> bool:
+    def repeats(self, side: RunSide, earlier: FreeRun, last_step: int | None) -> bool:
         """A GPU's sums differ from run to run, so only a difference beyond rounding counts."""
-        first = self.sides[0]
         part = replace(self.part, last_step=last_step)
-        if self.runs.run(first, part).first_other_event(self.free[0]) is None:
+        again = self.runs.run(side, part)
+        if again.events and earlier.events and again.first_other_event(earlier) is None:
             return True
-        control, _ = self.runs.in_step(first, first, part)
+        control, _ = self.runs.in_step(side, side, part)
         return all(one.kind == "undecided" for one in control.differences)
 
     def judge_compiled_calls(self) -> list[Record | None]:

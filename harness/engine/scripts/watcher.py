@@ -211,7 +211,7 @@ class Watcher:
             ):
                 return function(*args, **kwargs)
             try:
-                return self.call(subject, function, args, kwargs)
+                return self.as_step(subject, function, args, kwargs)
             finally:
                 judging_lock.release()
 
@@ -303,6 +303,15 @@ class Watcher:
                 self.log.save()
         self.skip(place, f"it is called under {mode}")
 
+    def as_step(
+        self, subject: CompiledObject, function: Function, args: Args, kwargs: Kwargs
+    ) -> object:
+        """Makes the call, and where whole runs are compared, also notes it as a part of a step."""
+        if self.whole_run is None:
+            return self.call(subject, function, args, kwargs)
+        call = functools.partial(self.call, subject, function, args, kwargs)
+        return self.whole_run.compiled_call(subject.eager or subject, call, args, kwargs)
+
     def call(
         self, subject: CompiledObject, function: Function, args: Args, kwargs: Kwargs
     ) -> object:
@@ -313,8 +322,6 @@ class Watcher:
         if self.job.other_random_numbers:
             change_random_numbers()
         run = functools.partial(self.run, subject, function, args, kwargs)
-        if self.whole_run and not self.job.judges:
-            return self.whole_run.compiled_call(subject.eager or subject, run, args, kwargs)
         if not self.is_judging:
             return run()
         if mode := torch_private.foreign_modes():

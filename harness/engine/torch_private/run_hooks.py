@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import outside_modes, untraced_call
@@ -30,6 +31,12 @@ def after_each_batch(listener: Callable[[object], None]) -> None:
         return batch
 
     _BaseDataLoaderIter.__next__ = next_batch
+
+
+def is_being_traced() -> bool:
+    """Says whether a compiler or torch.export is running the program, on stand-ins for tensors."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or TracingContext.try_get() is not None
 
 
 def running_node() -> Any:

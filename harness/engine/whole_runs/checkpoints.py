@@ -93,12 +93,13 @@ class Checkpoints(StepListener, abc.ABC):
     @abc.abstractmethod
     def end_event(self, kind: str) -> None: ...
 
-    def install(self) -> None:
+    def install(self) -> list[Any]:
+        """Returns the modes that the script has to run under."""
+        self.steps.listeners.append(self)
         run_hooks.after_each_batch(self.steps.hook(self.after_batch))
         register = torch.nn.modules.module.register_module_parameter_registration_hook
         register(self.steps.hook(self.note_constructed))
-        FunctionCalls(self).__enter__()  # type: ignore[no-untyped-call]
-        self.tape.__enter__()
+        return [FunctionCalls(self), self.tape]
 
     def key(self, name: str) -> str:
         self.counts[name] += 1
@@ -109,7 +110,8 @@ class Checkpoints(StepListener, abc.ABC):
         return self.names.origin(modules[-1] if modules else None, operator)
 
     def origin_of_call(self, func: Any, args: Args, kwargs: Kwargs) -> Origin:
-        origin = self.here(func.__name__.strip("_"))
+        initialiser = None if self.steps.modules else places.initialiser()
+        origin = self.here((initialiser or func.__name__).strip("_"))
         if not self.keeps_values:
             return origin
         with run_hooks.unobserved():

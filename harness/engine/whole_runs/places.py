@@ -61,6 +61,13 @@ def caller_outside_torch(frame: types.FrameType) -> str | None:
     return None if module_of(caller).partition(".")[0] in ("torch", OURS) else line_of(caller)
 
 
+def initialiser() -> str | None:
+    """Returns the name of the outermost function of torch.nn.init that is running."""
+    frames = frames_from(sys._getframe())
+    names = [frame.f_code.co_name for frame in frames if module_of(frame) == "torch.nn.init"]
+    return names[-1] if names else None
+
+
 def is_constructing_module() -> bool:
     for frame in frames_from(sys._getframe()):
         is_method = frame.f_code.co_name in CONSTRUCTING and "self" in frame.f_code.co_varnames

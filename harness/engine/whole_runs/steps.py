@@ -68,8 +68,8 @@ class Steps:
 
     @property
     def is_followed(self) -> bool:
-        """A loader's workers and the script's other threads are not."""
-        if os.getpid() != self.process:
+        """A loader's workers, the script's other threads and the compiler's own runs are not."""
+        if os.getpid() != self.process or run_hooks.is_being_traced():
             return False
         return threading.get_ident() == self.thread or torch_private.backward_pass() is not None
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ...core.call import Args, Kwargs
 from ...core.protocol import Context
 from ...core.whole_runs import EVENTS_FILE, IN_STEP_FILE, OPERATORS_FILE, PROBLEM_FILE, RunPart
-from ..numerics.noise import Noise
-from ..numerics.precision import working_precision
-from ..numerics.replay import Replay
-from .checkpoints import Checkpoints
 from .events import EventLog
 from .follower import Follower
 from .leader import Leader
 from .listing import OperatorListing
+from .replaying import RunReplay
 from .steps import Steps
 
 
@@ -27,18 +25,20 @@ class WholeRun:
             self.steps.listeners.append(self.log)
         self.steps.install()
 
-        if part.role == "leader":
-            self.keep_in_step(Leader(self.steps))
-        elif part.role == "follower":
-            self.keep_in_step(Follower(self.steps, context.path(IN_STEP_FILE)))
-        elif part.role == "replay":
-            Replay(Noise(part.seed, 1), working_precision(device)).__enter__()
-        elif part.role == "listing":
-            OperatorListing(self.steps, context.path(OPERATORS_FILE)).__enter__()
+        # Torch 2.9 crashes if nothing but its own stack holds a mode.
+        self.modes = self.modes_for(context, device)
+        for mode in self.modes:
+            mode.__enter__()
 
-    def keep_in_step(self, checkpoints: Checkpoints) -> None:
-        self.steps.listeners.append(checkpoints)
-        checkpoints.install()
+    def modes_for(self, context: Context, device: str) -> list[Any]:
+        role = self.part.role
+        if role == "leader":
+            return Leader(self.steps).install()
+        if role == "follower":
+            return Follower(self.steps, context.path(IN_STEP_FILE)).install()
+        if role == "listing":
+            return [OperatorListing(self.steps, context.path(OPERATORS_FILE))]
+        return [RunReplay(self.steps, device)] if role == "replay" else []
 
     def compiled_call(
         self, target: object, run: Callable[[], object], args: Args, kwargs: Kwargs
