@@ -5,6 +5,8 @@ contracts for it too.
 import ast
 import collections
 import functools
+import subprocess
+import sys
 
 from helpers import ROOT
 
@@ -36,7 +38,7 @@ def packages(files):
 
 
 def test_only_the_judge_makes_a_judgement():
-    assert packages(calls_of("Judgement")) == {"core/judge"}
+    assert packages(calls_of("Judgement") | calls_of("RunsJudgement")) == {"core/judge"}
 
 
 def test_results_and_records_are_made_in_one_place_each_from_a_judgement():
@@ -62,6 +64,15 @@ def test_only_the_comparison_compares_two_sides():
     assert packages(calls_of("CompareOptions")) == {"engine/comparison"}
     assert packages(calls_of("ReplayCheck") | calls_of("check_last_digits")) == {"engine/numerics"}
     assert packages(files_that_call(runs_candidate)) == {"engine/comparison"}
+
+
+def test_a_scripts_process_leaves_the_import_of_torch_to_the_script():
+    code = (
+        "import runpy, sys; sys.modules['torch'] = None; "
+        "runpy.run_path(sys.argv[1])['load']('engine.worker.script')"
+    )
+    boot = SOURCE / "engine/worker/boot.py"
+    assert subprocess.run([sys.executable, "-c", code, boot]).returncode == 0
 
 
 def test_no_two_classes_share_a_name():

@@ -185,7 +185,7 @@ def located(folder, repro, release):
     options = Options(results=folder / "results", torch=[release], device=["cpu"])
     with contextlib.chdir(folder), open_planner(options, RunOptions()) as planner:
         cell, record = failing_cell(planner.runner, one_repro(planner, str(repro)))
-        return locate_failure(Experiments(planner.runner, cell, record), None)
+        return locate_failure(Experiments(planner.runner.measurer, cell, record), None)
 
 
 def test_the_kernel_shown_is_the_failing_calls_even_if_it_killed_the_process(tmp_path):

@@ -32,7 +32,7 @@ def test_supported_releases_are_sound_and_a_missing_gpu_is_said(tmp_path):
 def test_what_fails_there_turns_the_passes_that_rest_on_it_inconclusive(tmp_path):
     copy_package(tmp_path)
     for name, edits in MISREADINGS.items():
-        path = tmp_path / "repromatrix/torch_private" / name
+        path = tmp_path / "repromatrix/engine/torch_private" / name
         for old, new in edits:
             assert old in path.read_text()
             path.write_text(path.read_text().replace(old, new))

@@ -292,8 +292,6 @@ def test_flush_to_zero_is_named():
     from dataclasses import replace
 
     found = measured("f = lambda x: x.abs() * 0 + (0 if compiling() else 1e-40)")
-    assert (
-        "flushes subnormal numbers"
-        in judge(replace(found, eager=replace(found.eager, devices=["cuda"]))).reason
-    )
+    on_gpu = replace(found.result, eager=replace(found.eager, devices=["cuda"]))
+    assert "flushes subnormal numbers" in judge(replace(found, result=on_gpu)).reason
     assert "flushes" not in judge(found).reason

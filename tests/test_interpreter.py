@@ -104,7 +104,7 @@ def test_without_its_repairs_no_verdict_is_given(tmp_path):
     from helpers import copy_package
 
     copy_package(tmp_path)
-    path = tmp_path / "repromatrix/torch_private/triton_interpreter.py"
+    path = tmp_path / "repromatrix/engine/torch_private/triton_interpreter.py"
     path.write_text(path.read_text().replace("for step in (repair_arithmetic, ", "for step in ("))
     write_bundle(tmp_path / "repros/cast", "f = lambda x: x.to(torch.float8_e5m2).float()")
     found = cells("--torch", NEW, *ON, cwd=tmp_path, process=True, status=3)["cast"]

@@ -38,7 +38,7 @@ PLANTED = {
     ),
     "load": (
         "row_max",
-        (', mask=columns < width, other=float("-inf")', ""),
+        ('mask=columns < width,\n            other=float("-inf"),', ""),
         "past the end of source",
     ),
     "accumulator": (

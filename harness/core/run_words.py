@@ -4,6 +4,7 @@ from typing import Optional
 
 from . import curves, words
 from .evidence import Ending
+from .verdict import Verdict
 from .whole_runs import (
     FreeRun,
     InStep,
@@ -72,6 +73,16 @@ def agreement(in_step: InStep) -> str:
     return (
         f"Run in step in eager, {in_step.rounded:,} of {extent(in_step)} differ, and rounding "
         "explains each."
+    )
+
+
+def compiled_calls(run: FreeRun, compared: int, verdict: Verdict) -> str:
+    if verdict == "uncompiled":
+        return f"With {run.name}, nothing was compiled after all."
+    how = {"identical": "bitwise equal to", "unstable": "equal, where they are defined, to"}
+    return (
+        f"With {run.name}, the results of {count(compared, 'compiled call')} are "
+        f"{how.get(verdict, 'within rounding of')} eager's."
     )
 
 

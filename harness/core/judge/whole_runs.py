@@ -270,7 +270,12 @@ def agreement_of(evidence: RunsEvidence) -> RunsJudgement:
         reason = sentences(run_words.identical(evidence.before), in_eager, *failing[:1])
         return RunsJudgement("identical", reason)
 
-    of_compiled = [f"With {run.name}: {judge(one).reason}" for run, one in evidence.compiled]
+    judged = [(run, one, judge(one)) for run, one in evidence.compiled]
+    of_compiled = [
+        run_words.compiled_calls(run, one.compared_calls, judgement.verdict)
+        for run, one, judgement in judged
+    ]
+    of_compiled += dict.fromkeys(one.text for *_, found in judged for one in found.limitations)
     remedy = evidence.with_eagers_casts
     casts = None
     if remedy and makes_comparable(remedy, evidence):

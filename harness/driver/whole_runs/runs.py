@@ -190,6 +190,6 @@ class ScriptRuns:
                 threads.map(perform, (first, second), tasks, (LEADER_ENDED, FOLLOWER_ENDED))
             )
         remove_folder(exchange)
-        if not found.is_complete:
-            found.problem = why_out_of_step(runs) or found.problem
+        if problem := why_out_of_step(runs):
+            found = replace(found, is_complete=False, problem=problem)
         return found, runs[0]

@@ -35,7 +35,6 @@ from ..file_view import writes
 from ..recording import main
 from ..recording.reads import ReadLog
 from ..sides import without_gpu
-from ..sides.generators import seed_everything
 from .imports import ImportHooks
 from .ranks import run_ranks
 
@@ -106,6 +105,7 @@ class Process:
     def watch(self, torch: Any) -> None:
         from .. import torch_private
         from ..sides.generated import GeneratedCode
+        from ..sides.generators import seed_everything
         from ..sides.settings import apply_shared
         from ..torch_private import shortcuts
         from ..torch_private.entry_points import EntryPoints

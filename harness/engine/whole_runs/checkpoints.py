@@ -156,7 +156,7 @@ class Checkpoints(StepListener, abc.ABC):
                 phase = "forward"
             self.check_if_new(Checkpoint(f"{key} [{number}]", result, phase, "the result"))
             is_new_leaf = result.requires_grad and name.endswith(" requires_grad_")
-            if result.grad_fn is not None or is_new_leaf:
+            if places.node_of(result) is not None or is_new_leaf:
                 self.follow_gradient(f"{key} [{number}] of event {self.events}", result)
 
     def follow_gradient(self, name: str, tensor: torch.Tensor) -> None:

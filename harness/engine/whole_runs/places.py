@@ -113,9 +113,17 @@ class ModuleNames:
         return Origin(self.names.get(module) or kind, kind, operator, users_line())
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """Torch refuses to say it of a view that was made without gradients and then written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def mark_nodes(results: list[torch.Tensor], is_new: Any, origin: Origin) -> None:
     """The backward formulas of a call then have the origin of that call."""
-    waiting: list[Any] = [result.grad_fn for result in results]
+    waiting: list[Any] = list(map(node_of, results))
     while waiting:
         node = waiting.pop()
         if is_new(node) and ORIGIN not in node.metadata:
