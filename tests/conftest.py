@@ -11,9 +11,9 @@ from worker_coverage import covered_workers
 
 # The longest go first, so that no core ends up waiting for one.
 FIRST_FILES = """
-    as_written parity limitations faults diagnosis manual gate watch check matrix vary_commands
-    numerics patch own_files hunt privacy export interpreter scripts worker varying limits
-    kernel_files
+    as_written parity limitations faults diagnosis whole_runs manual gate watch check matrix
+    vary_commands numerics patch own_files hunt privacy export interpreter scripts worker varying
+    limits kernel_files
 """.split()  # noqa: SIM905
 os.environ["REPROMATRIX_CACHE"] = str(CACHE)
 # Or each of the many processes would compile all that it imports.

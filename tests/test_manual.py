@@ -30,25 +30,33 @@ def is_shown(shown, text):
     return all(part.strip() in text for line in shown.splitlines() for part in line.split("..."))
 
 
-@pytest.mark.workers
-def test_the_tutorial(tmp_path):
-    """`$ cat FILE` shows a file: the reader writes it if it is not there yet."""
-    blocks = [
-        text
-        for kind, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text())
-        if kind == "console"
-    ]
+def follow(page, folder):
+    """`$ cat FILE` shows a file: the reader writes it if it is not there yet.
+
+    Returns how many of our commands it has run.
+    """
+    blocks = [text for kind, text in BLOCK.findall((ROOT / page).read_text()) if kind == "console"]
     steps = [step.partition("\n") for block in blocks for step in re.split(r"(?m)^\$ ", block)[1:]]
-    assert sum(command.startswith("repromatrix") for command, _, _ in steps) >= 4
     for command, _, shown in steps:
         program, *arguments = shlex.split(command)
-        if program == "cat" and not (tmp_path / arguments[0]).exists():
-            (tmp_path / arguments[0]).write_text(shown.rstrip("\n") + "\n")
+        if program == "cat" and not (folder / arguments[0]).exists():
+            (folder / arguments[0]).write_text(shown.rstrip("\n") + "\n")
         elif program == "cat":
-            assert is_shown(shown, text := (tmp_path / arguments[0]).read_text()), text
+            assert is_shown(shown, text := (folder / arguments[0]).read_text()), text
         else:
             assert program == "repromatrix"
-            done = cli(*arguments, cwd=tmp_path, process=arguments[0] == "export")
+            done = cli(*arguments, cwd=folder, process=arguments[0] == "export")
             assert is_shown(shown, done.stdout + done.stderr), done.stdout + done.stderr
+    return sum(command.startswith("repromatrix") for command, _, _ in steps)
 
+
+@pytest.mark.workers
+@pytest.mark.parametrize("name", ["check-an-upgrade", "my-loss-is-different"])
+def test_a_how_to_on_whole_runs(tmp_path, name):
+    assert follow(f"docs/how-to/{name}.md", tmp_path) == 1
+
+
+@pytest.mark.workers
+def test_the_tutorial(tmp_path):
+    assert follow("docs/tutorial.md", tmp_path) >= 4
     assert len((tmp_path / "results/bug/repro.py").read_text().splitlines()) <= 15

@@ -99,7 +99,10 @@ def other_sides(planner: Planner, kind: SideKind, names: Sequence[str]) -> list[
     planner.apply_patch([common.release])
     words = [name.lower() for name in names]
     if kind == "compiling":
-        return [replace(common, name=word, compiles=word == "compiled") for word in words]
+        eager = replace(common, name="eager", compiles=False)
+        return [
+            eager if word == "eager" else replace(common, name="torch.compile") for word in words
+        ]
     if kind == "devices":
         return [replace(common, name=f"the device {word}", device=word) for word in words]
 

@@ -44,7 +44,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         tensor.data[first].copy_(values[first])
 
 
-class Follower(Checkpoints):
+class FollowingRun(Checkpoints):
     keeps_values = True
 
     def __init__(self, steps: Steps, path: Path) -> None:

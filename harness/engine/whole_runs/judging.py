@@ -94,10 +94,12 @@ def is_distributed_alike(own: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def size_in_words(own: torch.Tensor, other: torch.Tensor, gap: Gap) -> str:
-    elements = f"{int(unequal(own, other).sum()):,} of its {own.numel():,} elements differ"
+    differing = int(unequal(own, other).sum())
+    what = f"Of its {own.numel():,} elements, {differing:,} differ{'s' * (differing == 1)}"
     if not math.isfinite(gap.rms):
-        return f"{elements}."
-    return f"{elements}, by {number(gap.rms)} of its size."
+        return f"{what}." if own.numel() > 1 else ""
+    size = f"The difference is {number(gap.rms)} of its size."
+    return f"{what}. {size}" if own.numel() > 1 else size
 
 
 class SegmentJudge:

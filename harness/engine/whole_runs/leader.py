@@ -12,7 +12,7 @@ from .exchange import ChunkWriter
 from .steps import Steps
 
 
-class Leader(Checkpoints):
+class LeadingRun(Checkpoints):
     def __init__(self, steps: Steps) -> None:
         super().__init__(steps)
         self.writer = ChunkWriter(Path(steps.part.exchange))

@@ -22,15 +22,15 @@ from ..numerics.tensors import WIDEST, dense, dtype_name, tensors_in
 from ..sides.case import Case
 from ..sides.sampler import Sampler
 from ..torch_private import DispatchMode
-from .tape import Contents, Operation, Window, fill_new_memory
+from .tape import Operation, StorageContents, Window, fill_new_memory
 
 RESULT: Key = (0, "out")
 
 
-def history_of(contents: Contents) -> tuple[list[Operation], list[Contents]]:
+def history_of(contents: StorageContents) -> tuple[list[Operation], list[StorageContents]]:
     """Returns the operations that lead to these contents, in order, and what they start from."""
     operations: set[Operation] = set()
-    starts: dict[Contents, None] = {}
+    starts: dict[StorageContents, None] = {}
     waiting = [contents]
     while waiting:
         one = waiting.pop()
@@ -54,7 +54,7 @@ def as_tensor(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor
 class SegmentRun:
     """One run of a segment's operations."""
 
-    def __init__(self, tensors: dict[Contents, torch.Tensor]) -> None:
+    def __init__(self, tensors: dict[StorageContents, torch.Tensor]) -> None:
         self.tensors = tensors  # For each of the contents so far, a tensor on its storage.
 
     def tensor(self, value: object) -> object:
@@ -87,14 +87,14 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
 class Segment(Case):
     result: Window
     operations: list[Operation]
-    starts: list[Contents]
+    starts: list[StorageContents]
 
     @functools.cached_property
     def windows(self) -> list[Window]:
         read = [window for operation in self.operations for window in windows_of(operation)]
         return [*read, self.result]
 
-    def starting_tensors(self, wide: bool) -> dict[Contents, torch.Tensor]:
+    def starting_tensors(self, wide: bool) -> dict[StorageContents, torch.Tensor]:
         written = {old for operation in self.operations for old, _ in operation.writes}
         tensors = {}
         for window in self.windows:

@@ -26,7 +26,7 @@ from ..numerics.tensors import is_plain, tensors_in
 
 
 @dataclass(eq=False)
-class Contents:
+class StorageContents:
     """What one storage holds between two writes."""
 
     operation: Operation | None = None  # None: it is settled, or was drawn at random.
@@ -39,14 +39,14 @@ class Contents:
 class Window:
     """One tensor, as a window on the contents of a storage."""
 
-    contents: Contents
+    contents: StorageContents
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, contents: Contents) -> Window:
+    def of(cls, tensor: torch.Tensor, contents: StorageContents) -> Window:
         offset = int(tensor.storage_offset())
         return cls(contents, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
@@ -60,11 +60,11 @@ class Operation:
     origin: Origin
     is_exact: bool
     can_be_replayed: bool
-    reads: list[Contents]
+    reads: list[StorageContents]
     # Weak, so that an operation and its results do not keep each other alive.
-    writes: list[tuple[Contents, weakref.ref[Contents]]] = field(default_factory=list)
+    writes: list[tuple[StorageContents, weakref.ref[StorageContents]]] = field(default_factory=list)
     # For each tensor that it returns: its new contents, or None where it is an operand's view.
-    results: list[tuple[weakref.ref[Contents], tuple[int, ...]] | None] = field(
+    results: list[tuple[weakref.ref[StorageContents], tuple[int, ...]] | None] = field(
         default_factory=list
     )
 
@@ -91,9 +91,11 @@ class Tape(torch_private.DispatchMode):
         self.origin = origin
         self.draw = draw
         self.numbers = itertools.count()
-        self.computed: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
+        self.computed: weakref.WeakKeyDictionary[Any, StorageContents] = weakref.WeakKeyDictionary()
         # By the id of the storage, for as long as some operation has read them.
-        self.settled: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
+        self.settled: weakref.WeakValueDictionary[int, StorageContents] = (
+            weakref.WeakValueDictionary()
+        )
         self.draws: weakref.WeakKeyDictionary[Any, tuple[bool, Origin]] = (
             weakref.WeakKeyDictionary()
         )
@@ -102,7 +104,7 @@ class Tape(torch_private.DispatchMode):
         storage = tensor.untyped_storage()
         return storage not in self.computed and storage not in self.draws
 
-    def contents_of(self, tensor: torch.Tensor) -> Contents:
+    def contents_of(self, tensor: torch.Tensor) -> StorageContents:
         storage = tensor.untyped_storage()
         if computed := self.computed.get(storage):
             return computed
@@ -110,7 +112,9 @@ class Tape(torch_private.DispatchMode):
         contents = self.settled.get(key)
         if contents is None:
             is_other_draw, origin = self.draws.get(storage, (False, None))
-            contents = Contents(None, storage if self.keeps_values else None, is_other_draw, origin)
+            contents = StorageContents(
+                None, storage if self.keeps_values else None, is_other_draw, origin
+            )
             if self.keeps_values:
                 self.settled[key] = contents
         return contents
@@ -183,7 +187,7 @@ class Tape(torch_private.DispatchMode):
             operation.args, operation.kwargs, operation.reads = [], {}, []
 
         for key, tensor in {torch_private.storage_id(one): one for one in written}.items():
-            contents = self.computed[tensor.untyped_storage()] = Contents(operation)
+            contents = self.computed[tensor.untyped_storage()] = StorageContents(operation)
             if self.keeps_values and key in before:
                 operation.writes.append((before[key], weakref.ref(contents)))
 
@@ -191,7 +195,7 @@ class Tape(torch_private.DispatchMode):
             if not is_plain(tensor) or torch_private.storage_id(tensor) in before:
                 operation.results.append(None)
                 continue
-            contents = self.computed[tensor.untyped_storage()] = Contents(operation)
+            contents = self.computed[tensor.untyped_storage()] = StorageContents(operation)
             operation.results.append((weakref.ref(contents), tensor.stride()))
 
     def note_draw(self, tensors: list[torch.Tensor], is_other_draw: bool, origin: Origin) -> None:

@@ -9,8 +9,8 @@ from ...core.call import Args, Kwargs
 from ...core.protocol import Context
 from ...core.whole_runs import EVENTS_FILE, IN_STEP_FILE, OPERATORS_FILE, PROBLEM_FILE, RunPart
 from .events import EventLog
-from .follower import Follower
-from .leader import Leader
+from .follower import FollowingRun
+from .leader import LeadingRun
 from .listing import OperatorListing
 from .replaying import RunReplay
 from .steps import Steps
@@ -33,9 +33,9 @@ class WholeRun:
     def modes_for(self, context: Context, device: str) -> list[Any]:
         role = self.part.role
         if role == "leader":
-            return Leader(self.steps).install()
+            return LeadingRun(self.steps).install()
         if role == "follower":
-            return Follower(self.steps, context.path(IN_STEP_FILE)).install()
+            return FollowingRun(self.steps, context.path(IN_STEP_FILE)).install()
         if role == "listing":
             return [OperatorListing(self.steps, context.path(OPERATORS_FILE))]
         return [RunReplay(self.steps, device)] if role == "replay" else []
