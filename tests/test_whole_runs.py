@@ -205,9 +205,9 @@ def test_generated_tokens_are_compared(tmp_path):
     same = compared(tmp_path, GENERATING.format(scores="scores"), status=0)
     assert "The 5 tokens that it was seen to generate are the same" in same["reason"]
 
-    thirds = "torch.ones_like(scores) / 3"
-    rounded = f"{thirds} * torch.arange(1, 21) / torch.arange(1, 21)"
-    tie = f"scores if step < 2 else {rounded} if LATER else {thirds}"
+    equal = "torch.full_like(scores, 0.1)"
+    rounded = f"{equal} / torch.arange(1, 21) * torch.arange(1, 21)"
+    tie = f"scores if step < 2 else {rounded} if LATER else {equal}"
     near = compared(tmp_path, GENERATING.format(scores=tie), status=0)
     assert "first differ at token 3 of 5" in near["reason"]
     assert "either choice is right" in near["reason"]

@@ -27,6 +27,7 @@ from ..engine.comparison.request import go_on
 from ..engine.live_calls.aside import silenced
 from ..engine.live_calls.call_case import CallCase, case_of_call
 from ..engine.live_calls.compiling import CompileAfresh, CompileArguments, uses_cuda_graphs
+from ..engine.live_calls.modules_apart import with_modules_apart
 from ..engine.live_calls.snapshot import Snapshot
 from ..engine.rewrites.declared import Declared
 from ..engine.sides.device import device_in_use
@@ -115,12 +116,14 @@ class CheckedCall:
             return first
         return self.examine_replay(replace(case, earlier_calls=UNTIL_REPLAY - 1))
 
+    def examine_compiled(self, case: CallCase, request: Request) -> Evidence:
+        evidence = examine(case, compile_candidate(self.options), request)
+        return with_modules_apart(evidence, case, self.options)
+
     def examine_case(self, case: CallCase) -> Evidence:
         sides = self.sides
         if not isinstance(sides, HandWrittenSides):
-            return examine_call(
-                case, functools.partial(examine, case, compile_candidate(self.options))
-            )
+            return examine_call(case, functools.partial(self.examine_compiled, case))
         given = Inputs(Change(), [self.call])
         with mock.patch.object(sides, "earlier_calls", case.earlier_calls):
             shared = sides.case(given)

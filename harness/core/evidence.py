@@ -35,6 +35,7 @@ LimitationKind = Literal[
     "size",
     "ranks",
     "calls",
+    "modules",
     "python",
     "gradients",
     "configurations",
@@ -354,6 +355,16 @@ class WideRun:
 
 
 @dataclass(frozen=True)
+class ModulesApart:
+    """One module of each kind, compiled and judged by itself."""
+
+    kinds: int
+    resolution: Optional[float] = None  # The largest, where all of them pass.
+    failing: Optional[str] = None  # The class of one that diverges.
+    problem: Optional[str] = None  # Why it decides nothing.
+
+
+@dataclass(frozen=True)
 class GeneratorTest:
     """The candidate's own random numbers, which the main comparison replaces with eager's."""
 
@@ -505,6 +516,7 @@ class Compared:
     comparison: Comparison = field(metadata=FLAT)
     eager: EagerRun = field(metadata=FLAT)
     wide: Optional[WideRun] = None  # Where it differs, the comparison is that run's.
+    modules: Optional[ModulesApart] = None  # Where one fails, the comparison is that module's.
     generator: Optional[GeneratorTest] = None
     # What a hand-written candidate was seen to do wrong, in sentences.
     symptoms: Optional[list[str]] = None

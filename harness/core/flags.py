@@ -39,7 +39,8 @@ READ_AT_IMPORT = re.compile(
     r"(PY)?TORCH|ATEN_|TRITON_|ONEDNN_|DNNL_|MKL_|OMP_|AOT_|INDUCTOR_|NVIDIA_"
 )
 WHAT_IS_COMPARED = ("candidate", "backend")  # No search for a smaller repro drops these.
-ARGUMENTS = ("candidate", "backend", "dynamic", "fullgraph", "mode")
+COMPILE_ARGUMENTS = ("backend", "dynamic", "fullgraph", "mode")
+ARGUMENTS = ("candidate", *COMPILE_ARGUMENTS)
 
 
 def affects_eager(key: str) -> bool:

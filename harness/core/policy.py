@@ -162,6 +162,10 @@ LESS_ACCURATE_FACTOR = 8.0
 # digits are right.
 TOLERABLE_ON_VARIANTS = 1e-3
 
+# Of all calls of modules in a program. One with no more than this within it is compiled apart.
+LARGEST_PART = 1 / 3
+MOST_PARTS = 32  # Kinds of them, since each is compiled.
+
 # A 16-bit sum of fewer terms is ordinary arithmetic, and is not named as an accumulator.
 FEWEST_ACCUMULATED = 4
 

@@ -14,6 +14,7 @@ from .evidence import (
     Evidence,
     GeneratorTest,
     Mismatch,
+    ModulesApart,
     Output,
     Rewrite,
 )
@@ -238,7 +239,26 @@ def unresolved(output: Output, evidence: Evidence, compared: Compared) -> str:
         remedy = "To decide it, take out the part whose rounding cannot be measured."
     else:
         remedy = "To decide it, run fewer steps, or return values from earlier in the program."
-    return sentences(why_unresolved(output, run), shown, remedy)
+    problem = compared.modules.problem if compared.modules else None
+    apart = f"Compiling its modules apart does not decide it: {problem}" if problem else None
+    return sentences(why_unresolved(output, run), shown, apart, remedy)
+
+
+def modules_agree(output: Output, compared: Compared, modules: ModulesApart) -> str:
+    return sentences(
+        why_unresolved(output, compared.eager),
+        "In float64 the two sides agree, so the logic is right.",
+        f"In this dtype, each of its {count(modules.kinds, 'kind')} of module is within rounding.",
+    )
+
+
+def failing_module(compared: Compared) -> Optional[str]:
+    if compared.modules is None or compared.modules.failing is None:
+        return None
+    return (
+        "Rounding is too large to check the whole program, so its modules were compiled apart. "
+        f"What follows is for a `{compared.modules.failing}` by itself."
+    )
 
 
 def flipped(output: Output, run: EagerRun, sides: SideNames) -> str:

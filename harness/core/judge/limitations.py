@@ -35,6 +35,13 @@ INTERPRETED = (
 NAMED = 3
 
 
+MODULES_APART = Limitation(
+    "modules",
+    "The modules were compiled apart, so what the compiler does between them was checked only in "
+    "float64.",
+)
+
+
 def limitations_of(evidence: Evidence) -> list[Limitation]:
     found = list(evidence.limitations or ())
     if evidence.proof:
@@ -45,6 +52,9 @@ def limitations_of(evidence: Evidence) -> list[Limitation]:
         found += of_variants(evidence.variants)
     if evidence.comparison:
         found += of_comparison(evidence.comparison)
+    modules = evidence.compared.modules if evidence.compared else None
+    if modules and modules.resolution is not None:
+        found.append(MODULES_APART)
     if (
         evidence.compilation
         and evidence.compilation.fallback_frames > 0

@@ -52,7 +52,9 @@ def judge_input(evidence: Evidence, cast: bool) -> Judgement:
         judgement = allow_for_flawed_check(
             judge_comparison(result, evidence.proof, evidence), evidence
         )
-        return replace(judgement, resolution=result.comparison.coarsest)
+        of_modules = result.modules.resolution if result.modules else None
+        resolution = result.comparison.coarsest if of_modules is None else of_modules
+        return replace(judgement, resolution=resolution)
     if evidence.proof and evidence.proof.lacking:
         return Judgement("uncompiled", evidence.proof.lacking)
     return Judgement("error", "repromatrix failed: the worker answered without comparing anything.")

@@ -91,7 +91,7 @@ def judge_faults(compared: Compared, evidence: Evidence) -> Judgement:
     rewrite = evidence.rewrite
     if rewrite and rewrite.path and (rewrite.own_rounding or grade != "large"):
         reason = sentences(reason, reasons.less_accurate(rewrite))
-    reason = sentences(*compared.symptoms or (), reason)
+    reason = sentences(reasons.failing_module(compared), *compared.symptoms or (), reason)
     return Judgement("diverges", reason, severity=grade)
 
 
@@ -112,6 +112,8 @@ def judge_agreement(compared: Compared, evidence: Evidence) -> Judgement:
     weakest = max(comparison.outputs, key=doubt)
     needs_float64 = doubt(weakest) is Doubt.UNLESS_WIDE_AGREES
     float64_agrees = compared.wide is not None and compared.wide.outcome == "agrees"
+    if compared.modules and compared.modules.resolution is not None:
+        return Judgement("rounding", reasons.modules_agree(weakest, compared, compared.modules))
     if doubt(weakest) is Doubt.BEYOND_HELP or (needs_float64 and not float64_agrees):
         return Judgement("inconclusive", reasons.unresolved(weakest, evidence, compared))
     judgement = judge_harmless_differences(comparison, eager, sides)

@@ -124,9 +124,7 @@ class Watcher:
         """torch.compile's, with the flag set laid over them."""
         settings = self.job.settings
         own: flags.Settings = {
-            key: settings[key]
-            for key in ("backend", "dynamic", "fullgraph", "mode")
-            if key in settings
+            key: settings[key] for key in flags.COMPILE_ARGUMENTS if key in settings
         }
         if own and "by" in given:
             self.tally.unavailable = (

@@ -81,8 +81,8 @@ class Checkpoints(StepListener, abc.ABC):
         self.layer_call: CallSketch | None = None  # Of the layer of torch that is running.
 
     @abc.abstractmethod
-    def check(self, checkpoints: list[Checkpoint]) -> None:
-        """Afterwards both runs hold the same values in these."""
+    def check(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Returns those in which both runs now hold the same values."""
 
     @abc.abstractmethod
     def check_settings(self, key: str, settings: dict[str, float], origin: Origin) -> None: ...
@@ -134,27 +134,39 @@ class Checkpoints(StepListener, abc.ABC):
 
     def check_and_settle(self, checkpoints: list[Checkpoint]) -> None:
         checkpoints = [one for one in checkpoints if is_plain(one.tensor) and one.tensor.numel()]
-        self.check(checkpoints)
-        for checkpoint in checkpoints:
+        for checkpoint in self.check(checkpoints):
             self.tape.settle(checkpoint.tensor)
 
     def check_if_new(self, checkpoint: Checkpoint) -> None:
+        if is_plain(checkpoint.tensor) and not self.tape.is_settled(checkpoint.tensor):
+            self.check_storage(checkpoint)
+
+    def check_in_any_case(self, checkpoint: Checkpoint) -> None:
+        """The other run may have come to this value by other calls, and not have compared it."""
+        if is_plain(checkpoint.tensor) and self.tape.is_settled(checkpoint.tensor):
+            self.check_and_settle([checkpoint])
+        else:
+            self.check_if_new(checkpoint)
+
+    def check_storage(self, checkpoint: Checkpoint) -> None:
         tensor = checkpoint.tensor
-        if not is_plain(tensor) or self.tape.is_settled(tensor):
-            return
         base = torch_private.view_base(tensor)
         if fills_storage(tensor):
             self.check_and_settle([checkpoint])
         elif base is not None and fills_storage(base):
-            self.check_and_settle([replace(checkpoint, tensor=base, is_whole_storage=True)])
+            whole = replace(checkpoint, key=f"base of {checkpoint.key}", tensor=base)
+            self.check_and_settle([replace(whole, is_whole_storage=True)])
 
-    def check_results(self, name: str, results: list[torch.Tensor]) -> None:
+    def check_results(
+        self, name: str, results: list[torch.Tensor], of_module: bool = False
+    ) -> None:
         key = self.key(name)
+        check = self.check_in_any_case if of_module else self.check_if_new
         for number, result in enumerate(results):
             phase = self.steps.phase
             if phase == "data" and result.requires_grad:
                 phase = "forward"
-            self.check_if_new(Checkpoint(f"{key} [{number}]", result, phase, "the result"))
+            check(Checkpoint(f"{key} [{number}]", result, phase, "the result"))
             is_new_leaf = result.requires_grad and name.endswith(" requires_grad_")
             if places.node_of(result) is not None or is_new_leaf:
                 self.follow_gradient(f"{key} [{number}] of event {self.events}", result)
@@ -163,7 +175,7 @@ class Checkpoints(StepListener, abc.ABC):
         def check(gradient: torch.Tensor | None) -> None:
             key = self.key(f"gradient of {name}")
             if gradient is not None:
-                self.check_if_new(Checkpoint(key, gradient, "backward", "the gradient"))
+                self.check_in_any_case(Checkpoint(key, gradient, "backward", "the gradient"))
 
         tensor.register_hook(self.steps.hook(check))
 
@@ -234,7 +246,7 @@ class Checkpoints(StepListener, abc.ABC):
     def after_module(self, module: torch.nn.Module, result: object) -> None:
         self.layer_call = None
         name = f"module {self.names.origin(module).module}"
-        self.check_results(name, tensors_within(result))
+        self.check_results(name, tensors_within(result), of_module=True)
         for buffer_name, buffer in module.named_buffers(recurse=False):
             key = self.key(f"{name} {buffer_name}")
             self.check_if_new(Checkpoint(key, buffer, self.steps.phase, f"`{buffer_name}`"))

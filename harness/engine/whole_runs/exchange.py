@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import time
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,19 @@ class ChunkWriter:
 
     def begin(self) -> None:
         self.chunk = Chunk()
+        self.stored = weakref.WeakKeyDictionary[Any, tuple[object, StoredTensor]]()
         self.file = (self.folder / f"{self.number}.bin").open("wb")
 
-    def add_tensor(self, key: str, tensor: torch.Tensor) -> None:
-        stored = StoredTensor(self.file.tell(), dtype_name(tensor.dtype), list(tensor.shape))
-        self.chunk.tensors[key] = stored
-        self.file.write(raw_bytes(tensor))
+    def add_tensor(self, key: str, tensor: torch.Tensor, is_unchanged: bool) -> None:
+        """One that has not been written to since it was last added is stored only once."""
+        storage = tensor.untyped_storage()
+        window = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        known = self.stored.get(storage)
+        if not (is_unchanged and known and known[0] == window):
+            stored = StoredTensor(self.file.tell(), dtype_name(tensor.dtype), list(tensor.shape))
+            known = self.stored[storage] = window, stored
+            self.file.write(raw_bytes(tensor))
+        self.chunk.tensors[key] = known[1]
 
     def publish(self, event: str) -> bool:
         """Returns whether the follower is still there."""
@@ -85,10 +93,8 @@ class ChunkReader:
                 time.sleep(POLL_SECONDS)
         return self.current
 
-    def tensor(self, key: str) -> torch.Tensor | None:
-        stored = self.chunk().tensors.get(key)
-        if stored is None:
-            return None
+    def tensor(self, key: str) -> torch.Tensor:
+        stored = self.chunk().tensors[key]
         tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
         with (self.folder / f"{self.number}.bin").open("rb") as file:
             file.seek(stored.offset)

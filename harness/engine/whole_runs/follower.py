@@ -105,15 +105,21 @@ class FollowingRun(Checkpoints):
                     RunDifference("setting", self.steps.step, "optimizer", origin, subject, detail)
                 )
 
-    def check(self, checkpoints: list[Checkpoint]) -> None:
-        self.chunk()
+    def has_counterpart(self, checkpoint: Checkpoint) -> bool:
+        stored = self.chunk().tensors.get(checkpoint.key)
+        if stored is None:
+            return False
+        return not checkpoint.is_whole_storage or stored.shape == list(checkpoint.tensor.shape)
+
+    def check(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        checkpoints = list(filter(self.has_counterpart, checkpoints))
         # Tensors may share a storage, so all are judged before any is overwritten.
         differing = [one for one in checkpoints if self.differs(one)]
         for checkpoint in differing:
             theirs = self.reader.tensor(checkpoint.key)
-            assert theirs is not None
             self.tape.before_write(checkpoint.tensor)
             overwrite(checkpoint.tensor, theirs)
+        return checkpoints
 
     def segment_of(self, tensor: torch.Tensor) -> Segment:
         contents = self.tape.contents_of(tensor)
@@ -122,8 +128,6 @@ class FollowingRun(Checkpoints):
     def differs(self, checkpoint: Checkpoint) -> bool:
         theirs = self.reader.tensor(checkpoint.key)
         own = dense(checkpoint.tensor)
-        if theirs is None or (checkpoint.is_whole_storage and form_of(own) != form_of(theirs)):
-            return False
         self.found.compared += 1
         if form_of(own) == form_of(theirs) and bitwise_equal(own, theirs):
             return False

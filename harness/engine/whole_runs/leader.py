@@ -17,9 +17,11 @@ class LeadingRun(Checkpoints):
         super().__init__(steps)
         self.writer = ChunkWriter(Path(steps.part.exchange))
 
-    def check(self, checkpoints: list[Checkpoint]) -> None:
+    def check(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         for checkpoint in checkpoints:
-            self.writer.add_tensor(checkpoint.key, checkpoint.tensor)
+            is_unchanged = self.tape.is_settled(checkpoint.tensor) and checkpoint.phase != "data"
+            self.writer.add_tensor(checkpoint.key, checkpoint.tensor, is_unchanged)
+        return checkpoints
 
     def check_settings(self, key: str, settings: dict[str, float], origin: Origin) -> None:
         self.writer.chunk.notes[key] = {name: float(value) for name, value in settings.items()}

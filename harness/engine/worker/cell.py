@@ -28,6 +28,8 @@ from ..bundles.candidates import candidate_for
 from ..bundles.codec import StoredCall
 from ..bundles.program import Program
 from ..comparison import Request, examine
+from ..live_calls.compiling import CompileArguments
+from ..live_calls.modules_apart import with_modules_apart
 from ..numerics.observe import Observation
 from ..recording.reads import follow_bundle
 from ..recording.stripped import strings_of_calls
@@ -178,6 +180,15 @@ class CellRun:
             enter=self.enter,
         )
 
+    def compile_arguments(self) -> CompileArguments | None:
+        """Returns those of torch.compile, unless the cell compiles in another way."""
+        settings = self.job.program.settings
+        candidate = settings.get("candidate", flags.DEFAULT_CANDIDATE)
+        has_own_backend = self.case.program.names.mentions("BACKEND")
+        if candidate != flags.DEFAULT_CANDIDATE or has_own_backend:
+            return None
+        return {key: settings[key] for key in flags.COMPILE_ARGUMENTS if key in settings}
+
     def examine_given(self) -> Evidence:
         in_full = replace(
             self.request(), for_report=True, measures_eager=True, measures_losses=self.job.losses
@@ -185,6 +196,8 @@ class CellRun:
         evidence = examine(self.case, self.candidate, replace(in_full, remember=self.remember))
         if evidence.failure or self.case.first.error:
             return evidence
+        if (arguments := self.compile_arguments()) is not None:
+            evidence = with_modules_apart(evidence, self.case, arguments)
         precision = self.case.precision
         return evidence.under(
             RunConditions(reduced_precision={"matmul": precision.matmul, "conv": precision.conv})
