@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import NEW, OLD, cli, cli_json, plain_python, python, write_bundle
+from helpers import NEW, OLD, OLDEST, cli, cli_json, plain_python, python, write_bundle
 
 pytestmark = pytest.mark.workers
 HEADER = """import os, time
@@ -249,6 +249,30 @@ def test_a_compiler_bug_is_named_with_a_way_to_leave_its_operator_to_eager(tmp_p
     run = compared(tmp_path, training(setup=COMPILED), *options, **MODES, status=1)
     assert place(run) == ("changed", 0, "backward", None, "aten.silu_backward")
     assert "make_fallback(torch.ops.aten.silu_backward" in run["reason"]
+
+
+def test_a_script_that_compiles_nothing_says_nothing_of_the_compiler(tmp_path):
+    run = compared(tmp_path, training(), "--torch", NEW, **MODES, status=3)
+    assert "the script compiles nothing" in run["reason"]
+
+
+def test_a_key_of_a_wrong_compiled_result_is_in_no_report(tmp_path):
+    (tmp_path / "customers.txt").write_text("acme_north")
+    script = """
+        name = open("customers.txt").read()
+        def f(x):
+            return {name: x + torch.compiler.is_compiling()}
+        torch.compile(f, backend="eager")(torch.ones(3))
+    """
+    run = compared(tmp_path, script, "--torch", NEW, **MODES, status=1)
+    assert "the compiler gets it wrong" in run["reason"]
+    assert "acme" not in str(run) + (tmp_path / run["page"]).read_text()
+
+
+def test_the_oldest_release_is_a_side_too(tmp_path):
+    script = training(middle="x * x.sigmoid() if LATER else x / (1 + (-x).exp())")
+    assert compared(tmp_path, script, sides=(OLDEST, NEW), status=0)["finding"] == "rounding"
+    assert compared(tmp_path, script, sides=(NEW, OLDEST), status=0)["finding"] == "rounding"
 
 
 def test_two_flag_sets_are_sides(tmp_path):

@@ -36,6 +36,10 @@ NO_STEP = (
     "or of a compiled function, in the main thread of the script's own process."
 )
 DISTRIBUTED = "The script uses torch.distributed, and such runs cannot be compared as a whole."
+NOTHING_COMPILED = (
+    "The two sides differ only in how they compile, and the script compiles nothing. If that takes "
+    "an argument, pass --args."
+)
 UNSEEN_DIFFERENCE = (
     "The two runs give other results, but are bitwise equal when they are run in step. Either the "
     "script does not repeat itself, or the difference lies in a path of torch that observing turns "

@@ -53,6 +53,7 @@ class RunEvent:
     recompiles: int = 0
     compile_seconds: float = 0.0
     is_distributed: bool = False
+    devices: list[str] = field(default_factory=list)  # Of its tensors.
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,10 @@ class FreeRun:
     @property
     def is_distributed(self) -> bool:
         return any(event.is_distributed for event in self.events)
+
+    def leaves_out(self, device: str) -> bool:
+        """Says whether it has steps, and none of them on that device."""
+        return bool(self.events) and not any(device in event.devices for event in self.events)
 
     @property
     def step_ends(self) -> list[int]:

@@ -217,6 +217,9 @@ def doubt_about(evidence: RunsEvidence) -> Optional[RunsJudgement]:
         return cannot_tell("No change was found, but neither run gets to its end", *failures)
     if doubt := doubt_in_step(evidence):
         return doubt
+    has_compiled = any(judge(one).verdict != "uncompiled" for _, one in evidence.compiled)
+    if evidence.in_step is None and not has_compiled:
+        return cannot_tell(run_words.NOTHING_COMPILED)
     if evidence.are_equal:
         return None
     return doubt_in_compiled_calls(evidence) or doubt_in_free_runs(evidence)

@@ -1,14 +1,17 @@
 """Comparing the whole runs of each script that `diff` is given, and saying what was found."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.private_text import conceal
-from ...core.serial import Json
+from ...core.serial import Json, to_json
+from ...core.whole_runs import RunsEvidence
 from .. import errors
 from ..planning.importing import GivenScript
 from ..planning.planner import Planner
+from ..privacy.concealing import Concealer
 from ..reports.runs_page import render_runs_page
 from ..reports.runs_table import as_text, side_figures, table_rows
 from ..results.footprint import make_folder
@@ -66,6 +69,13 @@ def script_for_operator(
     return OperatorScript(runs, sides, call, judgement.phase).find()
 
 
+def public_text(concealer: Concealer, evidence: RunsEvidence, text: str) -> str:
+    """The evidence says which strings have come from the data."""
+    keys = filter(concealer.source.is_private, evidence.in_step.keys if evidence.in_step else ())
+    compiled = [to_json(one) for _, one in evidence.compiled]
+    return str(concealer.data({"reason": conceal(text, keys), "evidence": compiled})["reason"])
+
+
 def compare_script(planner: Planner, script: GivenScript, sides: Sequence[RunSide]) -> RunsReport:
     runner = planner.runner
     store = runner.store
@@ -73,16 +83,12 @@ def compare_script(planner: Planner, script: GivenScript, sides: Sequence[RunSid
         runner.pool.provider.approve(release, script.requirements, script.argument)
     store.open()
     runs = ScriptRuns(runner.measurer, script.unrecorded())
-    compared = RunsComparison(runs, sides, runner.console.say).compare()
-    text = script_for_operator(runs, sides, compared)
+    comparison = RunsComparison(runs, sides, runner.console.say)
+    compared = comparison.compare()
+    text = script_for_operator(runs, comparison.sides, compared)
 
     concealer = runner.jobs.concealer(runs.bundle)
-    in_step = compared.evidence.in_step
-    keys = list(filter(concealer.source.is_private, in_step.keys if in_step else ()))
-
-    def public(text: str) -> str:
-        return concealer.text(conceal(text, keys))
-
+    public = functools.partial(public_text, concealer, compared.evidence)
     folder = store.of(script.name)
     make_folder(store.folder, folder)
     store.own.remove(folder / OPERATOR_SCRIPT)

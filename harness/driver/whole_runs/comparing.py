@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ...core import curves, flags, policy
+from ...core.devices import is_accelerator, torch_device
 from ...core.judge.whole_runs import (
     RunsJudgement,
     draws_other_numbers,
@@ -51,7 +52,7 @@ class RunsComparison:
         self.say(
             f"Running {self.runs.bundle.name} with {' and '.join(s.name for s in self.sides)} ..."
         )
-        first, second = self.free_runs()
+        first, second = self.on_their_devices(self.free_runs())
         evidence = RunsEvidence(first, second)
         if without_steps(evidence):
             return ComparedRuns(evidence, judge_runs(evidence))
@@ -86,9 +87,23 @@ class RunsComparison:
             self.eager_runs = self.free[:1]
         return self.free
 
+    def on_their_devices(self, free: list[FreeRun]) -> list[FreeRun]:
+        """A script chooses its own device, so it may leave a side's GPU unused."""
+        are_idle = [
+            is_accelerator(side.device) and run.leaves_out(torch_device(side.device))
+            for side, run in zip(self.sides, free, strict=True)
+        ]
+        if all(are_idle) and self.sides[0].device == self.sides[1].device:
+            self.sides = [replace(side, device="cpu") for side in self.sides]
+            return self.free_runs()
+        return [
+            replace(run, problem=f"the script does not use {side.device}") if is_idle else run
+            for side, run, is_idle in zip(self.sides, free, are_idle, strict=True)
+        ]
+
     def with_runs_in_step(self, evidence: RunsEvidence) -> RunsEvidence:
         first, second = self.sides
-        if first.in_eager == second.in_eager:
+        if first.in_eager == second.in_eager and first != second:
             repeats = None if evidence.are_equal else self.repeats(first, evidence.before, None)
             return replace(evidence, repeats=repeats)
         self.say("Running the two in step ...")

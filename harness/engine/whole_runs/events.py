@@ -148,6 +148,7 @@ class EventLog(StepListener):
             compiled_calls=self.compiled_calls,
             recompiles=self.recompiles,
             compile_seconds=round(self.compile_seconds, 3),
+            devices=sorted({tensor.device.type for tensor in tensors}),
             is_distributed=torch.distributed.is_available() and torch.distributed.is_initialized(),
         )
         self.file.write(f"{json.dumps(to_json(event))}\n")

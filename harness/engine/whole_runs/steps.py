@@ -190,7 +190,9 @@ class Steps:
         self.phase = "optimizer"
         if len(self.optimizers) == 1:
             self.end_event("update", optimizer)
-            self.end_step()
+            # A free run cannot see an update that is compiled, and then counts its calls.
+            if self.part.has_optimizer:
+                self.end_step()
             self.phase = "data"
         del self.optimizers[-1:]
 
