@@ -35,7 +35,7 @@ def memory_of(process: psutil.Process) -> int:
 
 def disk_of(folder: Path) -> int:
     total = 0
-    for path in folder.glob("*/exchange*/*"):
+    for path in folder.glob("*/work/exchange*/*"):
         with contextlib.suppress(OSError):
             total += path.stat().st_size
     return total
