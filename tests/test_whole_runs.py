@@ -164,6 +164,14 @@ UNDECIDED = {
         training(data="torch.randn(8, 16) + time.time_ns() % 9973"),
         "does not repeat itself",
     ),
+    "timing": (training(ending="torch.tensor([time.time_ns() % 9973.0]).sum()"), "does not repeat"),
+    "in a thread": (
+        training(
+            ending="from threading import Thread\n"
+            "(thread := Thread(target=lambda: model(x).sum().backward())).start(); thread.join()"
+        ),
+        "trains in another process or thread",
+    ),
     "no step": ("print(torch.ones(2) + LATER)", "No step was found"),
     "fails on both": (training(ending="raise KeyError"), "neither run gets to its end"),
     "fails when observed": (
@@ -275,6 +283,38 @@ def test_the_oldest_release_is_a_side_too(tmp_path):
     assert compared(tmp_path, script, sides=(NEW, OLDEST), status=0)["finding"] == "rounding"
 
 
+def test_results_within_a_dataclass_are_seen(tmp_path):
+    script = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Out:
+            y: torch.Tensor
+        f = torch.compile(lambda x: Out(x + torch.rand_like(x)))
+        f(torch.ones(64))
+    """
+    run = compared(tmp_path, script, "--torch", NEW, **MODES, status=1)
+    assert "other random numbers" in run["reason"]
+
+
+def test_a_large_element_of_loaded_data_does_not_excuse_the_others(tmp_path):
+    script = "nn.Identity()(torch.tensor([-1e9, 1.0, 2.0, 3.0 + LATER]))"
+    assert compared(tmp_path, script, status=1)["phase"] == "data"
+
+
+def test_a_tensor_that_is_filled_row_by_row_is_compared_once(tmp_path):
+    setup = "rows = torch.zeros(300, 16)\nfor i in range(300): rows[i] = i + (LATER and i == 7)"
+    run = compared(tmp_path, training(setup=setup, data="rows * 1"), status=1)
+    assert (run["step"], run["phase"]) == (0, "data")
+
+
+def test_a_number_from_the_data_is_not_in_the_script_of_an_operator(tmp_path):
+    (tmp_path / "limit.txt").write_text("83412.57")
+    middle = "x.clamp(0, float(open('limit.txt').read()))"
+    setup = "nn.init.zeros_(model[0].weight); nn.init.zeros_(model[0].bias)"
+    run = compared(tmp_path, training(middle=middle, setup=setup), status=1)
+    assert "8341" not in (tmp_path / run["script"]).read_text()
+
+
 def test_two_flag_sets_are_sides(tmp_path):
     sides = ("default", "torch.default_dtype=float64")
     run = compared(tmp_path, training(), "--torch", NEW, sides=sides, status=1)
@@ -283,7 +323,7 @@ def test_two_flag_sets_are_sides(tmp_path):
 
 def test_a_device_that_the_machine_lacks_is_no_pass(tmp_path):
     run = compared(tmp_path, training(), "--torch", NEW, sides=("cpu", "mps"), status=3)
-    assert "could not be run with the device mps" in run["reason"]
+    assert "The run with the device mps cannot be compared" in run["reason"]
 
 
 def test_no_run_changes_a_file_and_only_free_runs_may_write(tmp_path):

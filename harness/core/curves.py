@@ -42,12 +42,12 @@ def first_difference(first: Curve, second: Curve) -> Optional[int]:
 def part_by_rounding(first: Curve, second: Curve, band: Sequence[float]) -> Optional[bool]:
     """Says whether the first figures that differ are as near as rounding leaves them.
 
-    None: the band does not reach so far.
+    None: there is no band.
     """
     index = first_difference(first, second)
     if index is None:
         return True
-    if index >= len(band):
+    if not band:
         return None
     width = band[min(index + policy.BAND_STEPS, len(band) - 1)]
     last_digits = policy.BAND_ROUNDOFFS * first.roundoff * abs(first.figures[index] or 0.0)

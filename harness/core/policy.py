@@ -211,8 +211,8 @@ FADING_ERROR = 1e-3
 
 # A difference at most this many times one that replays have passed, at the same place, needs none.
 BOUND_REUSE = 2.0
-# In ulp of its largest element, and at most a share of that: how far data or an initial state may
-# differ where nothing can be replayed.
+# In ulp of an element and of the median one, and at most a share of those: how far data or an
+# initial state may differ where nothing can be replayed.
 LAST_DIGITS_OF_GIVEN = 8
 LARGEST_LAST_DIGITS = 2.0**-7
 # Standard errors by which the means or the deviations of two random tensors may differ, and the

@@ -40,6 +40,8 @@ NOTHING_COMPILED = (
     "The two sides differ only in how they compile, and the script compiles nothing. If that takes "
     "an argument, pass --args."
 )
+OTHER_LENGTH = "The two runs are equal as far as both go, but one has more steps than the other."
+NO_BAND = "The runs differ, and the script could not be replayed to see how far rounding moves it."
 UNSEEN_DIFFERENCE = (
     "The two runs give other results, but are bitwise equal when they are run in step. Either the "
     "script does not repeat itself, or the difference lies in a path of torch that observing turns "
@@ -130,7 +132,7 @@ def does_not_repeat(run: FreeRun) -> str:
     return (
         f"The script does not repeat itself: two runs with {run.name} differ by more than "
         "rounding, although the generators of torch, numpy and Python were seeded. Look for a seed "
-        "or data that comes from the clock, the system or another thread."
+        "or a tensor that comes from the clock, the system or another thread."
     )
 
 

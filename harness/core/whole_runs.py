@@ -180,9 +180,13 @@ class FreeRun:
     def is_distributed(self) -> bool:
         return any(event.is_distributed for event in self.events)
 
+    @property
+    def devices(self) -> set[str]:
+        return {device for event in self.events for device in event.devices}
+
     def leaves_out(self, device: str) -> bool:
-        """Says whether it has steps, and none of them on that device."""
-        return bool(self.events) and not any(device in event.devices for event in self.events)
+        """Says whether its steps have tensors, and none of them on that device."""
+        return bool(self.devices) and device not in self.devices
 
     @property
     def step_ends(self) -> list[int]:
@@ -243,7 +247,10 @@ class RunsEvidence:
 
     @property
     def are_equal(self) -> bool:
-        return self.before.digests == self.after.digests
+        """Digests say nothing of a compiled run in which no tensor was found."""
+        runs = self.before, self.after
+        is_unseen = any(run.compiles and not run.devices for run in runs)
+        return self.before.digests == self.after.digests and not is_unseen
 
     @property
     def compiled_calls_draw(self) -> bool:

@@ -59,7 +59,7 @@ def without_steps(evidence: RunsEvidence) -> Optional[RunsJudgement]:
     """Returns the finding where the free runs leave nothing to compare."""
     before, after = runs = evidence.before, evidence.after
     if blocked := next((run for run in runs if run.problem), None):
-        return cannot_tell(f"The script could not be run with {blocked.name}", blocked.problem)
+        return cannot_tell(f"The run with {blocked.name} cannot be compared", blocked.problem)
     if before.is_distributed or after.is_distributed:
         return cannot_tell(run_words.DISTRIBUTED)
     if before.step_ends or after.step_ends or before.has_failed != after.has_failed:
@@ -260,7 +260,12 @@ def doubt_in_free_runs(evidence: RunsEvidence) -> Optional[RunsJudgement]:
         )
     if not evidence.compiled and not (in_step and in_step.rounded):
         return cannot_tell(run_words.UNSEEN_DIFFERENCE)
-    if curves.part_by_rounding(before.curve, after.curve, evidence.band) is False:
+    if before.first_other_event(after) is None and len(before.events) != len(after.events):
+        return cannot_tell(run_words.OTHER_LENGTH)
+    is_rounding = curves.part_by_rounding(before.curve, after.curve, evidence.band)
+    if is_rounding is None:
+        return cannot_tell("No change was found", run_words.NO_BAND)
+    if not is_rounding:
         return cannot_tell("No change was found", run_words.outside_band(before, after))
     return None
 

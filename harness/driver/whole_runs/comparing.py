@@ -104,27 +104,26 @@ class RunsComparison:
     def with_runs_in_step(self, evidence: RunsEvidence) -> RunsEvidence:
         first, second = self.sides
         if first.in_eager == second.in_eager and first != second:
-            repeats = None if evidence.are_equal else self.repeats(first, evidence.before, None)
-            return replace(evidence, repeats=repeats)
+            if evidence.are_equal:
+                return evidence
+            has_repeated = self.runs.run(first, self.part).digests == evidence.before.digests
+            return replace(evidence, repeats=has_repeated or self.repeats(None))
         self.say("Running the two in step ...")
         in_step, leader = self.runs.in_step(first, second, self.part)
         self.eager_runs = self.eager_runs or [leader]
         last_step = max((one.step for one in in_step.differences), default=None)
-        if last_step is None:
-            return replace(evidence, in_step=in_step)
-
-        has_repeated = leader.first_other_event(evidence.before) is None and bool(leader.events)
-        repeats = has_repeated or self.repeats(replace(first, compiles=False), leader, last_step)
+        repeats = None if last_step is None else self.repeats(last_step)
         return replace(evidence, in_step=in_step, repeats=repeats)
 
-    def repeats(self, side: RunSide, earlier: FreeRun, last_step: int | None) -> bool:
+    def repeats(self, last_step: int | None) -> bool:
         """A GPU's sums differ from run to run, so only a difference beyond rounding counts."""
-        part = replace(self.part, last_step=last_step)
-        again = self.runs.run(side, part)
-        if again.events and earlier.events and again.first_other_event(earlier) is None:
-            return True
-        control, _ = self.runs.in_step(side, side, part)
-        return all(one.kind == "undecided" for one in control.differences)
+        first = self.sides[0]
+        control, _ = self.runs.in_step(first, first, replace(self.part, last_step=last_step))
+        has_got_there = control.is_complete or (
+            last_step is not None and control.steps >= last_step
+        )
+        agrees = all(one.kind == "undecided" for one in control.differences)
+        return agrees and has_got_there and control.compared > 0
 
     def judge_compiled_calls(self) -> list[Record | None]:
         if any(run.compiles for run in self.free):

@@ -20,7 +20,7 @@ import traceback
 import types
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from unittest import mock
 
 from ...core import devices, flags, protocol, syntax
@@ -37,6 +37,9 @@ from ..recording.reads import ReadLog
 from ..sides import without_gpu
 from .imports import ImportHooks
 from .ranks import run_ranks
+
+if TYPE_CHECKING:
+    from ..whole_runs.whole_run import WholeRun
 
 JOB = "REPROMATRIX_WATCH"
 BOOT = PACKAGE / "engine" / "worker" / "boot.py"
@@ -109,7 +112,6 @@ class Process:
         from ..sides.settings import apply_shared
         from ..torch_private import shortcuts
         from ..torch_private.entry_points import EntryPoints
-        from ..whole_runs.whole_run import WholeRun
         from .watcher import Watcher
 
         def use_caches(module: object) -> None:
@@ -127,9 +129,7 @@ class Process:
             without_gpu.load_onto_cpu(torch)
         torch_private.clear_counters()
         code = GeneratedCode(self.context.path("output_code.py"))
-        part = self.job.part if self.name == "main" else None
-        whole_run = WholeRun(part, self.context, self.job.device) if part else None
-        self.watcher = Watcher(self.job, self, code, whole_run)
+        self.watcher = Watcher(self.job, self, code, self.join_whole_run())
         torch_private.overhear_generated_code(self.watcher.note_generated_code)
         for name, patch in EntryPoints(self.watcher).interceptor().patches().items():
             self.hooks.after(name, patch)
@@ -142,6 +142,16 @@ class Process:
         if self.job.device == devices.INTERPRETER:
             torch_private.interpret_triton()
             torch_private.clear_counters()
+
+    def join_whole_run(self) -> WholeRun | None:
+        from ..whole_runs.whole_run import WholeRun, note_training_of_child
+
+        if self.job.part is None:
+            return None
+        if self.name == "main":
+            return WholeRun(self.job.part, self.context, self.job.device)
+        note_training_of_child(self.job.part, self.context)
+        return None
 
     def leave_out_test(self) -> None:
         self.tally.tests_left_out += 1

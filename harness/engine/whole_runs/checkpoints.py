@@ -31,6 +31,7 @@ from .events import digest_of_tensors, tensors_within
 from .steps import StepListener, Steps, parameters_of
 from .tape import Tape
 
+MOST_PARTS_OF_A_BASE = 8
 # These hand a tensor's values to Python, where they can no longer be followed.
 READING = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
 
@@ -59,6 +60,11 @@ def fills_storage(tensor: torch.Tensor) -> bool:
         stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape)
     )
     return not is_expanded and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def is_large_part(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """A tensor that is filled row by row is compared once it is used, and not after each row."""
+    return view.numel() * MOST_PARTS_OF_A_BASE >= base.numel()
 
 
 def position_of(generator: torch.Generator | None) -> str:
@@ -153,7 +159,7 @@ class Checkpoints(StepListener, abc.ABC):
         base = torch_private.view_base(tensor)
         if fills_storage(tensor):
             self.check_and_settle([checkpoint])
-        elif base is not None and fills_storage(base):
+        elif base is not None and fills_storage(base) and is_large_part(tensor, base):
             whole = replace(checkpoint, key=f"base of {checkpoint.key}", tensor=base)
             self.check_and_settle([replace(whole, is_whole_storage=True)])
 
@@ -291,8 +297,8 @@ class Checkpoints(StepListener, abc.ABC):
     def finish(self) -> None:
         self.end_event("end")
 
-    def after_function(self, name: str, caller: str, args: Args, result: object) -> None:
-        results = list(filter(is_plain, tensors_in(args[0] if name == "__setitem__" else result)))
+    def after_function(self, name: str, caller: str, result: object) -> None:
+        results = list(filter(is_plain, tensors_in(result)))
         # A kernel that torch does not know may be about to write to new memory.
         if "empty" not in name and not self.is_initialising(results):
             self.check_results(f"{caller} {name}", results)
@@ -328,6 +334,6 @@ class FunctionCalls(TorchFunctionMode):
 
         results = tensors_in(result)
         places.mark_nodes(results, is_new, origin)
-        if caller and (results or name == "__setitem__"):
-            self.after_function(name, caller, args, result)
+        if caller and results:
+            self.after_function(name, caller, result)
         return result

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import json
 import math
 import os
 import time
+import types
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -22,9 +25,23 @@ from ..torch_private.compiled_functions import graphs_compiled
 from .steps import StepListener, parameters_of
 
 
+def is_record(value: object) -> bool:
+    """Says whether it is a mere holder of results, of a kind that torch's trees do not open."""
+    holders = (types.SimpleNamespace, collections.UserDict, torch.distributions.Distribution)
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(
+        value, (type, torch.nn.Module)
+    )
+    return is_dataclass or isinstance(value, holders)
+
+
 def tensors_within(value: object) -> list[torch.Tensor]:
-    leaves = torch_private.tree_leaves(value)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+    found = []
+    for leaf in torch_private.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            found += [leaf] if is_plain(leaf) else []
+        elif is_record(leaf):
+            found += tensors_within(getattr(leaf, "__dict__", {}))
+    return found
 
 
 def digest_of_tensors(tensors: Iterable[torch.Tensor]) -> str:

@@ -6,6 +6,7 @@ The leader is never more than one event ahead, so a longer run needs no more dis
 from __future__ import annotations
 
 import json
+import shutil
 import time
 import weakref
 from dataclasses import dataclass, field
@@ -14,12 +15,14 @@ from typing import Any
 
 import torch
 
+from ...core.failures import Refusal
 from ...core.files import write_atomically
 from ...core.serial import from_json, to_json
 from ...core.whole_runs import FOLLOWER_ENDED, LEADER_ENDED
 from ..numerics.tensors import dtype_name, raw_bytes
 
 POLL_SECONDS = 0.0005
+DISK_TO_LEAVE = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,13 @@ class ChunkWriter:
         if not (is_unchanged and known and known[0] == window):
             stored = StoredTensor(self.file.tell(), dtype_name(tensor.dtype), list(tensor.shape))
             known = self.stored[storage] = window, stored
+            self.require_room(tensor.nbytes)
             self.file.write(raw_bytes(tensor))
         self.chunk.tensors[key] = known[1]
+
+    def require_room(self, size: int) -> None:
+        if shutil.disk_usage(self.folder).free < size + DISK_TO_LEAVE:
+            raise Refusal("too little disk for the tensors of one step")
 
     def publish(self, event: str) -> bool:
         """Returns whether the follower is still there."""

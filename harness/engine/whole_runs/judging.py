@@ -79,9 +79,9 @@ def is_in_last_digits(own: torch.Tensor, other: torch.Tensor) -> bool:
     if not own.is_floating_point():
         return False
     unit = policy.LAST_DIGITS_OF_GIVEN * torch.finfo(own.dtype).eps
-    largest = float(other.nan_to_num(0, 0, 0).abs().max())
-    limit = min(unit, policy.LARGEST_LAST_DIGITS) * largest
-    return torch.allclose(own, other, rtol=0, atol=limit, equal_nan=True)
+    share = min(unit, policy.LARGEST_LAST_DIGITS)
+    typical = float(other.nan_to_num(0, 0, 0).abs().float().median())
+    return torch.allclose(own, other, rtol=share, atol=share * typical, equal_nan=True)
 
 
 def is_distributed_alike(own: torch.Tensor, other: torch.Tensor) -> bool:

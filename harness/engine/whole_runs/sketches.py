@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any, Literal
 
 import torch
@@ -35,6 +36,8 @@ def sketch(
     def special(value: object) -> str | None:
         if may_be_data(value):
             raise Refusal("it may be private")
+        if isinstance(value, float) and math.isfinite(value) and may_be_private(repr(value)):
+            return repr(float(f"{value:.2g}"))  # Its digits may have come from the data.
         if not isinstance(value, torch.Tensor) or not is_plain(value):
             return None
         dtype = dtype_name(value.dtype)

@@ -23,6 +23,8 @@ from ...core.whole_runs import EventKind, Phase, RunPart
 from .. import torch_private
 from ..torch_private import run_hooks
 
+TRAINS_ELSEWHERE = "it trains in another process or thread, whose steps cannot be followed"
+
 
 class StepListener:
     """Is told of each moment of a step. Its own use of torch is not observed."""
@@ -56,7 +58,7 @@ class Steps:
         self.modules: list[torch.nn.Module] = []  # Those that are being called, outermost first.
         self.depth = 0  # Of calls of modules and of compiled functions.
         self.optimizers: list[torch.optim.Optimizer] = []  # One may wrap another.
-        self.process = os.getpid()
+        self.process: int | None = os.getpid()  # The one that is followed.
         self.thread = threading.get_ident()
         self.module_hooks: list[Any] = []
 
@@ -93,6 +95,10 @@ class Steps:
         """The script must not catch an error of ours, nor be blamed for it."""
         write_atomically(self.problem_file, f"observing it failed with {in_words(error)}")
         os._exit(1)
+
+    def note_training_elsewhere(self) -> None:
+        if not self.problem_file.exists():
+            write_atomically(self.problem_file, TRAINS_ELSEWHERE)
 
     def end_step(self) -> None:
         self.step += 1
@@ -170,7 +176,10 @@ class Steps:
 
     def run_backward(self, real: Callable[..., object], *args: Any, **kwargs: object) -> object:
         def run() -> object:
-            if not self.is_followed or torch_private.backward_pass() is not None:
+            if run_hooks.is_being_traced() or torch_private.backward_pass() is not None:
+                return real(*args, **kwargs)
+            if not self.is_followed:
+                self.note_training_elsewhere()
                 return real(*args, **kwargs)
             self.phase = "backward"
             result = real(*args, **kwargs)

@@ -8,12 +8,20 @@ from typing import Any
 from ...core.call import Args, Kwargs
 from ...core.protocol import Context
 from ...core.whole_runs import EVENTS_FILE, IN_STEP_FILE, OPERATORS_FILE, PROBLEM_FILE, RunPart
+from ..torch_private import run_hooks
 from .events import EventLog
 from .follower import FollowingRun
 from .leader import LeadingRun
 from .listing import OperatorListing
 from .replaying import RunReplay
 from .steps import Steps
+
+
+def note_training_of_child(part: RunPart, context: Context) -> None:
+    """It is for a process that the script has started, which is not followed."""
+    steps = Steps(part, context.path(PROBLEM_FILE))
+    steps.process = None
+    run_hooks.around_backward_passes(steps.run_backward)
 
 
 class WholeRun:
