@@ -1,5 +1,7 @@
 """Calling the product as a user does."""
 
+import difflib
+import functools
 import json
 import os
 import subprocess
@@ -30,6 +32,19 @@ def product(*arguments: Any, **options: Any) -> tuple[float, Any]:
 def interpreter(*requirements: str) -> str:
     extra = [word for requirement in requirements for word in ("--with", requirement)]
     return timed([*COMMAND, "envs", "path", RELEASE, *extra], check=True)[1].strip()
+
+
+@functools.cache
+def installed_text(file: str) -> str:
+    packages = next(Path(interpreter()).parents[1].glob("lib/*/site-packages"))
+    return (packages / file).read_text()
+
+
+def replacing_patch(file: str, old: str, new: str) -> str:
+    """Returns the diff that replaces each `old` in one file of the installed torch."""
+    text = installed_text(file)
+    sides = text.splitlines(keepends=True), text.replace(old, new).splitlines(keepends=True)
+    return "".join(difflib.unified_diff(*sides, f"a/{file}", f"b/{file}"))
 
 
 def with_bytecode() -> dict[str, str]:

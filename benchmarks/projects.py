@@ -8,7 +8,6 @@ GitHub, or from BENCH_NANOGPT.
 """
 
 import ast
-import difflib
 import os
 import shutil
 import subprocess
@@ -18,7 +17,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .common import PROGRAMS, RELEASE, ROOT, interpreter, product, row
+from .common import (
+    PROGRAMS,
+    RELEASE,
+    ROOT,
+    installed_text,
+    interpreter,
+    product,
+    replacing_patch,
+    row,
+)
 
 PROJECTS = PROGRAMS / "projects"
 NANOGPT = os.environ.get("BENCH_NANOGPT", "https://github.com/karpathy/nanoGPT")
@@ -39,14 +47,11 @@ class Fault:
     expression: str
 
     def patch(self) -> str:
-        packages = next(Path(interpreter()).parents[1].glob("lib/*/site-packages"))
-        old = (packages / self.file).read_text()
-        assert old.count(self.expression) == 1, (
+        text = installed_text(self.file)
+        assert text.count(self.expression) == 1, (
             f"{self.file} of torch {RELEASE} needs another fault."
         )
-        new = old.replace(self.expression, f"({self.expression}) * 1.05")
-        sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
-        return "".join(difflib.unified_diff(*sides, f"a/{self.file}", f"b/{self.file}"))
+        return replacing_patch(self.file, self.expression, f"({self.expression}) * 1.05")
 
 
 DECOMPOSITIONS = "torch/_decomp/decompositions.py"

@@ -9,7 +9,6 @@ relative, and the other all their bits. The changes are in eager's code, so the 
 compiled with the backend `eager`, which saves most of the time.
 """
 
-import difflib
 import math
 import re
 import sys
@@ -18,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import projects
-from .common import RELEASE, interpreter, product, row
+from .common import RELEASE, installed_text, product, replacing_patch, row
 
 EARLIER = "2.14.1"
 FUNCTIONAL = "torch/nn/functional.py"
@@ -44,12 +43,11 @@ class Edit:
             changed = f"({part} + ({part} - {part}.detach()) * {size})"
         else:
             changed = f"({part}) * {1 + size}"
-        packages = next(Path(interpreter()).parents[1].glob("lib/*/site-packages"))
-        old = (packages / self.file).read_text()
-        assert before + part + after in old, f"{self.file} of torch {RELEASE} needs another edit."
-        new = old.replace(before + part + after, before + changed + after)
-        sides = old.splitlines(keepends=True), new.splitlines(keepends=True)
-        return "".join(difflib.unified_diff(*sides, f"a/{self.file}", f"b/{self.file}"))
+        old = before + part + after
+        assert old in installed_text(self.file), (
+            f"{self.file} of torch {RELEASE} needs another edit."
+        )
+        return replacing_patch(self.file, old, before + changed + after)
 
 
 EDITS = {

@@ -94,6 +94,11 @@ def at(finding: RunsFinding, difference: RunDifference, *texts: Optional[str]) -
     return RunsJudgement(finding, reason, difference.step, difference.phase, difference.origin)
 
 
+def lets_comparison_go_on(difference: RunDifference) -> bool:
+    is_given = difference.kind == "values" and difference.phase in GIVEN_PHASES
+    return is_given or difference.kind == "random numbers"
+
+
 def change_in_eager(evidence: RunsEvidence) -> Optional[RunsJudgement]:
     in_step = evidence.in_step
     found = [one for one in in_step.differences if one.kind != "undecided"] if in_step else []
@@ -101,10 +106,7 @@ def change_in_eager(evidence: RunsEvidence) -> Optional[RunsJudgement]:
         return None
     main = next((one for one in found if one.is_change), found[0])
     others = [run_words.difference(one) for one in found if one is not main]
-    went_on = all(
-        one.kind == "random numbers" or (one.kind == "values" and one.phase in GIVEN_PHASES)
-        for one in found
-    )
+    went_on = all(map(lets_comparison_go_on, found))
     return at("changed", main, *others, run_words.given_the_same(in_step) if went_on else None)
 
 
@@ -125,13 +127,11 @@ def change_in_compiled_calls(evidence: RunsEvidence) -> Optional[RunsJudgement]:
         judge(compiled).reason,
         run_words.workaround(workaround) if workaround else None,
     )
-    return RunsJudgement(
-        "changed",
-        reason,
-        step=run.step_of_compiled_call(call) if call else None,
-        phase=("backward" if is_backward else "forward") if call else None,
-        origin=Origin(operator=workaround.operator if workaround else None),
-    )
+    origin = Origin(operator=workaround.operator if workaround else None)
+    if not call:
+        return RunsJudgement("changed", reason, origin=origin)
+    phase: Phase = "backward" if is_backward else "forward"
+    return RunsJudgement("changed", reason, run.step_of_compiled_call(call), phase, origin)
 
 
 def change_of_ending(evidence: RunsEvidence) -> Optional[RunsJudgement]:

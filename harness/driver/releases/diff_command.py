@@ -103,9 +103,9 @@ def needs_cells(planner: Planner, report: RunsReport) -> bool:
     """Recording a script takes long, and is of use only for a report or for other combinations."""
     evidence = report.compared.evidence
     runs = evidence.before, evidence.after
-    if planner.nproc or any(
-        run.is_distributed or (run.has_failed and not run.events) for run in runs
-    ):
+    has_ranks = planner.nproc or any(run.is_distributed for run in runs)
+    fails_at_once = any(run.has_failed and not run.events for run in runs)
+    if has_ranks or fails_at_once:
         return True
     if not any(run.compiles for run in runs):
         return False

@@ -54,7 +54,10 @@ def points_of(figures: Sequence[float | None]) -> Points:
 def chart(title: str, lines: dict[str, Points], low: Points, high: Points, is_gap: bool) -> Json:
     """`low` and `high` are the edges of the band."""
     points = [point for line in lines.values() for point in line]
-    values = [value for _, value in (points + high if is_gap else points) if value or not is_gap]
+    if is_gap:  # Its scale is logarithmic, and also holds the band.
+        values = [value for _, value in points + high if value]
+    else:
+        values = [value for _, value in points]
     least, most = min(values), max(values)
     is_logarithmic = least > 0 and (is_gap or most > 100 * least)
     x = Scale(0, max(index for index, _ in points), LEFT, RIGHT)

@@ -27,6 +27,7 @@ from ...core.evidence import (
     Tolerance,
 )
 from ...core.failures import OWN_FRAMES
+from ...core.flags import Settings
 from ...core.jobs import FailingTrace, Moment, Read, ScriptSpec, Tally, WatchScript
 from ...core.judge import judge
 from ...core.judge.scripts import contradicts
@@ -68,6 +69,11 @@ REFUSED_WRITE = re.compile(
 )
 CHILDS_SIGNAL = re.compile(r"terminated with signal (SIG(SEGV|FPE|ABRT|BUS|ILL))")
 locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def why_not_for_scripts(flag_set: Settings) -> str | None:
+    unfit = [key for key in NOT_FOR_SCRIPTS if key in flag_set]
+    return f"the flag {unfit[0]} applies only to a bundle" if unfit else None
 
 
 def runs_as_written(cell: Cell) -> bool:
@@ -327,8 +333,7 @@ class AsWritten:
 
         With `repeats`, the copies of its calls have been seen to be true to them.
         """
-        if unfit := [key for key in NOT_FOR_SCRIPTS if key in self.cell.flag_set]:
-            why = f"the flag {unfit[0]} applies only to a bundle"
+        if why := why_not_for_scripts(self.cell.flag_set):
             return Watched(Evidence(Stage.SETUP, Skipped(why)), ScriptRun(Ending(None)), [], None)
         first, known = self.run_judging_all()
         script = first.script

@@ -27,7 +27,7 @@ from ...core.whole_runs import (
 from ..config.bundle import Bundle
 from ..files import read_json
 from ..results.record import Record
-from ..running.as_written import NOT_FOR_SCRIPTS, gather, one_execution, tallies_of
+from ..running.as_written import gather, one_execution, tallies_of, why_not_for_scripts
 from ..running.measuring import Measurer
 from ..running.obstacles import device_obstacle
 from ..running.scratch import remove_folder
@@ -67,13 +67,15 @@ def free_run(side: RunSide, task: Task[None], outcome: Outcome[None]) -> FreeRun
     problem = problem_in(outcome, evidence, script.ending)
     if script.write_refused:
         problem = "it writes where its private view of the files cannot follow. See --allow-write"
+    events = [from_json(RunEvent, json.loads(line)) for line in lines]
+    reaches_compiler = bool(script.calls or script.compiled)
     return FreeRun(
         side.name,
-        [from_json(RunEvent, json.loads(line)) for line in lines],
+        events,
         script.ending,
         problem=problem,
         ran_out_of_time=outcome.exit.killed_for == "time",
-        compiles=task.job.compiles and bool(script.calls or script.compiled),
+        compiles=task.job.compiles and reaches_compiler,
         compilation=tallies["main"].compilation if "main" in tallies else None,
         peak_memory=outcome.peak_memory,
         device_changed=script.device_changed,
@@ -100,8 +102,8 @@ class ScriptRuns:
         return replace(self, bundle=replace(self.bundle, script=script))
 
     def obstacle(self, side: RunSide) -> str | None:
-        if unfit := [key for key in NOT_FOR_SCRIPTS if key in side.flag_set]:
-            return f"the flag {unfit[0]} applies only to a bundle"
+        if why := why_not_for_scripts(side.flag_set):
+            return why
         ruled_out = device_obstacle(side.device, side.release, self.measurer.pool.machine)
         return judge(ruled_out).reason if ruled_out else None
 
